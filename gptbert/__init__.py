@@ -1,0 +1,59 @@
+"""Pretrain and fine-tune GPT and BERT in JAX. Names load on first use, so importing the package is quick."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gptbert import nn
+    from gptbert.errors import DivergedError, UsageError
+    from gptbert.model import Model, load
+    from gptbert.nn.config import Config
+    from gptbert.nn.network import count_parameters
+    from gptbert.nn.presets import preset
+    from gptbert.tasks.causal import Causal
+    from gptbert.tasks.classify import Classify
+    from gptbert.tasks.masked import Masked
+    from gptbert.tasks.protocol import Objective, Term
+    from gptbert.text.loading import load_tokenizer
+    from gptbert.text.tokenizer import Tokenizer
+    from gptbert.training.finetuning import finetune
+    from gptbert.training.job import Result
+    from gptbert.training.pretraining import inspect, prepare, pretrain
+    from gptbert.training.settings import Finetune, Pretrain
+
+_HOMES = {
+    "errors": ["DivergedError", "UsageError"],
+    "model": ["Model", "load"],
+    "nn.config": ["Config"],
+    "nn.network": ["count_parameters"],
+    "nn.presets": ["preset"],
+    "tasks.causal": ["Causal"],
+    "tasks.classify": ["Classify"],
+    "tasks.masked": ["Masked"],
+    "tasks.protocol": ["Objective", "Term"],
+    "text.loading": ["load_tokenizer"],
+    "text.tokenizer": ["Tokenizer"],
+    "training.finetuning": ["finetune"],
+    "training.job": ["Result"],
+    "training.pretraining": ["inspect", "prepare", "pretrain"],
+    "training.settings": ["Finetune", "Pretrain"],
+}
+
+__all__ = [
+    "Causal", "Classify", "Config", "DivergedError", "Finetune", "Masked", "Model", "Objective", "Pretrain", "Result",
+    "Term", "Tokenizer", "UsageError", "count_parameters", "finetune", "inspect", "load", "load_tokenizer", "nn",
+    "prepare", "preset", "pretrain",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("gptbert.nn")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"gptbert.{module}"), name)
+    raise AttributeError(f"module 'gptbert' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,84 @@
+"""Finding the files that a source names, and reading them as text."""
+
+import bz2
+import glob
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow
+
+from gptbert.console import note
+from gptbert.errors import UsageError, require
+from gptbert.store.files import PathLike, as_path
+
+RECORD_LIMIT = 2**27  # characters in one line of JSON or one row of a table
+
+_OPENERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": pyarrow.input_stream,
+}
+_FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **dict.fromkeys([".tsv", ".csv", ".tab"], "table"),
+    ".parquet": "parquet",
+    **dict.fromkeys(["", ".txt", ".text", ".md", ".rst", ".raw", ".tokens"], "text"),
+}
+
+
+def format_of(path: Path, unknown: str = "text") -> str:
+    """json, table, parquet or text, by the ending under any compression."""
+    inner = path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+    return _FORMATS.get(inner.suffix.lower(), unknown)
+
+
+def find_files(source: PathLike) -> list[Path]:
+    """A file, the files that match a glob, or those of a known format under a folder; in order of name."""
+    path = as_path(source)
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        matches = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))
+        require(matches, f"{source} does not exist; give a file, a folder, a glob or tfds:NAME.")
+        return matches
+    everything = glob.glob(f"{glob.escape(str(path))}/**", recursive=True)  # leaves out hidden files
+    found = sorted(filter(Path.is_file, map(Path, everything)))
+    files = [file for file in found if format_of(file, unknown="")]
+    require(files, f"{source} holds no text, JSON Lines, Parquet or table file; name other files with a glob.")
+    if others := sorted(set(found) - set(files)):
+        note(f"Left out {len(others)} file(s) of unknown format, such as {others[0]}; a glob takes any file.")
+    return files
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    try:
+        with _OPENERS.get(path.suffix.lower(), lambda path: path.open("rb"))(path) as raw:
+            yield io.TextIOWrapper(raw, encoding)
+    except UnicodeError as error:
+        raise UsageError(
+            f"{path} is not {encoding.removesuffix('-sig')} text; name its encoding with --encoding."
+        ) from error
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise UsageError(f"Cannot read {path} ({error}); check that the file is whole.") from error
+
+
+def checked_text(text: str, path: Path) -> str:
+    if "\0" in text:
+        raise UsageError(f"{path} holds zero bytes, so it is binary or UTF-16; give text, or set --encoding utf-16.")
+    return text
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 1), ""), 1):
+            if len(line) > RECORD_LIMIT:
+                raise UsageError(f"{path}, line {number}, is over {RECORD_LIMIT:,} characters; put a record on a line.")
+            yield checked_text(line, path)

@@ -1,0 +1,62 @@
+"""TensorFlow Datasets, read without TensorFlow."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from gptbert.data.records import Record
+from gptbert.errors import UsageError, require
+
+PREFIX = "tfds:"
+
+
+def is_tfds(source: object) -> bool:
+    return isinstance(source, str) and source.startswith(PREFIX)
+
+
+class TfdsSource:
+    """`tfds:NAME[:SPLIT]`, downloaded and prepared if need be, under TFDS_DATA_DIR."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        name, _, split = source.removeprefix(PREFIX).partition(":")
+        try:
+            tfds = importlib.import_module("tensorflow_datasets")
+        except ImportError as error:
+            raise UsageError(f"{source} needs TensorFlow Datasets; install gptbert with its tfds extra.") from error
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                builder = _prepared_builder(tfds, name)
+                self._examples = builder.as_data_source(split=split or "train")
+        except ImportError as error:
+            raise UsageError(
+                f"Building {name} needs a package that is not installed ({str(error).strip().splitlines()[0]}). "
+                "Install it, or point TFDS_DATA_DIR at a copy prepared with file_format=array_record."
+            ) from error
+        except Exception as error:  # builders raise whatever their downloads do
+            raise UsageError(f"TFDS cannot provide {source}: {str(error).strip()[:300]}") from error
+        self._labels = {
+            key: feature.names for key, feature in builder.info.features.items() if hasattr(feature, "names")
+        }
+        self.identity = [builder.info.full_name, split, len(self._examples), int(builder.info.dataset_size)]
+
+    def records(self) -> Iterator[Record]:
+        for number, fields in enumerate(self._examples, 1):
+            where = f"{self._source}, example {number},"
+            for key, names in self._labels.items():
+                fields[key] = names[fields[key]] if 0 <= fields[key] < len(names) else None  # -1 means unlabelled
+            yield Record(where, fields)
+
+
+def _prepared_builder(tfds: Any, name: str) -> Any:
+    try:
+        builder = tfds.builder(name)
+    except tfds.core.registered.DatasetNotFoundError:  # the older builders register only when imported
+        importlib.import_module("tensorflow_datasets.text")
+        builder = tfds.builder(name)
+    if not builder.is_prepared():
+        builder.download_and_prepare(file_format="array_record")
+    require(builder.info.file_format.value != "tfrecord", "the prepared copy is TFRecord; prepare it as array_record.")
+    return builder

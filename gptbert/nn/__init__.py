@@ -1,0 +1,7 @@
+"""Flax modules. These names are the pieces from which a user's own block, backbone or task is built."""
+
+from gptbert.nn.layers import dense, norm
+from gptbert.nn.network import Network
+from gptbert.nn.transformer import MLP, Attention, Block, Context, Transformer
+
+__all__ = ["MLP", "Attention", "Block", "Context", "Network", "Transformer", "dense", "norm"]

@@ -1,0 +1,127 @@
+"""Attention kernels: the plain form, which is the reference, and the fused ones for GPUs and TPUs."""
+
+import functools
+from collections.abc import Callable
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from gptbert.devices.mesh import ROWS, platform_of
+from gptbert.errors import require
+from gptbert.nn.config import Config, Direction, Execution, Kernel
+
+_SPLASH_TILE = 128
+
+
+@flax.struct.dataclass
+class Visibility:
+    """Which keys a query sees. Padding is always on the right, and what it outputs has no meaning."""
+
+    direction: Direction = flax.struct.field(pytree_node=False)
+    window: int | None = flax.struct.field(pytree_node=False, default=None)
+    lengths_B: Array | None = None
+    documents_BT: Array | None = None  # positions see only those with the same number
+
+    def reach(self) -> tuple[int | None, int | None]:
+        """How far a query sees to its left and to its right; None for no limit."""
+        band = None if self.window is None else self.window - 1
+        return (0 if self.direction == "right-to-left" else band, 0 if self.direction == "causal" else band)
+
+    def groups(self, length: int) -> Array | None:
+        """Documents and padding as one numbering. Padding sees padding, so no query is left with nothing."""
+        if self.lengths_B is None or self.direction == "causal":
+            return self.documents_BT
+        real_BT = jnp.arange(length) < self.lengths_B[:, None]
+        return jnp.where(real_BT, 0 if self.documents_BT is None else self.documents_BT, -1)
+
+    def mask(self, queries_BQ: Array, keys: int) -> Array:
+        """Of shape [B, 1, Q, K], given the index of each query among the keys."""
+        ahead_BQK = jnp.arange(keys) - queries_BQ[:, :, None]
+        left, right = (keys if limit is None else limit for limit in self.reach())
+        mask_BQK = (ahead_BQK >= -left) & (ahead_BQK <= right)
+        if (groups_BT := self.groups(keys)) is not None:
+            mask_BQK &= groups_BT[:, :, None] == groups_BT[:, None, :]
+        return mask_BQK[:, None]
+
+
+def attention_weights(scores_BHQK: Array, mask_B1QK: Array) -> Array:
+    return jax.nn.softmax(jnp.where(mask_B1QK, scores_BHQK.astype(jnp.float32), -1e30))
+
+
+def plain(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, mask_B1QK: Array, drop: Callable[[Array], Array]) -> Array:
+    scores_BHQK = jnp.einsum("bqhe,bkhe->bhqk", q_BQHE, k_BKHE, preferred_element_type=jnp.float32)
+    weights_BHQK = attention_weights(scores_BHQK * q_BQHE.shape[-1] ** -0.5, mask_B1QK)
+    return jnp.einsum("bhqk,bkhe->bqhe", drop(weights_BHQK.astype(v_BKHE.dtype)), v_BKHE)
+
+
+def fused(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, execution: Execution) -> Array:
+    mesh, length = execution.mesh, q_BTHE.shape[1]
+    kernel: Callable[..., Array] = _cudnn
+    if execution.kernel == "splash":
+        kernel = functools.partial(_splash, interpret=platform_of(mesh) != "tpu")
+    if extra := -length % (_SPLASH_TILE if execution.kernel == "splash" else 2):
+        q_BTHE, k_BTHE, v_BTHE = (jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))) for x in (q_BTHE, k_BTHE, v_BTHE))
+        if visible.lengths_B is None:
+            visible = visible.replace(lengths_B=jnp.full(len(q_BTHE), length))  # type: ignore[attr-defined]
+        if visible.documents_BT is not None:
+            padded_BT = jnp.pad(visible.documents_BT, ((0, 0), (0, extra)))
+            visible = visible.replace(documents_BT=padded_BT)  # type: ignore[attr-defined]
+    if mesh is not None and mesh.size > 1:  # XLA cannot divide a kernel, so each device runs it on its own part
+        heads = PartitionSpec(ROWS, None, "tensor" if q_BTHE.shape[2] % mesh.shape["tensor"] == 0 else None)
+        specs = (heads, heads, heads, PartitionSpec(ROWS))
+        kernel = jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
+    return kernel(q_BTHE, k_BTHE, v_BTHE, visible)[:, :length]
+
+
+def _cudnn(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility) -> Array:
+    attend = functools.partial(jax.nn.dot_product_attention, q_BTHE, k_BTHE, v_BTHE, implementation="cudnn")
+    rows, length = q_BTHE.shape[:2]
+    left, right = visible.reach()
+    if visible.documents_BT is None and visible.direction == "causal":
+        return attend(is_causal=True, local_window_size=None if left is None or left >= length - 1 else (left, 0))
+    if visible.documents_BT is None and left is None and right is None:
+        if visible.lengths_B is None:
+            return attend()
+        return attend(key_value_seq_lengths=jnp.maximum(visible.lengths_B, 1).astype(jnp.int32))
+    # cuDNN takes other patterns as a mask held in memory, shared by the heads.
+    return attend(mask=visible.mask(jnp.broadcast_to(jnp.arange(length), (rows, length)), length))
+
+
+def _splash(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, interpret: bool) -> Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    _, length, heads, head_size = q_BTHE.shape
+    reach, shape = visible.reach(), (length, length)
+    mask = splash.FullMask(shape) if reach == (None, None) else splash.LocalMask(shape, reach, offset=0)
+    tile = next(size for size in (512, 256, _SPLASH_TILE) if length % size == 0)
+    tiles = splash.BlockSizes(tile, tile, tile, tile, tile, tile, use_fused_bwd_kernel=True)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * heads), block_sizes=tiles, interpret=interpret
+    )
+    groups_BT = visible.groups(length)
+    groups = None if groups_BT is None else splash.SegmentIds(groups_BT.astype(jnp.int32), groups_BT.astype(jnp.int32))
+    q_BHTE, k_BHTE, v_BHTE = (x.swapaxes(1, 2) for x in (q_BTHE * head_size**-0.5, k_BTHE, v_BTHE))
+    return jax.vmap(kernel)(q_BHTE, k_BHTE, v_BHTE, groups).swapaxes(1, 2)  # type: ignore[union-attr]
+
+
+def choose_kernel(wanted: Kernel | None, config: Config, execution: Execution) -> tuple[Kernel, str | None]:
+    """The kernel to use and, where the platform's fused one cannot serve, the reason."""
+    platform = platform_of(execution.mesh)
+    native: dict[str, Kernel] = {"tpu": "splash", "gpu": "cudnn"}
+    kernel = wanted or native.get(platform, "plain")
+    obstacle = None
+    if kernel != "plain" and config.attention_dropout > 0:
+        obstacle = "it has no attention dropout; set attention_dropout to 0"
+    elif kernel == "cudnn" and platform != "gpu":
+        obstacle = "it needs an NVIDIA GPU"
+    elif kernel == "cudnn" and execution.dtype == jnp.float32:
+        obstacle = "it has no float32 form; set precision to bfloat16"
+    elif kernel == "cudnn" and (config.head_size % 8 or config.head_size > 128):
+        obstacle = "it needs width / heads to be a multiple of 8, and at most 128"
+    if obstacle is None:
+        return kernel, None
+    require(wanted is None, f"The {kernel} attention kernel cannot be used: {obstacle}.")
+    return "plain", f"Attention takes the plain, slower path. The {kernel} kernel cannot be used: {obstacle}."

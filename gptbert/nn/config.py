@@ -1,0 +1,89 @@
+"""What a model is (`Config`), and how it is computed (`Execution`)."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from gptbert.errors import require
+from gptbert.settings import check_fields, setting
+
+Direction = Literal["causal", "right-to-left", "bidirectional"]
+Kernel = Literal["plain", "cudnn", "splash"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """An architecture. The defaults are GPT-2's."""
+
+    name: str = "custom"  # the preset it began as, which chooses the default recipe
+    family: Literal["gpt", "bert"] = setting("gpt")  # chooses the kind of vocabulary and the fine-tuning format
+    vocab_size: int = setting(50257, "Tokens in a vocabulary trained on the data.", low=1)
+    context: int = setting(1024, "The longest sequence.", low=1)
+    layers: int = setting(12, "Transformer blocks.", low=1)
+    width: int = setting(768, "Size of the hidden states.", low=1)
+    heads: int = setting(12, "Attention heads.", low=1)
+    mlp_width: int | None = setting(None, "Inner size of the MLP: 4 x width, or 8/3 x width for SwiGLU.", low=1)
+
+    attention: Direction = setting("causal", "Which positions a position sees.")
+    window: int | None = setting(None, "Every second layer sees only positions nearer than this.", low=1)
+    positions: Literal["learned", "rope"] = setting("learned", "Position embeddings, or rotary attention.")
+    rope_base: float = setting(10_000.0, "Base of RoPE's wavelengths.", low=1)
+    segments: int = setting(0, "Rows of segment embeddings; 0 for none.", low=0)
+    norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm.")
+    norm_position: Literal["pre", "post"] = setting("pre", "Before each sublayer and at the end, or after each sum.")
+    norm_eps: float = setting(1e-5, "The norms' epsilon.", low=0)
+    embedding_norm: bool = setting(False, "Normalise the sum of the embeddings.")
+    activation: Literal["gelu", "gelu-tanh", "swiglu"] = setting("gelu-tanh", "Exact GELU, its tanh form, or SwiGLU.")
+    bias: bool = setting(True, "Biases in dense layers and norms.")
+
+    tied_output: bool = setting(True, "The output layer shares the token embeddings.")
+    output_bias: bool = setting(False, "A bias on the logits.")
+    output_transform: bool = setting(False, "BERT's dense layer, GELU and norm before the output layer.")
+    pooler: bool = setting(False, "BERT's dense layer and tanh on the pooled position.")
+
+    dropout: float = setting(0.1, low=0, high=0.999)  # on embeddings, residual branches and heads
+    attention_dropout: float = setting(0.1, low=0, high=0.999)
+
+    init_std: float = setting(0.02, "Standard deviation of initial weights.", low=0)
+    init_truncated: bool = setting(False, "Cut initial weights off at two standard deviations, as BERT does.")
+    init_depth_scaled: bool = setting(True, "Divide residual projections by sqrt(2 x layers), as GPT-2 does.")
+    init_positions: Literal["normal", "half", "sinusoid"] = setting(
+        "half", "Position embeddings start like other weights, at half that scale (GPT-2), or as sinusoids."
+    )
+
+    block: type | None = None  # a Flax module to use in place of `Block`
+    backbone: type | None = None  # a Flax module to use in place of `Transformer`
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        require(self.width % self.heads == 0, f"width {self.width} must be a multiple of heads {self.heads}.")
+        require(self.positions != "rope" or self.head_size % 2 == 0, "RoPE needs an even width / heads.")
+        require(self.window is None or self.layers > 1, "window applies to every second layer: it needs two or more.")
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def inner_width(self) -> int:
+        gated = -(-8 * self.width // (3 * 64)) * 64  # three matrices of this size weigh as much as GELU's two
+        return self.mlp_width or (gated if self.activation == "swiglu" else 4 * self.width)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Execution:
+    """Choices that change speed and memory, and results only by rounding."""
+
+    dtype: Any = jnp.float32
+    kernel: Kernel = "plain"
+    scan: bool = False
+    remat: bool = False
+    logits_bytes: int = 2**28  # on each device
+    mesh: Mesh | None = None
+
+    @property
+    def matmul_precision(self) -> str:
+        """TPUs and recent GPUs round float32 operands unless told not to."""
+        return "highest" if self.dtype == jnp.float32 else "default"

@@ -1,0 +1,61 @@
+"""Dense layers, norms and initial values, as a configuration asks for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gptbert.nn.config import Config
+
+
+def initializer(config: Config, scale: float = 1.0) -> Callable[..., Array]:
+    draw = nn.initializers.truncated_normal if config.init_truncated else nn.initializers.normal
+    return draw(config.init_std * scale)
+
+
+def position_initializer(config: Config) -> Callable[..., Array]:
+    def sinusoids(key: Array, shape: tuple[int, int], dtype: Any = jnp.float32) -> Array:
+        angles_TF = _angles(jnp.arange(shape[0]), (shape[1] + 1) // 2, 10_000.0)
+        waves_TD = jnp.concatenate([jnp.sin(angles_TF), jnp.cos(angles_TF)], axis=-1)[:, : shape[1]]
+        return (waves_TD * config.init_std * 2**0.5).astype(dtype)  # as large as a token's embedding
+
+    if config.init_positions == "sinusoid":
+        return sinusoids
+    return initializer(config, 0.5 if config.init_positions == "half" else 1.0)
+
+
+def dense(config: Config, x: Array, features: int, name: str, *, residual: bool = False) -> Array:
+    """Float32 weights, computed in the type of `x`. A `residual` layer writes into the residual stream."""
+    scale = (2 * config.layers) ** -0.5 if residual and config.init_depth_scaled else 1.0
+    return nn.Dense(features, config.bias, dtype=x.dtype, kernel_init=initializer(config, scale), name=name)(x)
+
+
+def norm(config: Config, x: Array, name: str) -> Array:
+    """Flax takes the statistics in float32, whatever the type of `x`."""
+    if config.norm == "rms":
+        return nn.RMSNorm(config.norm_eps, dtype=x.dtype, name=name)(x)
+    # The one-pass variance cancels badly on the outlying features of trained models; bfloat16 hides that anyway.
+    one_pass = x.dtype != jnp.float32
+    return nn.LayerNorm(config.norm_eps, x.dtype, use_bias=config.bias, use_fast_variance=one_pass, name=name)(x)
+
+
+def gelu(config: Config, x: Array) -> Array:
+    wide = x.astype(jnp.float32)
+    if config.activation == "gelu-tanh":
+        return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
+    return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)  # erf is cheaper than JAX's erfc
+
+
+def rotate(x_BTHE: Array, positions_BT: Array, base: float) -> Array:
+    """RoPE (Su et al. 2021), pairing feature i with feature i + E/2."""
+    angles_BT1F = _angles(positions_BT, x_BTHE.shape[-1] // 2, base)[:, :, None]
+    cos, sin = jnp.cos(angles_BT1F), jnp.sin(angles_BT1F)
+    first, second = jnp.split(x_BTHE, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTHE.dtype)
+
+
+def _angles(positions: Array, frequencies: int, base: float) -> Array:
+    return positions[..., None] * base ** (-jnp.arange(frequencies) / frequencies)

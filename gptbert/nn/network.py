@@ -1,0 +1,144 @@
+"""A backbone with its token embeddings and heads: the object that a task's loss is written against."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gptbert.devices.mesh import by_rows
+from gptbert.errors import require
+from gptbert.nn.attention import Visibility
+from gptbert.nn.config import Config, Execution
+from gptbert.nn.layers import dense, gelu, initializer, norm
+from gptbert.nn.logits import token_losses
+from gptbert.nn.noise import Noise
+from gptbert.nn.transformer import Context, Transformer
+from gptbert.store.weights import Params
+
+T = TypeVar("T")
+
+
+class Output(nn.Module):
+    """All of the language-model head but the product with the vocabulary."""
+
+    config: Config
+
+    @nn.compact
+    def __call__(self, x_BTD: Array) -> tuple[Array, Array | None, Array | None]:
+        config, table_VD, bias_V = self.config, None, None
+        if config.output_transform:
+            x_BTD = norm(config, gelu(config, dense(config, x_BTD, config.width, "transform")), "norm")
+        if not config.tied_output:
+            table_VD = self.param("table", initializer(config), (config.vocab_size, config.width))
+        if config.output_bias:
+            bias_V = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
+        return x_BTD, table_VD, bias_V
+
+
+class Network(nn.Module):
+    """Its parameters come in parts (tokens, backbone, lm, pooler, order, head); a part exists once it is used."""
+
+    config: Config
+    head: nn.Module | None = None  # a task's own layers
+    execution: Execution = Execution()
+
+    def setup(self) -> None:
+        config = self.config
+        linear = functools.partial(nn.Dense, kernel_init=initializer(config))
+        self.tokens = nn.Embed(config.vocab_size, config.width, embedding_init=initializer(config))
+        self.backbone = (config.backbone or Transformer)(config)
+        self.lm = Output(config)
+        self.pooler = linear(config.width)
+        self.order = linear(2)  # next-sentence prediction and sentence order
+
+    def __call__(
+        self,
+        tokens_BT: Array,
+        lengths_B: Array | None = None,
+        segments_BT: Array | None = None,
+        *,
+        documents_BT: Array | None = None,
+        positions_BT: Array | None = None,
+        attention: Any = None,
+    ) -> Array:
+        """The last layer's states. Rows are padded on the right; `attention` overrides the configured direction."""
+        length = tokens_BT.shape[1]
+        require(
+            length <= self.config.context,
+            f"A sequence of {length} tokens is longer than the model's context of {self.config.context}; shorten it.",
+        )
+        if positions_BT is None:
+            positions_BT = jnp.arange(length)[None]
+        visible = Visibility(attention or self.config.attention, None, lengths_B, documents_BT)
+        context = Context(positions_BT, visible, self._noise(), self.execution)
+        return self.backbone(by_rows(self.tokens(tokens_BT), self.execution.mesh), segments_BT, context)
+
+    def logits(self, states_BTD: Array) -> Array:
+        """All the logits, in float32. For a loss use `token_losses`, which is faster and smaller."""
+        states_BTD, table_VD, bias_V = self._output(states_BTD)
+        table_VD = table_VD.astype(states_BTD.dtype)
+        logits_BTV = jnp.einsum("...d,vd->...v", states_BTD, table_VD, preferred_element_type=jnp.float32)
+        return logits_BTV if bias_V is None else logits_BTV + bias_V
+
+    def token_losses(self, states_BTD: Array, targets_BT: Array, weights_BT: Array) -> tuple[Array, Array]:
+        """The weighted sum of the cross-entropies, and each position's own. Only the sum has a gradient."""
+        return token_losses(*self._output(states_BTD), targets_BT, weights_BT.astype(jnp.float32), self.execution)
+
+    def pool(self, states_BTD: Array, lengths_B: Array) -> Array:
+        """The state of a position that sees the whole text: the last under causal attention, otherwise the first."""
+        pooled_BD = states_BTD[:, 0]
+        if self.config.attention == "causal":
+            pooled_BD = jnp.take_along_axis(states_BTD, jnp.maximum(lengths_B - 1, 0)[:, None, None], axis=1)[:, 0]
+        pooled_BD = pooled_BD.astype(jnp.float32)
+        return jnp.tanh(self.pooler(pooled_BD)) if self.config.pooler else pooled_BD
+
+    def dropout(self, x: Array, rate: float, site: str) -> Array:
+        return self._noise().dropout(x, rate, site)
+
+    def _output(self, states_BTD: Array) -> tuple[Array, Array, Array | None]:
+        states_BTD, table_VD, bias_V = self.lm(states_BTD)
+        return states_BTD, self.tokens.embedding if table_VD is None else table_VD, bias_V
+
+    def _noise(self) -> Noise:
+        """Each use gets its own bits, so a task that runs the backbone twice drops different units."""
+        if not self.has_variable("noise", "source"):
+            return Noise()
+        noise, uses = self.get_variable("noise", "source")
+        return noise.fork(next(uses))
+
+    @nn.nowrap
+    def run(self, params: Params, function: Callable[..., T], *args: Any, noise: Noise | None = None) -> T:
+        """`function(network, *args)` with these parameters; dropout is on if there is `noise`."""
+        variables = {"params": params, **({"noise": {"source": (noise, itertools.count())}} if noise else {})}
+        with jax.default_matmul_precision(self.execution.matmul_precision):
+            return nn.apply(function, self)(variables, *args)
+
+    @nn.nowrap
+    def initial_params(self, seed: Array | int, function: Callable[..., Any], *args: Any) -> Params:
+        """Fresh values for the parts that `function(network, *args)` uses."""
+        key = jax.random.key(seed, impl="threefry2x32")  # the same values on any mesh
+        return nn.init(function, self, mutable="params")(key, *args)["params"]  # type: ignore[return-value]
+
+
+@functools.cache
+def parameter_shapes(config: Config) -> Params:
+    """Every part that the configuration allows, apart from a task's head."""
+
+    def use_everything(network: Network) -> None:
+        states_BTD = network(jnp.zeros((1, 1), jnp.int32))
+        network.logits(states_BTD)
+        network.order(network.pool(states_BTD, jnp.ones(1, jnp.int32)))
+
+    return jax.eval_shape(lambda: Network(config).initial_params(0, use_everything))
+
+
+def count_parameters(config: Config, heads: bool = False) -> int:
+    """As the papers count: BERT with its pooler, and with `heads` its masked-LM and next-sentence heads too."""
+    left_out = {"order"} if config.family == "gpt" else set() if heads else {"lm", "order"}
+    parts = [part for name, part in parameter_shapes(config).items() if name not in left_out]
+    return sum(leaf.size for leaf in jax.tree.leaves(parts))

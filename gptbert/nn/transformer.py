@@ -1,0 +1,155 @@
+"""The Transformer that GPT-1, GPT-2, GPT-3 and BERT are configurations of.
+
+Names end in their axes: B rows, T positions, D width, H heads, E head size, F inner width.
+"""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gptbert.devices.mesh import by_rows
+from gptbert.nn import attention
+from gptbert.nn.attention import Visibility
+from gptbert.nn.config import Config, Execution
+from gptbert.nn.layers import dense, gelu, initializer, norm, position_initializer, rotate
+from gptbert.nn.noise import Noise
+
+
+@flax.struct.dataclass
+class Context:
+    """What a block needs to know beside its input."""
+
+    positions_BT: Array
+    visible: Visibility
+    noise: Noise
+    execution: Execution = flax.struct.field(pytree_node=False)
+
+    def dropout(self, x: Array, rate: float, site: str) -> Array:
+        return self.noise.dropout(x, rate, site)
+
+    def for_layer(self, layer: int | Array, window: int | None) -> "Context":
+        visible = self.visible.replace(window=window)  # type: ignore[attr-defined]
+        return Context(self.positions_BT, visible, self.noise.fork(layer), self.execution)
+
+
+class Attention(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x_BTD: Array, context: Context) -> Array:
+        config, (rows, length, _) = self.config, x_BTD.shape
+        q_BTHE, k_BTHE, v_BTHE = (
+            dense(config, x_BTD, config.width, name).reshape(rows, length, config.heads, config.head_size)
+            for name in ("query", "key", "value")
+        )
+        if config.positions == "rope":
+            q_BTHE, k_BTHE = (rotate(x, context.positions_BT, config.rope_base) for x in (q_BTHE, k_BTHE))
+
+        queries_BT = jnp.arange(length)[None]
+        if self.is_mutable_collection("cache"):
+            queries_BT = context.positions_BT
+            k_BTHE, v_BTHE = self._remember("keys", k_BTHE, queries_BT), self._remember("values", v_BTHE, queries_BT)
+
+        if context.execution.kernel == "plain":
+            mask = context.visible.mask(queries_BT, k_BTHE.shape[1])
+            drop = functools.partial(context.dropout, rate=config.attention_dropout, site=f"{self.name}/weights")
+            mixed_BTHE = attention.plain(q_BTHE, k_BTHE, v_BTHE, mask, drop)
+        else:
+            mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, context.visible, context.execution)
+        return dense(config, mixed_BTHE.reshape(rows, length, -1), config.width, "output", residual=True)
+
+    def _remember(self, name: str, new_BTHE: Array, positions_BT: Array) -> Array:
+        """The first call sets the cache's length; later calls write into it at their positions."""
+        if self.has_variable("cache", name):
+            rows_B1 = jnp.arange(len(new_BTHE))[:, None]
+            new_BTHE = self.get_variable("cache", name).at[rows_B1, positions_BT].set(new_BTHE)
+        self.put_variable("cache", name, new_BTHE)
+        return new_BTHE
+
+
+class MLP(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x_BTD: Array) -> Array:
+        config = self.config
+        inner_BTF = dense(config, x_BTD, config.inner_width, "up")
+        if config.activation == "swiglu":
+            inner_BTF *= jax.nn.silu(dense(config, x_BTD, config.inner_width, "gate"))
+        else:
+            inner_BTF = gelu(config, inner_BTF)
+        return dense(config, inner_BTF, config.width, "down", residual=True)
+
+
+class Block(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x_BTD: Array, context: Context) -> Array:
+        config = self.config
+        sublayers = {
+            "attention": functools.partial(Attention(config, name="attention"), context=context),
+            "mlp": MLP(config, name="mlp"),
+        }
+        for name, sublayer in sublayers.items():
+            if config.norm_position == "pre":
+                x_BTD += context.dropout(sublayer(norm(config, x_BTD, f"{name}_norm")), config.dropout, name)
+            else:
+                x_BTD = norm(config, x_BTD + context.dropout(sublayer(x_BTD), config.dropout, name), f"{name}_norm")
+        return x_BTD
+
+
+class Transformer(nn.Module):
+    """From token embeddings to the last layer's states."""
+
+    config: Config
+
+    @nn.compact
+    def __call__(self, x_BTD: Array, segments_BT: Array | None, context: Context) -> Array:
+        config, execution = self.config, context.execution
+        if config.positions == "learned":
+            table = nn.Embed(
+                config.context, config.width, embedding_init=position_initializer(config), name="positions"
+            )
+            x_BTD += table(context.positions_BT)
+        if config.segments:
+            table = nn.Embed(config.segments, config.width, embedding_init=initializer(config), name="segments")
+            # A product, because a lookup's gradient would scatter every token onto the same two rows.
+            chosen = jax.nn.one_hot(0 if segments_BT is None else segments_BT, config.segments)
+            x_BTD += (chosen[..., None] * table.embedding).sum(axis=-2)
+        if config.embedding_norm:
+            x_BTD = norm(config, x_BTD, "embedding_norm")
+        x_BTD = context.dropout(x_BTD, config.dropout, "embeddings").astype(execution.dtype)
+
+        block: Any = config.block or Block
+        if execution.remat:
+            block = nn.remat(block, prevent_cse=not execution.scan)
+        windows = (None, config.window) if config.window else (None,)  # GPT-3 alternates dense and banded layers
+        scanned = 0
+        if execution.scan and not self.is_initializing():
+            scanned = config.layers - config.layers % len(windows)
+            x_BTD = self._scan(block(config, parent=None), scanned, windows, x_BTD, context)
+        for layer in range(scanned, config.layers):
+            layer_context = context.for_layer(layer, windows[layer % len(windows)])
+            x_BTD = block(config, name=f"layer_{layer}")(by_rows(x_BTD, execution.mesh), layer_context)
+        return norm(config, x_BTD, "final_norm") if config.norm_position == "pre" else x_BTD
+
+    @nn.nowrap
+    def _scan(self, block: nn.Module, layers: int, windows: tuple[Any, ...], x_BTD: Array, context: Context) -> Array:
+        """Stacks the layers only here, so that optimisers and files always see them one by one."""
+        params, period = [self.variables["params"][f"layer_{layer}"] for layer in range(layers)], len(windows)
+        stacks = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *params[turn::period]) for turn in range(period)]
+
+        def run_period(x_BTD: Any, inputs: tuple[Array, list[Any]]) -> tuple[Array, None]:
+            first, weights = inputs
+            for turn, window in enumerate(windows):
+                x_BTD = by_rows(x_BTD, context.execution.mesh)
+                x_BTD = block.apply({"params": weights[turn]}, x_BTD, context.for_layer(first + turn, window))
+            return x_BTD, None
+
+        return jax.lax.scan(run_period, x_BTD, (jnp.arange(0, layers, period), stacks))[0]

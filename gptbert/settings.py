@@ -1,0 +1,81 @@
+"""Declaring a setting once, for Python and the command line alike."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import types
+import typing
+from typing import Any, Literal
+
+from gptbert.errors import UsageError, require
+
+
+def setting(
+    default: Any = dataclasses.MISSING,
+    help: str = "",
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    flag: str | None = None,
+    parse: Any = None,
+) -> Any:
+    """A dataclass field.
+
+    `help` makes it a flag, named `flag` or after the field, of type `parse` or the field's own.
+    `low` and `high` bound numbers, inclusively.
+    """
+    metadata = {"help": help, "low": low, "high": high, "flag": flag, "parse": parse}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@functools.cache
+def field_types(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls)
+
+
+def check_fields(settings: Any) -> None:
+    """Refuses a value that is not among a field's choices, not of its plain type, or out of its bounds."""
+    for field in dataclasses.fields(settings):
+        if not field.metadata:
+            continue
+        value, hint = getattr(settings, field.name), field_types(type(settings))[field.name]  # type: ignore[arg-type]
+        options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+        if not any(_fits(value, option) for option in options):
+            raise UsageError(f"{field.name} is {value!r}; it must be {' or '.join(map(_wanted, options))}.")
+        if typing.get_origin(options[0]) is tuple and isinstance(value, list | range):
+            object.__setattr__(settings, field.name, tuple(value))  # settings are hashed
+        low, high = field.metadata["low"], field.metadata["high"]
+        for number in value if isinstance(value, tuple | list) else (value,):
+            if isinstance(number, numbers.Real):
+                require(math.isfinite(number), f"{field.name} is {value}; it must be finite.")
+                require(low is None or not number < low, f"{field.name} is {value}; it must be at least {low}.")
+                require(high is None or number <= high, f"{field.name} is {value}; it must be at most {high}.")
+
+
+_PLAIN: dict[Any, tuple[type, str]] = {
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a number"),
+    bool: (bool, "True or False"),
+    str: (str, "text"),
+    type(None): (type(None), "None"),
+}
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin = typing.get_origin(hint)
+    if origin is Literal:
+        return value in typing.get_args(hint)
+    if origin is tuple:
+        return isinstance(value, tuple | list | range) and all(_fits(item, typing.get_args(hint)[0]) for item in value)
+    if hint in _PLAIN:
+        return isinstance(value, _PLAIN[hint][0])
+    return not isinstance(value, str)  # a user's own object
+
+
+def _wanted(hint: Any) -> str:
+    if typing.get_origin(hint) is Literal:
+        return "one of " + ", ".join(map(str, typing.get_args(hint)))
+    if typing.get_origin(hint) is tuple:
+        return f"a tuple, each {_wanted(typing.get_args(hint)[0])}"
+    return _PLAIN[hint][1] if hint in _PLAIN else "a Python object"

@@ -1,0 +1,1 @@
+"""Files, format versions and saved weights."""

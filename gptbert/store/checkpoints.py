@@ -1,0 +1,96 @@
+"""Orbax checkpoints: saved in the background, whole or absent, and readable on any devices."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from gptbert.errors import UsageError
+from gptbert.store.weights import Params, check_shapes
+
+
+@dataclasses.dataclass
+class _Retention:
+    """Which checkpoints stay. Orbax deletes the others only after a newer one is committed."""
+
+    last: int
+    steps: tuple[int, ...]
+    best: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        return [step in (*steps[-self.last :], *self.steps, self.best) for step in steps]
+
+
+def saved_steps(folder: Path) -> list[int]:
+    return sorted(ocp.utils.checkpoint_steps(folder)) if folder.exists() else []
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep_last: int, keep_steps: tuple[int, ...]) -> None:
+        self._retention = _Retention(keep_last, keep_steps)
+        options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
+        self._folder, self._manager = folder, ocp.CheckpointManager(folder, options=options)
+
+    def latest(self) -> int | None:
+        return self._manager.latest_step()
+
+    def save(self, step: int, params: Params, optimizer: Any, progress: dict[str, Any], best: int | None) -> None:
+        """Returns once the arrays are copied off the devices. Raises if the previous save failed."""
+        self._retention.best = best
+        items = {"params": ocp.args.StandardSave(params), "progress": ocp.args.JsonSave(progress)}
+        if moments := _by_path(optimizer):
+            items["optimizer"] = ocp.args.StandardSave(moments)
+        self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+
+    def restore(self, step: int, params: Params, optimizer: Any) -> tuple[Params, Any, dict[str, Any]]:
+        """`params` and `optimizer` give the shapes and shardings wanted."""
+        trees = {"params": params, "optimizer": _by_path(optimizer)}
+        with _readable(self._folder, step):
+            for name, tree in trees.items():
+                check_shapes(_shapes(self._folder / str(step) / name), tree, f"checkpoint {step}")
+            items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items() if tree}
+            found = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore(), **items))
+        moments = [found["optimizer"][path] for path in trees["optimizer"]]
+        return found["params"], jax.tree.unflatten(jax.tree.structure(optimizer), moments), found["progress"]
+
+    def close(self) -> None:
+        """Waits for the last save, and raises if it failed."""
+        self._manager.close()
+
+
+def read_params(folder: Path, step: int) -> Params:
+    """As NumPy arrays, whatever devices saved them."""
+    with _readable(folder, step):
+        path = folder / str(step) / "params"
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), _shapes(path))
+        return ocp.PyTreeCheckpointer().restore(path, restore_args=as_numpy)
+
+
+def _by_path(tree: Any) -> dict[str, Any]:
+    """Plain names, so that a checkpoint does not depend on Optax's classes."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _shapes(path: Path) -> Params:
+    return ocp.PyTreeCheckpointer().metadata(path).item_metadata.tree if path.exists() else {}
+
+
+@contextmanager
+def _readable(folder: Path, step: int) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # Orbax and TensorStore raise plain exceptions
+        raise UsageError(
+            f"The checkpoint {folder / str(step)} is damaged ({str(error)[:160]}). "
+            "Restore it from a copy, or delete it to fall back on the one before."
+        ) from error

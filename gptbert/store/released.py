@@ -1,0 +1,27 @@
+"""Fetching files of the Hugging Face layout, from a folder or from the hub."""
+
+import re
+from pathlib import Path
+
+from gptbert.errors import UsageError, require
+from gptbert.store.files import PathLike, as_path
+
+
+def locate(name: PathLike, patterns: list[str]) -> Path:
+    """`name` itself if it is on disk; otherwise a folder holding the hub model's files that match `patterns`."""
+    path = as_path(name)
+    if path.exists():
+        return path
+    require(
+        isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name),
+        f"{name} does not exist; give a folder, or a hub name such as openai-community/gpt2.",
+    )
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=patterns))
+    except Exception as error:  # the hub's client raises many unrelated types
+        raise UsageError(
+            f"{name} is not on disk, and the hub did not serve it ({type(error).__name__}); "
+            "check the spelling and the network."
+        ) from error

@@ -1,0 +1,62 @@
+"""Parameter trees on disk, as safetensors files, and checks of one tree against another."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import traverse_util
+
+from gptbert.errors import UsageError, require
+from gptbert.store.files import write_whole
+
+Params = dict[str, Any]
+
+_FILE_BYTES = 2**30  # the most that is gathered on the host at once
+
+
+def flatten(params: Params) -> dict[str, Any]:
+    return traverse_util.flatten_dict(params, sep="/")
+
+
+def unflatten(flat: dict[str, Any]) -> Params:
+    return traverse_util.unflatten_dict(flat, sep="/")
+
+
+def save_weights(params: Params, folder: Path) -> int:
+    """Returns the number of files written."""
+    groups: list[dict[str, Any]] = [{}]
+    for name, leaf in sorted(flatten(params).items()):
+        if sum(held.nbytes for held in groups[-1].values()) >= _FILE_BYTES:
+            groups.append({})
+        groups[-1][name] = leaf
+    for index, group in enumerate(groups):
+        arrays = {name: np.array(leaf, order="C") for name, leaf in group.items()}
+        write_whole(_file(folder, index), safetensors.numpy.save(arrays))
+    return len(groups)
+
+
+def load_weights(folder: Path, files: int) -> Params:
+    return unflatten({name: leaf for i in range(files) for name, leaf in read_tensors(_file(folder, i)).items()})
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"Cannot read the weights in {path} ({error}); restore the file from a copy.") from error
+
+
+def _file(folder: Path, index: int) -> Path:
+    return folder / f"weights-{index:05d}.safetensors"
+
+
+def check_shapes(found: Params, expected: Params, source: str) -> None:
+    """Refuses missing, extra and reshaped tensors, by name."""
+    have, want = ({name: tuple(leaf.shape) for name, leaf in flatten(tree).items()} for tree in (found, expected))
+    faults = [f"{name} is missing" for name in want if name not in have]
+    faults += [f"{name} is not expected" for name in have if name not in want]
+    faults += [f"{name} is {have[name]}, not {shape}" for name, shape in want.items() if have.get(name, shape) != shape]
+    more = f" and {len(faults) - 8} more" if len(faults) > 8 else ""
+    require(not faults, f"The weights of {source} do not fit the configuration: {'; '.join(faults[:8])}{more}.")

@@ -1,0 +1,47 @@
+"""The plain record that the middle layers exchange."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from gptbert.errors import require
+from gptbert.nn.config import Config, Execution
+from gptbert.nn.network import Network, parameter_shapes
+from gptbert.store.weights import Params, flatten, unflatten
+from gptbert.tasks.protocol import Task
+from gptbert.text.tokenizer import Tokenizer
+
+_BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModelParts:
+    config: Config
+    params: Params = dataclasses.field(repr=False)
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
+    task: Task | None = None  # the owner of the `head` parameters
+    seq_len: int | None = None  # where fine-tuning cut its inputs, so that prediction does the same
+
+    def network(self, execution: Execution = Execution()) -> Network:  # noqa: B008 (it is frozen)
+        """The Flax module that `params` belong to."""
+        return Network(self.config, self.task.head(self.config) if self.task else None, execution)
+
+    def require_output_layer(self) -> None:
+        require(
+            "lm" in self.params or "lm" not in parameter_shapes(self.config),
+            "This model's language-model head was never trained or was not saved; continue pretraining it first.",
+        )
+
+    def with_vocabulary(self, tokenizer: Tokenizer, seed: int = 0) -> Self:
+        """For a tokenizer that extends this model's. Old rows are kept, and so are old tokens' logits."""
+        flat, draws, known = flatten(self.params), np.random.default_rng(seed), len(self.tokenizer)
+        size = max(len(tokenizer), self.config.vocab_size)
+        for name in filter(flat.__contains__, _BY_TOKEN):
+            old = np.asarray(flat[name])
+            # Round the mean, not zero: a trained model's logits can all be far below zero, and new tokens would win.
+            noise = draws.normal(0, self.config.init_std * (old.ndim > 1), (len(tokenizer) - known, *old.shape[1:]))
+            new = (old[:known].mean(axis=0) + noise).astype(old.dtype)
+            flat[name] = np.concatenate([old[:known], new, old[len(tokenizer) :]])
+        config = dataclasses.replace(self.config, vocab_size=size)
+        return dataclasses.replace(self, config=config, params=unflatten(flat), tokenizer=tokenizer)

@@ -1,0 +1,110 @@
+"""The two libraries that split text into tokens, behind one small interface."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import sentencepiece
+import tokenizers
+
+from gptbert.text.words import UNSPACED
+
+Spans = tuple[list[int], list[tuple[int, int]]]  # ids, and the characters that each covers
+
+
+class Backend(Protocol):
+    file: str
+    size: int
+    controls: frozenset[int]  # ids that stand for no text
+
+    def encode(self, texts: list[str]) -> list[Spans]: ...
+    def decode(self, ids: list[int]) -> str: ...
+    def token(self, token_id: int) -> str: ...
+    def find(self, token: str) -> int | None: ...
+    def extended(self, tokens: Sequence[str], control: bool) -> "Backend": ...
+    def serialize(self) -> bytes: ...
+
+
+class Tokenizers:
+    """WordPiece, byte-level BPE, plain bytes, and anything else that a tokenizer.json describes."""
+
+    file = "tokenizer.json"
+
+    def __init__(self, content: bytes) -> None:
+        self._inner = tokenizers.Tokenizer.from_buffer(content)
+        self._inner.no_truncation()  # some released files cut every text at 128 tokens
+        self._inner.no_padding()
+        self._inner.encode_special_tokens = True  # text that spells a control token stays text
+        self.size = max(self._inner.get_vocab().values()) + 1
+        self.controls = frozenset(i for i, token in self._inner.get_added_tokens_decoder().items() if token.special)
+
+    def encode(self, texts: list[str]) -> list[Spans]:
+        return [(each.ids, each.offsets) for each in self._inner.encode_batch(texts, add_special_tokens=False)]
+
+    def decode(self, ids: list[int]) -> str:
+        return self._inner.decode(ids, skip_special_tokens=False)
+
+    def token(self, token_id: int) -> str:
+        return self._inner.id_to_token(token_id)
+
+    def find(self, token: str) -> int | None:
+        return self._inner.token_to_id(token)
+
+    def extended(self, tokens: Sequence[str], control: bool) -> "Tokenizers":
+        inner = tokenizers.Tokenizer.from_buffer(self.serialize())
+        if control:
+            inner.add_special_tokens(list(tokens))
+        else:
+            inner.add_tokens([tokenizers.AddedToken(token, single_word=not UNSPACED.search(token)) for token in tokens])
+        return Tokenizers(inner.to_str().encode())
+
+    def serialize(self) -> bytes:
+        return self._inner.to_str().encode()
+
+
+class SentencePiece:
+    file = "sentencepiece.model"
+
+    def __init__(self, content: bytes) -> None:
+        self._inner = sentencepiece.SentencePieceProcessor(model_proto=content)
+        self.size = self._inner.get_piece_size()
+        self.controls = frozenset(i for i in range(self.size) if self._inner.is_control(i) or self._inner.is_unknown(i))
+
+    def encode(self, texts: list[str]) -> list[Spans]:
+        return [(each["ids"], each["offsets"]) for each in self._inner.encode(texts, return_type="offset_mapping")]
+
+    def decode(self, ids: list[int]) -> str:
+        runs = itertools.groupby(ids, key=self.controls.__contains__)  # the library would drop control tokens
+        return "".join("".join(map(self.token, run)) if named else self._inner.decode(list(run)) for named, run in runs)
+
+    def token(self, token_id: int) -> str:
+        return self._inner.id_to_piece(token_id)
+
+    def find(self, token: str) -> int | None:
+        token_id = self._inner.piece_to_id(token)
+        return token_id if self.token(token_id) == token else None
+
+    def extended(self, tokens: Sequence[str], control: bool) -> "SentencePiece":
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+        model, kinds = ModelProto.FromString(self.serialize()), ModelProto.SentencePiece
+        for token in dict.fromkeys(token.replace(" ", "▁") for token in tokens):
+            kind = kinds.CONTROL if control else kinds.USER_DEFINED
+            if (token_id := self.find(token)) is None:
+                model.pieces.add(piece=token, type=kind)
+            elif token_id not in self.controls:
+                model.pieces[token_id].type = kind
+        return SentencePiece(model.SerializeToString())
+
+    def serialize(self) -> bytes:
+        return self._inner.serialized_model_proto()
+
+
+def as_arrays(spans: list[Spans]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """All the ids, all the offsets as [N, 2], and the number of tokens in each text."""
+    counts = np.array([len(ids) for ids, _ in spans], np.int64)
+    chain, total = itertools.chain.from_iterable, int(counts.sum())
+    ids = np.fromiter(chain(ids for ids, _ in spans), np.int32, total)
+    offsets = np.fromiter(chain(chain(offsets for _, offsets in spans)), np.int64, 2 * total)
+    return ids, offsets.reshape(-1, 2), counts

@@ -1,0 +1,139 @@
+"""One interface to every kind of vocabulary."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gptbert.errors import UsageError, require
+from gptbert.store.files import PathLike, as_path, read_versioned, write_versioned, write_whole
+from gptbert.text.backends import Backend, SentencePiece, Tokenizers, as_arrays
+from gptbert.text.words import Segmenter, word_numbers, word_starts
+
+DESCRIPTION = "vocabulary.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    ids: np.ndarray
+    offsets: np.ndarray  # [N, 2]: each token's slice of the original string
+    word_starts: np.ndarray  # whether each token begins a word
+
+
+class Tokenizer:
+    """Text to ids and back. No control token is ever added to a text or read from one.
+
+    `specials` maps roles to ids: `end` closes a document or segment, `cls` opens BERT's input, `mask` hides a token,
+    `unk` stands for unknown text, `pad` is kept for other libraries, and `start`, `delimiter` and `extract` are GPT-1's.
+    """
+
+    def __init__(self, backend: Backend, specials: Mapping[str, str]) -> None:
+        unmarked = [token for token in specials.values() if backend.find(token) not in backend.controls]
+        self._backend = backend.extended(unmarked, control=True) if unmarked else backend
+        self._spellings = dict(specials)
+        self.specials: dict[str, int] = {role: self._backend.find(token) or 0 for role, token in specials.items()}
+
+    def __len__(self) -> int:
+        return self._backend.size
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_flat([text])[0].tolist()
+
+    def encode_words(self, text: str, segmenter: Segmenter | None = None) -> Encoding:
+        """The ids with their offsets and word boundaries."""
+        ids, offsets, _ = self.encode_flat([text])
+        return Encoding(ids, offsets, word_starts(word_numbers(text, segmenter), offsets))
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        arrays: list[np.ndarray] = []
+        for start in range(0, len(texts), 4096):  # the libraries' own records are a hundred times the size of the ids
+            ids, _, counts = self.encode_flat(texts[start : start + 4096])
+            arrays += np.split(ids, np.cumsum(counts)[:-1])
+        return arrays
+
+    def encode_flat(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ids of all the texts in a row, their offsets as [N, 2], and the number of tokens in each text."""
+        ids, offsets, counts = as_arrays(self._backend.encode(list(texts)))
+        if "unk" in self.specials:  # a foreign vocabulary may list a control token among its ordinary pieces
+            ids[self.is_control[ids]] = self.specials["unk"]
+        return ids, offsets, counts
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode(self.checked(list(ids)).tolist())
+
+    def tokens(self, ids: Iterable[int]) -> list[str]:
+        """Each id as the vocabulary spells it."""
+        return [self._backend.token(token_id) for token_id in self.checked(list(ids)).tolist()]
+
+    def checked(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        """JAX would clamp or wrap a bad index in silence."""
+        array = np.asarray(ids)
+        require(array.size == 0 or array.dtype.kind in "iu", f"Token ids must be integers, not {array.dtype}.")
+        outside = array[(array < 0) | (array >= len(self))]
+        require(outside.size == 0, f"Token ids must be from 0 to {len(self) - 1}; got {outside[:5].tolist()}.")
+        return array.astype(np.int32)
+
+    def special(self, role: str) -> int:
+        require(
+            role in self.specials,
+            f"The vocabulary has no {role} token; use one that has, or add it: with_specials({role}='[{role.upper()}]').",
+        )
+        return self.specials[role]
+
+    @functools.cached_property
+    def is_control(self) -> np.ndarray:
+        """For each id, whether it is structure and not text. The unknown token is text."""
+        return np.isin(np.arange(len(self)), list(self._backend.controls - {self.specials.get("unk")}))
+
+    @functools.cached_property
+    def ordinary_ids(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(len(self)), list(self._backend.controls))
+
+    @property
+    def lowercase(self) -> bool:
+        return self.encode("The A") == self.encode("the a")
+
+    def check_casing(self, lowercase: bool | None) -> None:
+        """Casing belongs to the vocabulary; a setting can only agree with it."""
+        require(
+            lowercase in (None, self.lowercase),
+            f"lowercase is {lowercase}, but the vocabulary is {'un' * self.lowercase}cased; leave lowercase out.",
+        )
+
+    def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """A copy in which each of `tokens` is one token. Existing ids keep their meaning."""
+        require(not isinstance(tokens, str) and all(map(str.strip, tokens)), "Give a list of tokens, none blank.")
+        controls = [token for token in tokens if self._backend.find(token) in self._backend.controls]
+        require(not controls, f"{', '.join(controls)}: a control token cannot become text; choose another spelling.")
+        new = [token for token in tokens if len(ids := self.encode(token)) != 1 or ids[0] == self.specials.get("unk")]
+        return Tokenizer(self._backend.extended(new, control=False), self._spellings)
+
+    def with_specials(self, **spellings: str) -> "Tokenizer":
+        """A copy with control tokens for the roles that are not yet filled."""
+        return Tokenizer(self._backend, spellings | self._spellings)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        roles = json.dumps(self.specials, sort_keys=True).encode()
+        return hashlib.sha256(self._backend.serialize() + roles).hexdigest()[:16]
+
+    def save(self, folder: PathLike) -> None:
+        path = as_path(folder)
+        write_whole(path / self._backend.file, self._backend.serialize())
+        write_versioned(path / DESCRIPTION, "tokenizer", {"file": self._backend.file, "specials": self._spellings})
+
+
+def read_backend(path: Path) -> Backend:
+    try:
+        return (Tokenizers if path.suffix == ".json" else SentencePiece)(path.read_bytes())
+    except Exception as error:  # both libraries raise plain exceptions
+        raise UsageError(f"{path} is not a readable vocabulary ({error}); restore it from a copy.") from error
+
+
+def read_saved_tokenizer(folder: Path) -> Tokenizer:
+    description = read_versioned(folder / DESCRIPTION, "tokenizer")
+    return Tokenizer(read_backend(folder / Path(description["file"]).name), description["specials"])

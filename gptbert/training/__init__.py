@@ -1,0 +1,1 @@
+"""Settings, optimisers, the step, the loop and run folders."""

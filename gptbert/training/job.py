@@ -1,0 +1,57 @@
+"""What pretraining and fine-tuning hand to the loop, and what they get back."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gptbert.model import Model
+from gptbert.store.weights import Params
+from gptbert.tasks.protocol import Batch, Task
+from gptbert.training.recipes import Recipe
+from gptbert.training.step import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    count: int = 0  # rows or examples
+    protocol: str = "no validation data"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    start: Model  # with no parameters, for fresh weights
+    task: Task
+    recipe: Recipe
+    steps: int
+    batch: Callable[[int], Batch]  # after that many updates; a pure function
+    validate: Callable[[Program, Params], Validation]
+    validate_every: int  # unless the settings say otherwise
+    identity: dict[str, Any]  # what else decides the results: fingerprints of the data and the initial weights
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    model: Model = dataclasses.field(repr=False)
+    out: Path
+    step: int
+    loss: float | None  # of the last batch
+    metrics: dict[str, float]  # on the validation data, after the last step
+    count: int
+    protocol: str
+    tokens: int  # trained on, without padding
+    skipped_steps: list[int]
+    best_step: int | None
+    resumed_from: int | None
+    mesh: dict[str, int]
+    microbatches: int
+
+    @property
+    def validation_loss(self) -> float | None:
+        return self.metrics.get("loss")
+
+    def summary(self) -> dict[str, Any]:
+        """Everything but the model, as plain JSON."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "model"}
+        return fields | {"out": str(self.out), "validation_loss": self.validation_loss}

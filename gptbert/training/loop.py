@@ -1,0 +1,188 @@
+"""The one loop, for pretraining and fine-tuning."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gptbert.console import note, progress
+from gptbert.data.prefetch import map_ahead
+from gptbert.errors import DivergedError, require
+from gptbert.model import Model
+from gptbert.store.checkpoints import Checkpoints
+from gptbert.tasks.protocol import Batch
+from gptbert.training.job import Job, Validation
+from gptbert.training.logs import MetricsLog, Speedometer
+from gptbert.training.settings import Training
+from gptbert.training.step import Knobs, Program, State, train_step
+
+
+@dataclasses.dataclass
+class Progress:
+    """What a checkpoint holds beside arrays. It is counted on the host, where integers do not overflow."""
+
+    step: int = 0
+    tokens: int = 0
+    loss: float | None = None
+    skipped_steps: list[int] = dataclasses.field(default_factory=list)
+    best_step: int | None = None
+    best_value: float | None = None
+
+
+class _Launched(NamedTuple):
+    """A step that the devices may still be working on."""
+
+    metrics: dict[str, jax.Array]
+    lr: float
+    real_tokens: int
+    padded_tokens: int
+
+
+@dataclasses.dataclass
+class Loop:
+    settings: Training
+    job: Job
+    program: Program
+    state: State
+    carried: dict[str, Any]  # parts of the model that the loss does not use; they stay as they are
+    progress: Progress
+    checkpoints: Checkpoints
+    log: MetricsLog
+    validation: Validation | None = None
+
+    def __post_init__(self) -> None:
+        self._speed, self._status = Speedometer(), ""
+        self._every = {
+            "validate": self.job.validate_every
+            if self.settings.validate_every is None
+            else self.settings.validate_every,
+            "checkpoint": self.settings.checkpoint_every,
+            "callback": self.settings.callback_every or self.job.validate_every if self.settings.callback else 0,
+        }
+        if self._every["checkpoint"] is None:
+            self._every["checkpoint"] = min(1000, max(100, self.job.steps // 10))
+
+    def run(self) -> Validation:
+        if self.checkpoints.latest() is None and 0 in self.settings.keep_steps:
+            self._save()
+        with progress("Training", self.job.steps, self.progress.step) as show:
+            self._take_steps(show)
+        return self.validation or self.job.validate(self.program, self.state["params"])
+
+    def model(self) -> Model:
+        params = self.carried | jax.tree.map(jnp.copy, self.state["params"])  # the next step reuses the buffers
+        return dataclasses.replace(self.job.start, params=params)
+
+    def _take_steps(self, show: Callable[[float, str], None]) -> None:
+        job, schedule = self.job, self.job.recipe.make_schedule(self.job.steps)
+        compiled: dict[Any, Any] = {}
+        launched: _Launched | None = None
+        remaining = range(self.progress.step, job.steps)
+        with closing(map_ahead(self._prepare, remaining, threads=min(4, (os.cpu_count() or 1) // 4 + 1))) as batches:
+            for done, (batch, real_tokens) in zip(remaining, batches, strict=True):
+                lr = schedule(done)
+                knobs = Knobs(*np.uint32([self.settings.seed, done]), *np.float32([lr, job.recipe.weight_decay]))  # type: ignore
+                shape = tuple(array.shape for array in batch.values())
+                if shape not in compiled:
+                    launched = launched and self._finish(launched)
+                    with self._speed.paused():
+                        show(done, "compiling")
+                        compiled[shape] = train_step.lower(self.program, self.state, batch, knobs).compile()
+                self.state, metrics = compiled[shape](self.state, batch, knobs)
+                # Metrics are read a step late, so that the devices always have the next step to work on.
+                launched = launched and self._finish(launched)
+                launched = _Launched(metrics, lr, real_tokens, batch["tokens"].size)
+                if any(self._due(duty, done + 1) for duty in self._every):
+                    launched = self._finish(launched)
+                show(done + 1, f"step {done + 1:,} of {job.steps:,}{self._status}")
+
+    def _prepare(self, done: int) -> tuple[Batch, int]:
+        batch = self.job.batch(done)
+        return self.program.place(batch, self.job.recipe.batch_size), int(batch["lengths"].sum())
+
+    def _due(self, duty: str, step: int) -> bool:
+        every = self._every[duty]
+        if duty == "callback" and self.settings.callback is None:
+            return False
+        kept = duty == "checkpoint" and step in self.settings.keep_steps
+        return kept or step == self.job.steps or bool(every and step % every == 0)
+
+    def _finish(self, launched: _Launched) -> Any:
+        """Waits for a step, and does what is due after it. Returns None, for nothing is then in flight."""
+        metrics = {name: float(value) for name, value in jax.device_get(launched.metrics).items()}
+        self._speed.count(launched.real_tokens, launched.padded_tokens)
+        self.progress.step = step = self.progress.step + 1
+        self.progress.tokens += launched.real_tokens
+        self.progress.loss = metrics["loss"]
+        skipped = not math.isfinite(metrics["loss"] + metrics["gradient_norm"])
+        validate, call, save = (self._due(duty, step) for duty in ("validate", "callback", "checkpoint"))
+        entry: dict[str, Any] = {"step": step, "loss": metrics["loss"], **metrics, "tokens": self.progress.tokens}
+        logged = skipped or validate or call or step == 1 or step % self.settings.log_every == 0
+        if logged:
+            entry |= self._speed.read() | ({"lr": launched.lr} if self.job.recipe.follows_schedule else {})
+            self._status = f", loss {entry['loss']:.3f}, {entry['tokens_per_second']:,.0f} tokens/s"
+        with self._speed.paused():
+            if skipped:
+                self._skip(entry)
+            if validate:
+                save |= self._validate(entry)
+            if call and self.settings.callback:
+                returned = self.settings.callback(self.model(), step) or {}
+                require(not returned.keys() & entry.keys(), f"The callback must not return any of {', '.join(entry)}.")
+                entry |= {name: np.asarray(value).tolist() for name, value in returned.items()}
+            if logged:
+                self.log.write(entry)
+            # The weights behind a bad step may be its cause: they must not push out the last good checkpoint.
+            if save and (not skipped or step == self.job.steps or step in self.settings.keep_steps):
+                self._save()
+
+    def _skip(self, entry: dict[str, Any]) -> None:
+        step, limit = entry["step"], self.settings.max_skipped
+        entry["skipped"] = True
+        self.progress.skipped_steps.append(step)
+        fault = f"Step {step} has loss {entry['loss']:g} and gradient norm {entry['gradient_norm']:g}"
+        if self.progress.skipped_steps[-limit - 1 :] == list(range(step - limit, step + 1)):
+            self.log.write(entry)
+            raise self._diverged(f"{fault}, and {limit} before it were skipped")
+        note(f"{fault}; its update is skipped.")
+
+    def _validate(self, entry: dict[str, Any]) -> bool:
+        """Returns whether this step is the best so far."""
+        self.validation = self.job.validate(self.program, self.state["params"])
+        entry |= {f"validation_{name}": value for name, value in self.validation.metrics.items()}
+        if self.validation.metrics:
+            shown = ", ".join(f"{name} {value:.4f}" for name, value in self.validation.metrics.items())
+            note(f"Step {entry['step']:,}, validation: {shown}")
+        if self.settings.keep_best is None:
+            return False
+        direction, name = self.settings.keep_best.split(":", 1)
+        require(name in entry, f"keep_best names {name}; choose from {', '.join(entry)}.")
+        value, best = entry[name] * (1 if direction == "max" else -1), self.progress.best_value
+        if "skipped" in entry or not math.isfinite(value) or (best is not None and value <= best):
+            return False
+        self.progress.best_step, self.progress.best_value = entry["step"], value
+        return True
+
+    def _save(self) -> None:
+        if not _all_finite(self.state["params"]):
+            raise self._diverged(f"After step {self.progress.step} the weights are not finite")
+        params, progress = self.carried | self.state["params"], dataclasses.asdict(self.progress)
+        self.checkpoints.save(self.progress.step, params, self.state["optimizer"], progress, self.progress.best_step)
+
+    def _diverged(self, fault: str) -> DivergedError:
+        latest = self.checkpoints.latest()
+        kept = "No checkpoint was saved" if latest is None else f"The checkpoint of step {latest} is kept"
+        return DivergedError(
+            f"{fault}, so the run has stopped. {kept}. Lower the learning rate or lengthen the warm-up."
+        )
+
+
+@jax.jit
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()

@@ -1,0 +1,104 @@
+"""Default hyperparameters: the papers' for the papers' models, and our own for small ones."""
+
+import dataclasses
+from dataclasses import replace
+from typing import Any
+
+import optax
+
+from gptbert.errors import require
+from gptbert.nn.config import Config
+from gptbert.training.optimizers import Optimizer
+from gptbert.training.schedules import Schedule, ScheduleName
+from gptbert.training.settings import Training
+
+_SMALL_WIDTH = 256
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    lr: float
+    batch_size: int = 32
+    seq_len: int
+    optimizer: Any = "adamw"
+    weight_decay: float = 0.01
+    betas: tuple[float, ...] = (0.9, 0.999)
+    eps: float = 1e-8
+    clip: float = 1.0
+    schedule: ScheduleName = "linear"
+    warmup: float = 0.1
+    final_lr_ratio: float = 0.0
+    decay_steps: int | None = None
+
+    def overridden(self, settings: Training, config: Config) -> "Recipe":
+        given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(self)}
+        given = {name: value for name, value in given.items() if value is not None}
+        recipe, idle = replace(self, **given), {}
+        if recipe.schedule not in ("cosine", "linear"):
+            idle["final_lr_ratio"] = f"the {recipe.schedule} schedule"
+        if recipe.schedule == "constant":
+            idle["decay_steps"] = "the constant schedule"
+        if not isinstance(recipe.optimizer, str):
+            idle |= dict.fromkeys(["weight_decay", "betas", "eps"], "an optimiser of your own")
+        if not recipe.follows_schedule:
+            reason = (
+                "a finished Optax transformation (pass a function of the rate, such as `lambda lr: optax.lion(lr)`)"
+            )
+            idle |= dict.fromkeys(["lr", "schedule", "warmup", "final_lr_ratio", "decay_steps"], reason)
+        for name, cause in idle.items():
+            require(name not in given, f"{name} has no effect with {cause}; leave it out.")
+        require(
+            recipe.seq_len <= config.context,
+            f"seq_len {recipe.seq_len} is longer than the model's context of {config.context}; shorten it.",
+        )
+        return recipe
+
+    @property
+    def follows_schedule(self) -> bool:
+        return not isinstance(self.optimizer, optax.GradientTransformation)
+
+    def make_optimizer(self) -> Optimizer:
+        return Optimizer(self.optimizer, self.betas, self.eps, self.clip)
+
+    def make_schedule(self, steps: int) -> Schedule:
+        return Schedule(self.schedule, self.lr, self.warmup, self.decay_steps or steps, self.final_lr_ratio)
+
+
+# GPT-3's Table 2.1, by width: the peak rate and millions of tokens in a batch. GPT-2's rates were not published.
+_GPT3_TABLE = {
+    768: (6e-4, 0.5),
+    1024: (3e-4, 0.5),
+    1600: (2.5e-4, 0.5),
+    2048: (2e-4, 1),
+    2560: (1.6e-4, 1),
+    4096: (1.2e-4, 2),
+    5120: (1e-4, 2),
+    12288: (0.6e-4, 3.2),
+}
+
+
+def pretraining_recipe(config: Config) -> Recipe:
+    """Warm-up is a share of the run, so that a short run with a paper's model is not all warm-up."""
+    if config.name in ("bert-base", "bert-large"):
+        length = min(128, config.context)
+        return Recipe(lr=1e-4, batch_size=256, seq_len=length, optimizer="bert-adam", eps=1e-6, warmup=0.01)
+    if config.name == "gpt1":
+        return Recipe(lr=2.5e-4, batch_size=64, seq_len=config.context, schedule="cosine", warmup=0.01)
+    if config.name.startswith(("gpt2-", "gpt3-")):
+        lr, millions = next((row for width, row in _GPT3_TABLE.items() if config.width <= width), _GPT3_TABLE[12288])
+        rows = 512 if config.name.startswith("gpt2-") else round(millions * 512)
+        decay: dict[str, Any] = {"schedule": "cosine", "warmup": 0.01, "final_lr_ratio": 0.1, "weight_decay": 0.1}
+        return Recipe(lr=lr, batch_size=rows, seq_len=config.context, betas=(0.9, 0.95), **decay)
+    if config.width <= _SMALL_WIDTH:
+        lr = min(4e-3, (0.25 if config.norm_position == "post" else 0.4) / config.width)
+        return Recipe(lr=lr, seq_len=min(config.context, max(64, config.width // 2)), betas=(0.9, 0.98), warmup=0.05)
+    return Recipe(lr=1e-4, seq_len=config.context if config.family == "gpt" else min(128, config.context))
+
+
+def finetuning_recipe(config: Config) -> Recipe:
+    length = min(128 if config.family == "bert" else 512, config.context)
+    if config.width <= _SMALL_WIDTH:
+        return Recipe(lr=min(1e-3, 0.064 / config.width), seq_len=length)
+    if config.family == "bert":
+        return Recipe(lr=2e-5, seq_len=length, optimizer="bert-adam", eps=1e-6)
+    return Recipe(lr=6.25e-5, seq_len=length, schedule="gpt1", warmup=0.002)

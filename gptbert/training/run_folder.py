@@ -1,0 +1,84 @@
+"""A run's folder: whose it is, whether it may be resumed, and how it ended."""
+
+import datetime
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from gptbert.console import note
+from gptbert.errors import UsageError, require
+from gptbert.store.files import PathLike, as_path, read_versioned, write_versioned
+from gptbert.store.records import differences
+
+_PACKAGES = ("gptbert", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sentencepiece", "numpy")
+
+
+class RunFolder:
+    def __init__(self, out: PathLike | None) -> None:
+        require(out, "Give out, a folder for the run.")
+        self.path: Path = as_path(out)  # type: ignore[arg-type]
+        self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
+        self._record, self._result = self.path / "run.json", self.path / "result.json"
+        require(not self.path.is_file(), f"{out} is a file; give a folder for the run.")
+        foreign = (
+            [] if self._record.exists() else [path for path in self.path.glob("[!.]*") if "run.json" not in path.name]
+        )
+        require(not foreign, f"{out} holds other files and is not a run; give an empty or a new folder.")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """The system drops the lock when a process dies, so a killed run never blocks its restart."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            claim = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise UsageError(f"Another run is using {self.path}; stop it, or choose another folder.") from error
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.path} ({error.strerror}); choose another folder.") from error
+        with claim:
+            yield
+
+    def record(self) -> dict[str, Any]:
+        return read_versioned(self._record, "run") if self._record.exists() else {"configuration": {}, "attempts": []}
+
+    def changes(self, configuration: dict[str, Any], saved_step: int | None, allowed: bool) -> list[str]:
+        """How `configuration` differs from the stored one. Only more steps are accepted without leave."""
+        if saved_step is None:
+            return []
+        stored = self.record()["configuration"]
+        changes = differences(stored, configuration)
+        require(
+            configuration["steps"] >= saved_step,
+            f"The run in {self.path} is already at step {saved_step}; ask for at least that many, or use another folder.",
+        )
+        longer = configuration["steps"] > stored["steps"]
+        refused = [line for line in changes if not (longer and line.startswith(("steps:", "epochs:")))]
+        require(
+            allowed or not refused,
+            f"The run in {self.path} was started with other settings:\n  " + "\n  ".join(refused) + "\n"
+            "Use another folder for a new run, or pass --allow-changes to go on with these.",
+        )
+        if changes:
+            note(f"From step {saved_step} on, {'; '.join(changes)}. A fresh run with these settings would differ.")
+        return changes
+
+    def begin(self, configuration: dict[str, Any], attempt: dict[str, Any]) -> None:
+        self._result.unlink(missing_ok=True)
+        versions = {"python": platform.python_version()}
+        for package in _PACKAGES:
+            with suppress(importlib.metadata.PackageNotFoundError):
+                versions[package] = importlib.metadata.version(package)
+        started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        attempts = [*self.record()["attempts"], {"started": started, **attempt, "versions": versions}]
+        write_versioned(self._record, "run", {"configuration": configuration, "attempts": attempts})
+
+    def result(self) -> dict[str, Any] | None:
+        return read_versioned(self._result, "run") if self._result.exists() else None
+
+    def finish(self, result: dict[str, Any]) -> None:
+        write_versioned(self._result, "run", result)

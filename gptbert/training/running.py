@@ -1,0 +1,107 @@
+"""Taking a job from its folder's last checkpoint, or from the start, to a saved model."""
+
+import dataclasses
+from contextlib import closing
+from typing import Any
+
+import jax
+
+from gptbert.console import note
+from gptbert.devices.compilation import use_compilation_cache
+from gptbert.errors import require
+from gptbert.model import load, save_description
+from gptbert.store.checkpoints import Checkpoints, saved_steps
+from gptbert.store.records import describe
+from gptbert.training.execution import choose_execution, choose_microbatches
+from gptbert.training.job import Job, Result
+from gptbert.training.logs import MetricsLog, finite_or_none
+from gptbert.training.loop import Loop, Progress
+from gptbert.training.run_folder import RunFolder
+from gptbert.training.settings import Training
+from gptbert.training.state import abstract_state, initial_state, row_shapes, with_shardings
+from gptbert.training.step import Program
+
+
+def make_program(settings: Training, job: Job) -> Program:
+    config = job.start.config
+    execution = choose_execution(settings, config)
+    microbatches = choose_microbatches(settings, job.recipe, config, execution)
+    require(job.task.__hash__, f"Make {type(job.task).__name__} a frozen dataclass: a compiled step is kept under it.")
+    return Program(job.start.network(execution), job.task, job.recipe.make_optimizer(), microbatches)
+
+
+def run_job(settings: Training, job: Job, folder: RunFolder) -> Result:
+    late = [step for step in settings.keep_steps if step > job.steps]
+    require(not late, f"keep_steps has {late}, but the run ends at step {job.steps}.")
+    use_compilation_cache(settings.cache)
+    program = make_program(settings, job)
+    layout = {"mesh": dict(program.mesh.shape), "microbatches": program.microbatches}
+    configuration = _configuration(settings, job)
+    with folder.claimed():
+        result, config = folder.result(), job.start.config
+        saved = result["step"] if result else max(saved_steps(folder.checkpoints), default=None)
+        changes = folder.changes(configuration, saved, settings.allow_changes)
+        if result and not changes:
+            note(f"The run in {folder.path} is already finished.")
+            model = load(folder.path, block=config.block, backbone=config.backbone, task=job.start.task)
+            return Result(model=model, out=folder.path, **result | {"resumed_from": saved})
+        require(
+            saved is None or saved in saved_steps(folder.checkpoints),
+            f"The checkpoints of {folder.path} are gone, so it cannot go on; start from it with --model.",
+        )
+        with closing(Checkpoints(folder.checkpoints, settings.keep_last, settings.keep_steps)) as checkpoints:
+            state, carried, progress = _restore_or_start(settings, job, program, checkpoints)
+            attempt = {"from_step": progress.step, "changes": changes, **layout, **_surroundings(settings, program)}
+            folder.begin(configuration, attempt)
+            save_description(job.start, folder.model)
+            with closing(MetricsLog(folder.path, progress.step)) as log:
+                loop = Loop(settings, job, program, state, carried, progress, checkpoints, log)
+                validation = loop.run()
+        model = loop.model()
+        model.save(folder.model)
+        result = dataclasses.asdict(progress) | dataclasses.asdict(validation) | layout | {"resumed_from": saved}
+        del result["best_value"]
+        folder.finish(finite_or_none(result))
+        return Result(model=model, out=folder.path, **result)
+
+
+def _restore_or_start(
+    settings: Training, job: Job, program: Program, checkpoints: Checkpoints
+) -> tuple[Any, Any, Progress]:
+    shapes = row_shapes(job.batch(step := checkpoints.latest() or 0))
+    wanted = abstract_state(program, shapes)
+    carried = {name: part for name, part in job.start.params.items() if name not in wanted["params"]}
+    size = sum(leaf.size for leaf in jax.tree.leaves(wanted["params"]))
+    devices = f"{program.mesh.size} x {program.mesh.devices.flat[0].device_kind}"
+    note(f"Training {size:,} parameters for {job.steps:,} steps of {job.recipe.batch_size} rows on {devices}.")
+    if checkpoints.latest() is None:
+        return initial_state(program, shapes, job.start.params, settings.seed), carried, Progress()
+    note(f"Resuming from step {step:,}.")
+    params, moments, progress = checkpoints.restore(
+        step, with_shardings(carried, program) | wanted["params"], wanted["optimizer"]
+    )
+    return (
+        {"params": {name: params[name] for name in wanted["params"]}, "optimizer": moments},
+        carried,
+        Progress(**progress),
+    )
+
+
+def _configuration(settings: Training, job: Job) -> dict[str, Any]:
+    """All that decides the results. The mesh, micro-batches, kernels and logging do not."""
+    chosen = {"seed": settings.seed, "precision": settings.precision, "keep_best": settings.keep_best}
+    resolved = {"arch": job.start.config, "task": job.task, "steps": job.steps, **vars(job.recipe)}
+    return describe(resolved | chosen | job.identity)
+
+
+def _surroundings(settings: Training, program: Program) -> dict[str, Any]:
+    execution = program.network.execution
+    # Models and tokenizers given as objects are covered by the configuration's fingerprints.
+    given = {name: value for name, value in vars(settings).items() if name not in ("model", "tokenizer", "callback")}
+    given |= {name: str(value) for name in ("model", "tokenizer") if (value := getattr(settings, name)) is not None}
+    return {
+        "devices": [device.device_kind for device in program.mesh.devices.flat],
+        "compute": str(execution.dtype),
+        "kernel": execution.kernel,
+        "settings": describe(given),
+    }

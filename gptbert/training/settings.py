@@ -1,0 +1,131 @@
+"""The settings of a run. Each is declared here once, for Python and the command line."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from gptbert.errors import require
+from gptbert.model import Model
+from gptbert.nn.config import Config, Kernel
+from gptbert.settings import check_fields, setting
+from gptbert.store.files import PathLike
+from gptbert.tasks.classify import Classify
+from gptbert.tasks.protocol import Objective, Supervised
+from gptbert.text.sentences import SentenceRule
+from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.words import Segmenter
+from gptbert.training.optimizers import OptimizerName, OwnOptimizer
+from gptbert.training.schedules import ScheduleName
+
+Sources = PathLike | Sequence[PathLike]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training:
+    """What pretraining and fine-tuning share. A setting left at None takes the recipe's value for the model."""
+
+    arch: str | Config | None = setting(None, "A preset, with fresh weights: gpt-tiny, bert-base, ...", parse=str)
+    model: str | PathLike | Model | None = setting(None, "Trained weights: a run, a folder or a hub name.", parse=str)
+    out: str | PathLike | None = setting(None, "The run's folder. The same command on it resumes the run.", parse=str)
+    tokenizer: str | PathLike | Tokenizer | None = setting(
+        None, "bytes, a path or a hub name; or wordpiece, bpe or sentencepiece to train one on the data.", parse=str
+    )
+    lowercase: bool | None = setting(None, "Whether a trained vocabulary is uncased; by default only WordPiece is.")
+    encoding: str = setting("utf-8", "The text files' encoding.")
+    limit: int | None = setting(None, "Use only the first N documents or examples of each source.", low=1)
+    seed: int = setting(0, "Decides initial weights, order, masks and dropout.", low=0, high=2**32 - 1)
+    batch_size: int | None = setting(None, "Rows in one update, over all devices and micro-batches.", low=1)
+    seq_len: int | None = setting(None, "Tokens in a row.", low=1)
+    dropout: float | None = setting(None, "Every kind of dropout at once.", low=0, high=0.999)
+    attention_dropout: float | None = setting(None, "Attention's alone; fused kernels need 0.", low=0, high=0.999)
+
+    optimizer: OptimizerName | OwnOptimizer | None = setting(
+        None, "bert-adam has no bias correction.", parse=OptimizerName
+    )
+    lr: float | None = setting(None, "The peak learning rate.", low=0)
+    weight_decay: float | None = setting(None, "Decoupled; biases and norms are exempt.", low=0)
+    betas: tuple[float, ...] | None = setting(None, "Adam's two decay rates.", low=0, high=0.999999)
+    eps: float | None = setting(None, "Adam's epsilon.", low=0)
+    clip: float = setting(1.0, "The largest global gradient norm; 0 for no clipping.", low=0)
+    schedule: ScheduleName | None = setting(None, "bert and gpt1 are those papers' released code, quirks and all.")
+    warmup: float | None = setting(None, "Steps of warm-up, or below 1 a share of the steps.", low=0)
+    final_lr_ratio: float | None = setting(None, "Where the decay ends, as a share of the peak.", low=0, high=1)
+    decay_steps: int | None = setting(None, "The step at which the decay ends; by default the last.", low=1)
+    max_skipped: int = setting(3, "Non-finite steps in a row that are skipped before the run stops.", low=0)
+
+    precision: Literal["bfloat16", "float32"] | None = setting(
+        None, "Of compute; by default bfloat16, but not on a CPU."
+    )
+    mesh: str | Mapping[str, int] | None = setting(
+        None, "Such as data=2,fsdp=2,tensor=2; by default all data.", parse=str
+    )
+    microbatches: int | None = setting(None, "Parts a batch is computed in; by default as memory requires.", low=1)
+    kernel: Kernel | None = setting(None, "Attention kernel; by default the platform's fused one where it can serve.")
+    scan: bool = setting(False, "Compile one layer and loop over it: quicker to compile, a little slower to run.")
+    remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
+    logits_mib: float | None = setting(None, "Memory for logits on a device, past which they come in pieces.", low=0)
+    cache: str | PathLike | None = setting(
+        None, "For token caches; by default GPTBERT_CACHE or ~/.cache/gptbert.", parse=str
+    )
+
+    log_every: int = setting(10, "Steps between lines of metrics.jsonl.", low=1)
+    validate_every: int | None = setting(None, "Steps between validations; 0 for only at the end.", low=0)
+    checkpoint_every: int | None = setting(None, "Steps between checkpoints; 0 for only at the end.", low=0)
+    keep_last: int = setting(2, "How many of the newest checkpoints to keep.", low=1)
+    keep_steps: tuple[int, ...] = setting((), "Steps to save and keep for good; 0 is the initial weights.", low=0)
+    keep_best: str | None = setting(
+        None, "Also keep the best checkpoint: min:validation_loss, max:validation_accuracy."
+    )
+    callback: Callable[[Model, int], Mapping[str, float] | None] | None = setting(None)
+    callback_every: int | None = setting(None, low=1)
+    allow_changes: bool = setting(False, "Resume even though settings that change the results differ.")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        require(
+            (self.arch is None) != (self.model is None),
+            "Give either arch, for fresh weights of a preset such as gpt-tiny, or model, for trained weights.",
+        )
+        require(
+            self.model is None or (self.tokenizer is None),
+            "A trained model keeps its own vocabulary; leave tokenizer out.",
+        )
+        require(self.betas is None or len(self.betas) == 2, f"betas is {self.betas}; give two numbers.")
+        require(self.callback or not self.callback_every, "callback_every is set but there is no callback; give one.")
+        require(
+            self.keep_best is None or self.keep_best.startswith(("min:", "max:")),
+            f"keep_best is {self.keep_best!r}; give min: or max: and a metric, such as min:validation_loss.",
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pretrain(Training):
+    data: str | Sources | Mapping[PathLike, float] = setting(
+        help="Files, folders, globs or tfds:NAME[:SPLIT].", parse=tuple[str, ...]
+    )
+    weights: tuple[float, ...] = setting((), "Each source's share of the rows; without, the sources are joined.", low=0)
+    objective: Objective | None = setting(None)  # by default masked under bidirectional attention, else causal
+    steps: int = setting(1000, "Optimiser updates.", low=1)
+    text: str = setting("text", "The column that holds the text, in sources that have columns.")
+    documents: Literal["file", "paragraph", "line"] = setting(
+        "file", "A document is a whole file or record, a stretch between blank lines, or a line."
+    )
+    sentences: SentenceRule = setting("prose", "Sentences are found by punctuation, or are given one to a line.")
+    segmenter: str | PathLike | Segmenter | None = setting(
+        None, "A word list for Chinese, in place of jieba.", parse=str
+    )
+    holdout: float | None = setting(None, "The share held out for validation; by default 0.02.", low=0, high=0.5)
+    validation: str | Sources | Mapping[str, PathLike] | None = setting(
+        None, "Validation corpora in place of a held-out share, each SOURCE or NAME=SOURCE.", parse=tuple[str, ...]
+    )
+    validation_tokens: int = setting(2**18, "Validate on at most this many tokens of each corpus.", low=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Finetune(Training):
+    train: str | PathLike = setting(help="Labelled examples: TSV, CSV, JSON Lines, Parquet or tfds:NAME.", parse=str)
+    dev: str | PathLike | None = setting(None, "Labelled examples to score.", parse=str)
+    task: Supervised = setting(Classify())
+    text: str | tuple[str, ...] = setting((), "The column of the text, or the two of a pair.", parse=tuple[str, ...])
+    label: str | None = setting(None, "The column of the label.")
+    epochs: float = setting(3, "Passes over the training set.", low=0)

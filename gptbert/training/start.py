@@ -1,0 +1,72 @@
+"""The model that a run starts from: trained weights, or an architecture and a vocabulary."""
+
+import codecs
+import dataclasses
+import typing
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gptbert.errors import UsageError, require
+from gptbert.model import Model, load
+from gptbert.nn.config import Config
+from gptbert.nn.presets import PRESETS, preset
+from gptbert.store.records import digest
+from gptbert.store.weights import flatten
+from gptbert.text.loading import load_tokenizer
+from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
+from gptbert.text.training import VocabularyKind
+from gptbert.training.run_folder import RunFolder
+from gptbert.training.settings import Training
+
+TrainVocabulary = Callable[[VocabularyKind, int, bool], Tokenizer]
+
+
+def starting_model(
+    settings: Training, train: TrainVocabulary, folder: RunFolder | None
+) -> tuple[Model, dict[str, Any]]:
+    """The model, and what identifies it when the run is resumed."""
+    identity: dict[str, Any] = {"vocabulary": None, "initial_weights": None}
+    if settings.model is not None:
+        model = settings.model if isinstance(settings.model, Model) else load(settings.model)
+        checksums = {name: zlib.crc32(np.ascontiguousarray(leaf)) for name, leaf in flatten(model.params).items()}
+        identity["initial_weights"] = digest(checksums)
+    else:
+        config = settings.arch if isinstance(settings.arch, Config) else preset(str(settings.arch))
+        kind: Any = (
+            settings.tokenizer if settings.tokenizer is not None else {"gpt": "bpe", "bert": "wordpiece"}[config.family]
+        )
+        if kind in typing.get_args(VocabularyKind):
+            lowercase = kind == "wordpiece" if settings.lowercase is None else settings.lowercase
+            identity["vocabulary"] = [kind, config.vocab_size, lowercase]
+            tokenizer = _stored_vocabulary(folder, identity["vocabulary"]) or train(kind, config.vocab_size, lowercase)
+        else:
+            tokenizer = kind if isinstance(kind, Tokenizer) else load_tokenizer(kind)
+            require(
+                config.vocab_size in (len(tokenizer), PRESETS.get(config.name, Config()).vocab_size),
+                f"vocab_size is {config.vocab_size} but the given tokenizer has {len(tokenizer)}; leave vocab_size out.",
+            )
+        model = Model(dataclasses.replace(config, vocab_size=len(tokenizer)), {}, tokenizer)
+    model.tokenizer.check_casing(settings.lowercase)
+    attention = settings.dropout if settings.attention_dropout is None else settings.attention_dropout
+    rates: dict[str, Any] = {"dropout": settings.dropout, "attention_dropout": attention}
+    config = dataclasses.replace(model.config, **{name: rate for name, rate in rates.items() if rate is not None})
+    return dataclasses.replace(model, config=config), identity
+
+
+def _stored_vocabulary(folder: RunFolder | None, request: list[Any]) -> Tokenizer | None:
+    """A resumed run keeps the vocabulary it began with, whatever has become of the cache or the libraries."""
+    if folder is None or not any(folder.checkpoints.glob("[0-9]*")) or not (folder.model / DESCRIPTION).exists():
+        return None
+    return read_saved_tokenizer(folder.model) if folder.record()["configuration"]["vocabulary"] == request else None
+
+
+def text_encoding(name: str) -> str:
+    """UTF-8 files may begin with a byte-order mark."""
+    try:
+        canonical = codecs.lookup(name).name
+    except LookupError as error:
+        raise UsageError(f"There is no encoding named {name!r}; try utf-8, utf-16, cp1252 or gb18030.") from error
+    return "utf-8-sig" if canonical == "utf-8" else canonical

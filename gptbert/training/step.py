@@ -1,0 +1,109 @@
+"""One optimiser update and one evaluation, each a single compiled program."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from gptbert.devices.mesh import ROWS, row_shards, state_shardings
+from gptbert.nn.network import Network
+from gptbert.nn.noise import Noise
+from gptbert.store.weights import Params
+from gptbert.tasks.formats import fill_rows
+from gptbert.tasks.protocol import Batch, Task, Term
+from gptbert.training.optimizers import Optimizer
+
+State = dict[str, Any]  # params, and the optimizer's state
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """The structure of a step. Runs with equal programs and shapes share one compilation."""
+
+    network: Network
+    task: Task
+    optimizer: Optimizer
+    microbatches: int
+
+    @property
+    def mesh(self) -> Mesh:
+        assert self.network.execution.mesh is not None
+        return self.network.execution.mesh
+
+    def place(self, batch: Batch, rows: int) -> Batch:
+        """Puts a batch of at most `rows` on the devices, as [micro-batch, row, ...]."""
+        multiple = self.microbatches * row_shards(self.mesh)
+        batch = fill_rows(batch, -(-rows // multiple) * multiple)
+        parts = {name: array.reshape(self.microbatches, -1, *array.shape[1:]) for name, array in batch.items()}
+        return jax.device_put(parts, NamedSharding(self.mesh, PartitionSpec(None, ROWS)))
+
+
+class Knobs(NamedTuple):
+    """What may differ from step to step and from run to run without compiling again."""
+
+    seed: np.uint32
+    step: np.uint32
+    lr: np.float32
+    decay: np.float32
+
+
+def weighted_loss(terms: dict[str, Term], counts: dict[str, Any] | None = None) -> Any:
+    counts = counts or {name: term.count for name, term in terms.items()}
+    return sum(
+        term.weight * term.total / (counts[name] + (counts[name] == 0)) for name, term in terms.items() if term.weight
+    )
+
+
+def _gradients(program: Program, params: Params, batch: Batch, knobs: Knobs) -> tuple[Params, dict[str, Term]]:
+    parts, rows = batch["tokens"].shape[:2]
+
+    def terms_of(params: Params, part: Batch, index: Array | int) -> dict[str, Term]:
+        noise = Noise.for_rows(knobs.seed, knobs.step, index * rows + jnp.arange(rows))  # type: ignore[arg-type]
+        return program.network.run(params, program.task.loss, part, noise=noise)
+
+    @functools.partial(jax.grad, has_aux=True)
+    def gradients_of(params: Params, part: Batch, index: Array | int, counts: Any) -> tuple[Array, dict[str, Term]]:
+        terms = terms_of(params, part, index)
+        return weighted_loss(terms, counts), terms
+
+    if parts == 1:
+        return gradients_of(params, jax.tree.map(lambda x: x[0], batch), 0, None)
+
+    # Each part is divided by the counts of the whole batch. Only they are used here, so the model is not run.
+    each = (batch, jnp.arange(parts))
+    counts = jax.lax.map(lambda x: {name: term.count for name, term in terms_of(params, *x).items()}, each)
+    counts = jax.tree.map(jnp.sum, counts)
+
+    def accumulate(total: Params, x: tuple[Batch, Array]) -> tuple[Params, dict[str, Term]]:
+        gradients, terms = gradients_of(params, *x, counts)
+        return optax.tree.add(total, gradients), terms
+
+    gradients, terms = jax.lax.scan(accumulate, optax.tree.zeros_like(params), each)
+    return gradients, jax.tree.map(jnp.sum, terms)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def train_step(program: Program, state: State, batch: Batch, knobs: Knobs) -> tuple[State, dict[str, Array]]:
+    """A step whose loss or gradient is not finite leaves the state as it was; its metrics show it."""
+    gradients, terms = _gradients(program, state["params"], batch, knobs)
+    loss, norm, clip = weighted_loss(terms), optax.tree.norm(gradients), program.optimizer.clip
+    if clip:
+        gradients = optax.tree.scale(clip / jnp.maximum(norm, clip), gradients)
+    with jax.default_matmul_precision(program.network.execution.matmul_precision):
+        optimizer = program.optimizer.build(knobs.lr, knobs.decay)  # type: ignore[arg-type]
+        updates, moments = optimizer.update(gradients, state["optimizer"], state["params"])
+    updated = {"params": optax.apply_updates(state["params"], updates), "optimizer": moments}
+    state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(norm), updated, state)
+    metrics = {name: term.total / term.count for name, term in terms.items()} | {"loss": loss, "gradient_norm": norm}
+    return jax.lax.with_sharding_constraint(state, state_shardings(state, program.mesh)), metrics
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def evaluation_step(program: Program, params: Params, batch: Batch) -> dict[str, Term]:
+    return jax.tree.map(jnp.sum, jax.lax.map(lambda part: program.network.run(params, program.task.loss, part), batch))
