@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gptbert.tasks.protocol import Objective, Term
     from gptbert.text.loading import load_tokenizer
     from gptbert.text.tokenizer import Tokenizer
+    from gptbert.training.corpora import train_tokenizer
     from gptbert.training.finetuning import finetune
     from gptbert.training.job import Result
     from gptbert.training.pretraining import inspect, prepare, pretrain
@@ -33,6 +34,7 @@ _HOMES = {
     "tasks.protocol": ["Objective", "Term"],
     "text.loading": ["load_tokenizer"],
     "text.tokenizer": ["Tokenizer"],
+    "training.corpora": ["train_tokenizer"],
     "training.finetuning": ["finetune"],
     "training.job": ["Result"],
     "training.pretraining": ["inspect", "prepare", "pretrain"],
@@ -42,7 +44,7 @@ _HOMES = {
 __all__ = [
     "Causal", "Classify", "Config", "DivergedError", "Finetune", "Masked", "Model", "Objective", "Pretrain", "Result",
     "Term", "Tokenizer", "UsageError", "count_parameters", "finetune", "inspect", "load", "load_tokenizer", "nn",
-    "prepare", "preset", "pretrain",
+    "prepare", "preset", "pretrain", "train_tokenizer",
 ]  # fmt: skip
 
 

@@ -16,7 +16,7 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def progress(title: str, total: float | None, done: float = 0) -> Iterator[Callable[[float, str], None]]:
+def progress(title: str, total: float | None, done: int = 0) -> Iterator[Callable[[float, str], None]]:
     """Yields `update(done, status)`: a live bar on a terminal, an occasional line in a log file."""
     bar = Progress(
         TextColumn("{task.description}", markup=False),

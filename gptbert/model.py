@@ -1,6 +1,5 @@
 """The public `Model`, and how one is saved and loaded."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self

@@ -61,4 +61,4 @@ def hold_out(cache: TokenCache, share: float) -> tuple[Stream, Stream]:
     tails = (share * (stops - 1 - starts)).astype(np.int64)
     cuts = stops - 1 - tails
     heads_and_ends = np.stack([starts, cuts, stops - 1, stops], 1).reshape(-1, 2)  # both parts keep the end token
-    return Stream(cache, heads_and_ends), Stream(cache, np.stack([cuts, stops], 1)[tails > 0], np.count_nonzero(tails))
+    return Stream(cache, heads_and_ends), Stream(cache, np.stack([cuts, stops], 1)[tails > 0], int((tails > 0).sum()))

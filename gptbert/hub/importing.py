@@ -21,7 +21,7 @@ def import_model(folder: Path, name: str) -> ModelParts:
         raise UsageError(f"The config.json of {name} lacks {error}; add it.") from error
     require(
         (folder / "model.safetensors").exists(),
-        f"{name} has no model.safetensors, and pickles are never opened; load it in transformers and save_pretrained it.",
+        f"{name} has no model.safetensors, and pickles are never opened; convert it with save_pretrained.",
     )
     params, unused = read_params(read_tensors(folder / "model.safetensors"), config)
     if unused:

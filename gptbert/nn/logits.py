@@ -61,17 +61,20 @@ def _losses_forward(vocabulary: int, states_NBTD: Array, output: Any, targets_NB
     """Takes each piece's gradients while its logits are at hand, so that nothing is kept or computed twice."""
     dtype = states_NBTD.dtype
 
-    def add_piece(sums: Any, piece: tuple[Array, Array, Array]) -> tuple[Any, tuple[Array, Array]]:
+    def add_piece(sums: Any, piece: tuple[Array, Array, Array]) -> Any:
         states_BTD, targets_BT, weights_BT = piece
         losses_BT, slopes_BTV = _piece(vocabulary, states_BTD, output, targets_BT, dtype)
         slopes_BTV = (slopes_BTV * weights_BT[..., None]).astype(dtype)
-        table_VD = sums[0] + jnp.einsum("btv,btd->vd", slopes_BTV, states_BTD, preferred_element_type=jnp.float32)
+        # In this order a CPU transposes the states, and not the far larger slopes.
+        table_DV = sums[0] + jax.lax.dot(
+            states_BTD, slopes_BTV, dimension_numbers=(((0, 1), (0, 1)), ((), ())), preferred_element_type=jnp.float32
+        )
         bias_V = None if sums[1] is None else sums[1] + slopes_BTV.sum(axis=(0, 1), dtype=jnp.float32)
-        return (table_VD, bias_V), (losses_BT, slopes_BTV @ output[0].astype(dtype))
+        return (table_DV, bias_V), (losses_BT, slopes_BTV @ output[0].astype(dtype))
 
-    zeros = jax.tree.map(jnp.zeros_like, output)
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x.T), output)
     to_output, (losses_NBT, to_states) = jax.lax.scan(add_piece, zeros, (states_NBTD, targets_NBT, weights_NBT))
-    return (jnp.sum(losses_NBT * weights_NBT), losses_NBT), (to_states, to_output, losses_NBT)
+    return (jnp.sum(losses_NBT * weights_NBT), losses_NBT), (to_states, (to_output[0].T, to_output[1]), losses_NBT)
 
 
 def _losses_backward(vocabulary: int, gradients: Any, upstream: tuple[Array, Array]) -> Any:

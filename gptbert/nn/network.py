@@ -108,7 +108,7 @@ class Network(nn.Module):
         """Each use gets its own bits, so a task that runs the backbone twice drops different units."""
         if not self.has_variable("noise", "source"):
             return Noise()
-        noise, uses = self.get_variable("noise", "source")
+        noise, uses = self.variables["noise"]["source"]
         return noise.fork(next(uses))
 
     @nn.nowrap

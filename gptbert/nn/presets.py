@@ -48,8 +48,8 @@ def _laptop(base: Config, layers: int, width: int, heads: int, vocab_size: int, 
 
 
 PRESETS = {
-    "gpt-tiny": _laptop(_GPT2, 2, 128, 4, 8192, 128),
-    "gpt-small": _laptop(_GPT2, 4, 256, 4, 16384, 256),
+    "gpt-tiny": _laptop(_GPT2, 2, 128, 4, 4096, 128),
+    "gpt-small": _laptop(_GPT2, 4, 256, 4, 8192, 256),
     "gpt1": _GPT1,
     "gpt2-small": _GPT2,
     "gpt2-medium": _sized(_GPT2, 24, 1024, 16),

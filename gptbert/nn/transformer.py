@@ -92,7 +92,7 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x_BTD: Array, context: Context) -> Array:
         config = self.config
-        sublayers = {
+        sublayers: dict[str, Any] = {
             "attention": functools.partial(Attention(config, name="attention"), context=context),
             "mlp": MLP(config, name="mlp"),
         }

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from gptbert.errors import UsageError
 from gptbert.store.weights import Params, check_shapes
@@ -69,7 +70,9 @@ def read_params(folder: Path, step: int) -> Params:
     with _readable(folder, step):
         path = folder / str(step) / "params"
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), _shapes(path))
-        return ocp.PyTreeCheckpointer().restore(path, restore_args=as_numpy)
+        return ocp.PyTreeCheckpointHandler().restore(
+            epath.Path(path), args=ocp.args.PyTreeRestore(restore_args=as_numpy)
+        )
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
@@ -80,7 +83,7 @@ def _by_path(tree: Any) -> dict[str, Any]:
 
 
 def _shapes(path: Path) -> Params:
-    return ocp.PyTreeCheckpointer().metadata(path).item_metadata.tree if path.exists() else {}
+    return ocp.PyTreeCheckpointHandler().metadata(epath.Path(path)).tree if path.exists() else {}
 
 
 @contextmanager

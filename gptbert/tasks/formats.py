@@ -34,7 +34,7 @@ def format_texts(examples: Sequence[Example], layout: Layout) -> list[Row]:
         else:
             first, second = map(int, fit_pair(np.array(len(texts[0])), np.array(len(texts[1])), budget))
             parts = [opening, texts[0][:first], middle, texts[1][:second], closing]
-        tokens = np.concatenate(parts, dtype=np.int32)
+        tokens = np.concatenate(parts, dtype=np.int32)  # type: ignore[arg-type]
         arrays = {"tokens": tokens, "lengths": np.int32(len(tokens))}
         if layout.config.segments > 1:
             arrays["segments"] = (np.arange(len(tokens)) > first + 1).astype(np.int32)

@@ -84,13 +84,13 @@ class Masked(Objective):
         batch, word_starts_BT = self._lay_out(windows, layout)
         tokens_BT, tokenizer = batch["tokens"], layout.tokenizer
         maskable_BT = ~tokenizer.is_control[tokens_BT] & (np.arange(layout.seq_len) < batch["lengths"][:, None])
-        units_BT = self._units(tokens_BT, masking.number_units(word_starts_BT, maskable_BT), windows)
+        units_BT, candidates = self._units(tokens_BT, masking.number_units(word_starts_BT, maskable_BT), windows)
 
         # Rounding at random keeps the rate exact at every length. A unit may run a little over the budget.
         budget_B = np.maximum(1, (self.rate * maskable_BT.sum(axis=1) + windows.uniform("budget")).astype(int))
         slack = 0 if self.unit == "token" else 4 * min(self._lengths)
         capacity = min(layout.seq_len, math.ceil(self.rate * self.stride(layout.seq_len)) + slack)
-        chosen_BT = masking.choose(units_BT, budget_B, capacity, windows)
+        chosen_BT = masking.choose(candidates, budget_B, capacity, windows)
 
         rows, columns = np.nonzero(chosen_BT)
         ranks = np.arange(len(rows)) - np.searchsorted(rows, rows)
@@ -130,18 +130,21 @@ class Masked(Objective):
             batch["segments"] = (second_BT & real_BT).astype(np.int32)
         return batch, np.take_along_axis(flags_BT, sources_BT, axis=1) & WORD > 0
 
-    def _units(self, tokens_BT: np.ndarray, words_BT: np.ndarray, windows: Windows) -> np.ndarray:
-        if callable(self.unit):
+    def _units(
+        self, tokens_BT: np.ndarray, words_BT: np.ndarray, windows: Windows
+    ) -> tuple[np.ndarray, masking.Candidates]:
+        if self.unit in ("ngram", "span"):
+            lengths = np.array(self._lengths)
+            weights = np.array(self.length_weights or (0.8**lengths if self.unit == "span" else 1 / lengths))
+            return masking.runs_of_words(words_BT, self._lengths, weights, windows)
+        units_BT = words_BT
+        if self.unit == "token":
+            units_BT = masking.number_units(words_BT >= 0, words_BT >= 0)
+        elif callable(self.unit):
             own_BT = np.asarray(self.unit(tokens_BT.copy(), words_BT.copy()))
             require(own_BT.shape == tokens_BT.shape, "A masking rule must return a unit number for every token.")
-            return masking.number_units(np.diff(own_BT, axis=1, prepend=-1) != 0, (own_BT >= 0) & (words_BT >= 0))
-        if self.unit == "token":
-            return masking.number_units(words_BT >= 0, words_BT >= 0)
-        if self.unit == "word":
-            return words_BT
-        lengths = np.array(self._lengths)
-        weights = np.array(self.length_weights or (0.8**lengths if self.unit == "span" else 1 / lengths))
-        return masking.runs_of_words(words_BT, self._lengths, weights, windows)
+            units_BT = masking.number_units(np.diff(own_BT, axis=1, prepend=-1) != 0, (own_BT >= 0) & (words_BT >= 0))
+        return units_BT, masking.whole_units(units_BT, windows)
 
     def uncorrupted(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         tokens_BT, chosen_BT = batch["tokens"].copy(), np.zeros(batch["tokens"].shape, bool)

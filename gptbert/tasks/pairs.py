@@ -77,8 +77,13 @@ def draw_pairs(windows: Windows, budget: int, task: Literal["nsp", "sop"], short
         elsewhere_B = (other_place * (len(stream) - own_size_B)).astype(int)
         elsewhere_B += own_size_B * (elsewhere_B >= own.document_start_B)
         other = _Passage(stream, elsewhere_B, elsewhere_B, budget)
-        start_B = other.draw_start(by_sentence_B, np.zeros_like(cut_B), np.minimum(other.size_B, 2 * budget), other_cut)
-        stop_B = other.next_sentence(start_B + np.maximum(1, target_B - (cut_B - begin_B)))
+        wanted_B = np.maximum(1, target_B - (cut_B - begin_B))
+        # Where the document is long enough, a false second segment starts early enough to be as long as a true one.
+        latest_B = np.maximum(
+            other.size_B - wanted_B * (other.size_B >= budget), other.next_sentence(np.ones_like(cut_B)) + 1
+        )
+        start_B = other.draw_start(by_sentence_B, np.zeros_like(cut_B), np.minimum(latest_B, other.size_B), other_cut)
+        stop_B = other.next_sentence(start_B + wanted_B)
         second = np.where(labels_B, ids_BT.shape[1] + np.stack([start_B, stop_B]), second)
         ids_BT, flags_BT = np.hstack([ids_BT, other.ids_BT]), np.hstack([flags_BT, other.flags_BT])
 

@@ -46,7 +46,7 @@ class Tokenizers:
         return self._inner.decode(ids, skip_special_tokens=False)
 
     def token(self, token_id: int) -> str:
-        return self._inner.id_to_token(token_id)
+        return self._inner.id_to_token(token_id) or ""
 
     def find(self, token: str) -> int | None:
         return self._inner.token_to_id(token)

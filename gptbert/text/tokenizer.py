@@ -28,7 +28,7 @@ class Tokenizer:
     """Text to ids and back. No control token is ever added to a text or read from one.
 
     `specials` maps roles to ids: `end` closes a document or segment, `cls` opens BERT's input, `mask` hides a token,
-    `unk` stands for unknown text, `pad` is kept for other libraries, and `start`, `delimiter` and `extract` are GPT-1's.
+    `unk` stands for unknown text, `pad` is for other libraries, and `start`, `delimiter` and `extract` are GPT-1's.
     """
 
     def __init__(self, backend: Backend, specials: Mapping[str, str]) -> None:
@@ -80,7 +80,7 @@ class Tokenizer:
     def special(self, role: str) -> int:
         require(
             role in self.specials,
-            f"The vocabulary has no {role} token; use one that has, or add it: with_specials({role}='[{role.upper()}]').",
+            f"The vocabulary has no {role} token; use another, or add one: with_specials({role}='[{role.upper()}]').",
         )
         return self.specials[role]
 
@@ -123,6 +123,10 @@ class Tokenizer:
 
     def save(self, folder: PathLike) -> None:
         path = as_path(folder)
+        require(
+            not (path / self._backend.file).exists() or (path / DESCRIPTION).exists() or (path / "model.json").exists(),
+            f"{folder} already holds another library's vocabulary; give an empty or a new folder.",
+        )
         write_whole(path / self._backend.file, self._backend.serialize())
         write_versioned(path / DESCRIPTION, "tokenizer", {"file": self._backend.file, "specials": self._spellings})
 

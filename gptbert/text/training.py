@@ -91,7 +91,9 @@ def _train_wordpiece(texts: Sequence[str], size: int, lowercase: bool) -> Tokeni
     )
     inner.train_from_iterator(texts, trainer)
     vocabulary = inner.get_vocab()
-    return Tokenizer(wordpiece(sorted(vocabulary, key=vocabulary.get)[:size], "[UNK]", normalizer), BERT_SPECIALS)
+    return Tokenizer(
+        wordpiece(sorted(vocabulary, key=vocabulary.__getitem__)[:size], "[UNK]", normalizer), BERT_SPECIALS
+    )
 
 
 def _train_sentencepiece(texts: Sequence[str], size: int, lowercase: bool) -> Tokenizer:

@@ -2,18 +2,24 @@
 
 import dataclasses
 import os
+import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from gptbert.data.building import vocabulary_for
 from gptbert.data.corpus import Corpus
 from gptbert.data.order import Windows, interleave, window_count
 from gptbert.data.stream import Stream
 from gptbert.errors import require
+from gptbert.nn.config import Config
+from gptbert.store.files import cache_root
 from gptbert.tasks.protocol import Batch, Layout, Objective
-from gptbert.training.settings import Pretrain
-from gptbert.training.start import text_encoding
+from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.training import VocabularyKind
+from gptbert.training.settings import Pretrain, Sources
+from gptbert.training.start import is_uncased, text_encoding
 
 
 def _corpus(settings: Pretrain, sources: Any) -> Corpus:
@@ -55,6 +61,18 @@ def validation_corpora(settings: Pretrain) -> dict[str, Corpus]:
         require(name not in named, f"Two validation corpora are named {name}; rename one.")
         named[name] = _corpus(settings, source)
     return named
+
+
+def train_tokenizer(
+    data: Sources, kind: VocabularyKind = "bpe", vocab_size: int = 8192, lowercase: bool | None = None, **reading: Any
+) -> Tokenizer:
+    """The vocabulary that a run would train. `reading` takes Pretrain's text, documents, encoding, limit, cache."""
+    settings = Pretrain(arch=Config(vocab_size=vocab_size), data=data, lowercase=lowercase, **reading)
+    kinds = typing.get_args(VocabularyKind)
+    require(kind in kinds, f"kind is {kind!r}; it must be one of {', '.join(kinds)}.")
+    return vocabulary_for(
+        training_corpora(settings), kind, vocab_size, is_uncased(kind, lowercase), cache_root(settings.cache)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

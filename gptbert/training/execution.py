@@ -13,7 +13,7 @@ from gptbert.nn.config import Config, Execution
 from gptbert.training.recipes import Recipe
 from gptbert.training.settings import Training
 
-_LOGITS_MIB = {"cpu": 128, "gpu": 4096, "tpu": 1024}
+_LOGITS_MIB = {"cpu": 8, "gpu": 4096, "tpu": 1024}
 _CPU_BYTES = 12 * 2**30  # a CPU reports no limit
 
 
@@ -25,7 +25,10 @@ def choose_execution(settings: Training, config: Config) -> Execution:
     if reason:
         note(reason)
     require(not (settings.scan and config.backbone), "scan applies to the built-in backbone's blocks; leave it out.")
-    logits_bytes = int(2**20 * (_LOGITS_MIB[platform] if settings.logits_mib is None else settings.logits_mib))
+    # Each piece of the logits passes over the output table's gradient, so much smaller pieces than that only cost time.
+    logits_bytes = max(2**20 * _LOGITS_MIB[platform], 8 * config.vocab_size * config.width)
+    if settings.logits_mib is not None:
+        logits_bytes = int(2**20 * settings.logits_mib)
     return Execution(
         dtype=dtype, kernel=kernel, scan=settings.scan, remat=settings.remat, logits_bytes=logits_bytes, mesh=mesh
     )

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from gptbert.store.weights import Params
 
 OptimizerName = Literal["adamw", "bert-adam", "lamb", "muon"]
 # A finished transformation, or a function from the step's learning rate to one.
-OwnOptimizer = optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]
+OwnOptimizer: TypeAlias = optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]
 
 
 @dataclasses.dataclass(frozen=True)

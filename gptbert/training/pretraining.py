@@ -106,7 +106,8 @@ def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
         if not held_out:
             return Validation()
         metrics: dict[str, float] = {}
-        each, count = {}, 0
+        each: dict[str, float] = {}
+        count = 0
         for name, (stream, weight) in held_out.items():
             batches = rows.validation(stream, settings.validation_tokens, recipe.batch_size)
             means, scored = mean_losses(program, params, batches, recipe.batch_size)

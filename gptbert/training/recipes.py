@@ -49,7 +49,8 @@ class Recipe:
             require(name not in given, f"{name} has no effect with {cause}; leave it out.")
         require(
             recipe.seq_len <= config.context,
-            f"seq_len {recipe.seq_len} is longer than the model's context of {config.context}; shorten it.",
+            f"seq_len {recipe.seq_len} is longer than the model's context of {config.context}; "
+            "shorten it, or give a fresh architecture a larger context.",
         )
         return recipe
 

@@ -54,7 +54,7 @@ class RunFolder:
         changes = differences(stored, configuration)
         require(
             configuration["steps"] >= saved_step,
-            f"The run in {self.path} is already at step {saved_step}; ask for at least that many, or use another folder.",
+            f"The run in {self.path} is already at step {saved_step}; ask for more, or use another folder.",
         )
         longer = configuration["steps"] > stored["steps"]
         refused = [line for line in changes if not (longer and line.startswith(("steps:", "epochs:")))]

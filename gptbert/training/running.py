@@ -35,10 +35,11 @@ def run_job(settings: Training, job: Job, folder: RunFolder) -> Result:
     require(not late, f"keep_steps has {late}, but the run ends at step {job.steps}.")
     use_compilation_cache(settings.cache)
     program = make_program(settings, job)
-    layout = {"mesh": dict(program.mesh.shape), "microbatches": program.microbatches}
+    layout: dict[str, Any] = {"mesh": dict(program.mesh.shape), "microbatches": program.microbatches}
     configuration = _configuration(settings, job)
     with folder.claimed():
-        result, config = folder.result(), job.start.config
+        result: Any = folder.result()
+        config = job.start.config
         saved = result["step"] if result else max(saved_steps(folder.checkpoints), default=None)
         changes = folder.changes(configuration, saved, settings.allow_changes)
         if result and not changes:

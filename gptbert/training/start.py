@@ -31,7 +31,7 @@ def starting_model(
     identity: dict[str, Any] = {"vocabulary": None, "initial_weights": None}
     if settings.model is not None:
         model = settings.model if isinstance(settings.model, Model) else load(settings.model)
-        checksums = {name: zlib.crc32(np.ascontiguousarray(leaf)) for name, leaf in flatten(model.params).items()}
+        checksums = {name: zlib.crc32(np.ascontiguousarray(leaf).data) for name, leaf in flatten(model.params).items()}
         identity["initial_weights"] = digest(checksums)
     else:
         config = settings.arch if isinstance(settings.arch, Config) else preset(str(settings.arch))
@@ -39,14 +39,14 @@ def starting_model(
             settings.tokenizer if settings.tokenizer is not None else {"gpt": "bpe", "bert": "wordpiece"}[config.family]
         )
         if kind in typing.get_args(VocabularyKind):
-            lowercase = kind == "wordpiece" if settings.lowercase is None else settings.lowercase
+            lowercase = is_uncased(kind, settings.lowercase)
             identity["vocabulary"] = [kind, config.vocab_size, lowercase]
             tokenizer = _stored_vocabulary(folder, identity["vocabulary"]) or train(kind, config.vocab_size, lowercase)
         else:
             tokenizer = kind if isinstance(kind, Tokenizer) else load_tokenizer(kind)
             require(
                 config.vocab_size in (len(tokenizer), PRESETS.get(config.name, Config()).vocab_size),
-                f"vocab_size is {config.vocab_size} but the given tokenizer has {len(tokenizer)}; leave vocab_size out.",
+                f"vocab_size is {config.vocab_size} but the tokenizer has {len(tokenizer)}; leave vocab_size out.",
             )
         model = Model(dataclasses.replace(config, vocab_size=len(tokenizer)), {}, tokenizer)
     model.tokenizer.check_casing(settings.lowercase)
@@ -54,6 +54,10 @@ def starting_model(
     rates: dict[str, Any] = {"dropout": settings.dropout, "attention_dropout": attention}
     config = dataclasses.replace(model.config, **{name: rate for name, rate in rates.items() if rate is not None})
     return dataclasses.replace(model, config=config), identity
+
+
+def is_uncased(kind: VocabularyKind, lowercase: bool | None) -> bool:
+    return kind == "wordpiece" if lowercase is None else lowercase
 
 
 def _stored_vocabulary(folder: RunFolder | None, request: list[Any]) -> Tokenizer | None:

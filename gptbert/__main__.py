@@ -1,0 +1,3 @@
+from gptbert.cli.main import main
+
+main()

@@ -1,0 +1,65 @@
+"""The commands that work on text before training."""
+
+import argparse
+import typing
+from typing import Any
+
+from gptbert.cli.flags import Action, Flags, add_flags
+from gptbert.cli.training import add_pretraining_flags, pretraining_settings
+from gptbert.text.training import VocabularyKind
+from gptbert.training import pretraining
+from gptbert.training.corpora import train_tokenizer
+from gptbert.training.settings import Pretrain
+
+
+def inspect(parser: argparse.ArgumentParser) -> Action:
+    parser.add_argument("--step", type=int, default=1, help="Counting from 1, as in metrics.jsonl. [1]")
+    add_pretraining_flags(parser)
+
+    def act(flags: Flags) -> tuple[dict[str, Any], str]:
+        step = flags.pop("step")
+        rows = pretraining.inspect(pretraining_settings(flags), step)
+        return {"step": step, "rows": rows}, "\n\n".join(_shown(index, row) for index, row in enumerate(rows))
+
+    return act
+
+
+def _shown(index: int, row: dict[str, Any]) -> str:
+    label = {0: " (B follows A)", 1: " (B does not follow A)"}.get(row.get("label", -1), "")
+    if not row["chosen"]:
+        return f"Row {index}{label}: {row['text']}"
+    pairs = enumerate(zip(row["tokens"], row["inputs"], strict=True))
+    return f"Row {index}{label}: " + " ".join(
+        f"«{was}→{now}»" if i in row["chosen"] else was for i, (was, now) in pairs
+    )
+
+
+def prepare(parser: argparse.ArgumentParser) -> Action:
+    add_pretraining_flags(parser)
+
+    def act(flags: Flags) -> tuple[dict[str, Any], str]:
+        found = pretraining.prepare(pretraining_settings(flags))
+        train, held = (sum(part["tokens"] for part in found[name]) for name in ("data", "validation"))
+        return (
+            found,
+            f"Ready: {train:,} training and {held:,} validation tokens; a vocabulary of {found['vocabulary']:,}.",
+        )
+
+    return act
+
+
+def tokenizer(parser: argparse.ArgumentParser) -> Action:
+    parser.add_argument("--out", required=True, help="A folder for the vocabulary; pass it to --tokenizer.")
+    parser.add_argument("--kind", choices=typing.get_args(VocabularyKind), default="bpe", help="[bpe]")
+    parser.add_argument("--vocab-size", type=int, default=8192, metavar="N", help="At most this many tokens. [8192]")
+    add_flags(
+        parser, "the text", Pretrain, only=["data", "text", "encoding", "documents", "limit", "lowercase", "cache"]
+    )
+
+    def act(flags: Flags) -> tuple[dict[str, Any], str]:
+        out = flags.pop("out")
+        trained = train_tokenizer(**flags)
+        trained.save(out)
+        return {"out": out, "vocabulary": len(trained)}, f"A vocabulary of {len(trained):,} tokens is in {out}."
+
+    return act

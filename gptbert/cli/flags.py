@@ -1,0 +1,56 @@
+"""Flags made from the fields of a settings class, so that each setting has one definition."""
+
+import argparse
+import dataclasses
+import types
+import typing
+from collections.abc import Callable, Collection
+from typing import Any, Literal
+
+from gptbert.settings import field_types
+
+Flags = dict[str, Any]  # only those that were given
+Action = Callable[[Flags], tuple[dict[str, Any], str]]  # returns the result as JSON and as text
+
+
+def _flagged(cls: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {
+        field.metadata["flag"] or field.name: field for field in dataclasses.fields(cls) if field.metadata.get("help")
+    }
+
+
+def spelt(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, cls: type, only: Collection[str] | None = None, defaults: bool = True
+) -> None:
+    group = parser.add_argument_group(title)
+    for name, field in _flagged(cls).items():
+        if only is not None and name not in only:
+            continue
+        hint = field.metadata["parse"] or field_types(cls)[field.name]
+        if typing.get_origin(hint) in (typing.Union, types.UnionType):  # X | None
+            hint = typing.get_args(hint)[0]
+        options: dict[str, Any] = {"help": field.metadata["help"].replace("%", "%%")}
+        if field.default is dataclasses.MISSING:
+            options["required"] = True
+        elif defaults and field.default not in (None, ()) and hint is not bool:
+            options["help"] += (
+                f" [{' '.join(map(str, field.default)) if isinstance(field.default, tuple) else field.default}]"
+            )
+        if typing.get_origin(hint) is tuple:
+            hint, options["nargs"], options["action"] = typing.get_args(hint)[0], "+", "extend"
+        if hint is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif typing.get_origin(hint) is Literal:
+            options["choices"] = typing.get_args(hint)
+        else:
+            options |= {"type": hint, "metavar": {int: "N", float: "X"}.get(hint, "TEXT")}
+        group.add_argument(spelt(name), **options)
+
+
+def take(flags: Flags, cls: type) -> dict[str, Any]:
+    """Removes the class's flags from `flags`, and returns them under its fields' names."""
+    return {field.name: flags.pop(name) for name, field in _flagged(cls).items() if name in flags}

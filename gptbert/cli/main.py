@@ -1,0 +1,66 @@
+"""The `gptbert` command. It imports a command's module only when that command is asked for."""
+
+import argparse
+import contextlib
+import difflib
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from gptbert.errors import DivergedError, UsageError
+
+# The module's function of the command's name adds the flags, and returns the function that acts on them.
+_COMMANDS = {
+    "demo": ("training", "Pretrain and fine-tune a tiny GPT and BERT, offline, in about three minutes."),
+    "pretrain": ("training", "Pretrain on text, or resume the run in --out."),
+    "finetune": ("training", "Fine-tune on labelled examples, or resume the run in --out."),
+    "generate": ("using", "Continue prompts."),
+    "fill-mask": ("using", "Guess the token behind each [MASK]."),
+    "predict": ("using", "Label texts with a fine-tuned model."),
+    "inspect": ("data", "Show one step's batch of a pretraining run, with its masks."),
+    "prepare": ("data", "Build a pretraining run's vocabulary and token cache beforehand."),
+    "tokenizer": ("data", "Train a vocabulary."),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`.")
+
+
+def run(argv: Sequence[str]) -> None:
+    listing = "\n".join(f"  {name:<11}{summary}" for name, (_, summary) in _COMMANDS.items())
+    if not argv or argv[0] in ("-h", "--help"):
+        print(f"usage: gptbert COMMAND [--help] ...\n\nPretrain and fine-tune GPT and BERT in JAX.\n\n{listing}")
+        return
+    name, *rest = argv
+    if name not in _COMMANDS:
+        raise UsageError(f"There is no command {name!r}; choose from {', '.join(_COMMANDS)}.")
+    module, summary = _COMMANDS[name]
+    parser = _Parser(
+        f"gptbert {name}", "%(prog)s [options]", summary, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    parser.add_argument("--json", action="store_true", default=False, help="Print the result as one JSON object.")
+    act = getattr(importlib.import_module(f"gptbert.cli.{module}"), name.replace("-", "_"))(parser)
+    namespace, unknown = parser.parse_known_args(rest)
+    if unknown:
+        close = difflib.get_close_matches(unknown[0].split("=")[0], parser._option_string_actions, n=1)
+        parser.error(f"{unknown[0]} is not understood" + (f" (did you mean {close[0]}?)" if close else ""))
+    flags = vars(namespace)
+    as_json = flags.pop("json")
+    with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints is not the result
+        result, text = act(flags)
+    print(json.dumps(result, allow_nan=False) if as_json else text)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        run(sys.argv[1:] if argv is None else argv)
+    except (UsageError, DivergedError, OSError) as error:
+        print(f"gptbert: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        print("gptbert: Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
+        sys.exit(130)

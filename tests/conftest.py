@@ -1,0 +1,32 @@
+"""Keeps tests off the network and out of the user's caches."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from texts import write_documents
+
+ON_ACCELERATOR = os.environ.get("GPTBERT_TEST_PLATFORM", "cpu") != "cpu"
+os.environ["JAX_PLATFORMS"] = os.environ.get("GPTBERT_TEST_PLATFORM", "cpu")
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Workers inherit the folder, and with it each other's compiled programs.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="gptbert-tests-", ignore_cleanup_errors=True)
+    os.environ["GPTBERT_CACHE"] = _cache.name
+    if not ON_ACCELERATOR:  # compiling is most of the suite's time, and its models are too small to gain from it
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A folder of twelve documents of made-up prose."""
+    return write_documents(tmp_path_factory.mktemp("corpus"), documents=12, sentences=60)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "GPTBERT_DATA" not in os.environ:
+        pytest.skip("GPTBERT_DATA is not set")
+    return Path(os.environ["GPTBERT_DATA"]).absolute()

@@ -1,0 +1,139 @@
+"""Tokenizers, words and sentences."""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import texts
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gptbert as gb
+from gptbert.text.sentences import sentence_starts
+from gptbert.text.training import train_vocabulary
+from gptbert.text.words import WordList, word_numbers
+
+KINDS = ["wordpiece", "bpe", "sentencepiece", "bytes"]
+TEXTS = [texts.document(index, 100) for index in range(4)] + ["北京是中国的首都。我们喜欢自然语言处理！"]
+
+
+@functools.cache
+def trained(kind):
+    if kind == "bytes":
+        return gb.load_tokenizer("bytes")
+    return train_vocabulary(TEXTS, kind, 130 if kind == "wordpiece" else 330, lowercase=kind == "wordpiece")
+
+
+def words_of(tokenizer, text, segmenter=None):
+    found = tokenizer.encode_words(text, segmenter)
+    edges = [*found.offsets[found.word_starts, 0], len(text)]
+    return [text[start:stop].strip() for start, stop in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁")))  # SentencePiece's own spelling of a space
+def test_gpt_tokenizers_round_trip(kind, text):
+    text = f"  a\t\tb\n\n{text} 🙂 北京  "
+    assert trained(kind).decode(trained(kind).encode(text)) == text
+
+
+def test_bytes_are_their_own_ids():
+    assert trained("bytes").encode("a\0 é\n中\x7f\xad") == list("a\0 é\n中\x7f\xad".encode())
+
+
+def test_a_lossy_tokenizer_gives_offsets_into_the_original():
+    text = "  THE\tLázy   dog."
+    found = trained("wordpiece").encode_words(text)
+    assert "".join(text[start:stop] for start, stop in found.offsets) == "THELázydog."
+    assert trained("wordpiece").decode(found.ids) == "the lazy dog."
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_tokenizer_finds_the_same_words(kind):
+    assert words_of(trained(kind), "The unbelievably  lazy,\ndog") == ["The", "unbelievably", "lazy", ",", "dog"]
+    assert words_of(trained(kind), "北京是中国的首都。ok") == ["北京", "是", "中国", "的", "首都", "。", "ok"]
+
+
+def test_a_word_list_or_a_function_replaces_jieba(tmp_path):
+    (tmp_path / "words.txt").write_bytes("\ufeff北京是 3 n\r\n\r\n中国\r\n中国的首\r\n".encode())
+    listed = WordList.read(tmp_path / "words.txt")
+    assert words_of(trained("wordpiece"), "北京是中国的首都", listed) == ["北京是", "中国的首", "都"]
+    assert words_of(trained("wordpiece"), "a北京是", lambda run: [run[:1], run[1:]]) == ["a", "北", "京是"]
+    with pytest.raises(gb.UsageError, match="must join"):
+        word_numbers("北京", lambda run: ["北"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_text_that_spells_a_control_token_stays_text(kind):
+    tokenizer = trained(kind).with_specials(start="[START]")
+    spellings = " ".join(tokenizer.tokens(np.flatnonzero(tokenizer.is_control)))
+    assert "[MASK]" in spellings and "[START]" in spellings
+    ids = tokenizer.encode(spellings)
+    assert not tokenizer.is_control[ids].any()
+    assert kind == "wordpiece" or tokenizer.decode(ids) == spellings
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_added_tokens_and_casing_survive_saving(kind, tmp_path):
+    base = trained(kind)
+    extended = base.with_tokens(["Qzebra", "处理"])
+    extended.save(tmp_path)
+    loaded = gb.load_tokenizer(tmp_path)
+    assert loaded.encode("Qzebra") == [len(base)] and len(loaded.encode("处理")) == 1
+    assert loaded.encode("The lazy dog") == base.encode("The lazy dog")
+    assert (loaded.fingerprint, loaded.specials) == (extended.fingerprint, base.specials)
+    assert loaded.lowercase == (kind == "wordpiece")
+    with pytest.raises(gb.UsageError, match="cased"):
+        loaded.check_casing(not loaded.lowercase)
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_casing_can_be_chosen_for_every_kind(kind):
+    assert train_vocabulary(TEXTS, kind, 330, lowercase=kind != "wordpiece").lowercase == (kind != "wordpiece")
+
+
+def test_vocabularies_are_the_same_in_another_process():
+    script = f"import test_text as t; print(*(t.trained(kind).fingerprint for kind in {KINDS}))"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent, text=True)
+    assert printed.split() == [trained(kind).fingerprint for kind in KINDS]
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_a_corpus_of_one_long_line_trains_and_reports_its_counts(kind, tmp_path, capsys):
+    (tmp_path / "long.txt").write_text(text := texts.document(0, 2000))
+    tokenizer = gb.train_tokenizer(tmp_path / "long.txt", kind, 400)
+    assert len(tokenizer) <= 400 and len(tokenizer.encode(" unbelievable")) <= 3
+    assert f"from {len(text):,} characters; 0 were skipped" in capsys.readouterr().err
+
+
+def test_a_plain_word_list_loads_with_its_specials_anywhere(tmp_path):
+    (tmp_path / "vocab.txt").write_bytes(b"the\r\nla\r\n[SEP]\r\n##zy\r\n[UNK]\r\n[CLS]\r\n")
+    tokenizer = gb.load_tokenizer(tmp_path / "vocab.txt")
+    assert tokenizer.encode("The lazy cat") == [0, 1, 3, 4] and tokenizer.specials == {"end": 2, "unk": 4, "cls": 5}
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        [
+            "Mr. Smith met Dr. J. Watson. ",
+            "It cost 3.50 pounds, i.e. Nothing! ",
+            '"Who?" she asked. ',
+            "So did I. ",
+            "Yes",
+        ],
+        ['He said, "Stop." ', "“Why?” ", "A line\nwraps here.\n\n", "CHAPTER II\n \n", "the end"],
+        ["it was good . ", "she left.\n", "we stayed"],
+        ["北京很大。", "他说：“你好！”", "真的吗？ ", "是的!", "好"],
+    ],
+)
+def test_sentences_in_prose(sentences):
+    assert sentence_starts("".join(sentences)) == np.cumsum([len(s) for s in sentences[:-1]]).tolist()
+
+
+def test_sentences_by_line():
+    assert sentence_starts("One. Two\nthree\n\n four", "line") == [9, 17]

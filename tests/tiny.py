@@ -1,0 +1,58 @@
+"""Models and runs small enough to take milliseconds a step. Tests share shapes so that they share compilations."""
+
+import json
+
+import jax
+import numpy as np
+
+import gptbert as gb
+from gptbert.nn.network import parameter_shapes
+from gptbert.training.pretraining import pretraining_job
+
+
+def arch(family, **changes):
+    sizes = {"layers": 2, "width": 16, "heads": 2, "mlp_width": 24, "context": 32}
+    return gb.preset(f"{family}-tiny", **sizes | changes)
+
+
+def settings(family, data, out=None, **changes):
+    usual = {"arch": arch(family), "tokenizer": "bytes", "steps": 6, "batch_size": 4, "seq_len": 16, "dropout": 0.1}
+    if "model" in changes:
+        del usual["arch"], usual["tokenizer"]
+    return gb.Pretrain(data=data, out=out, **usual | {"log_every": 1, "validation_tokens": 128} | changes)
+
+
+def job(family, data, **changes):
+    return pretraining_job(settings(family, data, **changes))
+
+
+def random_params(config, seed=0, scale=0.3):
+    """Every bias non-zero and every gain away from 1, so that no mistake hides."""
+    draws = np.random.default_rng(seed)
+
+    def draw(path, leaf):
+        return (draws.normal(0, scale, leaf.shape) + (path[-1].key == "scale")).astype(np.float32)
+
+    return jax.tree_util.tree_map_with_path(draw, parameter_shapes(config))
+
+
+def random_model(family, **changes):
+    tokenizer = gb.load_tokenizer("bytes")
+    config = arch(family, vocab_size=len(tokenizer), **changes)
+    return gb.Model(config, random_params(config), tokenizer)
+
+
+def log(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(out):
+    return [entry["loss"] for entry in log(out)]
+
+
+def assert_trees_equal(one, other):
+    jax.tree.map(np.testing.assert_array_equal, one, other)
+
+
+def assert_trees_close(one, other, atol=1e-5):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=atol, rtol=1e-4), one, other)
