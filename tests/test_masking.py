@@ -192,6 +192,7 @@ def test_next_sentences_are_half_true_and_half_from_another_document(sentences, 
         lambda a, b: b.startswith(" D"),
         lambda a, b: b.endswith("."),
         lambda a, b: len(b) / 256,
+        lambda a, b: len(a + b) / 256,
     ):
         true, false = (
             np.mean([cue(*pair) for pair, label in zip(pairs, batch["labels"], strict=True) if label == k])
@@ -231,7 +232,7 @@ def test_short_pairs_and_the_sentence_rule_take_effect(tmp_path):
             for ids, kinds in zip(original, batch["segments"], strict=True)
         }
 
-    assert last_words(batch, original) == {"dog"} and last_words(*draw(tmp_path)) == {"the", "dog"}
+    assert last_words(batch, original) == {"dog"} and last_words(*draw(tmp_path)) >= {"the", "dog"}
 
 
 def test_a_vocabulary_without_a_mask_token_is_refused(corpus, tmp_path):

@@ -99,7 +99,7 @@ def test_each_switch_changes_the_logits_of_the_same_weights(change):
 
 
 def test_rope_depends_on_distance_alone_and_on_its_base():
-    q, k = np.random.default_rng(0).normal(size=(2, 1, 1, 1, 8))
+    q, k = np.random.default_rng(0).normal(size=(2, 1, 1, 1, 8)).astype(np.float32)
 
     def score(at_q, at_k, base=10_000):
         return float((rotate(q, np.array([[at_q]]), base) * rotate(k, np.array([[at_k]]), base)).sum())

@@ -78,6 +78,9 @@ def draw_pairs(windows: Windows, budget: int, task: Literal["nsp", "sop"], short
         elsewhere_B += own_size_B * (elsewhere_B >= own.document_start_B)
         other = _Passage(stream, elsewhere_B, elsewhere_B, budget)
         wanted_B = np.maximum(1, target_B - (cut_B - begin_B))
+        # If the true segment ran out with its document, aim half a sentence short of its length, to overshoot to it.
+        half_sentence_B = own.size_B // (2 * np.maximum(1, own.sentences_BT.sum(axis=1)))
+        wanted_B = np.where(end_B - cut_B < wanted_B, np.maximum(1, end_B - cut_B - half_sentence_B), wanted_B)
         # Where the document is long enough, a false second segment starts early enough to be as long as a true one.
         latest_B = np.maximum(
             other.size_B - wanted_B * (other.size_B >= budget), other.next_sentence(np.ones_like(cut_B)) + 1

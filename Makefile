@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+
+.PHONY: demo test test-peers test-full lint benchmark
+
+demo: .venv/.base
+	$(BIN)/gptbert demo --out runs/demo
+
+test: .venv/.test
+	$(PYTEST) --ignore tests/peers -m "not slow"
+
+test-peers: .venv/.peers
+	$(BIN)/python -m pytest tests/peers
+
+test-full: .venv/.peers
+	$(PYTEST)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.peers
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/preparing.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[test]"
+	touch $@
+
+.venv/.peers: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[test,peers]"
+	touch $@

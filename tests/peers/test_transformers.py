@@ -1,0 +1,223 @@
+"""Our maths against transformers' classes, on random weights with unequal sizes, and on released ones."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import gptbert as gb
+from gptbert.hub.layouts import read_config, read_params
+from gptbert.store.released import locate
+from gptbert.store.weights import flatten, unflatten
+from gptbert.training.step import weighted_loss
+
+TOKENS = np.random.default_rng(0).integers(0, 50, (3, 11))
+GPT = {"vocab_size": 50, "n_positions": 20, "n_embd": 24, "n_layer": 3, "n_head": 4}
+
+
+def randomised(model):
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = torch.randn_like(parameter) * 0.3 + is_gain
+    return model.eval()
+
+
+def arrays(tensors):
+    return {name: tensor.detach().numpy() for name, tensor in tensors}
+
+
+def imported(peer):
+    config = read_config(peer.config.to_dict(), "the peer")
+    params, unused = read_params(arrays(peer.state_dict().items()), config)
+    assert unused == []
+    return gb.nn.Network(config), params
+
+
+def assert_same_loss_and_gradients(peer, peer_loss, task, batch):
+    network, params = imported(peer)
+    peer_loss.backward()
+    loss, found = jax.value_and_grad(lambda params: weighted_loss(network.run(params, task.loss, batch)))(params)
+    expected = flatten(read_params(arrays((name, p.grad) for name, p in peer.named_parameters()), network.config)[0])
+    assert float(loss) == pytest.approx(peer_loss.item(), rel=1e-5) and expected.keys() == flatten(found).keys()
+    for name, gradient in flatten(found).items():
+        np.testing.assert_allclose(gradient, expected[name], atol=1e-5, rtol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: transformers.OpenAIGPTLMHeadModel(transformers.OpenAIGPTConfig(**GPT)),
+        lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**GPT, n_inner=40)),
+        lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**GPT, tie_word_embeddings=False)),
+    ],
+    ids=["gpt1", "gpt2", "gpt2-untied"],
+)
+def test_gpt_logits_and_gradients(make):
+    peer = randomised(make())
+    (network, params), output = imported(peer), peer(torch.tensor(TOKENS), labels=torch.tensor(TOKENS))
+    logits = network.run(params, lambda network: network.logits(network(TOKENS)))
+    np.testing.assert_allclose(logits, output.logits.detach(), atol=3e-5)
+    batch = {"tokens": TOKENS[:, :-1], "targets": TOKENS[:, 1:], "lengths": np.full(3, 10)}
+    assert_same_loss_and_gradients(peer, output.loss, gb.Causal(), batch)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new"])
+def test_bert_logits_and_gradients(activation):
+    sizes = {
+        "vocab_size": 50,
+        "hidden_size": 24,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "intermediate_size": 40,
+    }
+    # Without a padding id, transformers gives row 0 of the embeddings a gradient, as the original does.
+    peer = randomised(
+        transformers.BertForPreTraining(transformers.BertConfig(**sizes, hidden_act=activation, pad_token_id=None))
+    )
+    lengths, chosen, scored = (
+        np.array([11, 7, 4]),
+        np.array([[1, 9], [2, 5], [3, 0]]),
+        np.array([[1, 1], [1, 1], [1, 0]]),
+    )
+    real, segments, targets = np.arange(11) < lengths[:, None], np.tile(np.arange(11) > 2, (3, 1)) * 1, chosen + 20
+    labels = np.full((3, 11), -100)
+    np.put_along_axis(labels, chosen, np.where(scored, targets, -100), axis=1)
+    inputs = {
+        "input_ids": TOKENS,
+        "attention_mask": real,
+        "token_type_ids": segments,
+        "labels": labels,
+        "next_sentence_label": [0, 1, 1],
+    }
+    output = peer(**{name: torch.tensor(array) for name, array in inputs.items()})
+    network, params = imported(peer)
+    logits = network.run(params, lambda network: network.logits(network(TOKENS, lengths, segments)))
+    np.testing.assert_allclose(logits[real], output.prediction_logits.detach()[real], atol=3e-5)
+    batch = {"tokens": TOKENS, "lengths": lengths, "segments": segments, "chosen": chosen, "targets": targets}
+    batch |= {"scored": scored, "hidden": scored, "labels": np.array([0, 1, 1]), "labelled": np.ones(3)}
+    assert_same_loss_and_gradients(peer, output.loss, gb.Masked(), batch)
+
+
+def by_hand(config, layer, top):
+    """Parameters for a configuration that transformers has no importable twin of."""
+    flat = dict(top)
+    for index in range(config.layers):
+        flat |= {f"backbone/layer_{index}/{name}": tensor for name, tensor in layer(index).items()}
+
+    params = unflatten(arrays(flat.items()))
+    return gb.nn.Network(config).run(params, lambda network: network.logits(network(TOKENS)))
+
+
+def test_banded_attention_alternates_as_in_gpt_neo():
+    options = {"vocab_size": 50, "max_position_embeddings": 20, "hidden_size": 24, "num_layers": 4, "num_heads": 4}
+    peer = randomised(
+        transformers.GPTNeoForCausalLM(
+            transformers.GPTNeoConfig(**options, attention_types=[[["global", "local"], 2]], window_size=3)
+        )
+    )
+    body = peer.transformer
+
+    def layer(index):
+        block, flat = body.h[index], {}
+        inner = block.attn.attention
+        modules = {"attention/output": inner.out_proj, "mlp/up": block.mlp.c_fc, "mlp/down": block.mlp.c_proj}
+        for name, module in modules.items():
+            flat |= {f"{name}/kernel": module.weight.T, f"{name}/bias": module.bias}
+        # GPT-Neo does not scale its scores, and has no biases here.
+        for name, weight in {
+            "query": inner.q_proj.weight * 6**0.5,
+            "key": inner.k_proj.weight,
+            "value": inner.v_proj.weight,
+        }.items():
+            flat |= {f"attention/{name}/kernel": weight.T, f"attention/{name}/bias": torch.zeros(24)}
+        for name, norm in {"attention_norm": block.ln_1, "mlp_norm": block.ln_2}.items():
+            flat |= {f"{name}/scale": norm.weight, f"{name}/bias": norm.bias}
+        return flat
+
+    top = {"tokens/embedding": body.wte.weight, "backbone/positions/embedding": body.wpe.weight}
+    top |= {"backbone/final_norm/scale": body.ln_f.weight, "backbone/final_norm/bias": body.ln_f.bias}
+    config = gb.preset("gpt3-small", vocab_size=50, context=20, width=24, layers=4, heads=4, window=3)
+    np.testing.assert_allclose(by_hand(config, layer, top), peer(torch.tensor(TOKENS)).logits.detach(), atol=1e-4)
+
+
+def test_rope_rmsnorm_and_swiglu_as_in_llama():
+    sizes = {
+        "vocab_size": 50,
+        "hidden_size": 24,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "intermediate_size": 40,
+    }
+    peer = randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, rms_norm_eps=1e-5)))
+
+    def layer(index):
+        block = peer.model.layers[index]
+        flat = {
+            f"attention/{name}/kernel": getattr(block.self_attn, f"{name[0]}_proj").weight.T
+            for name in ("query", "key", "value", "output")
+        }
+        flat |= {f"mlp/{name}/kernel": getattr(block.mlp, f"{name}_proj").weight.T for name in ("up", "gate", "down")}
+        return flat | {
+            "attention_norm/scale": block.input_layernorm.weight,
+            "mlp_norm/scale": block.post_attention_layernorm.weight,
+        }
+
+    top = {
+        "tokens/embedding": peer.model.embed_tokens.weight,
+        "lm/table": peer.lm_head.weight,
+        "backbone/final_norm/scale": peer.model.norm.weight,
+    }
+    modern = {"positions": "rope", "norm": "rms", "activation": "swiglu", "bias": False, "tied_output": False}
+    config = gb.Config(vocab_size=50, width=24, layers=2, heads=4, mlp_width=40, **modern)
+    np.testing.assert_allclose(by_hand(config, layer, top), peer(torch.tensor(TOKENS)).logits.detach(), atol=3e-5)
+
+
+TEXT = "The  naïve café-owner's 3 dogs\tbarked!\n\n北京是中国的首都。🙂 don't"
+
+
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-bert/bert-base-chinese"]
+)
+def test_released_tokenizers_with_or_without_their_tokenizer_json(name, tmp_path):
+
+    expected = transformers.AutoTokenizer.from_pretrained(name)(TEXT, add_special_tokens=False)["input_ids"]
+    for path in locate(name, ["vocab.*", "merges.txt", "tokenizer_config.json"]).iterdir():
+        if path.name != "tokenizer.json":
+            (tmp_path / path.name).symlink_to(path)
+    assert gb.load_tokenizer(name).encode(TEXT) == gb.load_tokenizer(tmp_path).encode(TEXT) == expected
+
+
+def test_released_gpt2_continues_as_measured():
+    model = gb.load("openai-community/gpt2")
+    assert model.generate(["The capital of France is"], 12, temperature=0) == [
+        " the capital of the French Republic, and the capital of the"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        (
+            "google-bert/bert-base-uncased",
+            "The man went to the [MASK] to buy some milk.",
+            {"store": 0.32844, "fridge": 0.11432},
+        ),
+        ("google-bert/bert-base-chinese", "北京是中国的[MASK]都。", {"首": 0.90543, "古": 0.05354}),
+    ],
+)
+def test_released_berts_fill_masks_as_measured(name, text, expected):
+    found = {guess["token"]: guess["probability"] for guess in gb.load(name).fill_mask([text], top_k=2)[0][0]}
+    assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_pretraining_continues_from_released_weights(tmp_path):
+    (tmp_path / "a.txt").write_text(
+        "The man went to the store to buy some milk. Then he went home and drank it.\n" * 20
+    )
+    options = {"documents": "line", "holdout": 0.3, "steps": 1, "batch_size": 2, "seq_len": 24, "lr": 1e-6}
+    result = gb.pretrain(
+        gb.Pretrain(model="distilbert/distilgpt2", data=tmp_path / "a.txt", out=tmp_path / "run", **options)
+    )
+    assert result.validation_loss < 5

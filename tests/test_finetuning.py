@@ -1,0 +1,209 @@
+"""Classification with both families, and the files that it reads."""
+
+import csv
+import math
+
+import numpy as np
+import optax
+import pytest
+import texts
+import tiny
+
+import gptbert as gb
+from gptbert.data.examples import Example, read_examples
+from gptbert.tasks.formats import collate, format_texts, with_format_tokens
+from gptbert.tasks.protocol import Layout
+from gptbert.training.finetuning import finetuning_job
+from gptbert.training.step import weighted_loss
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("labelled")
+    return {
+        "train": texts.write_labelled(folder / "train.tsv", 200),
+        "dev": texts.write_labelled(folder / "dev.tsv", 101, 1),
+    }
+
+
+def layout(family, seq_len):
+    model = tiny.random_model(family)
+    return Layout(model.config, with_format_tokens(model.tokenizer, model.config), seq_len)
+
+
+def shown(family, parts, seq_len=32):
+    (row,) = format_texts([Example(parts)], laid := layout(family, seq_len))
+    return laid.tokenizer.decode(row.arrays["tokens"]), row
+
+
+def test_the_families_formats():
+    assert shown("gpt", ("The movie is fantastic!",))[0] == "[START]The movie is fantastic![EXTRACT]"
+    assert shown("gpt", ("ab", "c"))[0] == "[START]ab[DELIMITER]c[EXTRACT]"
+    text, row = shown("bert", ("abcdefg", "hi"), seq_len=9)
+    assert text == "[CLS]abcd<|endoftext|>hi<|endoftext|>" and row.truncated
+    assert row.arrays["segments"].tolist() == [0] * 6 + [1] * 3
+    text, row = shown("bert", ("abcdefg",), seq_len=5)
+    assert text == "[CLS]abc<|endoftext|>" and not row.arrays["segments"].any()
+
+
+@pytest.mark.parametrize(("direction", "pooled"), [("causal", -1), ("right-to-left", 0)])
+def test_gpts_loss_is_the_tasks_plus_half_the_language_models(direction, pooled):
+    model = tiny.random_model("gpt", attention=direction)
+    model = model.with_vocabulary(with_format_tokens(model.tokenizer, model.config))
+    examples = [Example(("The movie is fantastic!",), "good"), Example(("Dull.",), "bad")]
+    task = gb.Classify().fitted(examples, model.config)
+    rows = task.encode(examples, Layout(model.config, model.tokenizer, 32))
+    head = {"kernel": np.random.default_rng(0).normal(size=(16, 2)).astype(np.float32), "bias": np.float32([0.1, -0.2])}
+    params, network = model.params | {"head": {"linear": head}}, gb.nn.Network(model.config, task.head(model.config))
+    expected = []
+    for ids, label in zip((row.arrays["tokens"] for row in rows), (1, 0), strict=True):
+        state, logits = (
+            network.run(params, lambda network, ids=ids: network(ids[None]))[0, pooled],
+            model.logits([ids])[0],
+        )
+        language = (logits[:-1], ids[1:]) if direction == "causal" else (logits[1:], ids[:-1])
+        cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+        expected.append(
+            cross_entropy(state @ head["kernel"] + head["bias"], label) + 0.5 * cross_entropy(*language).mean()
+        )
+    found = weighted_loss(network.run(params, task.loss, collate(rows, 32)))
+    assert float(found) == pytest.approx(np.mean(expected), rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gpt", "bert"])
+def test_fine_tuning_learns_saves_its_labels_and_predicts_as_it_scored(family, files, corpus, tmp_path):
+    arch = tiny.arch(family, layers=1, vocab_size=400)
+    base = gb.pretrain(tiny.settings(family, corpus, tmp_path / "base", arch=arch, tokenizer=None, holdout=0))
+    settings = gb.Finetune(model=base.out, epochs=8, lr=0.01, out=tmp_path / "tuned", **files)
+    result = gb.finetune(settings)
+    assert (result.count, result.step) == (101, 8 * 7) and result.metrics["accuracy"] > 0.9
+    model, dev = gb.load(tmp_path / "tuned"), read_examples(files["dev"], (), None, "utf-8")
+    found = {size: model.predict([example.texts[0] for example in dev], batch_size=size) for size in (1, 7, 128)}
+    for predictions in found.values():
+        right = [each["label"] == example.label for each, example in zip(predictions, dev, strict=True)]
+        assert np.mean(right) == result.metrics["accuracy"]
+        tiny.assert_trees_close(
+            [each["probabilities"] for each in predictions], [each["probabilities"] for each in found[1]]
+        )
+    assert gb.finetune(settings).metrics == result.metrics
+    with pytest.raises(gb.UsageError, match="fine-tune it first"):
+        base.model.predict(["a dog"])
+    with pytest.raises(gb.UsageError, match="the model takes 1"):
+        model.predict([("a", "pair")])
+
+
+def test_an_epoch_takes_each_example_once_with_its_last_batch_short(tmp_path):
+    (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"{chr(65 + i)}\t{i % 2}\n" for i in range(23)))
+    job = finetuning_job(gb.Finetune(model=tiny.random_model("bert"), train=tmp_path / "a.tsv", batch_size=5, epochs=2))
+    first, second = (np.concatenate([job.batch(done)["tokens"][:, 1] for done in range(k, k + 5)]) for k in (0, 5))
+    assert job.steps == 10 and sorted(first) == sorted(second) == list(range(65, 88)) and (first != second).any()
+
+
+def test_a_pooler_that_was_never_trained_is_flagged(files, tmp_path, capsys):
+    model = tiny.random_model("bert", layers=1)
+    del model.params["pooler"]
+    result = gb.finetune(gb.Finetune(model=model, train=files["train"], limit=8, epochs=1, out=tmp_path))
+    assert "'pooler' layers were never trained" in capsys.readouterr().err
+    tiny.assert_trees_equal(result.model.params["lm"], model.params["lm"])
+
+
+def test_the_auxiliary_loss_can_be_turned_off_and_cannot_leak():
+    examples = [Example(("a",), 0), Example(("b",), 1)]
+    assert gb.Classify(lm_weight=0).fitted(examples, tiny.arch("gpt")).lm_weight == 0
+    assert gb.Classify().fitted(examples, tiny.arch("bert")).lm_weight == 0
+    with pytest.raises(gb.UsageError, match="sees its targets"):
+        gb.Classify(lm_weight=0.5).fitted(examples, tiny.arch("bert"))
+
+
+def scores(labels, gold, predicted):
+    return gb.Classify(labels=labels).score(
+        [{"label": p} for p in predicted], [Example(("",), g, "Line 2") for g in gold]
+    )
+
+
+def test_metrics_by_hand_whatever_the_order_of_the_labels():
+    expected = {
+        "accuracy": 5 / 8,
+        "f1": 2 * 3 / (2 * 3 + 1 + 2),
+        "matthews": (3 * 2 - 1 * 2) / math.sqrt(4 * 5 * 3 * 4),
+    }
+    for labels in (("0", "1"), ("1", "0")):
+        assert scores(labels, "11111000", "11100100").metrics == pytest.approx(expected)
+    constant = scores(("0", "1"), "10", "00")
+    assert (
+        constant.metrics == {"accuracy": 0.5, "f1": 0, "matthews": 0} and "every prediction is '0'" in constant.protocol
+    )
+
+
+def test_labels_match_by_name_in_any_case_and_otherwise_by_index():
+    assert scores(("neg", "pos"), ["POS", "Neg"], ["pos", "neg"]).metrics["accuracy"] == 1
+    by_index = scores(("neg", "pos"), [1, "0"], ["pos", "neg"])
+    assert by_index.metrics["accuracy"] == 1 and "as indices" in by_index.protocol
+    for labels, gold in {("neg", "pos"): "neutral", ("1", "2"): "0"}.items():
+        with pytest.raises(gb.UsageError, match=f"Line 2 has the label '{gold}'"):
+            scores(labels, [gold], labels[:1])
+    found = gb.Classify().fitted([Example(("",), label) for label in ("10", "9", "9.0", 2)], tiny.arch("gpt"))
+    assert found.labels == ("2", "9", "10")
+
+
+ROWS = [('He said "go', "1"), ("a, b; c", "0"), ('"Quoted" start', "1"), ('ends so"', "0")]
+
+
+def read(path, text=(), label=None):
+    return [(*example.texts, example.label) for example in read_examples(path, text, label, "utf-8-sig")]
+
+
+@pytest.mark.parametrize("separator", "\t,;")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_tables_as_spreadsheets_save_them(separator, quoting, tmp_path):
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        rows = [["My export", "", ""], [], [" Sentence", "LABEL ", ""], *([*row, ""] for row in ROWS), ["", "", ""]]
+        csv.writer(file, delimiter=separator, quoting=quoting).writerows([*rows, ["two\nlines", "1", ""]])
+    assert read(tmp_path / "a.csv") == [*ROWS, ("two\nlines", "1")]
+
+
+@pytest.mark.parametrize("rows", [ROWS, [('"opens', "0"), ("between", "1"), ('closes"', "0")]])
+def test_in_a_plain_tsv_quotation_marks_are_text(rows, tmp_path):
+    (tmp_path / "a.tsv").write_text("sentence\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows))
+    assert read(tmp_path / "a.tsv") == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("sentence\tlabel\n", "no examples"),
+        ("sentence\tlabel\na\t1\n\nb\n", "line 4, has 1 cell"),
+        ("sentence\tlabel\na\tb\t1\n", "line 2, has 3 cell"),
+        ("sentence\tlabel\na\t\n", "line 2, has no label"),
+        ('sentence,label\n"a,1\nb,0\n', "line 2, has a stray quotation mark"),
+        ("index\tsentence\n0\ta\n", "index, sentence; say which to use with --label"),
+        ("text\tsentence\tlabel\na\tb\t1\n", "--text"),
+        ("a good film\t1\n", "put a line of column names"),
+        ("text\ttext\tlabel\na\tb\t1\n", "two columns of one name"),
+    ],
+)
+def test_a_bad_table_is_reported_by_line(content, message, tmp_path):
+    (tmp_path / "a.tsv").write_text(content)
+    with pytest.raises(gb.UsageError, match=message):
+        read(tmp_path / "a.tsv")
+
+
+def test_named_columns(tmp_path):
+    (tmp_path / "a.tsv").write_text("Stars\ttitle\tbody\n5\tx\ty\n")
+    assert read(tmp_path / "a.tsv", ("body", "title"), "stars") == [("y", "x", "5")]
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    {
+        "sst2/train.tsv": 67_349,
+        "mrpc/dev.tsv": 408,
+        "rte/dev.tsv": 277,
+        "qnli/dev.tsv": 5463,
+        "chnsenticorp/train.tsv": 9600,
+        "afqmc/dev.json": 4316,
+    }.items(),
+)
+def test_public_sets_are_read_to_their_published_counts(name, count, real_data):
+    assert len(read(real_data / name)) == count
