@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the two libraries share one GPU
+os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.36")  # the two libraries share one GPU
 
 import jax
 import numpy as np
@@ -118,11 +118,16 @@ def measure(row: Row, corpus: Path, out: Path) -> dict[str, Any]:
     if abs(our_loss - peer_loss) > (1e-2 if ON_GPU else 1e-4):
         sys.exit(f"The two sides compute different things: losses {our_loss} and {peer_loss}.")
 
+    torch.cuda.empty_cache()
+
     def eager(inputs: dict[str, Any]) -> Any:
         return peer(**inputs).loss
 
     torch.compiler.reset()
     train, forms = peer_trainer(peer.train(), inputs), {"eager": eager, "compiled": torch.compile(eager)}
+
+    if ON_GPU:  # there the eager form does not fit beside ours
+        del forms["eager"]
 
     def peer_turn(model: gb.Model, step: int) -> dict[str, float]:
         return {name: train(forward, STEPS_IN_TURN) for name, forward in forms.items()}
@@ -141,7 +146,7 @@ def measure(row: Row, corpus: Path, out: Path) -> dict[str, Any]:
         **dataclasses.asdict(row),
         "tokens_per_second": {name: round(value) for name, value in medians.items()},
         "range": {name: [round(min(values)), round(max(values))] for name, values in speeds.items()},
-        "ratio": round(medians["ours"] / max(medians["eager"], medians["compiled"]), 3),
+        "ratio": round(medians["ours"] / max(medians[form] for form in forms), 3),
         "first_loss": [round(our_loss, 5), round(peer_loss, 5)],
     }
 

@@ -14,7 +14,7 @@ from gptbert.hub.importing import MODEL_FILES, import_model
 from gptbert.inference import filling, generating, predicting
 from gptbert.nn.config import Config
 from gptbert.nn.network import parameter_shapes
-from gptbert.store.files import PathLike, as_path, read_versioned, write_versioned
+from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned
 from gptbert.store.records import describe, differences
 from gptbert.store.released import locate
 from gptbert.store.weights import check_shapes, load_weights, save_weights
@@ -56,9 +56,9 @@ class Model(ModelParts):
         return self.with_vocabulary(self.tokenizer.with_tokens(tokens), seed)
 
     def save(self, folder: PathLike) -> None:
-        path = as_path(folder)
+        path = as_folder(folder)
         require(
-            (path / _DESCRIPTION).exists() or not (path.is_file() or any(path.glob("[!.]*"))),
+            (path / _DESCRIPTION).exists() or not any(path.glob("[!.]*")),
             f"{folder} holds something other than a model; give an empty or a new folder.",
         )
         save_description(self, path)  # until the weights are whole, the folder says that it has none

@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -252,3 +253,29 @@ def test_ten_times_the_corpus_takes_no_more_memory(tmp_path):
     (tmp_path / "large.txt").write_text(texts.document(0, 4000) * 10)
     small, large = map(int, subprocess.check_output([sys.executable, "-c", textwrap.dedent(script), tmp_path]).split())
     assert large < 1.25 * small
+
+
+def test_white_space_after_the_last_sentence_begins_nothing(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "A b.\\n"}\n' * 2)
+    assert (
+        contents(Stream(build(tmp_path / "a.jsonl", tmp_path)))[1].tolist()
+        == [WORD + SENTENCE, WORD, 0, WORD, 0, END] * 2
+    )
+
+
+def test_segmenters_that_look_alike_get_their_own_caches(tmp_path):
+    (tmp_path / "a.txt").write_text("北京是中国的首都")
+    one, other = (Annotator(trained("bytes"), segmenter=re.compile(pattern).findall) for pattern in (".", "..?"))
+    assert len({cache_for(Corpus((tmp_path / "a.txt",)), each, tmp_path).fingerprint for each in (one, other)}) == 2
+
+
+def test_one_huge_document_among_many_is_not_held_out_whole(tmp_path):
+    (tmp_path / "a.txt").write_text("short\n" * 120 + "long " * 2000)
+    with pytest.raises(gb.UsageError, match="so unequal"):
+        hold_out(build(tmp_path / "a.txt", tmp_path, documents="line"), 0.02)
+
+
+def test_a_limit_counts_in_each_source_and_parquet_may_be_gzipped(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"text": DOCUMENTS}), tmp_path / "a.parquet.gzip", compression="gzip")
+    (tmp_path / "b.parquet.gz").write_bytes(gzip.compress((tmp_path / "a.parquet.gzip").read_bytes()))
+    assert documents_of(tmp_path / "a.parquet.gzip", tmp_path / "b.parquet.gz", limit=2) == DOCUMENTS[:2] * 2

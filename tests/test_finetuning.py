@@ -116,9 +116,8 @@ def test_the_auxiliary_loss_can_be_turned_off_and_cannot_leak():
 
 
 def scores(labels, gold, predicted):
-    return gb.Classify(labels=labels).score(
-        [{"label": p} for p in predicted], [Example(("",), g, "Line 2") for g in gold]
-    )
+    task = gb.Classify(labels=labels).fitted([Example(("",), label) for label in labels], tiny.arch("bert"))
+    return task.score([{"label": p} for p in predicted], [Example(("",), g, "Line 2") for g in gold])
 
 
 def test_metrics_by_hand_whatever_the_order_of_the_labels():
@@ -207,3 +206,27 @@ def test_named_columns(tmp_path):
 )
 def test_public_sets_are_read_to_their_published_counts(name, count, real_data):
     assert len(read(real_data / name)) == count
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [([0, 1, 2, -1], "usually means none"), (["a", "-"], "usually means none"), ([[0, 1], [1]], "one name")],
+)
+def test_marks_for_no_label_do_not_become_a_class(labels, message):
+    with pytest.raises(gb.UsageError, match=message):
+        gb.Classify().fitted([Example(("",), label) for label in labels], tiny.arch("bert"))
+    assert gb.Classify().fitted([Example(("",), label) for label in (1, -1, 0)], tiny.arch("bert")).labels == (
+        "-1",
+        "0",
+        "1",
+    )
+
+
+def test_which_f1_is_reported():
+    examples = [Example(("",), label) for label in "aaab"]
+
+    def f1(**options):
+        task = gb.Classify(**options).fitted(examples, tiny.arch("bert"))
+        return task.score([{"label": label} for label in "aabb"], examples).metrics["f1"]
+
+    assert [f1(), f1(positive="a"), f1(labels=("a", "b"))] == pytest.approx([(0.8 + 2 / 3) / 2, 0.8, 2 / 3])

@@ -139,10 +139,10 @@ def test_extending_a_run_goes_on_at_the_next_row(mixture, tmp_path, capsys):
 def test_changes_to_the_maths_are_listed_and_refused_unless_allowed(mixture, tmp_path):
     interrupt(run_of(mixture, tmp_path), 5)
     changed = run_of(mixture, tmp_path, lr=0.5, objective=gb.Masked(mix=(1, 0, 0)), limit=None, sentences="line")
-    with pytest.raises(gb.UsageError, match=r"(?s)data: .*lr: 0.004 -> 0.5.*task.mix: "):
+    with pytest.raises(gb.UsageError, match=r"(?s)data: .*lr: 0.001953125 -> 0.5.*task.mix: "):
         gb.pretrain(changed)
     assert gb.pretrain(run_of(mixture, tmp_path, lr=0.001, allow_changes=True)).resumed_from == 3
-    assert json.loads((tmp_path / "run.json").read_text())["attempts"][1]["changes"] == ["lr: 0.004 -> 0.001"]
+    assert json.loads((tmp_path / "run.json").read_text())["attempts"][1]["changes"] == ["lr: 0.001953125 -> 0.001"]
 
 
 def test_editing_ones_own_block_is_a_change(corpus, tmp_path, monkeypatch):
@@ -258,3 +258,27 @@ def test_a_newer_format_is_refused(unbroken, tmp_path):
     description.write_text(json.dumps(json.loads(description.read_text()) | {"version": 99}))
     with pytest.raises(gb.UsageError, match="upgrade gptbert"):
         gb.load(tmp_path / "model")
+
+
+def test_kept_steps_outlive_the_flag_and_a_misspelt_best_is_refused_at_once(mixture, tmp_path):
+    with pytest.raises(gb.UsageError, match="one of loss, validation_loss"):
+        gb.pretrain(run_of(mixture, tmp_path, keep_best="min:val_loss"))
+    assert tiny.log(tmp_path) == []
+    gb.pretrain(run_of(mixture, tmp_path, steps=4, keep_last=1, keep_steps=(1, 2)))
+    gb.pretrain(run_of(mixture, tmp_path, steps=7, keep_last=1))
+    assert saved_steps(tmp_path / "checkpoints") == [1, 2, 7]
+    with pytest.raises(gb.UsageError, match="past them"):
+        gb.pretrain(run_of(mixture, tmp_path, steps=8, keep_steps=(5,)))
+
+
+def test_a_finished_run_can_be_scored_anew_but_not_relabelled(mixture, unbroken, tmp_path):
+    copy = shutil.copytree(unbroken.out, tmp_path / "run")
+    with pytest.raises(gb.UsageError, match=r"seed: 0 -> 7\nUse another folder for a new run\.$"):
+        gb.pretrain(run_of(mixture, copy, seed=7, allow_changes=True))
+    rescored = gb.pretrain(run_of(mixture, copy, validation_tokens=13, allow_changes=True))
+    assert rescored.loss == unbroken.loss and rescored.count < unbroken.count
+
+
+def test_a_metric_with_nothing_to_average_survives_a_rerun(mixture, tmp_path):
+    settings = run_of(mixture, tmp_path, steps=1, objective=gb.Masked(mix=(0, 0.2, 0.8)))
+    assert all(np.isnan(gb.pretrain(settings).metrics["mask_loss"]) for _ in range(2))

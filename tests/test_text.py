@@ -137,3 +137,10 @@ def test_sentences_in_prose(sentences):
 
 def test_sentences_by_line():
     assert sentence_starts("One. Two\nthree\n\n four", "line") == [9, 17]
+
+
+def test_accented_tokens_can_be_added_to_bytes_unless_they_spell_a_byte():
+    extended = trained("bpe").with_tokens(["café", "Müller"])
+    assert extended.decode(ids := extended.encode("café, Müller")) == "café, Müller" and ids[0] == len(trained("bpe"))
+    with pytest.raises(gb.UsageError, match="other text"):
+        extended.with_tokens(["é"])

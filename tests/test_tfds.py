@@ -6,14 +6,8 @@ import subprocess
 import sys
 
 SCRIPT = """
-import importlib.abc, json, sys
-
-class Absent(importlib.abc.MetaPathFinder):
-    def find_spec(self, name, path, target=None):
-        if name.split(".")[0] in ("tensorflow", "torch", "transformers"):
-            raise ModuleNotFoundError(name)
-
-sys.meta_path.insert(0, Absent())
+import json, sys
+sys.modules |= dict.fromkeys(["tensorflow", "torch", "transformers"])
 import tensorflow_datasets as tfds
 tfds.core.utils.gcs_utils._is_gcs_disabled = True
 
@@ -25,7 +19,9 @@ class Pets(tfds.core.GeneratorBasedBuilder):
         return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
 
     def _split_generators(self, manager):
-        return {"train": self._generate_examples(40, True), "test": self._generate_examples(4, False)}
+        return {"train": self._generate_examples(40, True), "test": self._generate_examples(4, False)} | {
+            "validation": self._generate_examples(10, True)
+        }
 
     def _generate_examples(self, count, labelled):
         for index in range(count):
@@ -36,7 +32,7 @@ import gptbert as gb, tiny
 out = sys.argv[1]
 base = gb.pretrain(tiny.settings("gpt", "tfds:pets", out + "/base", holdout=0.2))
 tuning = dict(model=base.model, train="tfds:pets", epochs=0.5, out=out + "/tuned")
-tuned = gb.finetune(gb.Finetune(dev="tfds:pets:train[:10]", **tuning))
+tuned = gb.finetune(gb.Finetune(**tuning))
 errors = []
 for dev in ("tfds:pets:test", "tfds:pets:nowhere"):
     try:
@@ -54,5 +50,5 @@ def test_pretraining_and_fine_tuning_from_tfds_without_tensorflow(tmp_path):
     printed = subprocess.check_output([sys.executable, tmp_path / "script.py", tmp_path], env=environment)
     tokens, labels, count, errors = json.loads(printed)
     assert tokens == 40 * (len("The café has a fox.".encode()) + 1)
-    assert labels == ["dog", "fox"] and count == 10
+    assert labels == ["fox", "dog"] and count == 10
     assert "has no label" in errors[0] and "nowhere" in errors[1]

@@ -227,6 +227,10 @@ def test_each_setting_changes_the_result(change, usual, corpus, tmp_path):
         ({"lowercase": True}, "is cased"),
         ({"keep_steps": (7,)}, "ends at step 6"),
         ({"callback_every": 2}, "no callback"),
+        ({"sentences": "line"}, "no effect on next-token"),
+        ({"text": "body"}, "plain text"),
+        ({"encoding": "hex"}, "no encoding"),
+        ({"validation": ""}, "path is empty"),
         ({"weights": (1, 2)}, "each of the 1 source"),
         ({"validation": "x", "holdout": 0.1}, "not both"),
         ({"arch": tiny.arch("bert"), "objective": gb.Causal()}, "sees the token it predicts"),
@@ -360,7 +364,27 @@ def test_a_backbone_an_objective_and_an_optimiser_of_ones_own(corpus, tmp_path):
 def test_real_text_is_learned_beyond_its_letter_frequencies(real_data, tmp_path):
     result = gb.pretrain(
         tiny.settings(
-            "gpt", real_data / "tinyshakespeare/input.txt", tmp_path, steps=300, lr=0.02, validation_tokens=4096
+            "gpt",
+            real_data / "tinyshakespeare/input.txt",
+            tmp_path,
+            steps=800,
+            lr=0.01,
+            dropout=0,
+            validation_tokens=4096,
         )
     )
     assert result.validation_loss < 3.0  # single characters alone give 3.31
+
+
+def test_an_ablation_keeps_its_presets_recipe(corpus):
+    recipes = [
+        tiny.pretraining_job(gb.Pretrain(arch=gb.preset("bert-tiny", **change), tokenizer="bytes", data=corpus)).recipe
+        for change in ({}, {"norm_position": "pre"}, {"width": 512})
+    ]
+    assert recipes[0] == recipes[1] == recipes[2]
+
+
+def test_text_that_the_vocabulary_does_not_know_is_refused(corpus, tmp_path):
+    (tmp_path / "a.txt").write_text("北京是中国的首都。" * 100)
+    with pytest.raises(gb.UsageError, match="does not know 100%"):
+        tiny.job("gpt", tmp_path / "a.txt", tokenizer=gb.train_tokenizer(corpus, "wordpiece", 100))

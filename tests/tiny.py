@@ -19,7 +19,9 @@ def settings(family, data, out=None, **changes):
     usual = {"arch": arch(family), "tokenizer": "bytes", "steps": 6, "batch_size": 4, "seq_len": 16, "dropout": 0.1}
     if "model" in changes:
         del usual["arch"], usual["tokenizer"]
-    return gb.Pretrain(data=data, out=out, **usual | {"log_every": 1, "validation_tokens": 128} | changes)
+    if changes.get("holdout") != 0:
+        usual["validation_tokens"] = 128
+    return gb.Pretrain(data=data, out=out, **usual | {"log_every": 1} | changes)
 
 
 def job(family, data, **changes):

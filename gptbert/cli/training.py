@@ -5,6 +5,7 @@ from typing import Any
 
 from gptbert.cli.flags import Action, Flags, add_flags, spelt, take
 from gptbert.errors import require
+from gptbert.model import load
 from gptbert.nn.config import Config
 from gptbert.nn.presets import PRESETS, preset
 from gptbert.tasks.causal import Causal
@@ -38,10 +39,7 @@ def pretraining_settings(flags: Flags) -> Pretrain:
 
 def _attention(settings: dict[str, Any]) -> str | None:
     if "model" in settings:
-        from gptbert.model import load
-
-        settings["model"] = load(settings["model"])
-        return settings["model"].config.attention
+        return load(settings["model"]).config.attention
     return settings["arch"].attention if "arch" in settings else None
 
 

@@ -21,7 +21,7 @@ from gptbert.store.records import digest
 from gptbert.text.sentences import SentenceRule, sentence_starts
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
 from gptbert.text.training import VocabularyKind, train_vocabulary
-from gptbert.text.words import Segmenter, word_numbers, word_starts
+from gptbert.text.words import Segmenter, WordList, word_numbers, word_starts
 
 SAMPLE_CHARACTERS = 2**25
 _BATCH_CHARACTERS = 2**18
@@ -64,6 +64,7 @@ class Annotator:
         ids, offsets, counts = self.tokenizer.encode_flat(texts)
         owners = np.repeat(np.arange(len(pieces)), counts)
         new = offsets[:, 0] >= np.array([len(piece.before) for piece in pieces])[owners]
+        trailing = offsets[:, 0] >= np.array([len(text.rstrip()) for text in texts])[owners]  # begins no word
 
         # One pass over all the texts; the blank line between them begins a sentence under either rule.
         joined = "\n\n".join(texts)
@@ -72,7 +73,7 @@ class Annotator:
         opens_sentence = np.zeros(numbers[-1] + 1, bool)
         opens_sentence[numbers[sentence_starts(joined, self.sentences)]] = True
         opens_text = np.diff(owners, prepend=-1) > 0
-        opens_word = word_starts(numbers, offsets) | opens_text
+        opens_word = (word_starts(numbers, offsets) | opens_text) & ~trailing
         flags = opens_word * (WORD + SENTENCE * (opens_sentence[numbers[offsets[:, 0]]] | opens_text))
 
         records = np.empty(np.count_nonzero(new), token_dtype(self.id_bytes))
@@ -85,7 +86,16 @@ class Annotator:
 
 def cache_for(corpus: Corpus, annotator: Annotator, root: Path) -> TokenCache:
     """Opens the cache for exactly this text, vocabulary and rules; builds it, or the rest of it, if need be."""
-    rules = [annotator.tokenizer.fingerprint, annotator.sentences, annotator.segmenter, FORMATS["token cache"]]
+    rules: list[Any] = [
+        annotator.tokenizer.fingerprint,
+        annotator.sentences,
+        annotator.segmenter,
+        FORMATS["token cache"],
+    ]
+    if annotator.segmenter and not isinstance(annotator.segmenter, WordList):
+        # A function's dictionary may be out of sight, so its work on the start of the corpus counts as well.
+        start = "\n".join(piece.text for piece in itertools.islice(corpus.pieces(), 64))
+        rules.append(word_numbers(start, annotator.segmenter))
     folder = root / "tokens" / digest([corpus.identity(), rules])
     if not (folder / MANIFEST).exists():
         folder.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -43,14 +43,21 @@ class Corpus:
         return " + ".join(map(str, self.sources))
 
     @functools.cached_property
+    def _parts_by_source(self) -> list[Sequence[Path | TfdsSource]]:
+        return [[TfdsSource(str(source))] if is_tfds(source) else find_files(source) for source in self.sources]
+
+    @property
     def _parts(self) -> list[Path | TfdsSource]:
-        found = ([TfdsSource(str(source))] if is_tfds(source) else find_files(source) for source in self.sources)
-        return list(itertools.chain.from_iterable(found))
+        return list(itertools.chain.from_iterable(self._parts_by_source))
+
+    @property
+    def has_columns(self) -> bool:
+        return any(isinstance(part, TfdsSource) or format_of(part) != "text" for part in self._parts)
 
     def identity(self) -> Any:
         """Changes whenever the text might have, and reads none of it."""
         parts = [part.identity if isinstance(part, TfdsSource) else _file_identity(part) for part in self._parts]
-        return [parts, self.documents, self.column, self.encoding, self.limit]
+        return [parts, list(map(len, self._parts_by_source)), self.documents, self.column, self.encoding, self.limit]
 
     def expected_characters(self) -> int | None:
         """For a progress bar, where the sizes of the files tell."""
@@ -58,14 +65,15 @@ class Corpus:
         return sum(part.stat().st_size for part in plain) if plain == self._parts and not self.limit else None
 
     def pieces(self) -> Iterator[Piece]:
-        count = 0
-        for where, chunks in self._texts():
-            for piece in _split(_blocks(chunks, where), _SEPARATORS[self.documents]):
+        for source, parts in zip(self.sources, self._parts_by_source, strict=True):
+            blocks = (_blocks(chunks, where) for where, chunks in self._texts(parts))
+            count = 0
+            for piece in itertools.chain.from_iterable(_split(each, _SEPARATORS[self.documents]) for each in blocks):
                 yield piece
                 count += piece.last
                 if count == self.limit:
-                    return
-        require(count, f"{self.name} holds no text; give files with something in them.")
+                    break
+            require(count, f"{source} holds no text; give files with something in them.")
 
     def sample(self, characters: int) -> tuple[list[str], int]:
         """An even sample of at most about that many characters, always the same, and the size of the whole."""
@@ -81,9 +89,9 @@ class Corpus:
                 size = sum(len(text) for _, text in kept)
         return [text for _, text in kept], whole
 
-    def _texts(self) -> Iterator[tuple[str, Iterable[str]]]:
+    def _texts(self, parts: Sequence[Path | TfdsSource]) -> Iterator[tuple[str, Iterable[str]]]:
         """Each file or record, in chunks."""
-        for part in self._parts:
+        for part in parts:
             if isinstance(part, TfdsSource):
                 yield from map(self._chunks_of, part.records())
             elif format_of(part) == "text":

@@ -29,6 +29,7 @@ class Example(NamedTuple):
     texts: tuple[str, ...]
     label: Any = None
     where: str = "An example"  # for messages
+    classes: tuple[str, ...] = ()  # in their order, if the source declares them
 
 
 def read_examples(
@@ -57,7 +58,9 @@ def _examples(records: Iterator[Record], text_options: list[Any], label_options:
         value = record.text(label).strip() if isinstance(value, str | bytes) else value
         if value is None or value == "" or value != value:
             raise UsageError(f"{record.where} has no label in {label!r}; label it, or remove it.")
-        yield Example(tuple(record.text(column).strip() for column in texts), value, record.where)
+        yield Example(
+            tuple(record.text(column).strip() for column in texts), value, record.where, record.classes.get(label, ())
+        )
 
 
 def _columns(record: Record, options: list[tuple[str, ...]], flag: str) -> list[str]:

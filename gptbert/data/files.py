@@ -5,6 +5,8 @@ import glob
 import gzip
 import io
 import lzma
+import shutil
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,7 +37,7 @@ _FORMATS = {
 
 def format_of(path: Path, unknown: str = "text") -> str:
     """json, table, parquet or text, by the ending under any compression."""
-    inner = path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+    inner = path.with_suffix("") if path.suffix.lower() in (*_OPENERS, ".gzip") else path  # pandas: .parquet.gzip
     return _FORMATS.get(inner.suffix.lower(), unknown)
 
 
@@ -58,16 +60,31 @@ def find_files(source: PathLike) -> list[Path]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+def _open_bytes(path: Path) -> Iterator[Any]:
     try:
         with _OPENERS.get(path.suffix.lower(), lambda path: path.open("rb"))(path) as raw:
-            yield io.TextIOWrapper(raw, encoding)
-    except UnicodeError as error:
-        raise UsageError(
-            f"{path} is not {encoding.removesuffix('-sig')} text; name its encoding with --encoding."
-        ) from error
+            yield raw
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise UsageError(f"Cannot read {path} ({error}); check that the file is whole.") from error
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    try:
+        with _open_bytes(path) as raw:
+            yield io.TextIOWrapper(raw, encoding)
+    except UnicodeError as error:
+        name = encoding.removesuffix("-sig")
+        raise UsageError(f"{path} is not {name} text; name its encoding with --encoding.") from error
+
+
+@contextmanager
+def open_seekable(path: Path) -> Iterator[Any]:
+    """A compressed file is unpacked to a temporary one."""
+    with _open_bytes(path) as raw, tempfile.TemporaryFile() as unpacked:
+        if compressed := path.suffix.lower() in _OPENERS:
+            shutil.copyfileobj(raw, unpacked)
+        yield unpacked if compressed else raw
 
 
 def checked_text(text: str, path: Path) -> str:

@@ -1,14 +1,14 @@
 """Records with named columns, from JSON Lines, Parquet and tables."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
 
-from gptbert.data.files import format_of, read_lines
+from gptbert.data.files import format_of, open_seekable, read_lines
 from gptbert.data.tables import read_table
 from gptbert.errors import UsageError, require
 
@@ -16,6 +16,7 @@ from gptbert.errors import UsageError, require
 class Record(NamedTuple):
     where: str  # for messages: a file and a line
     fields: dict[str, Any]
+    classes: Mapping[str, tuple[str, ...]] = {}  # for columns whose source declares them
 
     def get(self, column: str) -> Any:
         if column not in self.fields:
@@ -61,9 +62,9 @@ def _read_json_lines(path: Path, encoding: str) -> Iterator[Record]:
 
 def _read_parquet(path: Path) -> Iterator[Record]:
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        with open_seekable(path) as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file:
             rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
             for number, fields in enumerate(rows, 1):
                 yield Record(f"{path}, row {number},", fields)
-    except (OSError, pyarrow.ArrowException) as error:
+    except pyarrow.ArrowException as error:
         raise UsageError(f"Cannot read {path} as Parquet ({error}); check that the file is whole.") from error

@@ -5,6 +5,7 @@ import bisect
 import numpy as np
 
 from gptbert.data.cache import TokenCache
+from gptbert.errors import require
 
 _MANY_DOCUMENTS = 100
 _MOST_RANGES = 1024
@@ -46,8 +47,19 @@ class Stream:
         return self._offsets[index] + np.clip(positions, self._starts[index], self._stops[index]) - self._starts[index]
 
 
-def hold_out(cache: TokenCache, share: float) -> tuple[Stream, Stream]:
+def hold_out(cache: TokenCache, share: float, name: str = "The corpus") -> tuple[Stream, Stream]:
     """Whole documents, evenly spaced, or with few documents the tail of each. No seed is involved."""
+    train, held = _split(cache, share)
+    require(len(held), f"{name} is too small to hold out {share} of it; give more text, or set holdout to 0.")
+    require(
+        len(held) / cache.tokens < 3 * share + 0.05,
+        f"{name} has documents so unequal that holding out {share} of them takes {len(held) / cache.tokens:.0%} of the "
+        "text. Give --weights, so that each source is split on its own; or --documents paragraph; or --validation.",
+    )
+    return train, held
+
+
+def _split(cache: TokenCache, share: float) -> tuple[Stream, Stream]:
     if cache.documents >= _MANY_DOCUMENTS:
         held = max(2, round(share * cache.documents))
         steps = np.arange(min(held, _MOST_RANGES) + 1)

@@ -16,6 +16,11 @@ def is_tfds(source: object) -> bool:
     return isinstance(source, str) and source.startswith(PREFIX)
 
 
+def held_out_source(source: Any) -> Any:
+    """For scoring, a data set named without a split means its validation split and not its training one."""
+    return f"{source}:validation" if is_tfds(source) and source.count(":") == 1 else source
+
+
 class TfdsSource:
     """`tfds:NAME[:SPLIT]`, downloaded and prepared if need be, under TFDS_DATA_DIR."""
 
@@ -38,8 +43,9 @@ class TfdsSource:
         except Exception as error:  # builders raise whatever their downloads do
             raise UsageError(f"TFDS cannot provide {source}: {str(error).strip()[:300]}") from error
         self._labels = {
-            key: feature.names for key, feature in builder.info.features.items() if hasattr(feature, "names")
+            key: tuple(feature.names) for key, feature in builder.info.features.items() if hasattr(feature, "names")
         }
+        self.splits = list(builder.info.splits)
         self.identity = [builder.info.full_name, split, len(self._examples), int(builder.info.dataset_size)]
 
     def records(self) -> Iterator[Record]:
@@ -47,7 +53,7 @@ class TfdsSource:
             where = f"{self._source}, example {number},"
             for key, names in self._labels.items():
                 fields[key] = names[fields[key]] if 0 <= fields[key] < len(names) else None  # -1 means unlabelled
-            yield Record(where, fields)
+            yield Record(where, fields, self._labels)
 
 
 def _prepared_builder(tfds: Any, name: str) -> Any:

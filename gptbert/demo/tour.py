@@ -14,7 +14,7 @@ from gptbert.data.tfds import is_tfds
 from gptbert.demo.text import docstrings, manual_topics
 from gptbert.errors import require
 from gptbert.nn.presets import preset
-from gptbert.store.files import PathLike, as_path, write_whole
+from gptbert.store.files import PathLike, as_folder, write_whole
 from gptbert.tasks.classify import Classify
 from gptbert.tasks.masked import Masked
 from gptbert.training.finetuning import finetune
@@ -30,14 +30,13 @@ Passages = list[tuple[str, str]]  # a text and its source
 
 def run_demo(out: PathLike, data: PathLike | None = None, effort: float = 1.0) -> dict[str, Any]:
     require(effort > 0, f"effort is {effort}; it must be above 0.")
-    folder = as_path(out)
+    folder = as_folder(out)
     passages = _own_passages(data) if data else list(docstrings())
     train, dev = _labelled(passages)
-    held_out = {text for text, _ in dev}
-    documents = collections.defaultdict(list, {} if data else {"manual": manual_topics()})
-    for text, source in passages:
-        if text not in held_out:  # the texts that are scored are not pretrained on either
-            documents[source].append(text)
+    held_out = {line for text, _ in dev for line in text.splitlines()}  # what is scored is not pretrained on either
+    documents = collections.defaultdict(list)
+    for text, source in passages + ([] if data else [(topic, "manual") for topic in manual_topics()]):
+        documents[source] += [line for line in text.splitlines() if line not in held_out]
     _write(folder / "data/corpus.jsonl", [{"text": "\n".join(texts)} for texts in documents.values()])
     for name, examples in {"train": train, "dev": dev}.items():
         _write(folder / f"data/{name}.jsonl", [{"text": text, "label": source} for text, source in examples])

@@ -57,6 +57,7 @@ def generate(
         config.backbone is None, "Generating needs the built-in backbone's key-value cache; plug in a block instead."
     )
     require(max_new_tokens >= 1 and temperature >= 0, "max_new_tokens must be at least 1, and temperature at least 0.")
+    require(0 <= seed < 2**32, f"seed is {seed}; it must be from 0 to {2**32 - 1}.")
     model.require_output_layer()
     end = tokenizer.special("end")
     prompt_ids = [tokenizer.encode(prompt) or [end] for prompt in prompts]  # an end token also opens a document

@@ -76,4 +76,7 @@ def preset(name: str, /, **changes: Any) -> Config:
     fields = [field.name for field in dataclasses.fields(Config)]
     for change in changes:
         require(change in fields, f"An architecture has no field {change!r}; its fields are {', '.join(fields)}.")
-    return replace(PRESETS[name], **{"name": name, **changes})
+    config = replace(PRESETS[name], **{"name": name, **changes})
+    idle = {"learned": "rope_base", "rope": "init_positions"}[config.positions]
+    require(idle not in changes, f"{idle} has no effect with {config.positions} positions; leave it out.")
+    return config

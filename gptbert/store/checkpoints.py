@@ -1,7 +1,7 @@
 """Orbax checkpoints: saved in the background, whole or absent, and readable on any devices."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,11 @@ class _Retention:
     """Which checkpoints stay. Orbax deletes the others only after a newer one is committed."""
 
     last: int
-    steps: tuple[int, ...]
-    best: int | None = None
+    kept: Collection[int | None] = ()
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
-        return [step in (*steps[-self.last :], *self.steps, self.best) for step in steps]
+        return [step in (*steps[-self.last :], *self.kept) for step in steps]
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -33,17 +32,19 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep_last: int, keep_steps: tuple[int, ...]) -> None:
-        self._retention = _Retention(keep_last, keep_steps)
+    def __init__(self, folder: Path, keep_last: int) -> None:
+        self._retention = _Retention(keep_last)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
         self._folder, self._manager = folder, ocp.CheckpointManager(folder, options=options)
 
     def latest(self) -> int | None:
         return self._manager.latest_step()
 
-    def save(self, step: int, params: Params, optimizer: Any, progress: dict[str, Any], best: int | None) -> None:
+    def save(
+        self, step: int, params: Params, optimizer: Any, progress: dict[str, Any], kept: Collection[int | None]
+    ) -> None:
         """Returns once the arrays are copied off the devices. Raises if the previous save failed."""
-        self._retention.best = best
+        self._retention.kept = kept
         items = {"params": ocp.args.StandardSave(params), "progress": ocp.args.JsonSave(progress)}
         if moments := _by_path(optimizer):
             items["optimizer"] = ocp.args.StandardSave(moments)

@@ -14,12 +14,20 @@ PathLike = str | os.PathLike[str]
 
 def as_path(path: PathLike) -> Path:
     require("://" not in str(path), f"{path} is a remote location; use a folder on a disk, or mount the bucket.")
-    return Path(path).expanduser().absolute()
+    require(str(path).strip(), "A path is empty; is a shell variable unset?")
+    return Path(os.path.expanduser(path)).absolute()
+
+
+def as_folder(path: PathLike) -> Path:
+    """A folder to write in, which need not exist yet."""
+    folder = as_path(path)
+    require(not folder.is_file(), f"{path} is a file; give a folder.")
+    return folder
 
 
 def cache_root(folder: PathLike | None = None) -> Path:
     """Where vocabularies, token caches and compiled programs are kept between runs."""
-    return as_path(folder or os.environ.get("GPTBERT_CACHE") or "~/.cache/gptbert")
+    return as_folder(folder or os.environ.get("GPTBERT_CACHE") or "~/.cache/gptbert")
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -45,7 +45,7 @@ def describe(value: Any, _within: tuple[int, ...] = ()) -> Any:
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:  # other objects may hold locks, handles and caches: only their plain public attributes count
-        plain = (bool, int, float, str, tuple, list, set, frozenset, np.ndarray)
+        plain = (bool, int, float, str, tuple, list, dict, set, frozenset, np.ndarray)
         attributes = getattr(value, "__dict__", {}).items()
         fields = {name: item for name, item in attributes if name[0] != "_" and isinstance(item, plain)}
     return _describe_code(type(value)) | inner(fields)

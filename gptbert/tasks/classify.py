@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from gptbert.console import note
 from gptbert.data.examples import Example
 from gptbert.errors import UsageError, require
 from gptbert.nn.config import Config
@@ -38,23 +39,25 @@ class LinearHead(nn.Module):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Classify(Supervised):
     labels: tuple[str, ...] = setting((), "The classes, in order; by default those of the training set, sorted.")
+    positive: str | None = setting(None, "The class whose F1 is reported: 1, or the second of two that are listed.")
     lm_weight: float | None = setting(None, "Weight of the auxiliary LM loss: 0.5 for GPT, else 0.", low=0)
     texts: int | None = None  # in each example; learned from the training set
 
     def __post_init__(self) -> None:
         check_fields(self)
         require(len(self._indices) == len(self.labels), f"The labels {self.labels} name a class twice.")
+        require(
+            not (self.labels and self.positive) or self.positive.casefold() in self._indices,  # type: ignore[union-attr]
+            f"positive is {self.positive!r}; it must be among {', '.join(self.labels)}.",
+        )
 
     @functools.cached_property
     def _indices(self) -> dict[str, int]:
         return {_label_name(label).casefold(): index for index, label in enumerate(self.labels)}
 
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
-        spellings = sorted({_label_name(example.label) for example in examples}, reverse=True)
-        names = sorted({name.casefold(): name for name in spellings}.values(), key=str.casefold)
-        if all(re.fullmatch(r"-?\d+", name) for name in names):
-            names.sort(key=int)
-        labels = self.labels or tuple(names)
+        declared = self.labels or examples[0].classes
+        labels = declared or _classes_in(examples)
         require(len(labels) > 1, f"Every training example has the label {labels[0]!r}; give at least two classes.")
         require(
             len(labels) <= _MOST_LABELS, f"There are {len(labels):,} different labels; is --label the right column?"
@@ -64,7 +67,16 @@ class Classify(Supervised):
         require(
             one_way or not lm_weight, "With bidirectional attention the LM loss sees its targets; set lm_weight to 0."
         )
-        return dataclasses.replace(self, labels=labels, lm_weight=lm_weight, texts=len(examples[0].texts))
+        positive = self.positive
+        if positive is None and len(labels) == 2:
+            positive = "1" if set(labels) == {"0", "1"} else labels[1] if declared else None
+        task = dataclasses.replace(
+            self, labels=labels, positive=positive, lm_weight=lm_weight, texts=len(examples[0].texts)
+        )
+        counts = np.bincount([task._index(example) for example in examples], minlength=len(labels))
+        shown = ", ".join(f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False))
+        note(f"{len(labels)} classes: {shown}{', ...' * (len(labels) > 20)}")
+        return task
 
     def head(self, config: Config) -> nn.Module:
         return LinearHead(config, len(self.labels), parent=None)
@@ -122,15 +134,14 @@ class Classify(Supervised):
 
         gold = [self._index(example) for example in examples]
         predicted = [self._indices[_label_name(prediction["label"]).casefold()] for prediction in predictions]
-        binary = self._indices.keys() == {"0", "1"}
-        averaging = {"pos_label": self._indices["1"]} if binary else {"average": "macro"}
+        scored = [self._indices[self.positive.casefold()]] if self.positive else None
         with warnings.catch_warnings(action="ignore"):  # of a single class, which the protocol reports
             values = {
                 "accuracy": metrics.accuracy_score(gold, predicted),
-                "f1": metrics.f1_score(gold, predicted, zero_division=0, **averaging),
+                "f1": metrics.f1_score(gold, predicted, labels=scored, average="macro", zero_division=0),
                 "matthews": metrics.matthews_corrcoef(gold, predicted),
             }
-        protocol = "f1 is that of class 1" if binary else "f1 is the mean over the classes that occur"
+        protocol = f"f1 is that of class {self.positive}" if scored else "f1 is the mean over the classes that occur"
         if any(_label_name(example.label).casefold() not in self._indices for example in examples):
             protocol += f"; integer labels were read as indices into {', '.join(self.labels)}"
         if len(set(predicted)) == 1:
@@ -150,6 +161,19 @@ def auxiliary_lm(network: Network, states_BTD: Array, batch: Batch, weight: floa
     return Term(network.token_losses(states_BTD, targets_BT, weights_BT)[0], (lengths_B > 1).sum(), weight)
 
 
+def _classes_in(examples: Sequence[Example]) -> tuple[str, ...]:
+    """Sorted by number or by name. Of spellings that differ in case, the one in lower case stands."""
+    first = {_label_name(example.label): example for example in reversed(examples)}
+    names = sorted({name.casefold(): name for name in sorted(first)}.values(), key=str.casefold)
+    for name, example in first.items():
+        require(np.isscalar(example.label), f"{example.where} has the label {name:.40}; give one name or number.")
+        require(
+            name != "-" and not (name == "-1" and "2" in first and "-2" not in first),
+            f"{example.where} has the label {name}, which usually means none; remove it, or list it in --labels.",
+        )
+    return tuple(sorted(names, key=int) if all(re.fullmatch(r"-?\d+", name) for name in names) else names)
+
+
 def _label_name(label: Any) -> str:
     """A spreadsheet may save 1 as 1.0 or 1,00."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", str(label))
+    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", str(label))

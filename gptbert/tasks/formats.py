@@ -23,7 +23,7 @@ def format_texts(examples: Sequence[Example], layout: Layout) -> list[Row]:
     """[CLS] a [SEP] b [SEP] for BERT; [START] a [DELIMITER] b [EXTRACT] for GPT. The longer text loses its end."""
     roles = ("start", "delimiter", "extract") if layout.config.family == "gpt" else ("cls", "end", "end")
     opening, middle, closing = ([layout.tokenizer.special(role)] for role in roles)
-    encoded = iter(layout.tokenizer.encode_batch([text for example in examples for text in example.texts]))
+    encoded = iter(layout.tokenizer.encode_batch([text.strip() for example in examples for text in example.texts]))
     rows = []
     for example in examples:
         texts, budget = [next(encoded) for _ in example.texts], layout.seq_len - 1 - len(example.texts)

@@ -1,7 +1,7 @@
 """The two libraries that split text into tokens, behind one small interface."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -43,7 +43,10 @@ class Tokenizers:
         return [(each.ids, each.offsets) for each in self._inner.encode_batch(texts, add_special_tokens=False)]
 
     def decode(self, ids: list[int]) -> str:
-        return self._inner.decode(ids, skip_special_tokens=False)
+        if not isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel):
+            return self._inner.decode(ids, skip_special_tokens=False)
+        # That decoder would read the letters of an added token as stand-ins for bytes.
+        return _decode_around(self, ids, self._inner.get_added_tokens_decoder().keys(), self._inner.decode)
 
     def token(self, token_id: int) -> str:
         return self._inner.id_to_token(token_id) or ""
@@ -75,8 +78,7 @@ class SentencePiece:
         return [(each["ids"], each["offsets"]) for each in self._inner.encode(texts, return_type="offset_mapping")]
 
     def decode(self, ids: list[int]) -> str:
-        runs = itertools.groupby(ids, key=self.controls.__contains__)  # the library would drop control tokens
-        return "".join("".join(map(self.token, run)) if named else self._inner.decode(list(run)) for named, run in runs)
+        return _decode_around(self, ids, self.controls, self._inner.decode)  # the library drops control tokens
 
     def token(self, token_id: int) -> str:
         return self._inner.id_to_piece(token_id)
@@ -99,6 +101,13 @@ class SentencePiece:
 
     def serialize(self) -> bytes:
         return self._inner.serialized_model_proto()
+
+
+def _decode_around(
+    backend: Backend, ids: list[int], literal: Container[int], decode: Callable[[list[int]], str]
+) -> str:
+    runs = itertools.groupby(ids, key=literal.__contains__)
+    return "".join("".join(map(backend.token, run)) if spelt else decode(list(run)) for spelt, run in runs)
 
 
 def as_arrays(spans: list[Spans]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

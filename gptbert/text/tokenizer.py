@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from gptbert.errors import UsageError, require
-from gptbert.store.files import PathLike, as_path, read_versioned, write_versioned, write_whole
+from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.text.backends import Backend, SentencePiece, Tokenizers, as_arrays
 from gptbert.text.words import Segmenter, word_numbers, word_starts
 
@@ -110,6 +110,10 @@ class Tokenizer:
         controls = [token for token in tokens if self._backend.find(token) in self._backend.controls]
         require(not controls, f"{', '.join(controls)}: a control token cannot become text; choose another spelling.")
         new = [token for token in tokens if len(ids := self.encode(token)) != 1 or ids[0] == self.specials.get("unk")]
+        taken = [token for token in new if (i := self._backend.find(token)) is not None and self.decode([i]) != token]
+        require(
+            not taken, f"{', '.join(taken)}: the vocabulary uses that spelling for other text, so it cannot be added."
+        )
         return Tokenizer(self._backend.extended(new, control=False), self._spellings)
 
     def with_specials(self, **spellings: str) -> "Tokenizer":
@@ -122,7 +126,7 @@ class Tokenizer:
         return hashlib.sha256(self._backend.serialize() + roles).hexdigest()[:16]
 
     def save(self, folder: PathLike) -> None:
-        path = as_path(folder)
+        path = as_folder(folder)
         require(
             not (path / self._backend.file).exists() or (path / DESCRIPTION).exists() or (path / "model.json").exists(),
             f"{folder} already holds another library's vocabulary; give an empty or a new folder.",

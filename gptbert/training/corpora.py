@@ -1,31 +1,46 @@
-"""The corpora that a pretraining run's settings name, and the rows drawn from them."""
+"""The corpora that a pretraining run's settings name."""
 
 import dataclasses
 import os
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from gptbert.data.building import vocabulary_for
+from gptbert.data.building import Annotator, cache_for, vocabulary_for
 from gptbert.data.corpus import Corpus
-from gptbert.data.order import Windows, interleave, window_count
-from gptbert.data.stream import Stream
-from gptbert.errors import require
+from gptbert.data.stream import Stream, hold_out
+from gptbert.data.tfds import held_out_source
+from gptbert.errors import UsageError, require
 from gptbert.nn.config import Config
 from gptbert.store.files import cache_root
-from gptbert.tasks.protocol import Batch, Layout, Objective
+from gptbert.tasks.causal import Causal
+from gptbert.tasks.protocol import Objective
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind
+from gptbert.text.words import WordList
+from gptbert.training.rows import Rows
 from gptbert.training.settings import Pretrain, Sources
-from gptbert.training.start import is_uncased, text_encoding
+from gptbert.training.start import check_coverage, is_uncased, text_encoding
+
+_HOLDOUT = 0.02
+
+Streams = dict[str, tuple[Stream, float]]  # by name, each with its weight
 
 
 def _corpus(settings: Pretrain, sources: Any) -> Corpus:
     return Corpus(
-        tuple(_listed(sources)), settings.documents, settings.text, text_encoding(settings.encoding), settings.limit
+        tuple(_listed(sources)),
+        settings.documents,
+        settings.text or "text",
+        text_encoding(settings.encoding),
+        settings.limit,
     )
+
+
+def _validation_corpus(settings: Pretrain, sources: Any) -> Corpus:
+    return dataclasses.replace(_corpus(settings, map(held_out_source, _listed(sources))), limit=None)
 
 
 def _listed(sources: Any) -> list[Any]:
@@ -53,13 +68,13 @@ def validation_corpora(settings: Pretrain) -> dict[str, Corpus]:
         return {}
     require(settings.holdout is None, "Give validation corpora or a holdout share, not both.")
     if isinstance(settings.validation, Mapping):
-        return {name: _corpus(settings, source) for name, source in settings.validation.items()}
+        return {name: _validation_corpus(settings, source) for name, source in settings.validation.items()}
     named = {}
     for source in map(str, _listed(settings.validation)):
         name, _, rest = source.partition("=")
         name, source = (name, rest) if rest and name.isidentifier() and not os.path.exists(source) else (source, source)
         require(name not in named, f"Two validation corpora are named {name}; rename one.")
-        named[name] = _corpus(settings, source)
+        named[name] = _validation_corpus(settings, source)
     return named
 
 
@@ -75,36 +90,46 @@ def train_tokenizer(
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """An objective's rows, by number."""
+def open_streams(settings: Pretrain, corpora: list[tuple[Corpus, float]], rows: Rows) -> tuple[Streams, Streams]:
+    """The training and the validation streams, tokenised if need be, and checked against the objective."""
+    named, root = validation_corpora(settings), cache_root(settings.cache)
+    share = 0 if named else _HOLDOUT if settings.holdout is None else settings.holdout
+    _refuse_idle(settings, rows.objective, [*(corpus for corpus, _ in corpora), *named.values()], bool(share or named))
+    segmenter = settings.segmenter
+    if not (segmenter is None or callable(segmenter)):
+        segmenter = WordList.read(segmenter)
+    annotator = Annotator(rows.layout.tokenizer, settings.sentences, segmenter)
+    training, held_out = {}, {}
+    for corpus, weight in corpora:
+        require(corpus.name not in training, f"{corpus.name} is in the mixture twice; give it once.")
+        stream = Stream(cache_for(corpus, annotator, root))
+        if share:
+            stream, held = hold_out(stream.cache, share, corpus.name)
+            held_out[corpus.name] = (held, weight)
+        rows.objective.check(rows.layout, stream)
+        require(
+            len(stream) > rows.stride,
+            f"{corpus.name} has {len(stream)} tokens to train on, too few for a row; give more text or lower seq_len.",
+        )
+        sample, _ = stream.read(np.linspace(0, len(stream) - rows.stride, 256, dtype=np.int64), rows.stride)
+        check_coverage(annotator.tokenizer, sample, corpus.name)
+        training[corpus.name] = (stream, weight)
+    held_out |= {name: (Stream(cache_for(corpus, annotator, root)), 1 / len(named)) for name, corpus in named.items()}
+    for name, (stream, _) in held_out.items():
+        try:
+            rows.objective.check(rows.layout, stream)
+        except UsageError as error:
+            raise UsageError(f"Cannot validate on {name}. {error}") from error
+    return training, held_out
 
-    objective: Objective
-    layout: Layout
 
-    @property
-    def stride(self) -> int:
-        return self.objective.stride(self.layout.seq_len)
-
-    def training(self, mixture: list[tuple[Stream, float]], seed: int, numbers: np.ndarray) -> Batch:
-        sources, counts = interleave(numbers, [weight for _, weight in mixture])
-        parts = [
-            self._batch(mixture[source][0], counts[sources == source], seed, f"training {source}")
-            for source in np.unique(sources)
-        ]
-        if len(parts) == 1:
-            return parts[0]
-        in_order = np.argsort(np.argsort(sources, kind="stable"))
-        return {name: np.concatenate([part[name] for part in parts])[in_order] for name in parts[0]}
-
-    def validation(self, stream: Stream, tokens: int, batch_size: int) -> Iterator[Batch]:
-        """The same rows and masks every time, whatever the run's seed and batch size."""
-        rows = min(window_count(stream, self.stride), -(-tokens // self.stride))
-        for first in range(0, rows, batch_size):
-            yield self._batch(stream, np.arange(first, min(rows, first + batch_size)), 0, "validation")
-
-    def _batch(self, stream: Stream, counts: np.ndarray, seed: int, purpose: str) -> Batch:
-        batch = self.objective.batch(Windows.numbered(stream, self.stride, counts, seed, purpose), self.layout)
-        require({"tokens", "lengths"} <= batch.keys(), "An objective's batch must hold `tokens` and `lengths`.")
-        self.layout.tokenizer.checked(batch["tokens"])
-        return batch
+def _refuse_idle(settings: Pretrain, objective: Objective, corpora: list[Corpus], validates: bool) -> None:
+    require(
+        type(objective) is not Causal or (settings.segmenter is None and settings.sentences == "prose"),
+        "segmenter and sentences have no effect on next-token prediction; leave them out.",
+    )
+    require(
+        settings.text is None or any(corpus.has_columns for corpus in corpora),
+        f"text names the column {settings.text!r}, but the sources are plain text; leave it out.",
+    )
+    require(validates or not settings.validation_tokens, "validation_tokens has no effect with nothing held out.")

@@ -10,6 +10,7 @@ from gptbert.console import note
 from gptbert.data.building import SAMPLE_CHARACTERS
 from gptbert.data.examples import Example, read_examples
 from gptbert.data.order import hashed, shuffled
+from gptbert.data.tfds import TfdsSource, held_out_source
 from gptbert.errors import require
 from gptbert.inference.predicting import run_rows
 from gptbert.store.files import PathLike
@@ -23,7 +24,7 @@ from gptbert.training.recipes import finetuning_recipe
 from gptbert.training.run_folder import RunFolder
 from gptbert.training.running import run_job
 from gptbert.training.settings import Finetune
-from gptbert.training.start import starting_model, text_encoding
+from gptbert.training.start import check_coverage, starting_model, text_encoding
 from gptbert.training.step import Program
 
 
@@ -35,7 +36,8 @@ def finetune(settings: Finetune) -> Result:
 
 def finetuning_job(settings: Finetune, folder: RunFolder | None = None) -> Job:
     require(settings.epochs > 0, "epochs must be above 0.")
-    train, dev = _read(settings, settings.train), _read(settings, settings.dev) if settings.dev else []
+    train, dev_source = _read(settings, settings.train, settings.limit), _dev_source(settings)
+    dev = [] if dev_source is None else _read(settings, dev_source, None)
 
     def train_on_texts(kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:
         texts = [text for example in train for text in example.texts]
@@ -55,6 +57,9 @@ def finetuning_job(settings: Finetune, folder: RunFolder | None = None) -> Job:
     )
     layout = Layout(model.config, model.tokenizer, recipe.seq_len)
     train_rows, dev_rows = _encode(task, train, layout, "training"), _encode(task, dev, layout, "dev")
+    check_coverage(
+        model.tokenizer, np.concatenate([row.arrays["tokens"].ravel() for row in train_rows]), str(settings.train)
+    )
     size, steps_per_epoch = recipe.batch_size, math.ceil(len(train_rows) / recipe.batch_size)
 
     def batch(done: int) -> Batch:
@@ -72,7 +77,9 @@ def finetuning_job(settings: Finetune, folder: RunFolder | None = None) -> Job:
         scores = task.score(task.decode(outputs, dev), dev)
         cut = f"{sum(row.truncated for row in dev_rows):,} cut to {recipe.seq_len} tokens"
         return Validation(
-            scores.metrics, len(dev), f"the last step's model on {len(dev):,} examples, {cut}; {scores.protocol}"
+            scores.metrics,
+            len(dev),
+            f"the last step's model on {len(dev):,} examples of {dev_source}, {cut}; {scores.protocol}",
         )
 
     return Job(
@@ -88,9 +95,17 @@ def finetuning_job(settings: Finetune, folder: RunFolder | None = None) -> Job:
     )
 
 
-def _read(settings: Finetune, source: PathLike) -> list[Example]:
+def _dev_source(settings: Finetune) -> PathLike | None:
+    """A whole TFDS data set brings its own."""
+    whole = held_out_source(settings.train) != settings.train
+    if settings.dev is None and whole and "validation" in TfdsSource(str(settings.train)).splits:
+        return held_out_source(settings.train)
+    return held_out_source(settings.dev)
+
+
+def _read(settings: Finetune, source: PathLike, limit: int | None) -> list[Example]:
     columns = (settings.text,) if isinstance(settings.text, str) else settings.text
-    return read_examples(source, columns, settings.label, text_encoding(settings.encoding), settings.limit)
+    return read_examples(source, columns, settings.label, text_encoding(settings.encoding), limit)
 
 
 def _encode(task: Supervised, examples: list[Example], layout: Layout, name: str) -> list[Row]:

@@ -31,6 +31,7 @@ class Progress:
     tokens: int = 0
     loss: float | None = None
     skipped_steps: list[int] = dataclasses.field(default_factory=list)
+    kept_steps: list[int] = dataclasses.field(default_factory=list)
     best_step: int | None = None
     best_value: float | None = None
 
@@ -69,7 +70,13 @@ class Loop:
             self._every["checkpoint"] = min(1000, max(100, self.job.steps // 10))
 
     def run(self) -> Validation:
-        if self.checkpoints.latest() is None and 0 in self.settings.keep_steps:
+        if self.settings.keep_best:  # a misspelt name must not surface hours later
+            names = [
+                "loss",
+                *(f"validation_{name}" for name in self.job.validate(self.program, self.state["params"]).metrics),
+            ]
+            require(self.settings.keep_best[4:] in names, f"keep_best must name one of {', '.join(names)}.")
+        if self.checkpoints.latest() is None and 0 in self.progress.kept_steps:
             self._save()
         with progress("Training", self.job.steps, self.progress.step) as show:
             self._take_steps(show)
@@ -110,7 +117,7 @@ class Loop:
         every = self._every[duty]
         if duty == "callback" and self.settings.callback is None:
             return False
-        kept = duty == "checkpoint" and step in self.settings.keep_steps
+        kept = duty == "checkpoint" and step in self.progress.kept_steps
         return kept or step == self.job.steps or bool(every and step % every == 0)
 
     def _finish(self, launched: _Launched) -> Any:
@@ -139,7 +146,7 @@ class Loop:
             if logged:
                 self.log.write(entry)
             # The weights behind a bad step may be its cause: they must not push out the last good checkpoint.
-            if save and (not skipped or step == self.job.steps or step in self.settings.keep_steps):
+            if save and (not skipped or step == self.job.steps or step in self.progress.kept_steps):
                 self._save()
 
     def _skip(self, entry: dict[str, Any]) -> None:
@@ -162,7 +169,6 @@ class Loop:
         if self.settings.keep_best is None:
             return False
         direction, name = self.settings.keep_best.split(":", 1)
-        require(name in entry, f"keep_best names {name}; choose from {', '.join(entry)}.")
         value, best = entry[name] * (1 if direction == "max" else -1), self.progress.best_value
         if "skipped" in entry or not math.isfinite(value) or (best is not None and value <= best):
             return False
@@ -173,7 +179,8 @@ class Loop:
         if not _all_finite(self.state["params"]):
             raise self._diverged(f"After step {self.progress.step} the weights are not finite")
         params, progress = self.carried | self.state["params"], dataclasses.asdict(self.progress)
-        self.checkpoints.save(self.progress.step, params, self.state["optimizer"], progress, self.progress.best_step)
+        kept = [*self.progress.kept_steps, self.progress.best_step]
+        self.checkpoints.save(self.progress.step, params, self.state["optimizer"], progress, kept)
 
     def _diverged(self, fault: str) -> DivergedError:
         latest = self.checkpoints.latest()

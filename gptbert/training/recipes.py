@@ -8,6 +8,7 @@ import optax
 
 from gptbert.errors import require
 from gptbert.nn.config import Config
+from gptbert.nn.presets import PRESETS
 from gptbert.training.optimizers import Optimizer
 from gptbert.training.schedules import Schedule, ScheduleName
 from gptbert.training.settings import Training
@@ -62,7 +63,8 @@ class Recipe:
         return Optimizer(self.optimizer, self.betas, self.eps, self.clip)
 
     def make_schedule(self, steps: int) -> Schedule:
-        return Schedule(self.schedule, self.lr, self.warmup, self.decay_steps or steps, self.final_lr_ratio)
+        warmup = self.warmup * steps if self.warmup < 1 else self.warmup
+        return Schedule(self.schedule, self.lr, warmup, self.decay_steps or steps, self.final_lr_ratio)
 
 
 # GPT-3's Table 2.1, by width: the peak rate and millions of tokens in a batch. GPT-2's rates were not published.
@@ -78,28 +80,37 @@ _GPT3_TABLE = {
 }
 
 
+def _origin(config: Config) -> Config:
+    """The preset that an architecture began as. An ablation must not change the recipe along with a field."""
+    return PRESETS.get(config.name, config)
+
+
+def _is_small(config: Config) -> bool:
+    return config.name != "released" and _origin(config).width <= _SMALL_WIDTH
+
+
 def pretraining_recipe(config: Config) -> Recipe:
     """Warm-up is a share of the run, so that a short run with a paper's model is not all warm-up."""
+    width, length = _origin(config).width, config.context if config.family == "gpt" else min(128, config.context)
     if config.name in ("bert-base", "bert-large"):
-        length = min(128, config.context)
         return Recipe(lr=1e-4, batch_size=256, seq_len=length, optimizer="bert-adam", eps=1e-6, warmup=0.01)
     if config.name == "gpt1":
-        return Recipe(lr=2.5e-4, batch_size=64, seq_len=config.context, schedule="cosine", warmup=0.01)
+        return Recipe(lr=2.5e-4, batch_size=64, seq_len=length, schedule="cosine", warmup=0.01)
     if config.name.startswith(("gpt2-", "gpt3-")):
-        lr, millions = next((row for width, row in _GPT3_TABLE.items() if config.width <= width), _GPT3_TABLE[12288])
+        lr, millions = next(row for widest, row in _GPT3_TABLE.items() if width <= widest)
         rows = 512 if config.name.startswith("gpt2-") else round(millions * 512)
         decay: dict[str, Any] = {"schedule": "cosine", "warmup": 0.01, "final_lr_ratio": 0.1, "weight_decay": 0.1}
-        return Recipe(lr=lr, batch_size=rows, seq_len=config.context, betas=(0.9, 0.95), **decay)
-    if config.width <= _SMALL_WIDTH:
-        lr = min(4e-3, (0.25 if config.norm_position == "post" else 0.4) / config.width)
-        return Recipe(lr=lr, seq_len=min(config.context, max(64, config.width // 2)), betas=(0.9, 0.98), warmup=0.05)
-    return Recipe(lr=1e-4, seq_len=config.context if config.family == "gpt" else min(128, config.context))
+        return Recipe(lr=lr, batch_size=rows, seq_len=length, betas=(0.9, 0.95), **decay)
+    if _is_small(config):
+        lr = {"gpt": 0.4, "bert": 0.25}[config.family] / max(width, 128)
+        return Recipe(lr=lr, seq_len=min(config.context, max(64, width // 2)), betas=(0.9, 0.98), warmup=0.05)
+    return Recipe(lr=1e-4, seq_len=length)
 
 
 def finetuning_recipe(config: Config) -> Recipe:
     length = min(128 if config.family == "bert" else 512, config.context)
-    if config.width <= _SMALL_WIDTH:
-        return Recipe(lr=min(1e-3, 0.064 / config.width), seq_len=length)
+    if _is_small(config):
+        return Recipe(lr=0.064 / max(_origin(config).width, 128), seq_len=length)
     if config.family == "bert":
         return Recipe(lr=2e-5, seq_len=length, optimizer="bert-adam", eps=1e-6)
     return Recipe(lr=6.25e-5, seq_len=length, schedule="gpt1", warmup=0.002)

@@ -2,6 +2,7 @@
 
 import datetime
 import importlib.metadata
+import math
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,19 +13,20 @@ import filelock
 
 from gptbert.console import note
 from gptbert.errors import UsageError, require
-from gptbert.store.files import PathLike, as_path, read_versioned, write_versioned
+from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned
 from gptbert.store.records import differences
 
 _PACKAGES = ("gptbert", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sentencepiece", "numpy")
+_FIXED = ("vocabulary", "task.labels", "initial_weights")
+_SCORING = ("validation", "dev")
 
 
 class RunFolder:
     def __init__(self, out: PathLike | None) -> None:
         require(out, "Give out, a folder for the run.")
-        self.path: Path = as_path(out)  # type: ignore[arg-type]
+        self.path: Path = as_folder(out)  # type: ignore[arg-type]
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
         self._record, self._result = self.path / "run.json", self.path / "result.json"
-        require(not self.path.is_file(), f"{out} is a file; give a folder for the run.")
         foreign = (
             [] if self._record.exists() else [path for path in self.path.glob("[!.]*") if "run.json" not in path.name]
         )
@@ -56,12 +58,15 @@ class RunFolder:
             configuration["steps"] >= saved_step,
             f"The run in {self.path} is already at step {saved_step}; ask for more, or use another folder.",
         )
-        longer = configuration["steps"] > stored["steps"]
+        longer, finished = configuration["steps"] > stored["steps"], configuration["steps"] == saved_step
         refused = [line for line in changes if not (longer and line.startswith(("steps:", "epochs:")))]
+        # A checkpoint's rows mean what its vocabulary and labels meant; and with no step left, no change can act.
+        fixed = [line for line in refused if line.startswith(_FIXED) or (finished and not line.startswith(_SCORING))]
+        remedy = "." if fixed else ", or pass --allow-changes to go on with these."
         require(
-            allowed or not refused,
+            not refused or (allowed and not fixed),
             f"The run in {self.path} was started with other settings:\n  " + "\n  ".join(refused) + "\n"
-            "Use another folder for a new run, or pass --allow-changes to go on with these.",
+            f"Use another folder for a new run{remedy}",
         )
         if changes:
             note(f"From step {saved_step} on, {'; '.join(changes)}. A fresh run with these settings would differ.")
@@ -78,7 +83,12 @@ class RunFolder:
         write_versioned(self._record, "run", {"configuration": configuration, "attempts": attempts})
 
     def result(self) -> dict[str, Any] | None:
-        return read_versioned(self._result, "run") if self._result.exists() else None
+        if not self._result.exists():
+            return None
+        result = read_versioned(self._result, "run")
+        return result | {
+            "metrics": {name: math.nan if value is None else value for name, value in result["metrics"].items()}
+        }
 
     def finish(self, result: dict[str, Any]) -> None:
         write_versioned(self._result, "run", result)

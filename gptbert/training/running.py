@@ -39,19 +39,22 @@ def run_job(settings: Training, job: Job, folder: RunFolder) -> Result:
     configuration = _configuration(settings, job)
     with folder.claimed():
         result: Any = folder.result()
-        config = job.start.config
-        saved = result["step"] if result else max(saved_steps(folder.checkpoints), default=None)
-        changes = folder.changes(configuration, saved, settings.allow_changes)
-        if result and not changes:
+        if result and configuration == folder.record()["configuration"]:
             note(f"The run in {folder.path} is already finished.")
+            config = job.start.config
             model = load(folder.path, block=config.block, backbone=config.backbone, task=job.start.task)
-            return Result(model=model, out=folder.path, **result | {"resumed_from": saved})
-        require(
-            saved is None or saved in saved_steps(folder.checkpoints),
-            f"The checkpoints of {folder.path} are gone, so it cannot go on; start from it with --model.",
-        )
-        with closing(Checkpoints(folder.checkpoints, settings.keep_last, settings.keep_steps)) as checkpoints:
+            return Result(model=model, out=folder.path, **result | {"resumed_from": result["step"]})
+        steps = saved_steps(folder.checkpoints)
+        require(steps or not result, f"{folder.path} holds a finished run of other settings; use another folder.")
+        saved = max(steps, default=None)
+        changes = folder.changes(configuration, saved, settings.allow_changes)
+        passed = [step for step in settings.keep_steps if saved is not None and step < saved and step not in steps]
+        require(not passed, f"keep_steps has {passed}, but the run is past them and did not keep them.")
+        with closing(Checkpoints(folder.checkpoints, settings.keep_last)) as checkpoints:
             state, carried, progress = _restore_or_start(settings, job, program, checkpoints)
+            progress.kept_steps = sorted({*progress.kept_steps, *settings.keep_steps})
+            if any(line.startswith(("keep_best", "validation", "dev")) for line in changes):
+                progress.best_step = progress.best_value = None
             attempt = {"from_step": progress.step, "changes": changes, **layout, **_surroundings(settings, program)}
             folder.begin(configuration, attempt)
             save_description(job.start, folder.model)
@@ -61,7 +64,7 @@ def run_job(settings: Training, job: Job, folder: RunFolder) -> Result:
         model = loop.model()
         model.save(folder.model)
         result = dataclasses.asdict(progress) | dataclasses.asdict(validation) | layout | {"resumed_from": saved}
-        del result["best_value"]
+        del result["best_value"], result["kept_steps"]
         folder.finish(finite_or_none(result))
         return Result(model=model, out=folder.path, **result)
 
@@ -74,7 +77,14 @@ def _restore_or_start(
     carried = {name: part for name, part in job.start.params.items() if name not in wanted["params"]}
     size = sum(leaf.size for leaf in jax.tree.leaves(wanted["params"]))
     devices = f"{program.mesh.size} x {program.mesh.devices.flat[0].device_kind}"
-    note(f"Training {size:,} parameters for {job.steps:,} steps of {job.recipe.batch_size} rows on {devices}.")
+    recipe = job.recipe
+    rate = f", at a peak rate of {recipe.lr:.3g}" if recipe.follows_schedule else ""
+    note(
+        f"Training {size:,} parameters on {devices}: "
+        f"{job.steps:,} steps of {recipe.batch_size} x {recipe.seq_len} tokens{rate}."
+    )
+    if recipe.warmup > job.steps:
+        note(f"The run ends before its {recipe.warmup:g} steps of warm-up do.")
     if checkpoints.latest() is None:
         return initial_state(program, shapes, job.start.params, settings.seed), carried, Progress()
     note(f"Resuming from step {step:,}.")

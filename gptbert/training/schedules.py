@@ -11,17 +11,16 @@ ScheduleName = Literal["cosine", "linear", "constant", "bert", "gpt1"]
 class Schedule:
     shape: ScheduleName
     peak: float
-    warmup: float  # steps, or below 1 a share of `steps`
+    warmup: float  # steps
     steps: int  # where the decay ends
     floor: float = 0.0  # the rate from there on, as a share of the peak
 
     def __call__(self, done: int) -> float:
         """The rate of the update that follows `done` others."""
-        warmup = self.warmup * self.steps if self.warmup < 1 else self.warmup
         left = max(0.0, 1 - done / self.steps)
         if self.shape == "gpt1":  # the released code multiplies the two ramps
-            return self.peak * (min(1, done / warmup) if warmup else 1) * left
-        warmup = int(warmup + 1e-9)
+            return self.peak * (min(1, done / self.warmup) if self.warmup else 1) * left
+        warmup = int(self.warmup + 1e-9)
         if self.shape == "bert":  # the released code decays from step 0, so the rate drops when warm-up ends
             return self.peak * (done / warmup if done < warmup else left)
         if done < warmup:

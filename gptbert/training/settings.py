@@ -32,7 +32,7 @@ class Training:
     )
     lowercase: bool | None = setting(None, "Whether a trained vocabulary is uncased; by default only WordPiece is.")
     encoding: str = setting("utf-8", "The text files' encoding.")
-    limit: int | None = setting(None, "Use only the first N documents or examples of each source.", low=1)
+    limit: int | None = setting(None, "Train on only the first N documents or examples of each source.", low=1)
     seed: int = setting(0, "Decides initial weights, order, masks and dropout.", low=0, high=2**32 - 1)
     batch_size: int | None = setting(None, "Rows in one update, over all devices and micro-batches.", low=1)
     seq_len: int | None = setting(None, "Tokens in a row.", low=1)
@@ -106,7 +106,7 @@ class Pretrain(Training):
     weights: tuple[float, ...] = setting((), "Each source's share of the rows; without, the sources are joined.", low=0)
     objective: Objective | None = setting(None)  # by default masked under bidirectional attention, else causal
     steps: int = setting(1000, "Optimiser updates.", low=1)
-    text: str = setting("text", "The column that holds the text, in sources that have columns.")
+    text: str | None = setting(None, "The column that holds the text, in sources that have columns; by default text.")
     documents: Literal["file", "paragraph", "line"] = setting(
         "file", "A document is a whole file or record, a stretch between blank lines, or a line."
     )
@@ -118,7 +118,9 @@ class Pretrain(Training):
     validation: str | Sources | Mapping[str, PathLike] | None = setting(
         None, "Validation corpora in place of a held-out share, each SOURCE or NAME=SOURCE.", parse=tuple[str, ...]
     )
-    validation_tokens: int = setting(2**18, "Validate on at most this many tokens of each corpus.", low=1)
+    validation_tokens: int | None = setting(
+        None, "Validate on at most this many tokens of each corpus; by default 262,144.", low=1
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

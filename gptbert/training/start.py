@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gptbert.console import note
 from gptbert.errors import UsageError, require
 from gptbert.model import Model, load
 from gptbert.nn.config import Config
@@ -49,11 +50,22 @@ def starting_model(
                 f"vocab_size is {config.vocab_size} but the tokenizer has {len(tokenizer)}; leave vocab_size out.",
             )
         model = Model(dataclasses.replace(config, vocab_size=len(tokenizer)), {}, tokenizer)
-    model.tokenizer.check_casing(settings.lowercase)
+    if identity["vocabulary"] is None:
+        model.tokenizer.check_casing(settings.lowercase)
+    identity["vocabulary_fingerprint"] = digest(model.tokenizer.tokens(range(len(model.tokenizer))))
     attention = settings.dropout if settings.attention_dropout is None else settings.attention_dropout
     rates: dict[str, Any] = {"dropout": settings.dropout, "attention_dropout": attention}
     config = dataclasses.replace(model.config, **{name: rate for name, rate in rates.items() if rate is not None})
     return dataclasses.replace(model, config=config), identity
+
+
+def check_coverage(tokenizer: Tokenizer, ids: np.ndarray, name: str) -> None:
+    """Text in another script becomes a row of unknown tokens, which a model predicts perfectly."""
+    unknown = np.mean(ids[~tokenizer.is_control[ids]] == tokenizer.specials.get("unk", -1)) if ids.size else 0
+    message = f"The vocabulary does not know {unknown:.0%} of the tokens of {name}"
+    require(not unknown > 0.5, f"{message}; use a model or a tokenizer made for its language.")
+    if unknown > 0.01:
+        note(f"{message}.")
 
 
 def is_uncased(kind: VocabularyKind, lowercase: bool | None) -> bool:
@@ -71,6 +83,7 @@ def text_encoding(name: str) -> str:
     """UTF-8 files may begin with a byte-order mark."""
     try:
         canonical = codecs.lookup(name).name
+        "a".encode(name)  # refuses codecs such as hex, which are not for text
     except LookupError as error:
         raise UsageError(f"There is no encoding named {name!r}; try utf-8, utf-16, cp1252 or gb18030.") from error
     return "utf-8-sig" if canonical == "utf-8" else canonical
