@@ -60,7 +60,7 @@ def test_from_text_to_predictions(call, corpus, tmp_path):
         f"finetune --model {tmp_path}/base --task classify --train {train} --dev {train} --limit 9",
         f"--out={tmp_path}/tuned",
     )
-    assert tuned["count"] == 9 and set(tuned["metrics"]) == {"accuracy", "f1", "matthews"}
+    assert (tuned["count"], tuned["step"]) == (40, 3) and set(tuned["metrics"]) == {"accuracy", "f1", "matthews"}
     assert call(f"predict --model {tmp_path}/tuned", "a dog")["predictions"][0]["label"] in ("dog", "fox")
 
 

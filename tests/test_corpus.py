@@ -269,10 +269,13 @@ def test_segmenters_that_look_alike_get_their_own_caches(tmp_path):
     assert len({cache_for(Corpus((tmp_path / "a.txt",)), each, tmp_path).fingerprint for each in (one, other)}) == 2
 
 
-def test_one_huge_document_among_many_is_not_held_out_whole(tmp_path):
+def test_one_huge_document_among_many_is_not_held_out_whole(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("short\n" * 120 + "long " * 2000)
+    cache = build(tmp_path / "a.txt", tmp_path, documents="line")
+    assert stored_documents(hold_out(cache, 0.02)[1]) == ["long " * 40]
+    monkeypatch.setattr("gptbert.data.stream._MOST_TAILS", 100)
     with pytest.raises(gb.UsageError, match="so unequal"):
-        hold_out(build(tmp_path / "a.txt", tmp_path, documents="line"), 0.02)
+        hold_out(cache, 0.02)
 
 
 def test_a_limit_counts_in_each_source_and_parquet_may_be_gzipped(tmp_path):

@@ -230,7 +230,7 @@ def test_weights_that_do_not_fit_are_named(edit, message, mixture, unbroken, tmp
         gb.pretrain(run_of(mixture, tmp_path / "onward", model=misfit))
     copy = shutil.copytree(unbroken.out, tmp_path / "copy")
     with pytest.raises(gb.UsageError, match=message):
-        gb.pretrain(run_of(mixture, copy, arch=tiny.arch("bert", **edit), allow_changes=True))
+        gb.pretrain(run_of(mixture, copy, arch=tiny.arch("bert", **edit), steps=13, allow_changes=True))
 
 
 def test_a_second_phase_has_its_own_schedule_and_keeps_what_it_does_not_train(mixture, unbroken, tmp_path):

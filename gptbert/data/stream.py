@@ -9,6 +9,7 @@ from gptbert.errors import require
 
 _MANY_DOCUMENTS = 100
 _MOST_RANGES = 1024
+_MOST_TAILS = 100_000
 
 
 class Stream:
@@ -18,13 +19,14 @@ class Stream:
         self.cache, self.documents = cache, cache.documents if documents is None else documents
         self._starts, self._stops = ranges[ranges[:, 1] > ranges[:, 0]].T
         self._offsets = np.cumsum([0, *(self._stops - self._starts)])
+        self._as_lists = self._offsets.tolist(), self._starts.tolist()  # quicker to index one at a time
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
 
     def read(self, starts_B: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Ids and flags, each [B, length]; zeros past the end of the stream."""
-        size, offsets, origins = self.cache.dtype.itemsize, self._offsets.tolist(), self._starts.tolist()
+        size, (offsets, origins) = self.cache.dtype.itemsize, self._as_lists
         raw = np.zeros((len(starts_B), length * size), np.uint8)
         for out, start in zip(raw, starts_B.tolist(), strict=True):
             while len(out) and start < offsets[-1]:
@@ -48,8 +50,11 @@ class Stream:
 
 
 def hold_out(cache: TokenCache, share: float, name: str = "The corpus") -> tuple[Stream, Stream]:
-    """Whole documents, evenly spaced, or with few documents the tail of each. No seed is involved."""
-    train, held = _split(cache, share)
+    """Whole documents, evenly spaced; or the tail of each, if they are few or very unequal. No seed is involved."""
+    train, held = (_by_document if cache.documents >= _MANY_DOCUMENTS else _by_tail)(cache, share)
+    if len(held) > 2 * share * cache.tokens and cache.documents <= _MOST_TAILS:
+        tails = _by_tail(cache, share)
+        train, held = tails if len(tails[1]) else (train, held)
     require(len(held), f"{name} is too small to hold out {share} of it; give more text, or set holdout to 0.")
     require(
         len(held) / cache.tokens < 3 * share + 0.05,
@@ -59,15 +64,17 @@ def hold_out(cache: TokenCache, share: float, name: str = "The corpus") -> tuple
     return train, held
 
 
-def _split(cache: TokenCache, share: float) -> tuple[Stream, Stream]:
-    if cache.documents >= _MANY_DOCUMENTS:
-        held = max(2, round(share * cache.documents))
-        steps = np.arange(min(held, _MOST_RANGES) + 1)
-        edges, counts = steps * cache.documents // steps[-1], np.diff(steps * held // steps[-1])
-        starts, stops = cache.document_starts(edges[:-1]), cache.document_starts(edges[1:])
-        cuts = cache.document_starts(np.maximum(edges[1:] - counts, edges[:-1]))
-        train = Stream(cache, np.stack([starts, cuts], 1), cache.documents - held)
-        return train, Stream(cache, np.stack([cuts, stops], 1), held)
+def _by_document(cache: TokenCache, share: float) -> tuple[Stream, Stream]:
+    held = max(2, round(share * cache.documents))
+    steps = np.arange(min(held, _MOST_RANGES) + 1)
+    edges, counts = steps * cache.documents // steps[-1], np.diff(steps * held // steps[-1])
+    starts, stops = cache.document_starts(edges[:-1]), cache.document_starts(edges[1:])
+    cuts = cache.document_starts(np.maximum(edges[1:] - counts, edges[:-1]))
+    train = Stream(cache, np.stack([starts, cuts], 1), cache.documents - held)
+    return train, Stream(cache, np.stack([cuts, stops], 1), held)
+
+
+def _by_tail(cache: TokenCache, share: float) -> tuple[Stream, Stream]:
     edges = cache.document_starts(np.arange(cache.documents + 1))
     starts, stops = edges[:-1], edges[1:]
     tails = (share * (stops - 1 - starts)).astype(np.int64)
