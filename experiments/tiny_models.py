@@ -2,7 +2,7 @@
 
     GPTBERT_DATA=... python experiments/tiny_models.py runs/tiny [ARCH ...]
 
-A few minutes on a GPU; a few hours on two CPU cores. Rerunning resumes. The results are in docs/results.md.
+About an hour and a half on two CPU cores. Rerunning resumes. The results are in docs/results.md.
 """
 
 import collections
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import gptbert as gb
 
-STEPS = {"bert-tiny": 8000, "gpt-tiny": 8000}
+STEPS = {"bert-tiny": 8000, "gpt-tiny": 2000}
 
 
 def unigram_entropy(tokenizer: gb.Tokenizer, folder: Path) -> float:
@@ -27,7 +27,7 @@ def unigram_entropy(tokenizer: gb.Tokenizer, folder: Path) -> float:
 
 def sst2_accuracy(data: Path, out: Path, seed: int, **start: object) -> float:
     files = {"train": data / "sst2/train.tsv", "dev": data / "sst2/dev.tsv"}
-    settings = gb.Finetune(**files, **start, epochs=2, seq_len=64, dropout=0.1, attention_dropout=0, seed=seed, out=out)  # type: ignore[arg-type]
+    settings = gb.Finetune(**files, **start, epochs=1, seq_len=64, dropout=0.1, attention_dropout=0, seed=seed, out=out)  # type: ignore[arg-type]
     return gb.finetune(settings).metrics["accuracy"]
 
 

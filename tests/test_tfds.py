@@ -1,4 +1,4 @@
-"""TensorFlow Datasets, through a data set of our own, in a process where TensorFlow and PyTorch cannot be imported."""
+"""TensorFlow Datasets, through a data set of our own, in a process that must not import TensorFlow or PyTorch."""
 
 import json
 import os
@@ -7,7 +7,6 @@ import sys
 
 SCRIPT = """
 import json, sys
-sys.modules |= dict.fromkeys(["tensorflow", "torch", "transformers"])
 import tensorflow_datasets as tfds
 tfds.core.utils.gcs_utils._is_gcs_disabled = True
 
@@ -40,6 +39,7 @@ for dev in ("tfds:pets:test", "tfds:pets:nowhere"):
     except gb.UsageError as error:
         errors.append(str(error))
 tokens = gb.prepare(tiny.settings("gpt", "tfds:pets", holdout=0))["data"][0]["tokens"]
+assert not {"tensorflow", "torch", "transformers"} & sys.modules.keys()
 print(json.dumps([tokens, tuned.model.task.labels, tuned.count, errors]))
 """
 

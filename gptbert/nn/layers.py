@@ -1,5 +1,6 @@
 """Dense layers, norms and initial values, as a configuration asks for them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,9 @@ def position_initializer(config: Config) -> Callable[..., Array]:
 def dense(config: Config, x: Array, features: int, name: str, *, residual: bool = False) -> Array:
     """Float32 weights, computed in the type of `x`. A `residual` layer writes into the residual stream."""
     scale = (2 * config.layers) ** -0.5 if residual and config.init_depth_scaled else 1.0
-    return nn.Dense(features, config.bias, dtype=x.dtype, kernel_init=initializer(config, scale), name=name)(x)
+    layer = nn.Dense(features, config.bias, dtype=x.dtype, kernel_init=initializer(config, scale), name=name)
+    # Given a plain matrix, a GPU adds the bias inside the product and keeps activations in their natural layout.
+    return layer(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], features)
 
 
 def norm(config: Config, x: Array, name: str) -> Array:
@@ -42,6 +45,8 @@ def norm(config: Config, x: Array, name: str) -> Array:
     return nn.LayerNorm(config.norm_eps, x.dtype, use_bias=config.bias, use_fast_variance=one_pass, name=name)(x)
 
 
+# Computed again in the backward pass, which is cheaper than storing its float32 intermediates.
+@functools.partial(jax.checkpoint, static_argnums=0)
 def gelu(config: Config, x: Array) -> Array:
     wide = x.astype(jnp.float32)
     if config.activation == "gelu-tanh":
