@@ -141,7 +141,7 @@ def test_labels_match_by_name_in_any_case_and_otherwise_by_index():
     for labels, gold in {("neg", "pos"): "neutral", ("1", "2"): "0"}.items():
         with pytest.raises(gb.UsageError, match=f"Line 2 has the label '{gold}'"):
             scores(labels, [gold], labels[:1])
-    found = gb.Classify().fitted([Example(("",), label) for label in ("10", "9", "9.0", 2)], tiny.arch("gpt"))
+    found = gb.Classify().fitted([Example(("",), label) for label in ("10", "9", "9.0", "９", 2)], tiny.arch("gpt"))
     assert found.labels == ("2", "9", "10")
 
 
@@ -210,7 +210,12 @@ def test_public_sets_are_read_to_their_published_counts(name, count, real_data):
 
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [([0, 1, 2, -1], "usually means none"), (["a", "-"], "usually means none"), ([[0, 1], [1]], "one name")],
+    [
+        ([0, 1, 2, -1], "usually means none"),
+        (["a", "-"], "usually means none"),
+        (["1", "#DIV/0!"], "usually means none"),
+        ([[0, 1], [1]], "one name"),
+    ],
 )
 def test_marks_for_no_label_do_not_become_a_class(labels, message):
     with pytest.raises(gb.UsageError, match=message):

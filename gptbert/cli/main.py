@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import difflib
 import importlib
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -56,6 +57,8 @@ def run(argv: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not know every script
     try:
         run(sys.argv[1:] if argv is None else argv)
     except (UsageError, DivergedError, OSError) as error:

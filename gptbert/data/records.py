@@ -28,7 +28,9 @@ class Record(NamedTuple):
         try:
             return (value if isinstance(value, bytes) else value.encode()).decode()
         except (AttributeError, UnicodeError) as error:
-            raise UsageError(f"{self.where}: {column!r} is {value!r:.40}, not valid text; mend the record.") from error
+            raise UsageError(
+                f"{self.where} has {value!r:.40} in {column!r}, not valid text; mend the record."
+            ) from error
 
 
 def read_records(path: Path, encoding: str, expected: Sequence[str]) -> Iterator[Record]:

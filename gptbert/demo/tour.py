@@ -21,9 +21,18 @@ from gptbert.training.finetuning import finetune
 from gptbert.training.pretraining import pretrain
 from gptbert.training.settings import Finetune, Pretrain
 
-_CLASSES, _TRAIN_EACH, _DEV_EACH = 8, 32, 64
+_CLASSES, _TRAIN_EACH, _DEV_EACH = 8, 16, 64
 _OWN_CHARACTERS = 1_500_000
-_STEPS = {"gpt": 600, "bert": 1000}
+_STEPS = {"gpt": 800, "bert": 1300}
+# Narrow, with RoPE and the norm first: in a minute of training these learn far more than the papers' choices.
+_ARCH = {
+    "vocab_size": 2048,
+    "width": 64,
+    "positions": "rope",
+    "norm_position": "pre",
+    "pooler": False,
+    "init_std": 0.05,
+}
 
 Passages = list[tuple[str, str]]  # a text and its source
 
@@ -45,15 +54,16 @@ def run_demo(out: PathLike, data: PathLike | None = None, effort: float = 1.0) -
     accuracy: dict[str, dict[str, float]] = {}
     for family, steps in _STEPS.items():
         note(f"\nPretraining a tiny {family.upper()}.")
-        arch = preset(f"{family}-tiny", vocab_size=2048)
+        arch = preset(f"{family}-tiny", **_ARCH)
         base = Pretrain(
             arch=arch,
             data=folder / "data/corpus.jsonl",
-            objective=Masked(sentence_task="none", rate=0.25) if family == "bert" else None,
+            objective=Masked(sentence_task="none", rate=0.4) if family == "bert" else None,
             steps=max(1, round(steps * effort)),
             seq_len=32,
             optimizer="muon",
-            lr=5e-3,
+            lr=6e-3,
+            weight_decay=0.2,
             validate_every=0,
             checkpoint_every=0,
             out=folder / family,
@@ -68,7 +78,8 @@ def run_demo(out: PathLike, data: PathLike | None = None, effort: float = 1.0) -
                 task=Classify(lm_weight=0),
                 train=folder / "data/train.jsonl",
                 dev=folder / "data/dev.jsonl",
-                epochs=8 * effort,
+                epochs=12 * effort,
+                lr=3e-3,
                 batch_size=16,
                 seq_len=32,
                 validate_every=0,

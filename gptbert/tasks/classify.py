@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from typing import Any, Self
@@ -25,6 +26,7 @@ from gptbert.tasks.formats import format_texts
 from gptbert.tasks.protocol import Batch, Layout, Row, Scores, Supervised, Term
 
 _MOST_LABELS = 10_000
+_NO_LABEL = re.compile(r"-|nan|null|-?inf|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)  # SNLI's, pandas' and spreadsheets'
 
 
 class LinearHead(nn.Module):
@@ -47,7 +49,7 @@ class Classify(Supervised):
         check_fields(self)
         require(len(self._indices) == len(self.labels), f"The labels {self.labels} name a class twice.")
         require(
-            not (self.labels and self.positive) or self.positive.casefold() in self._indices,  # type: ignore[union-attr]
+            not (self.labels and self.positive) or _label_name(self.positive).casefold() in self._indices,  # type: ignore[union-attr]
             f"positive is {self.positive!r}; it must be among {', '.join(self.labels)}.",
         )
 
@@ -134,7 +136,7 @@ class Classify(Supervised):
 
         gold = [self._index(example) for example in examples]
         predicted = [self._indices[_label_name(prediction["label"]).casefold()] for prediction in predictions]
-        scored = [self._indices[self.positive.casefold()]] if self.positive else None
+        scored = [self._indices[_label_name(self.positive).casefold()]] if self.positive else None
         with warnings.catch_warnings(action="ignore"):  # of a single class, which the protocol reports
             values = {
                 "accuracy": metrics.accuracy_score(gold, predicted),
@@ -168,12 +170,12 @@ def _classes_in(examples: Sequence[Example]) -> tuple[str, ...]:
     for name, example in first.items():
         require(np.isscalar(example.label), f"{example.where} has the label {name:.40}; give one name or number.")
         require(
-            name != "-" and not (name == "-1" and "2" in first and "-2" not in first),
+            not _NO_LABEL.fullmatch(name) and not (name == "-1" and "2" in first and "-2" not in first),
             f"{example.where} has the label {name}, which usually means none; remove it, or list it in --labels.",
         )
     return tuple(sorted(names, key=int) if all(re.fullmatch(r"-?\d+", name) for name in names) else names)
 
 
 def _label_name(label: Any) -> str:
-    """A spreadsheet may save 1 as 1.0 or 1,00."""
-    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", str(label))
+    """A spreadsheet may save 1 as 1.0 or 1,00, and a Chinese keyboard types it full-width."""
+    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", unicodedata.normalize("NFKC", str(label)))

@@ -112,6 +112,8 @@ def _encode(task: Supervised, examples: list[Example], layout: Layout, name: str
     rows = task.encode(examples, layout)
     if truncated := sum(row.truncated for row in rows):
         note(f"{truncated:,} of {len(rows):,} {name} examples are cut to {layout.seq_len} tokens.")
+    if empty := [example for example in examples if not all(example.texts)]:
+        note(f"{empty[0].where} has an empty text, as do {len(empty) - 1:,} other {name} examples.")
     return rows
 
 
