@@ -108,6 +108,11 @@ def test_rope_depends_on_distance_alone_and_on_its_base():
     assert abs(score(7, 3) - score(7, 4)) > 1e-2 and abs(score(7, 3) - score(7, 3, base=10)) > 1e-2
 
 
+def test_the_configured_rope_base_is_used():
+    usual, other = (tiny.random_model("gpt", positions="rope", rope_base=base) for base in (10_000, 10))
+    assert np.abs(usual.logits(TOKENS) - other.logits(TOKENS)).max() > 1e-3
+
+
 @pytest.mark.parametrize("direction", ["causal", "right-to-left", "bidirectional"])
 def test_padding_changes_no_real_position_even_under_dropout(direction):
     model = tiny.random_model("bert", attention=direction, dropout=0.2, attention_dropout=0.2)

@@ -164,7 +164,8 @@ def test_editing_ones_own_block_is_a_change(corpus, tmp_path, monkeypatch):
         run(block_from(source.replace("x += ", "x -= "), "edited"))
 
 
-def test_a_moved_corpus_and_a_lost_cache_still_resume(tmp_path):
+def test_a_moved_corpus_and_a_lost_cache_still_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr("gptbert.training.running.use_compilation_cache", lambda cache: None)  # keeps the shared one
     data = texts.write_documents(tmp_path / "data", 3, 20)
     options = {
         "tokenizer": "bpe",

@@ -101,7 +101,9 @@ family, optimizer, corpus, out, *layouts = sys.argv[1:]
 for index, layout in enumerate(layouts):
     arch = tiny.arch(family, block=Sandwich if family == "gpt" else None, window=5)
     options = dict(arch=arch, optimizer=optimizer, lr=0.02, batch_size=6, steps=5, holdout=0, **json.loads(layout))
-    gb.pretrain(tiny.settings(family, corpus, Path(out, str(index)), **options))
+    model = gb.pretrain(tiny.settings(family, corpus, Path(out, str(index)), **options)).model
+    whole = model.params["backbone"]["layer_0"]["mlp"]["up"]["kernel"].is_fully_replicated
+    assert whole == ("fsdp" not in layout and "tensor" not in layout)
 """
 LAYOUTS = {
     1: [{}],
@@ -374,6 +376,10 @@ def test_real_text_is_learned_beyond_its_letter_frequencies(real_data, tmp_path)
         )
     )
     assert result.validation_loss < 3.0  # single characters alone give 3.31
+
+
+def test_compiled_steps_are_kept_on_disk(usual):
+    assert list(Path(os.environ["GPTBERT_CACHE"]).glob("compiled/jit_train_step*"))
 
 
 def test_an_ablation_keeps_its_presets_recipe(corpus):

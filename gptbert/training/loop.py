@@ -59,15 +59,14 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._speed, self._status = Speedometer(), ""
-        self._every = {
-            "validate": self.job.validate_every
-            if self.settings.validate_every is None
-            else self.settings.validate_every,
-            "checkpoint": self.settings.checkpoint_every,
-            "callback": self.settings.callback_every or self.job.validate_every if self.settings.callback else 0,
+        settings, usual = self.settings, self.job.validate_every
+        defaults = {"validate": usual, "checkpoint": min(1000, max(100, self.job.steps // 10)), "callback": usual}
+        given = {
+            "validate": settings.validate_every,
+            "checkpoint": settings.checkpoint_every,
+            "callback": settings.callback_every,
         }
-        if self._every["checkpoint"] is None:
-            self._every["checkpoint"] = min(1000, max(100, self.job.steps // 10))
+        self._every = {duty: defaults[duty] if every is None else every for duty, every in given.items()}
 
     def run(self) -> Validation:
         if self.settings.keep_best:  # a misspelt name must not surface hours later
@@ -94,7 +93,9 @@ class Loop:
         with closing(map_ahead(self._prepare, remaining, threads=min(4, (os.cpu_count() or 1) // 4 + 1))) as batches:
             for done, (batch, real_tokens) in zip(remaining, batches, strict=True):
                 lr = schedule(done)
-                knobs = Knobs(*np.uint32([self.settings.seed, done]), *np.float32([lr, job.recipe.weight_decay]))  # type: ignore
+                knobs = Knobs(
+                    np.uint32(self.settings.seed), np.uint32(done), np.float32(lr), np.float32(job.recipe.weight_decay)
+                )
                 shape = tuple(array.shape for array in batch.values())
                 if shape not in compiled:
                     launched = launched and self._finish(launched)

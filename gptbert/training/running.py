@@ -38,18 +38,18 @@ def run_job(settings: Training, job: Job, folder: RunFolder) -> Result:
     layout: dict[str, Any] = {"mesh": dict(program.mesh.shape), "microbatches": program.microbatches}
     configuration = _configuration(settings, job)
     with folder.claimed():
+        steps = saved_steps(folder.checkpoints)
+        saved = max(steps, default=None)
+        passed = [step for step in settings.keep_steps if saved is not None and step < saved and step not in steps]
+        require(not passed, f"keep_steps has {passed}, but the run is past them and did not keep them.")
         result: Any = folder.result()
         if result and configuration == folder.record()["configuration"]:
             note(f"The run in {folder.path} is already finished.")
             config = job.start.config
             model = load(folder.path, block=config.block, backbone=config.backbone, task=job.start.task)
             return Result(model=model, out=folder.path, **result | {"resumed_from": result["step"]})
-        steps = saved_steps(folder.checkpoints)
         require(steps or not result, f"{folder.path} holds a finished run of other settings; use another folder.")
-        saved = max(steps, default=None)
         changes = folder.changes(configuration, saved, settings.allow_changes)
-        passed = [step for step in settings.keep_steps if saved is not None and step < saved and step not in steps]
-        require(not passed, f"keep_steps has {passed}, but the run is past them and did not keep them.")
         with closing(Checkpoints(folder.checkpoints, settings.keep_last)) as checkpoints:
             state, carried, progress = _restore_or_start(settings, job, program, checkpoints)
             progress.kept_steps = sorted({*progress.kept_steps, *settings.keep_steps})

@@ -22,9 +22,13 @@ def row_shapes(batch: Batch) -> Shapes:
     return tuple((name, array.shape[1:], array.dtype) for name, array in sorted(batch.items()))
 
 
+def _plain(program: Program) -> Network:
+    """Without the mesh and the kernels, which could not take a single row."""
+    return Network(program.network.config, program.network.head)
+
+
 def _fresh_params(program: Program, shapes: Shapes, seed: Any) -> Params:
-    network = program.network.clone(execution=type(program.network.execution)())
-    return network.initial_params(seed, program.task.loss, _filler(shapes))
+    return _plain(program).initial_params(seed, program.task.loss, _filler(shapes))
 
 
 def _filler(shapes: Shapes) -> Batch:
@@ -50,7 +54,7 @@ def with_shardings(tree: Any, program: Program) -> Any:
 def _complete(program: Program, shapes: Shapes, given: Params, seed: jax.Array) -> tuple[State, dict[str, jax.Array]]:
     params = _fresh_params(program, shapes, seed) | given
     state = {"params": params, "optimizer": program.optimizer.build(0.0, 0.0).init(params)}
-    terms = Network(program.network.config, program.network.head).run(params, program.task.loss, _filler(shapes))
+    terms = _plain(program).run(params, program.task.loss, _filler(shapes))
     counts = {name: term.count for name, term in terms.items()}
     return jax.lax.with_sharding_constraint(state, state_shardings(state, program.mesh)), counts
 

@@ -38,7 +38,7 @@ def imported(peer):
 def assert_same_loss_and_gradients(peer, peer_loss, task, batch):
     network, params = imported(peer)
     peer_loss.backward()
-    loss, found = jax.value_and_grad(lambda params: weighted_loss(network.run(params, task.loss, batch)))(params)
+    loss, found = jax.jit(jax.value_and_grad(lambda p: weighted_loss(network.run(p, task.loss, batch))))(params)
     expected = flatten(read_params(arrays((name, p.grad) for name, p in peer.named_parameters()), network.config)[0])
     assert float(loss) == pytest.approx(peer_loss.item(), rel=1e-5) and expected.keys() == flatten(found).keys()
     for name, gradient in flatten(found).items():
@@ -213,11 +213,11 @@ def test_released_berts_fill_masks_as_measured(name, text, expected):
 
 
 def test_pretraining_continues_from_released_weights(tmp_path):
-    (tmp_path / "a.txt").write_text(
-        "The man went to the store to buy some milk. Then he went home and drank it.\n" * 20
-    )
-    options = {"documents": "line", "holdout": 0.3, "steps": 1, "batch_size": 2, "seq_len": 24, "lr": 1e-6}
-    result = gb.pretrain(
-        gb.Pretrain(model="distilbert/distilgpt2", data=tmp_path / "a.txt", out=tmp_path / "run", **options)
-    )
-    assert result.validation_loss < 5
+    name, text = "distilbert/distilgpt2", "The man went to the store to buy some milk. Then he went home."
+    (tmp_path / "train.txt").write_text(text * 5)
+    (tmp_path / "held.txt").write_text(text)
+    files = {"data": tmp_path / "train.txt", "validation": tmp_path / "held.txt", "out": tmp_path / "run"}
+    result = gb.pretrain(gb.Pretrain(model=name, **files, steps=1, batch_size=1, seq_len=24, lr=0))
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(name)(text + "<|endoftext|>")["input_ids"]])
+    expected = transformers.AutoModelForCausalLM.from_pretrained(name)(ids, labels=ids).loss.item()
+    assert result.validation_loss == pytest.approx(expected, abs=1e-4)
