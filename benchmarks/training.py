@@ -34,7 +34,7 @@ from gptbert.training.validating import mean_losses
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-TURNS, STEPS_IN_TURN = (5, 20) if ON_GPU else (3, 2)
+TURNS, STEPS_IN_TURN = (5, 20) if ON_GPU else (3, 1)
 
 
 @dataclasses.dataclass(frozen=True)

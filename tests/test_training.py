@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -394,3 +395,13 @@ def test_text_that_the_vocabulary_does_not_know_is_refused(corpus, tmp_path):
     (tmp_path / "a.txt").write_text("北京是中国的首都。" * 100)
     with pytest.raises(gb.UsageError, match="does not know 100%"):
         tiny.job("gpt", tmp_path / "a.txt", tokenizer=gb.train_tokenizer(corpus, "wordpiece", 100))
+
+
+def test_reading_metrics_a_step_late_as_on_an_accelerator_changes_nothing(usual, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("gptbert.training.loop.platform_of", lambda mesh: "gpu")
+    late = gb.pretrain(tiny.settings("gpt", corpus, tmp_path, keep_steps=(3,)))
+    assert tiny.losses(tmp_path) == tiny.losses(usual.out)
+    tiny.assert_trees_equal(late.model.params, usual.model.params)
+    shutil.rmtree(tmp_path / "checkpoints/6")
+    (tmp_path / "result.json").unlink()
+    assert gb.pretrain(tiny.settings("gpt", corpus, tmp_path)).validation_loss == usual.validation_loss

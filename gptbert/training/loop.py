@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 
 from gptbert.console import note, progress
 from gptbert.data.prefetch import map_ahead
+from gptbert.devices.mesh import platform_of
 from gptbert.errors import DivergedError, require
 from gptbert.model import Model
 from gptbert.store.checkpoints import Checkpoints
@@ -89,6 +90,7 @@ class Loop:
         job, schedule = self.job, self.job.recipe.make_schedule(self.job.steps)
         compiled: dict[Any, Any] = {}
         launched: _Launched | None = None
+        on_cpu = platform_of(self.program.mesh) == "cpu"  # there a launch may block, which would misplace the timings
         remaining = range(self.progress.step, job.steps)
         with closing(map_ahead(self._prepare, remaining, threads=min(4, (os.cpu_count() or 1) // 4 + 1))) as batches:
             for done, (batch, real_tokens) in zip(remaining, batches, strict=True):
@@ -106,7 +108,7 @@ class Loop:
                 # Metrics are read a step late, so that the devices always have the next step to work on.
                 launched = launched and self._finish(launched)
                 launched = _Launched(metrics, lr, real_tokens, batch["tokens"].size)
-                if any(self._due(duty, done + 1) for duty in self._every):
+                if on_cpu or any(self._due(duty, done + 1) for duty in self._every):
                     launched = self._finish(launched)
                 show(done + 1, f"step {done + 1:,} of {job.steps:,}{self._status}")
 
@@ -135,7 +137,7 @@ class Loop:
         if logged:
             entry |= self._speed.read() | ({"lr": launched.lr} if self.job.recipe.follows_schedule else {})
             self._status = f", loss {entry['loss']:.3f}, {entry['tokens_per_second']:,.0f} tokens/s"
-        with self._speed.paused():
+        with self._speed.paused() if validate or call or save else nullcontext():  # otherwise a step is in flight
             if skipped:
                 self._skip(entry)
             if validate:

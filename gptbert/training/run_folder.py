@@ -27,10 +27,12 @@ class RunFolder:
         self.path: Path = as_folder(out)  # type: ignore[arg-type]
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
         self._record, self._result = self.path / "run.json", self.path / "result.json"
-        foreign = (
-            [] if self._record.exists() else [path for path in self.path.glob("[!.]*") if "run.json" not in path.name]
+        # A start that died before its record was whole leaves at most a partial record and an empty folder.
+        content = (path for path in self.path.glob("[!.]*") if path != self.checkpoints or any(path.iterdir()))
+        require(
+            self._record.exists() or all(path.match("run.json.*.partial") for path in content),
+            f"{out} holds other files and is not a run; give an empty or a new folder.",
         )
-        require(not foreign, f"{out} holds other files and is not a run; give an empty or a new folder.")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
