@@ -43,7 +43,7 @@ def run_demo(out: PathLike, data: PathLike | None = None, effort: float = 1.0) -
     passages = _own_passages(data) if data else list(docstrings())
     train, dev = _labelled(passages)
     held_out = {line for text, _ in dev for line in text.splitlines()}  # what is scored is not pretrained on either
-    documents = collections.defaultdict(list)
+    documents: dict[str, list[str]] = collections.defaultdict(list)
     for text, source in passages + ([] if data else [(topic, "manual") for topic in manual_topics()]):
         documents[source] += [line for line in text.splitlines() if line not in held_out]
     _write(folder / "data/corpus.jsonl", [{"text": "\n".join(texts)} for texts in documents.values()])
