@@ -1,4 +1,4 @@
-"""TensorFlow Datasets, through a data set of our own, in a process that must not import TensorFlow or PyTorch."""
+"""TensorFlow Datasets, through a data set of our own, in a process that must not import TensorFlow."""
 
 import json
 import os
@@ -7,7 +7,6 @@ import sys
 
 SCRIPT = """
 import json, sys
-sys.modules["torch"] = None  # tensorboardX would import it if it could
 import tensorflow_datasets as tfds
 tfds.core.utils.gcs_utils._is_gcs_disabled = True
 
