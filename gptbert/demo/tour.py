@@ -70,7 +70,10 @@ def run_demo(out: PathLike, data: PathLike | None = None, effort: float = 1.0) -
         )
         models[family] = model = pretrain(base).model
         accuracy[family] = {}
-        starts: dict[str, Any] = {"pretrained": {"model": model}, "fresh": {"arch": arch, "tokenizer": model.tokenizer}}
+        starts: dict[str, Any] = {
+            "pretrained": {"model": model},
+            "fresh": {"arch": model.config, "tokenizer": model.tokenizer},
+        }
         for name, start in starts.items():
             note(f"\nFine-tuning the {name} {family.upper()}.")
             tuning = Finetune(
