@@ -4,16 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gptbert import nn
+    from gptbert import glue, nn, prompting
     from gptbert.errors import DivergedError, UsageError
+    from gptbert.evaluation.evaluating import evaluate
+    from gptbert.evaluation.settings import Evaluate, Evaluation
     from gptbert.model import Model, load
     from gptbert.nn.config import Config
     from gptbert.nn.network import count_parameters
     from gptbert.nn.presets import preset
     from gptbert.tasks.causal import Causal
+    from gptbert.tasks.choice import Choice
     from gptbert.tasks.classify import Classify
+    from gptbert.tasks.complete import Complete
     from gptbert.tasks.masked import Masked
     from gptbert.tasks.protocol import Objective, Term
+    from gptbert.tasks.regress import Regress
+    from gptbert.tasks.span import Span
+    from gptbert.tasks.tag import Tag
     from gptbert.text.loading import load_tokenizer
     from gptbert.text.tokenizer import Tokenizer
     from gptbert.training.corpora import train_tokenizer
@@ -24,14 +31,21 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "errors": ["DivergedError", "UsageError"],
+    "evaluation.evaluating": ["evaluate"],
+    "evaluation.settings": ["Evaluate", "Evaluation"],
     "model": ["Model", "load"],
     "nn.config": ["Config"],
     "nn.network": ["count_parameters"],
     "nn.presets": ["preset"],
     "tasks.causal": ["Causal"],
+    "tasks.choice": ["Choice"],
     "tasks.classify": ["Classify"],
+    "tasks.complete": ["Complete"],
     "tasks.masked": ["Masked"],
     "tasks.protocol": ["Objective", "Term"],
+    "tasks.regress": ["Regress"],
+    "tasks.span": ["Span"],
+    "tasks.tag": ["Tag"],
     "text.loading": ["load_tokenizer"],
     "text.tokenizer": ["Tokenizer"],
     "training.corpora": ["train_tokenizer"],
@@ -42,15 +56,16 @@ _HOMES = {
 }
 
 __all__ = [
-    "Causal", "Classify", "Config", "DivergedError", "Finetune", "Masked", "Model", "Objective", "Pretrain", "Result",
-    "Term", "Tokenizer", "UsageError", "count_parameters", "finetune", "inspect", "load", "load_tokenizer", "nn",
-    "prepare", "preset", "pretrain", "train_tokenizer",
+    "Causal", "Choice", "Classify", "Complete", "Config", "DivergedError", "Evaluate", "Evaluation", "Finetune",
+    "Masked", "Model", "Objective", "Pretrain", "Regress", "Result", "Span", "Tag", "Term", "Tokenizer", "UsageError",
+    "count_parameters", "evaluate", "finetune", "glue", "inspect", "load", "load_tokenizer", "nn", "prepare", "preset",
+    "pretrain", "prompting", "train_tokenizer",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return importlib.import_module("gptbert.nn")
+    if name in ("glue", "nn", "prompting"):
+        return importlib.import_module(f"gptbert.{name}")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"gptbert.{module}"), name)

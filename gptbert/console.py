@@ -16,7 +16,9 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def progress(title: str, total: float | None, done: int = 0) -> Iterator[Callable[[float, str], None]]:
+def progress(
+    title: str, total: float | None, done: int = 0, *, transient: bool = False, hidden: bool = False
+) -> Iterator[Callable[[float, str], None]]:
     """Yields `update(done, status)`: a live bar on a terminal, an occasional line in a log file."""
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -25,7 +27,8 @@ def progress(title: str, total: float | None, done: int = 0) -> Iterator[Callabl
         TextColumn("{task.fields[status]}", markup=False),
         TimeRemainingColumn(elapsed_when_finished=True),
         console=_console,
-        disable=not _console.is_terminal,
+        disable=hidden or not _console.is_terminal,
+        transient=transient,
         redirect_stdout=False,
     )
     task = bar.add_task(title, total=total, completed=done, status="")
@@ -34,7 +37,7 @@ def progress(title: str, total: float | None, done: int = 0) -> Iterator[Callabl
     def update(done: float, status: str) -> None:
         nonlocal last_line
         bar.update(task, completed=done, status=status)
-        if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+        if bar.disable and not hidden and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line, left = time.monotonic(), bar.tasks[0].time_remaining
             note(f"{title}: {status}" + ("" if left is None else f", {left // 60:.0f}:{left % 60:02.0f} left"))
 

@@ -1,81 +1,147 @@
-"""The public `Model`, and how one is saved and loaded."""
+"""The public `Model`, and `load`."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from gptbert.console import note
+from gptbert import saved
 from gptbert.devices.compilation import use_compilation_cache
 from gptbert.errors import require
+from gptbert.hub.exporting import export_model
 from gptbert.hub.importing import MODEL_FILES, import_model
-from gptbert.inference import filling, generating, predicting
-from gptbert.nn.config import Config
+from gptbert.inference import embedding, filling, generating, scoring
+from gptbert.inference.caching import require_causal
+from gptbert.inference.predicting import Encoded, Predictor, task_of
+from gptbert.inference.runner import Runner
+from gptbert.inference.sampling import Decoding
 from gptbert.nn.network import parameter_shapes
-from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned
-from gptbert.store.records import describe, differences
+from gptbert.store.files import PathLike
 from gptbert.store.released import locate
-from gptbert.store.weights import check_shapes, load_weights, save_weights
-from gptbert.tasks.classify import Classify
+from gptbert.store.weights import check_shapes
 from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.prompts import encode_pair
 from gptbert.tasks.protocol import Task
-from gptbert.text.tokenizer import read_saved_tokenizer
-
-_DESCRIPTION = "model.json"
-_TASKS = {describe(task)["code"]: task for task in (Classify,)}
 
 
 class Model(ModelParts):
-    """A configuration, its parameters and its tokenizer; after fine-tuning, its task too."""
+    """A configuration, its parameters and its tokenizer; after fine-tuning, its task too.
+
+    Every method takes a list, and works in batches. No result depends on `batch_size` or on the rest of the list.
+    """
 
     def generate(
-        self, prompts: Sequence[str], max_new_tokens: int = 32, temperature: float = 1.0, seed: int = 0
+        self,
+        prompts: Sequence[str],
+        max_new_tokens: int = 32,
+        temperature: float | None = None,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        beams: int = 1,
+        length_penalty: float | None = None,
+        stop: str | Sequence[str] = (),
+        seed: int = 0,
+        batch_size: int | None = None,
+        on_text: generating.OnText | None = None,
     ) -> list[str]:
-        """Each prompt's continuation, up to an end token. Temperature 0 is greedy."""
-        return generating.generate(self, _listed(prompts), max_new_tokens, temperature, seed)
+        """Each prompt's continuation, up to an end token or a stop string. Temperature is 1 by default; 0 is greedy.
 
-    def fill_mask(self, texts: Sequence[str], top_k: int = 5) -> list[list[list[dict[str, Any]]]]:
+        `on_text(number, piece)` is handed each prompt's continuation as it is written.
+        """
+        options: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "length_penalty": length_penalty, "stop": stop}
+        decoding = Decoding(max_new_tokens=max_new_tokens, temperature=temperature, beams=beams, seed=seed, **options)
+        require_causal(self, "Generating")
+        ids = [encode_pair(self.tokenizer, prompt).context for prompt in _texts(prompts)]
+        return generating.generate(self, ids, decoding, batch_size, on_text)
+
+    def score(
+        self, texts: Sequence[str], contexts: Sequence[str] | str = "", *, batch_size: int | None = None
+    ) -> list[dict[str, Any]]:
+        """Each text's `log_probability` in nats after its context, its `tokens` and their `log_probabilities`.
+
+        A bidirectional model gives the pseudo-log-likelihood. A space between context and text may be on either side.
+        """
+        texts, two_way = _texts(texts), self.config.attention == "bidirectional"
+        contexts = [contexts] * len(texts) if isinstance(contexts, str) else _texts(contexts)
+        require(
+            len(contexts) == len(texts), f"There are {len(texts)} texts and {len(contexts)} contexts; give one each."
+        )
+        requests = [
+            encode_pair(self.tokenizer, *pair, opened=not two_way)[:2] for pair in zip(contexts, texts, strict=True)
+        ]
+        require(all(ids for _, ids in requests), "A text to score has no tokens; leave it out.")
+        if not two_way:
+            require_causal(self, "Scoring")
+            self.require_fits(max(len(context + ids) - 1 for context, ids in requests))
+        found = (filling.pseudo_likelihoods if two_way else scoring.score)(Runner(self, batch_size), requests)
+        return [
+            {
+                "log_probability": each.total,
+                "tokens": self.tokenizer.tokens(ids),
+                "log_probabilities": each.log_probabilities.tolist(),
+                "greedy": bool(each.likeliest.all()),
+            }
+            for each, (_, ids) in zip(found, requests, strict=True)
+        ]
+
+    def fill_mask(
+        self, texts: Sequence[str], top_k: int = 5, *, batch_size: int | None = None
+    ) -> list[list[list[dict[str, Any]]]]:
         """For each text and each `[MASK]` in it, the likeliest tokens with their probabilities."""
-        return filling.fill_mask(self, _listed(texts), top_k)
+        return filling.fill_mask(Runner(self, batch_size), _texts(texts), top_k)
 
-    def predict(self, texts: Sequence[str | Sequence[str]], batch_size: int = 32) -> list[Any]:
-        """The fine-tuned task's prediction for each text or pair."""
-        return predicting.predict(self, _listed(texts), batch_size)
+    def embed(
+        self,
+        texts: Sequence[str | Sequence[str]],
+        layers: int | Sequence[int] = -1,
+        pooling: embedding.Pooling = "mean",
+        *,
+        attention: bool = False,
+        batch_size: int | None = None,
+    ) -> embedding.Embeddings:
+        """The states of `layers`, side by side, for each text or pair. Layer 0 is the embeddings."""
+        features = embedding.Features(layers=layers, pooling=pooling, attention=attention)  # type: ignore[arg-type]
+        listed = [[each] if isinstance(each, str) else _texts(each) for each in _listed(texts)]
+        return embedding.embed(Runner(self, batch_size), listed, features)
+
+    def predict(self, inputs: Sequence[Any], *, batch_size: int | None = None) -> list[Any]:
+        """The fine-tuned task's prediction for each text, or tuple of texts."""
+        examples = [task_of(self).example(given, f"Input {number}") for number, given in enumerate(_listed(inputs), 1)]
+        return Encoded.of(self, examples, "inputs").predict(Predictor(self, batch_size))
 
     def logits(self, ids: Sequence[Sequence[int]] | np.ndarray) -> jax.Array:
         """Of shape [rows, positions, vocabulary], for rows of equal length, in full precision."""
         ids_BT = self.tokenizer.checked(np.asarray(ids))
         require(ids_BT.ndim == 2, "Give ids as rows of equal length.")
         self.require_output_layer()
-        return self.network().run(self.params, lambda network: network.logits(network(ids_BT)))
+        return self.network().run(self.params, lambda network: network.logits(network(ids_BT)))[
+            ..., : len(self.tokenizer)
+        ]
 
     def add_tokens(self, tokens: Sequence[str], seed: int = 0) -> Self:
         """A copy in which each of `tokens` is one token. Continue training it to give them a meaning."""
         return self.with_vocabulary(self.tokenizer.with_tokens(tokens), seed)
 
     def save(self, folder: PathLike) -> None:
-        path = as_folder(folder)
-        require(
-            (path / _DESCRIPTION).exists() or not any(path.glob("[!.]*")),
-            f"{folder} holds something other than a model; give an empty or a new folder.",
-        )
-        save_description(self, path)  # until the weights are whole, the folder says that it has none
-        save_description(self, path, save_weights(self.params, path))
+        """In gptbert's own format, which holds any model."""
+        saved.save(self, folder)
+
+    def export(self, folder: PathLike, *, head: bool = True, dtype: str | None = None) -> None:
+        """In the Hugging Face layout. `dtype` is by default float32, or the type that released weights came in."""
+        export_model(self, folder, head, dtype)
 
 
-def _listed(texts: Any) -> list[Any]:
-    require(not isinstance(texts, str) and len(texts), "Give a list of one or more texts.")
-    return list(texts)
+def _listed(inputs: Any) -> list[Any]:
+    require(not isinstance(inputs, str) and len(inputs), "Give a list of one or more texts.")
+    return list(inputs)
 
 
-def save_description(model: ModelParts, folder: Path, weight_files: int | None = None) -> None:
-    config = {name: describe(value) for name, value in vars(model.config).items()}
-    content = {"config": config, "task": describe(model.task), "seq_len": model.seq_len, "weight_files": weight_files}
-    write_versioned(folder / _DESCRIPTION, "model", content)
-    if weight_files is None:
-        model.tokenizer.save(folder)
+def _texts(inputs: Any) -> list[str]:
+    texts = _listed(inputs)
+    require(all(isinstance(text, str) for text in texts), "Give a list of texts, and nothing else among them.")
+    return texts
 
 
 def load(
@@ -85,22 +151,24 @@ def load(
     block: type | None = None,
     backbone: type | None = None,
     task: Task | None = None,
+    ignore: Collection[str] = (),
 ) -> Model:
     """Opens a run, a saved model, a folder in the Hugging Face layout or a hub name.
 
     `step` takes a run's checkpoint in place of its finished model. Code of your own that the model was trained with
-    is never imported: pass it as `block`, `backbone` or `task`.
+    is never imported: pass it as `block`, `backbone` or `task`. `ignore` names options in a config.json that gptbert
+    does not know and that you know to be harmless.
     """
     use_compilation_cache()
     path = locate(name, MODEL_FILES)
     is_run = (path / "run.json").exists()
     require(step is None or is_run, f"{name} is not a run, so it has no steps; leave step out.")
-    folder = path / "model" if is_run else path
-    if is_run or (folder / _DESCRIPTION).exists():
-        parts = _read_saved(folder, step, {"block": block, "backbone": backbone, "task": task})
+    if is_run or (path / saved.DESCRIPTION).exists():
+        own = {"block": block, "backbone": backbone, "task": task}
+        parts = saved.read_saved(path / "model" if is_run else path, step, own)
     else:
         require(not (block or backbone or task), f"{name} holds no code of yours; leave block, backbone and task out.")
-        parts = import_model(folder, str(name))
+        parts = import_model(path, name, ignore)
     shapes = parameter_shapes(parts.config)
     present = [part for part in shapes if part in parts.params or part in ("tokens", "backbone")]
     body = {part: tree for part, tree in parts.params.items() if part != "head"}
@@ -112,29 +180,5 @@ def load(
     return Model(**vars(parts) | {"params": jax.device_put(parts.params)})
 
 
-def _read_saved(folder: Path, step: int | None, own: dict[str, Any]) -> ModelParts:
-    description = read_versioned(folder / _DESCRIPTION, "model")
-    config, task = description["config"], description["task"]
-    for role, recorded in {"block": config["block"], "backbone": config["backbone"], "task": task}.items():
-        if role == "task" and recorded and recorded["code"] in _TASKS:
-            own[role] = _TASKS[recorded["code"]](**{key: value for key, value in recorded.items() if key != "code"})
-            continue
-        wanted, given = (recorded or {}).get("code"), (describe(own[role]) or {}).get("code")
-        require(
-            wanted == given,
-            f"The model in {folder} was trained with the {role} {wanted or 'that is built in'}; "
-            + (f"pass it: gptbert.load(..., {role}=...)." if wanted else f"leave {role} out."),
-        )
-        if changes := differences(recorded, describe(own[role])):
-            note(f"The {role} {wanted} has changed since the model was trained ({'; '.join(changes)}).")
-    if step is None and description["weight_files"]:
-        params = load_weights(folder, description["weight_files"])
-    else:
-        from gptbert.store.checkpoints import read_params, saved_steps
-
-        steps = saved_steps(folder.parent / "checkpoints")
-        problem = "is not finished; resume its run, or load" if step is None else f"has no step {step}; load"
-        require(step in steps, f"{folder.parent} {problem} one of its checkpoints, {steps}, with step=.")
-        params = read_params(folder.parent / "checkpoints", step)  # type: ignore[arg-type]
-    config = Config(**config | {"block": own["block"], "backbone": own["backbone"]})
-    return ModelParts(config, params, read_saved_tokenizer(folder), own["task"], description["seq_len"])
+def as_model(given: "PathLike | Model") -> Model:
+    return given if isinstance(given, Model) else load(given)

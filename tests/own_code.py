@@ -50,3 +50,14 @@ class TwoViews(gb.Objective):
         one, other = (network.head(network(batch["tokens"], batch["lengths"])) for _ in range(2))
         real = (batch["lengths"] > 0) | self.count_filler
         return {"gap": gb.Term((jnp.square(one - other).mean(axis=(1, 2)) * real).sum(), real.sum())}
+
+
+class Shifted(nn.Module):
+    """Mixes in the previous position outside attention, which a key-value cache knows nothing of."""
+
+    config: gb.Config
+
+    @nn.compact
+    def __call__(self, x, context):
+        x += jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1]
+        return x + gb.nn.Attention(self.config, name="attention")(x, context)

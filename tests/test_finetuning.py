@@ -1,6 +1,5 @@
-"""Classification with both families, and the files that it reads."""
+"""Classification with both families."""
 
-import csv
 import math
 
 import numpy as np
@@ -11,7 +10,10 @@ import tiny
 
 import gptbert as gb
 from gptbert.data.examples import Example, read_examples
-from gptbert.tasks.formats import collate, format_texts, with_format_tokens
+from gptbert.tasks.batching import collate
+from gptbert.tasks.formats import with_format_tokens
+from gptbert.data.source import Source
+from gptbert.training.run_folder import RunFolder
 from gptbert.tasks.protocol import Layout
 from gptbert.training.finetuning import finetuning_job
 from gptbert.training.step import weighted_loss
@@ -32,7 +34,7 @@ def layout(family, seq_len):
 
 
 def shown(family, parts, seq_len=32):
-    (row,) = format_texts([Example(parts)], laid := layout(family, seq_len))
+    (row,) = gb.Classify().encode([Example(parts)], laid := layout(family, seq_len), False)
     return laid.tokenizer.decode(row.arrays["tokens"]), row
 
 
@@ -52,7 +54,7 @@ def test_gpts_loss_is_the_tasks_plus_half_the_language_models(direction, pooled)
     model = model.with_vocabulary(with_format_tokens(model.tokenizer, model.config))
     examples = [Example(("The movie is fantastic!",), "good"), Example(("Dull.",), "bad")]
     task = gb.Classify().fitted(examples, model.config)
-    rows = task.encode(examples, Layout(model.config, model.tokenizer, 32))
+    rows = task.encode(examples, Layout(model.config, model.tokenizer, 32), True)
     head = {"kernel": np.random.default_rng(0).normal(size=(16, 2)).astype(np.float32), "bias": np.float32([0.1, -0.2])}
     params, network = model.params | {"head": {"linear": head}}, gb.nn.Network(model.config, task.head(model.config))
     expected = []
@@ -77,7 +79,7 @@ def test_fine_tuning_learns_saves_its_labels_and_predicts_as_it_scored(family, f
     settings = gb.Finetune(model=base.out, epochs=8, lr=0.01, out=tmp_path / "tuned", **files)
     result = gb.finetune(settings)
     assert (result.count, result.step) == (101, 8 * 7) and result.metrics["accuracy"] > 0.9
-    model, dev = gb.load(tmp_path / "tuned"), read_examples(files["dev"], (), None, "utf-8")
+    model, dev = gb.load(tmp_path / "tuned"), read_examples(Source.of(files["dev"]))
     found = {size: model.predict([example.texts[0] for example in dev], batch_size=size) for size in (1, 7, 128)}
     for predictions in found.values():
         right = [each["label"] == example.label for each, example in zip(predictions, dev, strict=True)]
@@ -94,7 +96,7 @@ def test_fine_tuning_learns_saves_its_labels_and_predicts_as_it_scored(family, f
 
 def test_an_epoch_takes_each_example_once_with_its_last_batch_short(tmp_path):
     (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"{chr(65 + i)}\t{i % 2}\n" for i in range(23)))
-    job = finetuning_job(gb.Finetune(model=tiny.random_model("bert"), train=tmp_path / "a.tsv", batch_size=5, epochs=2))
+    job = finetuning_job(gb.Finetune(model=tiny.random_model("bert"), train=tmp_path / "a.tsv", batch_size=5, epochs=2), RunFolder(tmp_path / 'run'))
     first, second = (np.concatenate([job.batch(done)["tokens"][:, 1] for done in range(k, k + 5)]) for k in (0, 5))
     assert job.steps == 10 and sorted(first) == sorted(second) == list(range(65, 88)) and (first != second).any()
 
@@ -143,69 +145,6 @@ def test_labels_match_by_name_in_any_case_and_otherwise_by_index():
             scores(labels, [gold], labels[:1])
     found = gb.Classify().fitted([Example(("",), label) for label in ("10", "9", "9.0", "９", 2)], tiny.arch("gpt"))
     assert found.labels == ("2", "9", "10")
-
-
-ROWS = [('He said "go', "1"), ("a, b; c", "0"), ('"Quoted" start', "1"), ('ends so"', "0")]
-
-
-def read(path, text=(), label=None):
-    return [(*example.texts, example.label) for example in read_examples(path, text, label, "utf-8-sig")]
-
-
-@pytest.mark.parametrize("separator", "\t,;")
-@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-def test_tables_as_spreadsheets_save_them(separator, quoting, tmp_path):
-    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
-        rows = [["My export", "", ""], [], [" Sentence", "LABEL ", ""], *([*row, ""] for row in ROWS), ["", "", ""]]
-        csv.writer(file, delimiter=separator, quoting=quoting).writerows([*rows, ["two\nlines", "1", ""]])
-    assert read(tmp_path / "a.csv") == [*ROWS, ("two\nlines", "1")]
-
-
-@pytest.mark.parametrize("rows", [ROWS, [('"opens', "0"), ("between", "1"), ('closes"', "0")]])
-def test_in_a_plain_tsv_quotation_marks_are_text(rows, tmp_path):
-    (tmp_path / "a.tsv").write_text("sentence\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows))
-    assert read(tmp_path / "a.tsv") == rows
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("", "is empty"),
-        ("sentence\tlabel\n", "no examples"),
-        ("sentence\tlabel\na\t1\n\nb\n", "line 4, has 1 cell"),
-        ("sentence\tlabel\na\tb\t1\n", "line 2, has 3 cell"),
-        ("sentence\tlabel\na\t\n", "line 2, has no label"),
-        ('sentence,label\n"a,1\nb,0\n', "line 2, has a stray quotation mark"),
-        ("index\tsentence\n0\ta\n", "index, sentence; say which to use with --label"),
-        ("text\tsentence\tlabel\na\tb\t1\n", "--text"),
-        ("a good film\t1\n", "put a line of column names"),
-        ("text\ttext\tlabel\na\tb\t1\n", "two columns of one name"),
-    ],
-)
-def test_a_bad_table_is_reported_by_line(content, message, tmp_path):
-    (tmp_path / "a.tsv").write_text(content)
-    with pytest.raises(gb.UsageError, match=message):
-        read(tmp_path / "a.tsv")
-
-
-def test_named_columns(tmp_path):
-    (tmp_path / "a.tsv").write_text("Stars\ttitle\tbody\n5\tx\ty\n")
-    assert read(tmp_path / "a.tsv", ("body", "title"), "stars") == [("y", "x", "5")]
-
-
-@pytest.mark.parametrize(
-    ("name", "count"),
-    {
-        "sst2/train.tsv": 67_349,
-        "mrpc/dev.tsv": 408,
-        "rte/dev.tsv": 277,
-        "qnli/dev.tsv": 5463,
-        "chnsenticorp/train.tsv": 9600,
-        "afqmc/dev.json": 4316,
-    }.items(),
-)
-def test_public_sets_are_read_to_their_published_counts(name, count, real_data):
-    assert len(read(real_data / name)) == count
 
 
 @pytest.mark.parametrize(

@@ -239,36 +239,3 @@ def test_adding_tokens_keeps_old_rows_and_old_logits(tied):
     np.testing.assert_array_equal(larger.params["tokens"]["embedding"][:259], model.params["tokens"]["embedding"])
     np.testing.assert_allclose(larger.logits(TOKENS)[..., :259], model.logits(TOKENS), atol=1e-5)
     assert ("table" in larger.params["lm"]) != tied and len(model.tokenizer) == 259
-
-
-@pytest.mark.parametrize(
-    "changes", [{}, {"positions": "rope", "window": 3}, {"block": Sandwich}], ids=["plain", "rope", "own"]
-)
-def test_cached_generation_equals_greedy_decoding_by_whole_passes(changes):
-    model = tiny.random_model("gpt", **changes)
-    table = model.params["tokens"]["embedding"]
-    table[128:] *= 0.01  # keeps the continuation in ASCII
-    prompts, expected = ["The dog", "A"], []
-    logits = jax.jit(lambda ids: model.network().run(model.params, lambda network: network.logits(network(ids))))
-    for prompt in prompts:
-        ids = model.tokenizer.encode(prompt)
-        for _ in range(6):
-            ids.append(int(logits(np.array([ids + [0] * (16 - len(ids))]))[0, len(ids) - 1].argmax()))
-        expected.append(model.tokenizer.decode(ids[-6:]))
-    assert model.generate(prompts, 6, temperature=0) == expected
-
-
-def test_sampling_follows_the_seed_and_differs_between_rows():
-    model = tiny.random_model("gpt")
-    first, again, other = (model.generate(["The", "The"], 8, seed=seed) for seed in (1, 1, 2))
-    assert first == again and first != other and first[0] != first[1]
-    with pytest.raises(gb.UsageError, match="context of 32"):
-        model.generate(["The"], 30)
-
-
-def test_fill_mask_reads_the_logits_at_each_mask():
-    model = tiny.random_model("bert")
-    cls, mask, end = (model.tokenizer.special(role) for role in ("cls", "mask", "end"))
-    expected = jax.nn.softmax(model.logits([[cls, ord("a"), mask, ord("b"), mask, end]])[0, [2, 4], :]).max(axis=-1)
-    found = [guesses[0]["probability"] for guesses in model.fill_mask(["a [MASK]b[MASK]"], top_k=2)[0]]
-    np.testing.assert_allclose(found, expected, atol=1e-5)

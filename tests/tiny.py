@@ -1,5 +1,7 @@
 """Models and runs small enough to take milliseconds a step. Tests share shapes so that they share compilations."""
 
+import contextlib
+import functools
 import json
 
 import jax
@@ -42,6 +44,31 @@ def random_model(family, **changes):
     tokenizer = gb.load_tokenizer("bytes")
     config = arch(family, vocab_size=len(tokenizer), **changes)
     return gb.Model(config, random_params(config), tokenizer)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _log_probabilities(network, params, tokens, length):
+    return jax.nn.log_softmax(network.run(params, lambda network: network.logits(network(tokens[None], length[None]))))[0]
+
+
+def log_probabilities(model, ids):
+    """The oracle: one whole pass, with no cache, sharing or batch."""
+    tokens = np.pad(ids, (0, model.config.context - len(ids)))
+    return np.asarray(_log_probabilities(model.network(), model.params, tokens, np.int32(len(ids))))[: len(ids)]
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    found = []
+
+    def listen(event, duration, **details):
+        found.extend([details] * (event == "/jax/core/compile/jaxpr_to_mlir_module_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def log(out):

@@ -2,9 +2,10 @@
 
 import argparse
 import dataclasses
+import itertools
 import types
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 from gptbert.settings import field_types
@@ -49,6 +50,29 @@ def add_flags(
         else:
             options |= {"type": hint, "metavar": {int: "N", float: "X"}.get(hint, "TEXT")}
         group.add_argument(spelt(name), **options)
+
+
+def add_task_flags(
+    parser: argparse.ArgumentParser, tasks: Mapping[str, type], default: str | None, only: bool = False
+) -> None:
+    """--task, and the flags of the task that it names; with `only`, those that may change after training."""
+    usual = default or "the one that the model was fine-tuned for"
+    parser.add_argument(
+        "--task",
+        choices=tasks,
+        default=default,
+        metavar="NAME",
+        help=f"{', '.join(tasks)}. Give it with --help to see its flags. [{usual}]",
+    )
+    words = [
+        part
+        for word in parser.get_default("arguments")
+        for part in (word.split("=", 1) if word.startswith("--task=") else [word])
+    ]
+    name = next((after for word, after in reversed(list(itertools.pairwise(words))) if word == "--task"), default)
+    if name in tasks:
+        parser.prog += f" --task {name}"
+        add_flags(parser, f"--task {name}", tasks[name], getattr(tasks[name], "adjustable", None) if only else None)
 
 
 def take(flags: Flags, cls: type) -> dict[str, Any]:

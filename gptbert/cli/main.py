@@ -11,15 +11,20 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from gptbert.errors import DivergedError, UsageError
+from gptbert.store.files import finite_or_none
 
 # The module's function of the command's name adds the flags, and returns the function that acts on them.
 _COMMANDS = {
     "demo": ("training", "Pretrain and fine-tune a tiny GPT and BERT, offline, in about three minutes."),
     "pretrain": ("training", "Pretrain on text, or resume the run in --out."),
     "finetune": ("training", "Fine-tune on labelled examples, or resume the run in --out."),
+    "evaluate": ("evaluating", "Score a model on a fine-tuned task, a pretraining objective or a prompted benchmark."),
+    "predict": ("evaluating", "Apply a fine-tuned model to texts or a file."),
     "generate": ("using", "Continue prompts."),
+    "score": ("using", "Give the log-probability of texts."),
     "fill-mask": ("using", "Guess the token behind each [MASK]."),
-    "predict": ("using", "Label texts with a fine-tuned model."),
+    "embed": ("using", "Turn texts into vectors."),
+    "export": ("using", "Write a model as transformers reads it."),
     "inspect": ("data", "Show one step's batch of a pretraining run, with its masks."),
     "prepare": ("data", "Build a pretraining run's vocabulary and token cache beforehand."),
     "tokenizer": ("data", "Train a vocabulary."),
@@ -43,17 +48,19 @@ def run(argv: Sequence[str]) -> None:
     parser = _Parser(
         f"gptbert {name}", "%(prog)s [options]", summary, allow_abbrev=False, argument_default=argparse.SUPPRESS
     )
+    parser.set_defaults(arguments=rest)  # for commands whose flags depend on --task
     parser.add_argument("--json", action="store_true", default=False, help="Print the result as one JSON object.")
     act = getattr(importlib.import_module(f"gptbert.cli.{module}"), name.replace("-", "_"))(parser)
-    namespace, unknown = parser.parse_known_args(rest)
+    namespace, unknown = parser.parse_known_intermixed_args(rest)
     if unknown:
         close = difflib.get_close_matches(unknown[0].split("=")[0], parser._option_string_actions, n=1)
         parser.error(f"{unknown[0]} is not understood" + (f" (did you mean {close[0]}?)" if close else ""))
     flags = vars(namespace)
     as_json = flags.pop("json")
+    del flags["arguments"]
     with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints is not the result
         result, text = act(flags)
-    print(json.dumps(result, allow_nan=False) if as_json else text)
+    print(json.dumps(finite_or_none(result), allow_nan=False) if as_json else text)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -65,5 +72,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"gptbert: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
-        print("gptbert: Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
+        print("gptbert: Interrupted. Training goes on from its last checkpoint with the same command.", file=sys.stderr)
         sys.exit(130)

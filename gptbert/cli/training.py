@@ -3,27 +3,22 @@
 import argparse
 from typing import Any
 
-from gptbert.cli.flags import Action, Flags, add_flags, spelt, take
+from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
+from gptbert.cli.printing import score_lines
 from gptbert.errors import require
 from gptbert.model import load
 from gptbert.nn.config import Config
 from gptbert.nn.presets import PRESETS, preset
-from gptbert.tasks.causal import Causal
-from gptbert.tasks.classify import Classify
-from gptbert.tasks.masked import Masked
+from gptbert.tasks.builtin import OBJECTIVES, TASKS
 from gptbert.training import finetuning, pretraining
 from gptbert.training.job import Result
-from gptbert.training.logs import finite_or_none
 from gptbert.training.settings import Finetune, Pretrain
-
-_OBJECTIVES: dict[str, type] = {"causal": Causal, "masked": Masked}
-_TASKS: dict[str, type] = {"classify": Classify}
 
 
 def add_pretraining_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "the run", Pretrain)
-    parser.add_argument("--objective", choices=_OBJECTIVES, help="By default masked for BERT and causal for GPT.")
-    for name, objective in _OBJECTIVES.items():
+    parser.add_argument("--objective", choices=OBJECTIVES, help="By default masked for BERT and causal for GPT.")
+    for name, objective in OBJECTIVES.items():
         add_flags(parser, f"--objective {name}", objective)
     _add_architecture_flags(parser)
 
@@ -31,16 +26,14 @@ def add_pretraining_flags(parser: argparse.ArgumentParser) -> None:
 def pretraining_settings(flags: Flags) -> Pretrain:
     settings, named = _with_architecture(flags, Pretrain), flags.pop("objective", None)
     if flags or named:
-        name = named or ("masked" if _attention(settings) == "bidirectional" else "causal")
-        settings["objective"] = _OBJECTIVES[name](**take(flags, _OBJECTIVES[name]))
+        name = named
+        if name is None and {"arch", "model"} & settings.keys():
+            config = settings.get("arch") or load(settings["model"]).config
+            name = next(name for name, cls in OBJECTIVES.items() if cls is pretraining.usual_objective(config))
+        name = name or "causal"
+        settings["objective"] = OBJECTIVES[name](**take(flags, OBJECTIVES[name]))
         require(not flags, f"{', '.join(map(spelt, flags))}: no effect with the {name} objective; leave it out.")
     return Pretrain(**settings)
-
-
-def _attention(settings: dict[str, Any]) -> str | None:
-    if "model" in settings:
-        return load(settings["model"]).config.attention
-    return settings["arch"].attention if "arch" in settings else None
 
 
 def _add_architecture_flags(parser: argparse.ArgumentParser) -> None:
@@ -55,10 +48,10 @@ def _with_architecture(flags: Flags, cls: type) -> dict[str, Any]:
 
 
 def _report(result: Result) -> tuple[dict[str, Any], str]:
-    lines = [f"{name}: {value:.4f}" for name, value in result.metrics.items()] + [f"({result.protocol})"]
+    lines = score_lines(result)
     if result.skipped_steps:
         lines.append(f"Steps skipped as not finite: {result.skipped_steps}")
-    return finite_or_none(result.summary()), "\n".join([*lines, f"The model of step {result.step} is in {result.out}."])
+    return result.summary(), "\n".join([*lines, f"The model of step {result.model_step} is in {result.out}."])
 
 
 def pretrain(parser: argparse.ArgumentParser) -> Action:
@@ -68,13 +61,11 @@ def pretrain(parser: argparse.ArgumentParser) -> Action:
 
 def finetune(parser: argparse.ArgumentParser) -> Action:
     add_flags(parser, "the run", Finetune)
-    parser.add_argument("--task", choices=_TASKS, default="classify", help="[classify]")
-    for name, task in _TASKS.items():
-        add_flags(parser, f"--task {name}", task)
+    add_task_flags(parser, TASKS, "classify")
     _add_architecture_flags(parser)
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
-        task = _TASKS[flags["task"]]
+        task = TASKS[flags["task"]]
         return _report(
             finetuning.finetune(Finetune(task=task(**take(flags, task)), **_with_architecture(flags, Finetune)))
         )

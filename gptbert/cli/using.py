@@ -1,54 +1,113 @@
-"""The commands that use a trained model."""
+"""The commands that use a language model."""
 
 import argparse
+import sys
 from typing import Any
 
-from gptbert.cli.flags import Action, Flags
+import numpy as np
+
+from gptbert.cli.flags import Action, Flags, add_flags
+from gptbert.cli.inputs import add_inputs, take_inputs
+from gptbert.data.examples import read_examples
+from gptbert.data.source import Source
+from gptbert.data.templates import unescaped
+from gptbert.errors import require
+from gptbert.hub.exporting import DTYPES
+from gptbert.inference.embedding import Features
+from gptbert.inference.sampling import Decoding
 from gptbert.model import load
-
-
-def _add_inputs(parser: argparse.ArgumentParser, help: str) -> None:
-    parser.add_argument("texts", nargs="+", help=help)
-    parser.add_argument("--model", required=True, help="A run, a folder or a hub name.")
+from gptbert.store.files import output_file
 
 
 def generate(parser: argparse.ArgumentParser) -> Action:
-    _add_inputs(parser, "Prompts.")
-    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="[32]")
-    parser.add_argument("--temperature", type=float, metavar="X", help="0 is greedy. [1]")
-    parser.add_argument("--seed", type=int, metavar="N", help="[0]")
+    add_inputs(parser, "Prompts. A single one's continuation appears as it is written.")
+    add_flags(parser, "decoding", Decoding)
+    out, as_json = sys.stdout, "--json" in parser.get_default("arguments")
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
-        prompts = flags.pop("texts")
-        texts = load(flags.pop("model")).generate(prompts, **flags)
-        return {"texts": texts}, "\n\n".join(prompt + text for prompt, text in zip(prompts, texts, strict=True))
+        prompts: Any = take_inputs(flags)
+        flags["stop"] = [unescaped(stop) for stop in flags.get("stop", ())]
+        streams, unsaid = len(prompts) == 1 and not as_json, list(prompts)
+
+        def show(number: int, piece: str) -> None:
+            print(unsaid[number] + piece, end="", file=out, flush=True)
+            unsaid[number] = ""
+
+        texts = load(flags.pop("model")).generate(prompts, on_text=show if streams else None, **flags)
+        return {"texts": texts}, unsaid[0] if streams else "\n\n".join(map(str.__add__, prompts, texts))
+
+    return act
+
+
+def score(parser: argparse.ArgumentParser) -> Action:
+    add_inputs(parser, "Texts. A bidirectional model gives their pseudo-log-likelihood.")
+    parser.add_argument("--context", default="", help="What comes before each text; keep the space between them.")
+
+    def act(flags: Flags) -> tuple[dict[str, Any], str]:
+        texts: Any = take_inputs(flags)
+        found = load(flags.pop("model")).score(texts, flags.pop("context"), **flags)
+        lines = [f"{each['log_probability']:.4f}\t{text}" for each, text in zip(found, texts, strict=True)]
+        return {"scores": found}, "\n".join(lines)
 
     return act
 
 
 def fill_mask(parser: argparse.ArgumentParser) -> Action:
-    _add_inputs(parser, "Texts that hold [MASK].")
+    add_inputs(parser, "Texts that hold [MASK].")
     parser.add_argument("--top-k", type=int, metavar="N", help="Guesses for each mask. [5]")
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
-        predictions, lines = load(flags.pop("model")).fill_mask(**flags), []
-        for text, masks in zip(flags["texts"], predictions, strict=True):
-            lines += [
-                text,
-                *("  " + ", ".join(f"{g['token']} {g['probability']:.4f}" for g in guesses) for guesses in masks),
-            ]
+        texts: Any = take_inputs(flags)
+        predictions, lines = load(flags.pop("model")).fill_mask(texts, **flags), []
+        for text, masks in zip(texts, predictions, strict=True):
+            lines += [text, *("  " + ", ".join(f"{g['token']} {g['probability']:.4f}" for g in each) for each in masks)]
         return {"predictions": predictions}, "\n".join(lines)
 
     return act
 
 
-def predict(parser: argparse.ArgumentParser) -> Action:
-    _add_inputs(parser, "Texts; a tab divides the two of a pair.")
+def embed(parser: argparse.ArgumentParser) -> Action:
+    add_inputs(parser, "Texts.", files=True)
+    add_flags(parser, "features", Features)
+    parser.add_argument("--out", help="A .npy file for pooled vectors, which are then not printed.")
+    as_json = "--json" in parser.get_default("arguments")
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
-        found = load(flags["model"]).predict([text.split("\t", 1) for text in flags["texts"]])
-        return {"predictions": found}, "\n".join(
-            f"{each['label']}\t{each['probabilities'][each['label']]:.4f}" for each in found
+        out = output_file(flags.pop("out"), [".npy"]) if "out" in flags else None
+        require(
+            not out or flags.get("pooling") not in ("token", "word"), "--out holds a vector for each text; use --json."
         )
+        require(as_json or not flags.get("attention"), "Attention weights are printed only with --json; add it.")
+        given = take_inputs(flags)
+        texts: Any = [example.texts for example in read_examples(given)] if isinstance(given, Source) else given
+        found = load(flags.pop("model")).embed(texts, **flags)
+        result = {
+            name: [np.asarray(each).tolist() for each in part]
+            for name, part in vars(found).items()
+            if part is not None and (as_json or not out)
+        }
+        if out:
+            np.save(out, found.vectors)
+            return result | {
+                "out": str(out)
+            }, f"{len(texts):,} vectors of {found.vectors.shape[1]:,} numbers are in {out}."
+        blocks = ["\n".join(" ".join(f"{x:.5g}" for x in row) for row in np.atleast_2d(each)) for each in found.vectors]
+        return result, ("\n\n" if isinstance(found.vectors, list) else "\n").join(blocks)
+
+    return act
+
+
+def export(parser: argparse.ArgumentParser) -> Action:
+    parser.add_argument("--model", required=True, help="A run, a folder or a hub name.")
+    parser.add_argument("--out", required=True, help="An empty or a new folder.")
+    parser.add_argument("--no-head", dest="head", action="store_false", help="Leave a fine-tuned head out.")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, help="By default float32, or the type that released weights came in."
+    )
+
+    def act(flags: Flags) -> tuple[dict[str, Any], str]:
+        out = flags.pop("out")
+        load(flags.pop("model")).export(out, **flags)
+        return {"out": out}, f"transformers can load the model from {out}."
 
     return act

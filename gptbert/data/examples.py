@@ -1,14 +1,13 @@
-"""Labelled examples for fine-tuning."""
+"""An example for a task, and reading those that are one text or a pair with a label."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gptbert.data.files import find_files
-from gptbert.data.records import Record, find_column, read_records
-from gptbert.data.tfds import TfdsSource, is_tfds
+from gptbert.data.records import Record, find_column
+from gptbert.data.source import Source
 from gptbert.errors import UsageError, require
-from gptbert.store.files import PathLike
 
 # Column names that need no flags: GLUE's, and a few more in common use.
 _TEXTS = [
@@ -22,7 +21,8 @@ _TEXTS = [
     ("text",),
     ("text_a",),
 ]
-_LABELS = [("label",), ("gold_label",), ("is_duplicate",), ("Quality",)]
+LABELS = ("label", "gold_label", "is_duplicate", "Quality")
+_SIMILARITY = {"#1 string", "question1", "equivalent"}  # columns or classes of MRPC and QQP
 
 
 class Example(NamedTuple):
@@ -30,37 +30,75 @@ class Example(NamedTuple):
     label: Any = None
     where: str = "An example"  # for messages
     classes: tuple[str, ...] = ()  # in their order, if the source declares them
+    id: str | None = None  # the data set's own
+    unordered: bool = False  # the pair is known to mean the same either way round
+    words: tuple[tuple[int, int], ...] | None = None  # slices of the text, if it came divided
+    document: int | None = None  # neighbours with the same number are context for each other
 
 
-def read_examples(
-    source: PathLike, text: Sequence[str], label: str | None, encoding: str, limit: int | None = None
-) -> list[Example]:
-    """`text` and `label` name the columns, in any letter case; left out, they are looked for among the usual names."""
-    text_options, label_options = [tuple(text)] if text else _TEXTS, [(label,)] if label else _LABELS
-    expected = list(itertools.chain(*text_options, *label_options))
-    files: Iterator[Iterator[Record]] = (
-        iter([TfdsSource(str(source)).records()])
-        if is_tfds(source)
-        else (read_records(path, encoding, expected) for path in find_files(source))
+def read_examples(source: Source, labels: Sequence[str] = LABELS) -> list[Example]:
+    """Columns are named in any letter case; left out, they are looked for among the usual names."""
+    text_options = [source.text] if source.text else _TEXTS
+    label_options = [(name,) for name in ([source.label] if source.label else labels)]
+    width = len(source.items[0]) - source.labelled if source.items is not None else 0
+    positional = [*(source.text or (("text_a", "text_b") if width == 2 else ("text",))), label_options[0][0]]
+    parts = source.parts(
+        list(itertools.chain(*text_options, *label_options)), positional if source.labelled else positional[:-1]
     )
-    examples = itertools.chain.from_iterable(_examples(records, text_options, label_options) for records in files)
-    found = list(itertools.islice(examples, limit))
-    require(found, f"{source} holds no examples; give a header and some rows.")
-    return found
+    return source.take(
+        example for part in parts for example in _examples(part, text_options, label_options if source.labelled else [])
+    )
 
 
 def _examples(records: Iterator[Record], text_options: list[Any], label_options: list[Any]) -> Iterator[Example]:
     texts: list[str] = []
     for record in records:
         if not texts:
-            texts, (label,) = _columns(record, text_options, "--text"), _columns(record, label_options, "--label")
-        value = record.get(label)
-        value = record.text(label).strip() if isinstance(value, str | bytes) else value
-        if value is None or value == "" or value != value:
-            raise UsageError(f"{record.where} has no label in {label!r}; label it, or remove it.")
+            texts = _columns(record, text_options, "--text")
+            label = _columns(record, label_options, "--label")[0] if label_options else ""
+            classes = record.classes.get(label, ())
+            unordered = bool(_SIMILARITY & {texts[0].casefold(), *classes})
+        cells = tuple(record.text(column).strip() for column in texts)
         yield Example(
-            tuple(record.text(column).strip() for column in texts), value, record.where, record.classes.get(label, ())
+            cells, label_in(record, label) if label else None, record.where, classes, id_of(record), unordered
         )
+
+
+def label_in(record: Record, column: str) -> Any:
+    value = record.get(column)
+    value = record.text(column).strip() if isinstance(value, str | bytes) else value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None or value == "" or value != value:
+        raise UsageError(
+            f"{record.where} has no label in {column!r}; label it, or remove it. An unlabelled split is for predict."
+        )
+    return value
+
+
+def id_of(record: Record) -> str | None:
+    column = record.find("idx", "index", "id")
+    value = None if column is None else record.get(column)
+    return value.decode(errors="replace") if isinstance(value, bytes) else None if value is None else str(value).strip()
+
+
+def index_in(record: Record, column: str, choices: Sequence[str], first: int = 0) -> int:
+    """Which of `choices` a label means: by number from `first`, by letter, by declared class or by its own text."""
+    label = label_in(record, column)
+    name, texts = str(label).casefold(), [choice.strip().casefold() for choice in choices]
+    if label in record.classes.get(column, ()) and name not in texts:
+        index = record.classes[column].index(label)
+    elif texts.count(name) == 1 and not (name.isdecimal() or len(name) == 1):
+        index = texts.index(name)
+    elif number := re.fullmatch(r"(\d+)(?:[.,]0+)?", name):
+        index = int(number[1]) - first
+    else:
+        index = ord(name[0]) - ord("a") if re.fullmatch(r"[a-z]\.?", name) else -1
+    require(
+        0 <= index < len(choices),
+        f"{record.where} has {label!r:.40} in {column!r}; give a number from {first} to {first + len(choices) - 1}, "
+        "a letter, or the text of the right choice. An unlabelled split is for predict.",
+    )
+    return index
 
 
 def _columns(record: Record, options: list[tuple[str, ...]], flag: str) -> list[str]:
@@ -68,5 +106,9 @@ def _columns(record: Record, options: list[tuple[str, ...]], flag: str) -> list[
     matches = [match for match in matches if all(match)]
     matches = [match for match in matches if not any(set(match) < set(other) for other in matches)]
     wanted = f"no column {' and '.join(map(repr, options[0]))} among" if len(options) == 1 else "the columns"
-    require(len(matches) == 1, f"{record.where} has {wanted} {', '.join(record.fields)}; say which to use with {flag}.")
+    unlabelled = " An unlabelled split is for predict." if flag == "--label" and not matches else ""
+    require(
+        len(matches) == 1,
+        f"{record.where} has {wanted} {', '.join(record.fields)}; say which to use with {flag}.{unlabelled}",
+    )
     return matches[0]

@@ -1,6 +1,7 @@
 """Finding the files that a source names, and reading them as text."""
 
 import bz2
+import codecs
 import glob
 import gzip
 import io
@@ -37,11 +38,15 @@ _FORMATS = {
 
 def format_of(path: Path, unknown: str = "text") -> str:
     """json, table, parquet or text, by the ending under any compression."""
+    return _FORMATS.get(ending_of(path), unknown)
+
+
+def ending_of(path: Path) -> str:
     inner = path.with_suffix("") if path.suffix.lower() in (*_OPENERS, ".gzip") else path  # pandas: .parquet.gzip
-    return _FORMATS.get(inner.suffix.lower(), unknown)
+    return inner.suffix.lower()
 
 
-def find_files(source: PathLike) -> list[Path]:
+def find_files(source: PathLike, any_format: bool = False) -> list[Path]:
     """A file, the files that match a glob, or those of a known format under a folder; in order of name."""
     path = as_path(source)
     if path.is_file():
@@ -52,15 +57,25 @@ def find_files(source: PathLike) -> list[Path]:
         return matches
     everything = glob.glob(f"{glob.escape(str(path))}/**", recursive=True)  # leaves out hidden files
     found = sorted(filter(Path.is_file, map(Path, everything)))
-    files = [file for file in found if format_of(file, unknown="")]
+    files = [file for file in found if any_format or format_of(file, unknown="")]
     require(files, f"{source} holds no text, JSON Lines, Parquet or table file; name other files with a glob.")
     if others := sorted(set(found) - set(files)):
         note(f"Left out {len(others)} file(s) of unknown format, such as {others[0]}; a glob takes any file.")
     return files
 
 
+def text_encoding(name: str) -> str:
+    """UTF-8 files may begin with a byte-order mark."""
+    try:
+        canonical = codecs.lookup(name).name
+        "a".encode(name)  # refuses codecs such as hex, which are not for text
+    except LookupError as error:
+        raise UsageError(f"There is no encoding named {name!r}; try utf-8, utf-16, cp1252 or gb18030.") from error
+    return "utf-8-sig" if canonical == "utf-8" else canonical
+
+
 @contextmanager
-def _open_bytes(path: Path) -> Iterator[Any]:
+def open_bytes(path: Path) -> Iterator[Any]:
     try:
         with _OPENERS.get(path.suffix.lower(), lambda path: path.open("rb"))(path) as raw:
             yield raw
@@ -71,7 +86,7 @@ def _open_bytes(path: Path) -> Iterator[Any]:
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     try:
-        with _open_bytes(path) as raw:
+        with open_bytes(path) as raw:
             yield io.TextIOWrapper(raw, encoding)
     except UnicodeError as error:
         name = encoding.removesuffix("-sig")
@@ -81,7 +96,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
 @contextmanager
 def open_seekable(path: Path) -> Iterator[Any]:
     """A compressed file is unpacked to a temporary one."""
-    with _open_bytes(path) as raw, tempfile.TemporaryFile() as unpacked:
+    with open_bytes(path) as raw, tempfile.TemporaryFile() as unpacked:
         if compressed := path.suffix.lower() in _OPENERS:
             shutil.copyfileobj(raw, unpacked)
         yield unpacked if compressed else raw
@@ -99,3 +114,11 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
             if len(line) > RECORD_LIMIT:
                 raise UsageError(f"{path}, line {number}, is over {RECORD_LIMIT:,} characters; put a record on a line.")
             yield checked_text(line, path)
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """For a file that is one record."""
+    with open_text(path, encoding) as file:
+        text = file.read(RECORD_LIMIT + 1)
+    require(len(text) <= RECORD_LIMIT, f"{path} is over {RECORD_LIMIT:,} characters; divide it, or use JSON Lines.")
+    return checked_text(text, path)

@@ -10,6 +10,21 @@ from gptbert.data.files import RECORD_LIMIT, read_lines
 from gptbert.errors import UsageError, require
 
 _SEPARATORS = "\t,;|"
+# CoLA and the STS benchmark come with no header. Some rows of the latter name their sources in two more cells.
+_HEADERLESS = {
+    r"[a-z][\w-]{1,6}\t[01]\t[*?]*\t[^\t]+$": ["source", "label", "mark", "sentence"],
+    r"main-\w+\t[^\t]+\t[^\t]+\t\d+\t\d": [
+        "genre",
+        "file",
+        "year",
+        "number",
+        "score",
+        "sentence1",
+        "sentence2",
+        "",
+        "",
+    ],
+}
 _LINES_ABOVE_HEADER = 20
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
@@ -18,10 +33,10 @@ def read_table(path: Path, encoding: str, expected: Sequence[str]) -> Iterator[t
     """Each row's line number and cells. Titles above the header and empty rows are passed over."""
     top = list(itertools.islice(read_lines(path, encoding), _LINES_ABOVE_HEADER))
     require("".join(top).strip(), f"{path} is empty; give a header and some rows.")
-    above, separator, header = _find_header(path, top, {name.casefold() for name in expected})
+    above, separator, header = _without_header(top) or _find_header(path, top, {name.casefold() for name in expected})
     named = [name for name in header if name]
     require(len(set(named)) == len(named), f"{path} has two columns of one name ({', '.join(named)}); rename one.")
-    quoted = separator != "\t" or _tabs_are_quoted(itertools.islice(read_lines(path, encoding), above, None))
+    quoted = separator != "\t" or _tabs_are_quoted(itertools.islice(read_lines(path, encoding), max(above, 0), None))
     csv.field_size_limit(RECORD_LIMIT)
     lines = itertools.islice(read_lines(path, encoding), above + 1, None)
     reader = csv.reader(
@@ -39,6 +54,13 @@ def read_table(path: Path, encoding: str, expected: Sequence[str]) -> Iterator[t
             line = above + 2 + reader.line_num
     except csv.Error as error:
         raise UsageError(f"{path}, line {line}, has a stray quotation mark ({error}); mend the row.") from error
+
+
+def _without_header(top: list[str]) -> tuple[int, str, list[str]] | None:
+    for pattern, header in _HEADERLESS.items():
+        if all(re.match(pattern, line) for line in top if line.strip()):
+            return -1, "\t", header
+    return None
 
 
 def _find_header(path: Path, top: list[str], expected: set[str]) -> tuple[int, str, list[str]]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from gptbert.data.records import Record
+from gptbert.data.records import Record, named_record
 from gptbert.errors import UsageError, require
 
 PREFIX = "tfds:"
@@ -16,15 +16,24 @@ def is_tfds(source: object) -> bool:
     return isinstance(source, str) and source.startswith(PREFIX)
 
 
-def held_out_source(source: Any) -> Any:
-    """For scoring, a data set named without a split means its validation split and not its training one."""
-    return f"{source}:validation" if is_tfds(source) and source.count(":") == 1 else source
+def is_whole_data_set(source: object) -> bool:
+    return is_tfds(source) and str(source).count(":") == 1
+
+
+def held_out_source(source: Any, split: str = "validation") -> Any:
+    """For scoring, a data set named without a split means a held-out split and not its training one."""
+    return f"{source}:{split}" if is_whole_data_set(source) else source
+
+
+def dev_splits(source: str) -> list[str]:
+    """MNLI has two, and CoNLL-2003 calls its one `dev`."""
+    return sorted(split for split in TfdsSource(source, opened=False).splits if split.startswith(("validation", "dev")))
 
 
 class TfdsSource:
     """`tfds:NAME[:SPLIT]`, downloaded and prepared if need be, under TFDS_DATA_DIR."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, opened: bool = True) -> None:
         self._source = source
         name, _, split = source.removeprefix(PREFIX).partition(":")
         try:
@@ -34,7 +43,9 @@ class TfdsSource:
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 builder = _prepared_builder(tfds, name)
-                self._examples = builder.as_data_source(split=split or "train")
+                if split == "validation" and split not in builder.info.splits and "dev" in builder.info.splits:
+                    split = "dev"
+                self._examples = builder.as_data_source(split=split or "train") if opened else []
         except ImportError as error:
             raise UsageError(
                 f"Building {name} needs a package that is not installed ({str(error).strip().splitlines()[0]}). "
@@ -50,10 +61,7 @@ class TfdsSource:
 
     def records(self) -> Iterator[Record]:
         for number, fields in enumerate(self._examples, 1):
-            where = f"{self._source}, example {number},"
-            for key, names in self._labels.items():
-                fields[key] = names[fields[key]] if 0 <= fields[key] < len(names) else None  # -1 means unlabelled
-            yield Record(where, fields, self._labels)
+            yield named_record(f"{self._source}, example {number},", fields, self._labels)
 
 
 def _prepared_builder(tfds: Any, name: str) -> Any:

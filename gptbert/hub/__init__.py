@@ -1,1 +1,1 @@
-"""Reading the Hugging Face layout."""
+"""Reading and writing the Hugging Face layout."""

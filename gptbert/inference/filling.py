@@ -1,6 +1,6 @@
-"""Filling in masks."""
+"""What a bidirectional model guesses behind masks."""
 
-import functools
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,47 +8,77 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gptbert.errors import require
+from gptbert.inference.caching import Ids
+from gptbert.inference.runner import Runner
+from gptbert.inference.scoring import Likelihood, judge
 from gptbert.nn.network import Network
-from gptbert.store.weights import Params
-from gptbert.tasks.formats import padded_length
 from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.protocol import Batch, Row
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _probabilities(network: Network, params: Params, tokens_T: Any, length: Any, masks_P: Any) -> jax.Array:
-    def at_masks(network: Network) -> jax.Array:
-        return jax.nn.softmax(network.logits(network(tokens_T[None], jnp.array([length]))[0, masks_P]))
+@dataclasses.dataclass(frozen=True)
+class _Guesser:
+    known: int
+    mask: int
+    top_k: int = 0
 
-    return network.run(params, at_masks)
+    def likeliest(self, network: Network, batch: Batch) -> tuple[Array, Array]:
+        states_BPD = jnp.take_along_axis(network(batch["tokens"], batch["lengths"]), batch["masks"][..., None], axis=1)
+        return jax.lax.top_k(jax.nn.softmax(network.logits(states_BPD)[..., : self.known]), self.top_k)  # type: ignore[return-value]
+
+    def hiding_one(self, network: Network, batch: Batch) -> tuple[Array, Array]:
+        tokens_BT, hidden = batch["tokens"], (jnp.arange(len(batch["tokens"])), batch["hidden"])
+        states_BTD = network(tokens_BT.at[hidden].set(self.mask), batch["lengths"])
+        return judge(network, states_BTD[hidden], tokens_BT[hidden], self.known)
 
 
-def fill_mask(model: ModelParts, texts: Sequence[str], top_k: int) -> list[list[list[dict[str, Any]]]]:
-    tokenizer, context = model.tokenizer, model.config.context
+def _arrays(model: ModelParts, ids: Sequence[int]) -> dict[str, Any]:
+    tokens_T = np.array([model.tokenizer.special("cls"), *ids, model.tokenizer.special("end")], np.int32)
+    model.require_fits(len(tokens_T))
+    return {"tokens": tokens_T, "lengths": np.int32(len(tokens_T))}
+
+
+def fill_mask(runner: Runner, texts: Sequence[str], top_k: int) -> list[list[list[dict[str, Any]]]]:
+    model, tokenizer = runner.model, runner.model.tokenizer
     require(model.config.attention == "bidirectional", "Filling masks needs a bidirectional model; use generate.")
     require(1 <= top_k <= len(tokenizer), f"top_k is {top_k}; it must be from 1 to {len(tokenizer)}.")
     model.require_output_layer()
-    mask, predictions = tokenizer.special("mask"), []
+    mask, encoded = tokenizer.special("mask"), []
     for text in texts:
         # The space goes with the mask, since in BPE and SentencePiece it is part of the hidden token.
         parts = re.split(rf" ?(?:\[MASK\]|{re.escape(tokenizer.tokens([mask])[0])})", text)
         require(len(parts) > 1, f"There is no [MASK] in {text!r:.60}; write it where a token is to be guessed.")
-        ids = [tokenizer.special("cls"), *(i for part in parts for i in [*tokenizer.encode(part), mask])]
-        ids[-1] = tokenizer.special("end")
-        require(
-            len(ids) <= context, f"A text of {len(ids)} tokens is longer than the context of {context}; shorten it."
-        )
-        tokens_T = np.pad(ids, (0, padded_length(len(ids), context) - len(ids)))
-        found_PV = np.asarray(
-            _probabilities(model.network(), model.params, tokens_T, len(ids), np.flatnonzero(np.equal(ids, mask)))
-        )
-        predictions.append(
+        encoded.append(_arrays(model, [i for part in parts for i in [*tokenizer.encode(part), mask]][:-1]))
+    places = [np.flatnonzero(arrays["tokens"] == mask) for arrays in encoded]
+    most = 1 << (max(map(len, places)) - 1).bit_length()
+    rows = [
+        Row(arrays, fixed={"masks": np.pad(at, (0, most - len(at)))})
+        for arrays, at in zip(encoded, places, strict=True)
+    ]
+    return [
+        [
             [
-                [{"token": tokenizer.decode([i]).strip(), "probability": float(found_V[i])} for i in ranked[:top_k]]
-                for found_V, ranked in zip(
-                    found_PV, np.argsort(-found_PV[:, : len(tokenizer)], kind="stable"), strict=True
-                )
+                {"token": tokenizer.decode([i]).strip(), "probability": float(share)}
+                for share, i in zip(*pair, strict=True)
             ]
+            for pair in zip(shares_PK[: len(at)], ids_PK, strict=False)
+        ]
+        for (shares_PK, ids_PK), at in zip(
+            runner.outputs(_Guesser(len(tokenizer), mask, top_k).likeliest, rows), places, strict=True
         )
-    return predictions
+    ]
+
+
+def pseudo_likelihoods(runner: Runner, requests: Sequence[tuple[Ids, Ids]]) -> list[Likelihood]:
+    """Each token of a continuation is hidden in turn, with all the others in view (Salazar et al. 2020)."""
+    model, rows = runner.model, []
+    model.require_output_layer()
+    for context, continuation in requests:
+        arrays = _arrays(model, context + continuation)
+        rows += [Row(arrays | {"hidden": np.int32(1 + len(context) + at)}) for at in range(len(continuation))]
+    found = runner.outputs(_Guesser(len(model.tokenizer), model.tokenizer.special("mask")).hiding_one, rows)
+    cuts = np.cumsum([len(continuation) for _, continuation in requests])[:-1]
+    return list(map(Likelihood, *(np.split(np.array(part), cuts) for part in zip(*found, strict=True))))

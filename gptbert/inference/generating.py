@@ -1,78 +1,171 @@
-"""Continuing prompts, with a key-value cache."""
+"""Continuing prompts, by sampling or by beam search."""
 
+import collections
 import functools
-from collections.abc import Sequence
-from typing import Any
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gptbert.console import progress
 from gptbert.errors import require
-from gptbert.nn.network import Network
-from gptbert.store.weights import Params
-from gptbert.tasks.formats import padded_length
+from gptbert.inference.caching import Ids, by_shared_prefix, cache_of, can_cache, require_causal
+from gptbert.inference.decoder import Decoder
+from gptbert.inference.sampling import Decoding, choose
+from gptbert.tasks.batching import padded_length
 from gptbert.tasks.parts import ModelParts
+from gptbert.text.tokenizer import Tokenizer
+
+OnText = Callable[[int, str], None]  # a prompt's number, and the next piece of its continuation
+
+_ROWS = 16
+_LEAD = 8  # tokens of the prompt that are decoded with the new ones, whose spacing may depend on them
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _continue(
-    network: Network,
-    known: int,
-    params: Params,
-    tokens_BT: Array,
-    lengths_B: Array,
-    steps: Array,
-    heat: Array,
-    seed: Array,
-) -> Array:
-    """Writes `steps` tokens after each row's prompt, choosing among the first `known` ids."""
-    rows_B = jnp.arange(len(tokens_BT))
+class _Continuation:
+    def __init__(self, tokenizer: Tokenizer, prompt: Ids, stop: Sequence[str]) -> None:
+        self._tokenizer, self._lead, self._stop = tokenizer, prompt[-_LEAD:], stop
+        self._before = tokenizer.decode(self._lead)
 
-    def advance(cache: Any, tokens_BQ: Array, positions_BQ: Array, read_B: Array) -> tuple[Array, Any]:
-        def last_logits(network: Network) -> Array:
-            return network.logits(network(tokens_BQ, positions_BT=positions_BQ)[rows_B, read_B])
+    def read(self, new: Ids) -> tuple[str, bool]:
+        """The text of these new tokens, and whether it has ended."""
+        ended = new[-1] == self._tokenizer.specials.get("end")
+        text = self._tokenizer.decode(self._lead + new[: len(new) - ended])[len(self._before) :]
+        cut = min((text.index(stop) for stop in self._stop if stop in text), default=None)
+        return text[:cut], ended or cut is not None
 
-        with jax.default_matmul_precision(network.execution.matmul_precision):
-            return network.apply({"params": params, **cache}, method=last_logits, mutable="cache")  # type: ignore
-
-    def write_next(step: Array, carry: Any) -> Any:
-        tokens_BT, (logits_BV, cache) = carry
-        keys_B = jax.vmap(lambda row: jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), row), step))(rows_B)
-        gumbel_BV = jax.vmap(lambda key: jax.random.gumbel(key, (known,)))(keys_B)
-        next_B, at_B = jnp.argmax(logits_BV[:, :known] + heat * gumbel_BV, axis=-1), lengths_B + step
-        return tokens_BT.at[rows_B, at_B].set(next_B), advance(cache, next_B[:, None], at_B[:, None], 0 * rows_B)
-
-    prefilled = advance({}, tokens_BT, jnp.arange(tokens_BT.shape[1])[None], lengths_B - 1)
-    return jax.lax.fori_loop(0, steps, write_next, (tokens_BT, prefilled))[0]
+    def settled(self, text: str) -> str:
+        """Without what later tokens may change: half a character, spacing, or the beginning of a stop string."""
+        text = text.rstrip("\ufffd '")
+        starts = (len(text) - size for stop in self._stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        return text[: min(starts, default=None)]
 
 
 def generate(
-    model: ModelParts, prompts: Sequence[str], max_new_tokens: int, temperature: float, seed: int
+    model: ModelParts,
+    prompts: Sequence[Ids],
+    decoding: Decoding,
+    batch_size: int | None = None,
+    on_text: OnText | None = None,
 ) -> list[str]:
-    config, tokenizer = model.config, model.tokenizer
-    require(config.attention == "causal", f"Generating needs causal attention, and this model's is {config.attention}.")
+    require_causal(model, "Generating")
+    needed, context = max(map(len, prompts)) + decoding.max_new_tokens, model.config.context
     require(
-        config.backbone is None, "Generating needs the built-in backbone's key-value cache; plug in a block instead."
+        needed <= context, f"The prompt and the new tokens make {needed}, over the context of {context}; ask for fewer."
     )
-    require(max_new_tokens >= 1 and temperature >= 0, "max_new_tokens must be at least 1, and temperature at least 0.")
-    require(0 <= seed < 2**32, f"seed is {seed}; it must be from 0 to {2**32 - 1}.")
-    model.require_output_layer()
-    end = tokenizer.special("end")
-    prompt_ids = [tokenizer.encode(prompt) or [end] for prompt in prompts]  # an end token also opens a document
-    lengths_B = np.array([len(ids) for ids in prompt_ids])
-    needed = int(lengths_B.max()) + max_new_tokens
-    require(
-        needed <= config.context,
-        f"The prompt and the new tokens make {needed}, over the context of {config.context}; ask for fewer.",
+    require(batch_size is None or batch_size >= 1, f"batch_size is {batch_size}; give 1 or more.")
+    readers, keys_N2 = (
+        [_Continuation(model.tokenizer, ids, decoding.stop) for ids in prompts],
+        _keys(prompts, decoding.seed),
     )
-    tokens_BT = np.stack([np.pad(ids, (0, padded_length(needed, config.context) - len(ids))) for ids in prompt_ids])
-    knobs = (np.int32(max_new_tokens), np.float32(temperature), np.uint32(seed))
-    tokens_BT = np.asarray(_continue(model.network(), len(tokenizer), model.params, tokens_BT, lengths_B, *knobs))
-    texts = []
-    for ids, row in zip(prompt_ids, tokens_BT.tolist(), strict=True):
-        new = [*row[len(ids) : len(ids) + max_new_tokens], end]
-        before, whole = tokenizer.decode(ids), tokenizer.decode(ids + new[: new.index(end)])
-        texts.append(whole[len(before) :])  # decoded together, since a token's spacing depends on the one before
+    size, texts, done = batch_size or max(1, _ROWS // decoding.beams), [""] * len(prompts), 0
+    with progress("Generating", len(prompts), transient=True, hidden=on_text is not None) as show:
+        for numbers, padded, decoder in _decoders(model, prompts, decoding.max_new_tokens, size):
+            own = [readers[number] for number in numbers]
+            if decoding.beams > 1:
+                pieces = enumerate(_search(decoder, own, decoding))
+            else:
+                pieces = _sample(decoder, own, decoding, keys_N2[padded], eager=on_text is not None)  # type: ignore[assignment]
+            for row, piece in pieces:
+                texts[numbers[row]] += piece
+                if on_text and piece:
+                    on_text(numbers[row], piece)
+            show(done := done + len(numbers), f"{done:,} of {len(prompts):,}")
     return texts
+
+
+def _keys(prompts: Sequence[Ids], seed: int) -> np.ndarray:
+    """From the seed, the prompt and how often it came before: copies differ, and other prompts change nothing."""
+    seen: collections.Counter[Ids] = collections.Counter()
+    digests = []
+    for ids in prompts:
+        digests.append(hashlib.sha256(np.array([seed, seen[ids], *ids], "<i8").tobytes()).digest()[:8])
+        seen[ids] += 1
+    return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
+
+
+def _decoders(
+    model: ModelParts, prompts: Sequence[Ids], new_tokens: int, size: int
+) -> Iterator[tuple[list[int], list[int], Decoder]]:
+    """Prompts of like length share a batch, which is filled up with copies."""
+    caches = can_cache(model)
+    for prefix, group in by_shared_prefix(prompts) if caches else [((), list(range(len(prompts))))]:
+        cache = cache_of(model.network(), model.params, prefix) if caches else None
+        group.sort(key=lambda number: -len(prompts[number]))
+        rows = min(size, 1 << (len(group) - 1).bit_length())
+        for start in range(0, len(group), rows):
+            numbers = group[start : start + rows]
+            padded = numbers + numbers[-1:] * (rows - len(numbers))
+            places = padded_length(len(prompts[numbers[0]]) + new_tokens, model.config.context)
+            yield numbers, padded, Decoder(model, [prompts[number] for number in padded], places, len(prefix), cache)
+
+
+def _sample(
+    decoder: Decoder, readers: list[_Continuation], decoding: Decoding, keys_B2: np.ndarray, eager: bool
+) -> Iterator[tuple[int, str]]:
+    """Each row's text: when it is whole or, if `eager`, in pieces as they settle."""
+    known = decoder.logits_BV.shape[1]
+    candidates = min(known, decoding.top_k or known) if decoding.top_k or decoding.top_p is not None else None
+    knobs = np.float32(decoding.heat), np.float32(1 if decoding.top_p is None else decoding.top_p), keys_B2
+    live: dict[int, Ids] = dict.fromkeys(range(len(readers)), ())
+    given = [0] * len(readers)
+    for step in range(1, decoding.max_new_tokens + 1):
+        tokens_B = np.asarray(choose(candidates, decoder.logits_BV, *knobs, np.uint32(step)))
+        last = step == decoding.max_new_tokens
+        if not last:  # the device works on the next step while the host reads this one
+            decoder.append(tokens_B)
+        for row in list(live):
+            live[row] += (int(tokens_B[row]),)
+            text, ended = readers[row].read(live[row])
+            if ended or last:
+                del live[row]
+                yield row, text[given[row] :]
+            elif eager and (piece := readers[row].settled(text)[given[row] :]):
+                given[row] += len(piece)
+                yield row, piece
+        if not live:
+            return
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _likeliest(logits_BV: Array, count: int) -> tuple[Array, Array]:
+    return jax.lax.top_k(jax.nn.log_softmax(logits_BV), min(count, logits_BV.shape[1]))  # type: ignore[return-value]
+
+
+def _search(decoder: Decoder, readers: list[_Continuation], decoding: Decoding) -> list[str]:
+    """A hypothesis scores its log-probability over its length to a power; its end token counts in both."""
+    width, most, rows = decoding.beams, decoding.max_new_tokens, len(decoder.logits_BV)
+    power = 1.0 if decoding.length_penalty is None else decoding.length_penalty
+    decoder.select(np.repeat(np.arange(rows), width))
+    beams: list[list[tuple[float, Ids]]] = [[(0.0, ())] for _ in readers]
+    best = [(-np.inf, "")] * len(readers)
+    for length in range(1, most + 1):
+        values_BK, ids_BK = (np.asarray(x).tolist() for x in _likeliest(decoder.logits_BV, 2 * width))
+        parents_B, tokens_B = np.zeros((2, rows * width), np.int32)
+        for row, reader in enumerate(readers):
+            options = [
+                (total + value, (*ids, token), parent)
+                for parent, (total, ids) in enumerate(beams[row], row * width)
+                for value, token in zip(values_BK[parent], ids_BK[parent], strict=True)
+            ]
+            beams[row] = []
+            for rank, (total, ids, parent) in enumerate(sorted(options, key=lambda option: -option[0])):
+                text, ended = reader.read(ids)
+                if not (ended or length == most):
+                    place = row * width + len(beams[row])
+                    parents_B[place], tokens_B[place] = parent, ids[-1]
+                    beams[row].append((total, ids))
+                elif rank < width:
+                    best[row] = max(best[row], (total / length**power, text))
+                if len(beams[row]) == width or length == most:
+                    break
+            # A total only falls, so this is the best that any beam can still score.
+            if beams[row] and beams[row][0][0] / max(most**power, length**power) <= best[row][0]:
+                beams[row] = []
+        if not any(beams):
+            break
+        decoder.select(parents_B)
+        decoder.append(tokens_B)
+    return [text for _, text in best]

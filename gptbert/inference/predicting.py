@@ -1,60 +1,64 @@
-"""Running a model over many rows, and a fine-tuned model's predictions."""
+"""A task's predictions: the one path of fine-tuning's validation, `evaluate` and `predict`."""
 
-import functools
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
-
-import jax
-import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from gptbert.console import note
 from gptbert.data.examples import Example
-from gptbert.devices.mesh import ROWS, row_shards
 from gptbert.errors import UsageError
-from gptbert.nn.network import Network
-from gptbert.store.weights import Params
-from gptbert.tasks.formats import collate, fill_rows
+from gptbert.inference.generating import generate
+from gptbert.inference.runner import Runner
+from gptbert.inference.sampling import Decoding
+from gptbert.metrics.scores import Scores
 from gptbert.tasks.parts import ModelParts
-from gptbert.tasks.protocol import Batch, Layout, Row, Supervised
+from gptbert.tasks.protocol import Layout, Row, Supervised
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(network: Network, function: Any, params: Params, batch: Batch) -> jax.Array:
-    method, *owner = function
-    return network.run(params, functools.partial(method, *owner), batch)
+class Predictor(Runner):
+    def complete(self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
+        decoding = Decoding(max_new_tokens=max_new_tokens, temperature=0, stop=tuple(stop))
+        return generate(self.model, [tuple(ids) for ids in prompts], decoding, self.batch_size)
 
 
-def run_rows(
-    network: Network, params: Params, function: Callable[..., Any], rows: Sequence[Row], limit: int, batch_size: int
-) -> list[np.ndarray]:
-    """`function(network, batch)` for each row, in the rows' order. Rows of like length share a batch."""
-    mesh, shards = network.execution.mesh, row_shards(network.execution.mesh) if network.execution.mesh else 1
-    size = -(-min(batch_size, 1 << (len(rows) - 1).bit_length()) // shards) * shards
-    # A bound method is equal only to itself, so equal tasks would each compile it again.
-    key = (function.__func__, function.__self__) if hasattr(function, "__func__") else (function,)  # type: ignore[attr-defined]
-    order = np.argsort([row.arrays["tokens"].shape[-1] for row in rows], kind="stable")
-    outputs: list[Any] = [None] * len(rows)
-    for start in range(0, len(rows), size):
-        indices = order[start : start + size]
-        batch = fill_rows(collate([rows[index] for index in indices], limit), size)
-        batch = jax.device_put(batch, mesh and NamedSharding(mesh, PartitionSpec(ROWS)))
-        for index, output in zip(indices, np.asarray(_apply(network, key, params, batch)), strict=False):
-            outputs[index] = output
-    return outputs
-
-
-def predict(model: ModelParts, texts: Sequence[str | Sequence[str]], batch_size: int) -> list[Any]:
+def task_of(model: ModelParts) -> Supervised:
     if not isinstance(model.task, Supervised):
         raise UsageError("This model has no task's head to predict with; fine-tune it first.")
-    examples = [
-        Example((text,) if isinstance(text, str) else tuple(text), None, f"Input {i + 1}")
-        for i, text in enumerate(texts)
-    ]
-    length = model.seq_len or model.config.context
-    rows = model.task.encode(examples, Layout(model.config, model.tokenizer, length))
-    if truncated := sum(row.truncated for row in rows):
-        note(f"{truncated:,} of {len(rows):,} inputs are cut to {length} tokens, as in fine-tuning.")
-    return model.task.decode(
-        run_rows(model.network(), model.params, model.task.outputs, rows, length, batch_size), examples
-    )
+    return model.task
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    """Examples with their rows."""
+
+    examples: Sequence[Example]
+    rows: Sequence[Row]
+    seq_len: int
+
+    @classmethod
+    def of(cls, model: ModelParts, examples: Sequence[Example], name: str, training: bool = False) -> "Encoded":
+        layout = Layout(model.config, model.tokenizer, model.seq_len or model.config.context)
+        encoded = cls(examples, task_of(model).encode(examples, layout, training), layout.seq_len)
+        if encoded.truncated:
+            note(f"{encoded.truncated:,} of {len(examples):,} {name} are cut to {layout.seq_len} tokens.")
+        return encoded
+
+    @property
+    def truncated(self) -> int:
+        return len({row.example for row in self.rows if row.truncated})
+
+    def predict(self, predictor: Predictor) -> list[Any]:
+        return task_of(predictor.model).predict(predictor, self.rows, self.examples)
+
+    def score(self, task: Supervised, predictions: Sequence[Any], name: str) -> Scores:
+        scores, cut = task.score(predictions, self.examples), f"{self.truncated:,} cut to {self.seq_len} tokens"
+        return dataclasses.replace(
+            scores, protocol=f"{len(self.examples):,} examples of {name}, {cut}; {scores.protocol}"
+        )
+
+    def records(self, predictions: Sequence[Any]) -> list[dict[str, Any]]:
+        """Each prediction beside its example, as plain JSON."""
+        return [
+            {"id": example.id, "texts": example.texts, "gold": example.label, "prediction": prediction}
+            for example, prediction in zip(self.examples, predictions, strict=True)
+        ]

@@ -17,6 +17,14 @@ _SPLASH_TILE = 128
 
 
 @flax.struct.dataclass
+class Tree:
+    """Sequences that share beginnings, laid out depth first: a key is seen from its own place up to its branch's end."""
+
+    positions_BK: Array  # within each token's own sequence
+    ends_BK: Array
+
+
+@flax.struct.dataclass
 class Visibility:
     """Which keys a query sees. Padding is always on the right, and what it outputs has no meaning."""
 
@@ -24,6 +32,8 @@ class Visibility:
     window: int | None = flax.struct.field(pytree_node=False, default=None)
     lengths_B: Array | None = None
     documents_BT: Array | None = None  # positions see only those with the same number
+    places_BT: Array | None = None  # with a key-value cache: where in it the new tokens go
+    tree: Tree | None = None
 
     def reach(self) -> tuple[int | None, int | None]:
         """How far a query sees to its left and to its right; None for no limit."""
@@ -41,6 +51,10 @@ class Visibility:
         """Of shape [B, 1, Q, K], given the index of each query among the keys."""
         ahead_BQK = jnp.arange(keys) - queries_BQ[:, :, None]
         left, right = (keys if limit is None else limit for limit in self.reach())
+        if self.tree is not None:
+            positions_BK, above_BQK = self.tree.positions_BK, queries_BQ[:, :, None] < self.tree.ends_BK[:, None]
+            behind_BQK = jnp.take_along_axis(positions_BK, queries_BQ, 1)[:, :, None] - positions_BK[:, None]
+            return (above_BQK & (ahead_BQK <= 0) & (behind_BQK <= left))[:, None]
         mask_BQK = (ahead_BQK >= -left) & (ahead_BQK <= right)
         if (groups_BT := self.groups(keys)) is not None:
             mask_BQK &= groups_BT[:, :, None] == groups_BT[:, None, :]
@@ -52,6 +66,7 @@ def attention_weights(scores_BHQK: Array, mask_B1QK: Array) -> Array:
 
 
 def plain(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, mask_B1QK: Array, drop: Callable[[Array], Array]) -> Array:
+    """`drop` is handed the weights."""
     scores_BHQK = jnp.einsum("bqhe,bkhe->bhqk", q_BQHE, k_BKHE, preferred_element_type=jnp.float32)
     weights_BHQK = attention_weights(scores_BHQK * q_BQHE.shape[-1] ** -0.5, mask_B1QK)
     return jnp.einsum("bhqk,bkhe->bqhe", drop(weights_BHQK.astype(v_BKHE.dtype)), v_BKHE)

@@ -29,6 +29,7 @@ class Config:
     attention: Direction = setting("causal", "Which positions a position sees.")
     window: int | None = setting(None, "Every second layer sees only positions nearer than this.", low=1)
     positions: Literal["learned", "rope"] = setting("learned", "Position embeddings, or rotary attention.")
+    position_offset: int = 0  # unused rows at the start of the position table; RoBERTa has 2
     rope_base: float = setting(10_000.0, "Base of RoPE's wavelengths.", low=1)
     segments: int = setting(0, "Rows of segment embeddings; 0 for none.", low=0)
     norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm.")
@@ -42,6 +43,8 @@ class Config:
     output_bias: bool = setting(False, "A bias on the logits.")
     output_transform: bool = setting(False, "BERT's dense layer, GELU and norm before the output layer.")
     pooler: bool = setting(False, "BERT's dense layer and tanh on the pooled position.")
+    pooler_activation: Literal["tanh", "relu"] = setting("tanh")  # DistilBERT's classifiers have ReLU
+    pair_separators: int = setting(1, low=1)  # end tokens between the texts of a pair; RoBERTa has 2
 
     dropout: float = setting(0.1, low=0, high=0.999)  # on embeddings, residual branches and heads
     attention_dropout: float = setting(0.1, low=0, high=0.999)

@@ -32,7 +32,7 @@ def dense(config: Config, x: Array, features: int, name: str, *, residual: bool 
     """Float32 weights, computed in the type of `x`. A `residual` layer writes into the residual stream."""
     scale = (2 * config.layers) ** -0.5 if residual and config.init_depth_scaled else 1.0
     layer = nn.Dense(features, config.bias, dtype=x.dtype, kernel_init=initializer(config, scale), name=name)
-    # Given a plain matrix, a GPU adds the bias inside the product and keeps activations in their natural layout.
+    # A plain matrix, so that a GPU is free to add the bias inside the product.
     return layer(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], features)
 
 
@@ -45,7 +45,7 @@ def norm(config: Config, x: Array, name: str) -> Array:
     return nn.LayerNorm(config.norm_eps, x.dtype, use_bias=config.bias, use_fast_variance=one_pass, name=name)(x)
 
 
-# Computed again in the backward pass, which is cheaper than storing its float32 intermediates.
+# Computed again in the backward pass, so that its float32 intermediates are not stored.
 @functools.partial(jax.checkpoint, static_argnums=0)
 def gelu(config: Config, x: Array) -> Array:
     wide = x.astype(jnp.float32)

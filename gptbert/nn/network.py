@@ -12,7 +12,7 @@ from jax import Array
 
 from gptbert.devices.mesh import by_rows
 from gptbert.errors import require
-from gptbert.nn.attention import Visibility
+from gptbert.nn.attention import Tree, Visibility
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.layers import dense, gelu, initializer, norm
 from gptbert.nn.logits import token_losses
@@ -65,6 +65,7 @@ class Network(nn.Module):
         documents_BT: Array | None = None,
         positions_BT: Array | None = None,
         attention: Any = None,
+        kept: list[Array] | None = None,
     ) -> Array:
         """The last layer's states. Rows are padded on the right; `attention` overrides the configured direction."""
         length = tokens_BT.shape[1]
@@ -75,8 +76,20 @@ class Network(nn.Module):
         if positions_BT is None:
             positions_BT = jnp.arange(length)[None]
         visible = Visibility(attention or self.config.attention, None, lengths_B, documents_BT)
-        context = Context(positions_BT, visible, self._noise(), self.execution)
+        context = Context(positions_BT, visible, self._noise(), self.execution, kept)
         return self.backbone(by_rows(self.tokens(tokens_BT), self.execution.mesh), segments_BT, context)
+
+    def layers(self, tokens_BT: Array, lengths_B: Array | None = None, segments_BT: Array | None = None) -> list[Array]:
+        """The states of the embeddings, and then of each layer."""
+        kept: list[Array] = []
+        last_BTD = self(tokens_BT, lengths_B, segments_BT, kept=kept)
+        return [*kept, last_BTD]
+
+    def continued(self, tokens_BT: Array, positions_BT: Array, places_BT: Array, tree: Tree | None = None) -> Array:
+        """The states of tokens that follow those in the key-value cache. Padding may lie past the context."""
+        visible = Visibility("causal", places_BT=places_BT, tree=tree)
+        context = Context(jnp.minimum(positions_BT, self.config.context - 1), visible, Noise(), self.execution)
+        return self.backbone(self.tokens(tokens_BT), None, context)
 
     def logits(self, states_BTD: Array) -> Array:
         """All the logits, in float32. For a loss use `token_losses`, which is faster and smaller."""
@@ -90,12 +103,19 @@ class Network(nn.Module):
         return token_losses(*self._output(states_BTD), targets_BT, weights_BT.astype(jnp.float32), self.execution)
 
     def pool(self, states_BTD: Array, lengths_B: Array) -> Array:
-        """The state of a position that sees the whole text: the last under causal attention, otherwise the first."""
-        pooled_BD = states_BTD[:, 0]
-        if self.config.attention == "causal":
-            pooled_BD = jnp.take_along_axis(states_BTD, jnp.maximum(lengths_B - 1, 0)[:, None, None], axis=1)[:, 0]
-        pooled_BD = pooled_BD.astype(jnp.float32)
-        return jnp.tanh(self.pooler(pooled_BD)) if self.config.pooler else pooled_BD
+        """The state of the position that sees the whole text, through the pooler if there is one."""
+        return self.pooled(self.summary(states_BTD, lengths_B))
+
+    def summary(self, states_BTD: Array, lengths_B: Array) -> Array:
+        """The last position's state under causal attention, otherwise the first's."""
+        if self.config.attention != "causal":
+            return states_BTD[:, 0].astype(jnp.float32)
+        last_B11 = jnp.maximum(lengths_B - 1, 0)[:, None, None]
+        return jnp.take_along_axis(states_BTD, last_B11, axis=1)[:, 0].astype(jnp.float32)
+
+    def pooled(self, summary_BD: Array) -> Array:
+        activation = {"tanh": jnp.tanh, "relu": jax.nn.relu}[self.config.pooler_activation]
+        return activation(self.pooler(summary_BD)) if self.config.pooler else summary_BD  # type: ignore[operator]
 
     def dropout(self, x: Array, rate: float, site: str) -> Array:
         return self._noise().dropout(x, rate, site)

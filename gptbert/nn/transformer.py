@@ -28,6 +28,12 @@ class Context:
     visible: Visibility
     noise: Noise
     execution: Execution = flax.struct.field(pytree_node=False)
+    kept: list[Array] | None = flax.struct.field(pytree_node=False, default=None)
+
+    def keep(self, x_BTD: Array) -> None:
+        """A backbone offers the states below its last, lowest first, to heads and to `embed`."""
+        if self.kept is not None:
+            self.kept.append(x_BTD)
 
     def dropout(self, x: Array, rate: float, site: str) -> Array:
         return self.noise.dropout(x, rate, site)
@@ -50,24 +56,25 @@ class Attention(nn.Module):
         if config.positions == "rope":
             q_BTHE, k_BTHE = (rotate(x, context.positions_BT, config.rope_base) for x in (q_BTHE, k_BTHE))
 
-        queries_BT = jnp.arange(length)[None]
+        places_BT = jnp.arange(length)[None] if context.visible.places_BT is None else context.visible.places_BT
         if self.is_mutable_collection("cache"):
-            queries_BT = context.positions_BT
-            k_BTHE, v_BTHE = self._remember("keys", k_BTHE, queries_BT), self._remember("values", v_BTHE, queries_BT)
+            k_BTHE, v_BTHE = self._remember("keys", k_BTHE, places_BT), self._remember("values", v_BTHE, places_BT)
+
+        def drop(weights_BHQK: Array) -> Array:
+            self.sow("attention", "weights", weights_BHQK)
+            return context.dropout(weights_BHQK, config.attention_dropout, f"{self.name}/weights")
 
         if context.execution.kernel == "plain":
-            mask = context.visible.mask(queries_BT, k_BTHE.shape[1])
-            drop = functools.partial(context.dropout, rate=config.attention_dropout, site=f"{self.name}/weights")
-            mixed_BTHE = attention.plain(q_BTHE, k_BTHE, v_BTHE, mask, drop)
+            mixed_BTHE = attention.plain(q_BTHE, k_BTHE, v_BTHE, context.visible.mask(places_BT, k_BTHE.shape[1]), drop)
         else:
             mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, context.visible, context.execution)
         return dense(config, mixed_BTHE.reshape(rows, length, -1), config.width, "output", residual=True)
 
-    def _remember(self, name: str, new_BTHE: Array, positions_BT: Array) -> Array:
-        """The first call sets the cache's length; later calls write into it at their positions."""
+    def _remember(self, name: str, new_BTHE: Array, places_BT: Array) -> Array:
+        """Without a cache the new entries become one; otherwise they are written into it."""
         if self.has_variable("cache", name):
             rows_B1 = jnp.arange(len(new_BTHE))[:, None]
-            new_BTHE = self.get_variable("cache", name).at[rows_B1, positions_BT].set(new_BTHE)
+            new_BTHE = self.get_variable("cache", name).at[rows_B1, places_BT].set(new_BTHE, mode="drop")
         self.put_variable("cache", name, new_BTHE)
         return new_BTHE
 
@@ -113,10 +120,9 @@ class Transformer(nn.Module):
     def __call__(self, x_BTD: Array, segments_BT: Array | None, context: Context) -> Array:
         config, execution = self.config, context.execution
         if config.positions == "learned":
-            table = nn.Embed(
-                config.context, config.width, embedding_init=position_initializer(config), name="positions"
-            )
-            x_BTD += table(context.positions_BT)
+            rows = config.context + config.position_offset
+            table = nn.Embed(rows, config.width, embedding_init=position_initializer(config), name="positions")
+            x_BTD += table(context.positions_BT + config.position_offset)
         if config.segments:
             table = nn.Embed(config.segments, config.width, embedding_init=initializer(config), name="segments")
             # A product, because a lookup's gradient would scatter every token onto the same two rows.
@@ -135,6 +141,7 @@ class Transformer(nn.Module):
             scanned = config.layers - config.layers % len(windows)
             x_BTD = self._scan(block(config, parent=None), scanned, windows, x_BTD, context)
         for layer in range(scanned, config.layers):
+            context.keep(x_BTD)
             layer_context = context.for_layer(layer, windows[layer % len(windows)])
             x_BTD = block(config, name=f"layer_{layer}")(by_rows(x_BTD, execution.mesh), layer_context)
         return norm(config, x_BTD, "final_norm") if config.norm_position == "pre" else x_BTD
@@ -145,11 +152,14 @@ class Transformer(nn.Module):
         params, period = [self.variables["params"][f"layer_{layer}"] for layer in range(layers)], len(windows)
         stacks = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *params[turn::period]) for turn in range(period)]
 
-        def run_period(x_BTD: Any, inputs: tuple[Array, list[Any]]) -> tuple[Array, None]:
-            first, weights = inputs
+        def run_period(x_BTD: Any, inputs: tuple[Array, list[Any]]) -> tuple[Array, list[Array]]:
+            (first, weights), entering = inputs, []
             for turn, window in enumerate(windows):
-                x_BTD = by_rows(x_BTD, context.execution.mesh)
+                entering.append(x_BTD := by_rows(x_BTD, context.execution.mesh))
                 x_BTD = block.apply({"params": weights[turn]}, x_BTD, context.for_layer(first + turn, window))
-            return x_BTD, None
+            return x_BTD, [] if context.kept is None else entering
 
-        return jax.lax.scan(run_period, x_BTD, (jnp.arange(0, layers, period), stacks))[0]
+        x_BTD, entered = jax.lax.scan(run_period, x_BTD, (jnp.arange(0, layers, period), stacks))
+        for layer in range(layers if entered else 0):
+            context.keep(entered[layer % period][layer // period])
+        return x_BTD

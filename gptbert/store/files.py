@@ -1,7 +1,9 @@
 """Paths, whole-file writes and versioned JSON."""
 
 import json
+import math
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,20 @@ def as_folder(path: PathLike) -> Path:
     return folder
 
 
+def output_file(path: PathLike, endings: Sequence[str], *inputs: Any) -> Path:
+    """A file to write once the work is done, checked before it begins."""
+    file = as_path(path)
+    require(
+        file.suffix.lower() in endings and not file.is_dir(),
+        f"{path} must be a file whose name ends in {' or '.join(endings)}.",
+    )
+    listed = [each for given in inputs for each in (given if isinstance(given, list | tuple) else [given])]
+    read = [Path(each) for each in listed if isinstance(each, str | os.PathLike) and os.path.isfile(each)]
+    require(not (file.exists() and any(map(file.samefile, read))), f"{path} is also an input; name another file.")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file
+
+
 def cache_root(folder: PathLike | None = None) -> Path:
     """Where vocabularies, token caches and compiled programs are kept between runs."""
     return as_folder(folder or os.environ.get("GPTBERT_CACHE") or "~/.cache/gptbert")
@@ -39,6 +55,19 @@ def write_whole(path: Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def finite_or_none(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {name: finite_or_none(item) for name, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json_lines(path: Path, records: Iterable[Any]) -> None:
+    write_whole(
+        path, "".join(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records).encode()
+    )
 
 
 def read_json(path: Path) -> Any:

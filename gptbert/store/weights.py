@@ -44,7 +44,7 @@ def load_weights(folder: Path, files: int) -> Params:
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
     try:
         return safetensors.numpy.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
+    except (OSError, TypeError, AttributeError, safetensors.SafetensorError) as error:  # or a type NumPy lacks
         raise UsageError(f"Cannot read the weights in {path} ({error}); restore the file from a copy.") from error
 
 

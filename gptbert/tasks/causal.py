@@ -19,6 +19,7 @@ class Causal(Objective):
     """Predicts each token from those before it, or from those after it if attention runs right to left."""
 
     isolate_documents: bool = setting(False, "No attention across documents, and positions restart in each.")
+    uses_boundaries = False
 
     def __post_init__(self) -> None:
         check_fields(self)

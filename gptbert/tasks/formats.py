@@ -1,14 +1,14 @@
-"""How each family lays out one text or a pair for fine-tuning, and how such rows become a batch."""
+"""How each family lays out one text or a pair."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from gptbert.data.examples import Example
 from gptbert.errors import require
 from gptbert.nn.config import Config
 from gptbert.tasks.pairs import fit_pair
-from gptbert.tasks.protocol import Batch, Layout, Row
+from gptbert.tasks.protocol import Layout, Row
 from gptbert.text.tokenizer import Tokenizer
 
 
@@ -19,51 +19,48 @@ def with_format_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     return tokenizer
 
 
-def format_texts(examples: Sequence[Example], layout: Layout) -> list[Row]:
-    """[CLS] a [SEP] b [SEP] for BERT; [START] a [DELIMITER] b [EXTRACT] for GPT. The longer text loses its end."""
-    roles = ("start", "delimiter", "extract") if layout.config.family == "gpt" else ("cls", "end", "end")
-    opening, middle, closing = ([layout.tokenizer.special(role)] for role in roles)
-    encoded = iter(layout.tokenizer.encode_batch([text.strip() for example in examples for text in example.texts]))
-    rows = []
-    for example in examples:
-        texts, budget = [next(encoded) for _ in example.texts], layout.seq_len - 1 - len(example.texts)
-        require(len(texts) in (1, 2), f"{example.where} has {len(texts)} texts; give one, or a pair.")
-        require(budget >= len(texts), f"seq_len {layout.seq_len} leaves no room for text; raise it.")
-        if len(texts) == 1:
-            parts, first = [opening, texts[0][:budget], closing], budget
+class Format:
+    """[CLS] a [SEP] b [SEP] for BERT; [START] a [DELIMITER] b [EXTRACT] for GPT, or no marks if it never had them."""
+
+    def __init__(self, layout: Layout) -> None:
+        config, tokenizer, self._layout = layout.config, layout.tokenizer, layout
+        roles: list[list[str]] = [["cls"], ["end"] * config.pair_separators, ["end"]]
+        if config.family == "gpt":
+            roles = [[role] * ("extract" in tokenizer.specials) for role in ("start", "delimiter", "extract")]
+        self.opening, self.middle, self.closing = ([tokenizer.special(role) for role in part] for part in roles)
+
+    def room(self, texts: int) -> int:
+        """Tokens left for that many texts."""
+        room = self._layout.seq_len - len(self.opening + self.middle * (texts - 1) + self.closing)
+        require(room >= texts, f"seq_len {self._layout.seq_len} leaves no room for text; raise it.")
+        return room
+
+    def row(self, first: Any, second: Any = None) -> Row:
+        """If the texts do not fit, the longer loses its end."""
+        if second is None:
+            kept, parts = len(first), [self.opening, first[: self.room(1)], self.closing]
+            truncated = kept > self.room(1)
         else:
-            first, second = map(int, fit_pair(np.array(len(texts[0])), np.array(len(texts[1])), budget))
-            parts = [opening, texts[0][:first], middle, texts[1][:second], closing]
-        tokens = np.concatenate(parts, dtype=np.int32)  # type: ignore[arg-type]
+            truncated, kept, other = len(first) + len(second) > self.room(2), len(first), len(second)
+            if truncated:
+                kept, other = map(int, fit_pair(np.array(kept), np.array(other), self.room(2)))
+            parts = [self.opening, first[:kept], self.middle, second[:other], self.closing]
+        tokens = np.concatenate([np.asarray(part, np.int32) for part in parts])
+        require(len(tokens), "A text is empty, and this model has no tokens to mark it with; leave it out.")
         arrays = {"tokens": tokens, "lengths": np.int32(len(tokens))}
-        if layout.config.segments > 1:
-            arrays["segments"] = (np.arange(len(tokens)) > first + 1).astype(np.int32)
-        rows.append(Row(arrays, truncated=sum(map(len, texts)) > budget))
-    return rows
+        if self._layout.config.segments > 1:
+            second_T = np.arange(len(tokens)) >= len(self.opening) + kept + len(self.middle)
+            arrays["segments"] = (second_T & (second is not None)).astype(np.int32)
+        return Row(arrays, truncated=truncated)
 
 
-def padded_length(length: int, limit: int) -> int:
-    """32, 48, 64, 96, 128 and so on: little padding, and few shapes to compile."""
-    power = max(32, 1 << (length - 1).bit_length())
-    return min(limit, power * 3 // 4 if 32 < length <= power * 3 // 4 else power)
-
-
-def collate(rows: Sequence[Row], limit: int) -> Batch:
-    length = padded_length(max(row.arrays["tokens"].shape[-1] for row in rows), limit)
-    batch = {}
-    for name, first in rows[0].arrays.items():
-        if np.ndim(first) == 0:
-            batch[name] = np.array([row.arrays[name] for row in rows])
-            continue
-        batch[name] = np.zeros((len(rows), *first.shape[:-1], length), first.dtype)
-        for padded, row in zip(batch[name], rows, strict=True):
-            padded[..., : row.arrays[name].shape[-1]] = row.arrays[name]
-    return batch
-
-
-def fill_rows(batch: Batch, rows: int) -> Batch:
-    """Adds rows of zeros, which count for nothing."""
-    return {
-        name: np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1)) if len(array) < rows else array
-        for name, array in batch.items()
-    }
+def stacked(sequences: Sequence[Row], count: int) -> Row:
+    """Several sequences as one row of [count, T], filled up with empty ones."""
+    lengths_S = np.array([row.arrays["lengths"] for row in sequences] + [0] * (count - len(sequences)), np.int32)
+    arrays: dict[str, Any] = {}
+    for name in [name for name in sequences[0].arrays if name != "lengths"]:
+        arrays[name] = np.zeros((count, lengths_S.max()), np.int32)
+        for padded, row in zip(arrays[name], sequences, strict=False):
+            padded[: len(row.arrays[name])] = row.arrays[name]
+    arrays["lengths"] = lengths_S.sum(dtype=np.int32)
+    return Row(arrays, truncated=any(row.truncated for row in sequences), fixed={"sequence_lengths": lengths_S})

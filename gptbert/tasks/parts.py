@@ -12,7 +12,7 @@ from gptbert.store.weights import Params, flatten, unflatten
 from gptbert.tasks.protocol import Task
 from gptbert.text.tokenizer import Tokenizer
 
-_BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")
+BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +22,7 @@ class ModelParts:
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     task: Task | None = None  # the owner of the `head` parameters
     seq_len: int | None = None  # where fine-tuning cut its inputs, so that prediction does the same
+    stored_as: str = "float32"  # the type that released weights came in, which `export` gives back
 
     def network(self, execution: Execution = Execution()) -> Network:  # noqa: B008 (it is frozen)
         """The Flax module that `params` belong to."""
@@ -33,11 +34,17 @@ class ModelParts:
             "This model's language-model head was never trained or was not saved; continue pretraining it first.",
         )
 
+    def require_fits(self, tokens: int) -> None:
+        context = self.config.context
+        require(
+            tokens <= context, f"A text of {tokens:,} tokens is longer than the context of {context:,}; shorten it."
+        )
+
     def with_vocabulary(self, tokenizer: Tokenizer, seed: int = 0) -> Self:
         """For a tokenizer that extends this model's. Old rows are kept, and so are old tokens' logits."""
         flat, draws, known = flatten(self.params), np.random.default_rng(seed), len(self.tokenizer)
         size = max(len(tokenizer), self.config.vocab_size)
-        for name in filter(flat.__contains__, _BY_TOKEN):
+        for name in filter(flat.__contains__, BY_TOKEN):
             old = np.asarray(flat[name])
             # Round the mean, not zero: a trained model's logits can all be far below zero, and new tokens would win.
             noise = draws.normal(0, self.config.init_std * (old.ndim > 1), (len(tokenizer) - known, *old.shape[1:]))

@@ -1,18 +1,20 @@
 """What the loop asks of a pretraining objective or a fine-tuning task. It knows none of them by name."""
 
 import abc
-import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import flax.linen as nn
 import flax.struct
 import numpy as np
 from jax import Array
 
-from gptbert.data.examples import Example
+from gptbert.data.examples import Example, read_examples
 from gptbert.data.order import Windows
+from gptbert.data.source import Source
 from gptbert.data.stream import Stream
+from gptbert.errors import require
+from gptbert.metrics.scores import Scores
 from gptbert.nn.config import Config
 from gptbert.nn.network import Network
 from gptbert.text.tokenizer import Tokenizer
@@ -55,6 +57,8 @@ class Task(abc.ABC):
 class Objective(Task):
     """A task whose rows come from windows of running text."""
 
+    uses_boundaries: ClassVar[bool] = True  # of words and sentences
+
     def check(self, layout: Layout, stream: Stream) -> None:
         """Refuses a model, vocabulary or corpus that the objective cannot serve."""
         return
@@ -73,35 +77,73 @@ class Objective(Task):
 
 
 class Row(NamedTuple):
-    arrays: dict[str, Any]  # scalars, and arrays whose last axis is the sequence
+    """What the model reads of an example, or of one window of it."""
+
+    arrays: dict[str, Any]  # scalars, and arrays whose last axis is the sequence, which is padded with zeros
+    example: int = 0  # whose row it is
     truncated: bool = False
+    fixed: Mapping[str, np.ndarray] = {}  # arrays of one shape in every row, which are not padded
+    origin: Any = None  # stays on the host: what decoding needs to find its way back to the text
 
 
-@dataclasses.dataclass(frozen=True)
-class Scores:
-    metrics: dict[str, float]
-    protocol: str  # what the metrics mean
+class Engine(Protocol):
+    """A model at work, as a task sees it when it predicts."""
+
+    def outputs(self, function: Callable[[Network, Batch], Any], rows: Sequence[Row]) -> list[Any]:
+        """`function(network, batch)`, row by row."""
+
+    def complete(self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
+        """Greedy continuations."""
 
 
 class Supervised(Task):
     """A task whose rows come from labelled examples."""
 
+    adjustable: ClassVar[tuple[str, ...]] = ()  # fields that may be changed after training
+
+    @property
+    def main_metric(self) -> str:
+        """Its highest value chooses the best model."""
+        return "accuracy"
+
+    def read(self, source: Source) -> list[Example]:
+        return read_examples(source)
+
+    def example(self, given: Any, where: str) -> Example:
+        """An input to `predict`: a text, or several in a tuple, the last of which may be a list of them."""
+        texts = [given] if isinstance(given, str) or not hasattr(given, "__iter__") else list(given)
+        if texts and isinstance(texts[-1], list | tuple):
+            texts[-1:] = texts[-1]
+        require(texts and all(isinstance(text, str) for text in texts), f"{where} is {given!r:.60}; give texts.")
+        return Example(tuple(texts), None, where)
+
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
         """The task with whatever it learns from the training set, such as the names of the labels."""
         return self
 
-    @abc.abstractmethod
-    def encode(self, examples: Sequence[Example], layout: Layout) -> list[Row]:
-        """A row for each example. An example to predict has no label."""
+    def default_length(self, config: Config) -> int:
+        return 128 if config.family == "bert" else 512
+
+    def vocabulary(self, tokenizer: Tokenizer, config: Config) -> Tokenizer:
+        """The tokenizer with any control tokens that the task's format adds."""
+        return tokenizer
 
     @abc.abstractmethod
-    def outputs(self, network: Network, batch: Batch) -> Array:
-        """What `decode` needs of the model, rows first."""
+    def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
+        """One or more rows for each example, in order. Only rows for training hold targets."""
+
+    def sized(self, rows: Sequence[Row], layout: Layout) -> Self:
+        """The task with whatever it learns from the training rows, such as how long an answer may be."""
+        return self
 
     @abc.abstractmethod
-    def decode(self, outputs: Sequence[np.ndarray], examples: Sequence[Example]) -> list[Any]:
-        """A prediction for each example."""
+    def predict(self, engine: Engine, rows: Sequence[Row], examples: Sequence[Example]) -> list[Any]:
+        """A prediction for each example, as plain JSON."""
 
     @abc.abstractmethod
     def score(self, predictions: Sequence[Any], examples: Sequence[Example]) -> Scores:
         """Computed once, over all the examples."""
+
+    def calibrated(self, predictions: Sequence[Any], examples: Sequence[Example]) -> Self:
+        """The task with whatever it tunes on the dev set after training, such as a threshold."""
+        return self

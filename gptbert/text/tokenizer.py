@@ -125,6 +125,10 @@ class Tokenizer:
         roles = json.dumps(self.specials, sort_keys=True).encode()
         return hashlib.sha256(self._backend.serialize() + roles).hexdigest()[:16]
 
+    def serialized(self) -> tuple[str, bytes]:
+        """The name and the content of the file that its library reads."""
+        return self._backend.file, self._backend.serialize()
+
     def save(self, folder: PathLike) -> None:
         path = as_folder(folder)
         require(

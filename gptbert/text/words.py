@@ -52,6 +52,13 @@ def word_numbers(text: str, segmenter: Segmenter | None = None) -> np.ndarray:
     return np.cumsum(starts, dtype=np.int32) + (kinds == _SPACE)
 
 
+def word_slices(text: str) -> list[tuple[int, int]]:
+    numbers = word_numbers(text)[:-1]
+    kept = np.flatnonzero(_kinds(text) != _SPACE)
+    edges = np.flatnonzero(np.diff(numbers[kept], prepend=-1, append=-1))
+    return list(zip(kept[edges[:-1]].tolist(), (kept[edges[1:] - 1] + 1).tolist(), strict=True)) if len(kept) else []
+
+
 def word_starts(numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Whether each token begins a word. A token that spans two words joins them."""
     first, last = numbers[offsets[:, 0]], numbers[np.maximum(offsets[:, 0], offsets[:, 1] - 1)]

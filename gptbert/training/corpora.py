@@ -10,19 +10,20 @@ import numpy as np
 
 from gptbert.data.building import Annotator, cache_for, vocabulary_for
 from gptbert.data.corpus import Corpus
+from gptbert.data.files import text_encoding
+from gptbert.data.source import named_locations
 from gptbert.data.stream import Stream, hold_out
 from gptbert.data.tfds import held_out_source
 from gptbert.errors import UsageError, require
 from gptbert.nn.config import Config
 from gptbert.store.files import cache_root
-from gptbert.tasks.causal import Causal
 from gptbert.tasks.protocol import Objective
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind
 from gptbert.text.words import WordList
 from gptbert.training.rows import Rows
 from gptbert.training.settings import Pretrain, Sources
-from gptbert.training.start import check_coverage, is_uncased, text_encoding
+from gptbert.training.start import check_coverage, is_uncased
 
 _HOLDOUT = 0.02
 
@@ -67,15 +68,12 @@ def validation_corpora(settings: Pretrain) -> dict[str, Corpus]:
     if settings.validation is None:
         return {}
     require(settings.holdout is None, "Give validation corpora or a holdout share, not both.")
-    if isinstance(settings.validation, Mapping):
-        return {name: _validation_corpus(settings, source) for name, source in settings.validation.items()}
-    named = {}
-    for source in map(str, _listed(settings.validation)):
-        name, _, rest = source.partition("=")
-        name, source = (name, rest) if rest and name.isidentifier() and not os.path.exists(source) else (source, source)
-        require(name not in named, f"Two validation corpora are named {name}; rename one.")
-        named[name] = _validation_corpus(settings, source)
-    return named
+    named = (
+        settings.validation
+        if isinstance(settings.validation, Mapping)
+        else named_locations(_listed(settings.validation))
+    )
+    return {name: _validation_corpus(settings, source) for name, source in named.items()}
 
 
 def train_tokenizer(
@@ -125,7 +123,7 @@ def open_streams(settings: Pretrain, corpora: list[tuple[Corpus, float]], rows: 
 
 def _refuse_idle(settings: Pretrain, objective: Objective, corpora: list[Corpus], validates: bool) -> None:
     require(
-        type(objective) is not Causal or (settings.segmenter is None and settings.sentences == "prose"),
+        objective.uses_boundaries or (settings.segmenter is None and settings.sentences == "prose"),
         "segmenter and sentences have no effect on next-token prediction; leave them out.",
     )
     require(

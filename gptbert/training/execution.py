@@ -34,7 +34,9 @@ def choose_execution(settings: Training, config: Config) -> Execution:
     )
 
 
-def choose_microbatches(settings: Training, recipe: Recipe, config: Config, execution: Execution) -> int:
+def choose_microbatches(
+    settings: Training, recipe: Recipe, config: Config, execution: Execution, row_shape: tuple[int, int]
+) -> int:
     """By default the fewest at which a rough count of the saved activations fills under half of a device."""
     if settings.microbatches:
         require(
@@ -46,8 +48,10 @@ def choose_microbatches(settings: Training, recipe: Recipe, config: Config, exec
     size = execution.dtype.itemsize
     layer = size * (8 * config.width + 2 * config.inner_width)
     if execution.kernel == "plain":
-        layer += (4 + size) * config.heads * recipe.seq_len
+        layer += (4 + size) * config.heads * row_shape[1]
     token = 2 * layer + config.layers * (size * config.width if execution.remat else layer)
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _CPU_BYTES)
     rows = math.ceil(recipe.batch_size / row_shards(execution.mesh))
-    return next((k for k in range(1, rows) if rows % k == 0 and rows // k * recipe.seq_len * token < memory / 2), rows)
+    return next(
+        (k for k in range(1, rows) if rows % k == 0 and rows // k * math.prod(row_shape) * token < memory / 2), rows
+    )

@@ -1,124 +1,171 @@
 """Fine-tuning: from settings to a job for the loop."""
 
 import dataclasses
+import functools
 import hashlib
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gptbert.console import note
 from gptbert.data.building import SAMPLE_CHARACTERS
-from gptbert.data.examples import Example, read_examples
-from gptbert.data.order import hashed, shuffled
-from gptbert.data.tfds import TfdsSource, held_out_source
+from gptbert.data.examples import Example
+from gptbert.data.source import Source
 from gptbert.errors import require
-from gptbert.inference.predicting import run_rows
-from gptbert.store.files import PathLike
+from gptbert.inference.predicting import Encoded, Predictor, task_of
+from gptbert.model import Model
+from gptbert.store.records import digest
 from gptbert.store.weights import Params
-from gptbert.tasks.formats import collate, with_format_tokens
-from gptbert.tasks.protocol import Batch, Layout, Row, Supervised
+from gptbert.tasks.batching import Epochs, row_lengths
+from gptbert.tasks.headed import Headed
+from gptbert.tasks.protocol import Layout, Row, Supervised
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind, train_vocabulary
+from gptbert.training import dev_sets
+from gptbert.training.dev_sets import DevSet
 from gptbert.training.job import Job, Result, Validation
 from gptbert.training.recipes import finetuning_recipe
 from gptbert.training.run_folder import RunFolder
 from gptbert.training.running import run_job
 from gptbert.training.settings import Finetune
-from gptbert.training.start import check_coverage, starting_model, text_encoding
+from gptbert.training.start import check_coverage, starting_model
 from gptbert.training.step import Program
+from gptbert.training.transfer import frozen_paths, transferred, with_features
 
 
 def finetune(settings: Finetune) -> Result:
-    """Trains, or resumes, the run in `settings.out`. The model and its metrics are those of the last step."""
+    """Trains, or resumes, the run in `settings.out`."""
     folder = RunFolder(settings.out)
-    return run_job(settings, finetuning_job(settings, folder), folder)
+    job = finetuning_job(settings, folder)
+    if (settings.keep == "best" or settings.patience) and settings.keep_best is None:
+        settings = dataclasses.replace(settings, keep_best=f"max:validation_{task_of(job.start).main_metric}")
+    return run_job(settings, job, folder)
 
 
-def finetuning_job(settings: Finetune, folder: RunFolder | None = None) -> Job:
-    require(settings.epochs > 0, "epochs must be above 0.")
-    train, dev_source = _read(settings, settings.train, settings.limit), _dev_source(settings)
-    dev = [] if dev_source is None else _read(settings, dev_source, None)
-
-    def train_on_texts(kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:
-        texts = [text for example in train for text in example.texts]
-        return train_vocabulary(texts[:: 1 + sum(map(len, texts)) // SAMPLE_CHARACTERS], kind, size, lowercase)
-
-    model, identity = starting_model(settings, train_on_texts, folder)
-    model = model.with_vocabulary(with_format_tokens(model.tokenizer, model.config), settings.seed)
-    task, recipe = (
-        settings.task.fitted(train, model.config),
-        finetuning_recipe(model.config).overridden(settings, model.config),
+def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
+    source = Source.of(settings.train, settings.text, settings.encoding, label=settings.label, limit=settings.limit)
+    examples, sources = settings.task.read(source), dev_sets.dev_sources(settings)
+    dev_examples = {name: settings.task.read(each) for name, each in sources.items()}
+    require(
+        sources or not (settings.keep == "best" or settings.patience),
+        "keep and patience choose on a dev set; give one.",
     )
+    model, identity = starting_model(settings, functools.partial(_train_vocabulary, examples), folder)
+    task, config = _fitted_task(settings, model, examples), model.config
+    recipe = finetuning_recipe(config, task.default_length(config)).overridden(settings, config)
+    model = model.with_vocabulary(task.vocabulary(model.tokenizer, config), settings.seed)
+    model = dataclasses.replace(transferred(model, settings), task=task, seq_len=recipe.seq_len)
+    train = Encoded.of(model, examples, "training examples", training=True)
+    require(train.rows, f"{source.name} has nothing to train on.")
     model = dataclasses.replace(
-        model,
-        params={name: part for name, part in model.params.items() if name != "head"},
-        task=task,
-        seq_len=recipe.seq_len,
+        model, task=task.sized(train.rows, Layout(model.config, model.tokenizer, recipe.seq_len))
     )
-    layout = Layout(model.config, model.tokenizer, recipe.seq_len)
-    train_rows, dev_rows = _encode(task, train, layout, "training"), _encode(task, dev, layout, "dev")
-    check_coverage(
-        model.tokenizer, np.concatenate([row.arrays["tokens"].ravel() for row in train_rows]), str(settings.train)
-    )
-    size, steps_per_epoch = recipe.batch_size, math.ceil(len(train_rows) / recipe.batch_size)
+    dev = [
+        DevSet(name, sources[name].name, Encoded.of(model, each, "dev examples")) for name, each in dev_examples.items()
+    ]
+    check_coverage(model.tokenizer, np.concatenate([_real_tokens(row) for row in train.rows]), source.name)
+    if empty := [example for example in examples if not any(example.texts) or not example.texts[-1]]:
+        note(f"{empty[0].where} has an empty text, as do {len(empty) - 1:,} other training examples.")
 
-    def batch(done: int) -> Batch:
-        epoch, place = divmod(done, steps_per_epoch)
-        places = np.arange(place * size, min((place + 1) * size, len(train_rows)))
-        order = shuffled(places, len(train_rows), hashed(settings.seed, "examples", epoch))
-        return collate([train_rows[index] for index in order], recipe.seq_len)
+    @functools.cache  # on first use, so that a finished run computes no features
+    def prepared() -> tuple[Epochs, list[DevSet]]:
+        def ready(encoded: Encoded) -> Encoded:
+            return (
+                dataclasses.replace(encoded, rows=with_features(model, encoded.rows, settings))
+                if settings.freeze_backbone
+                else encoded
+            )
 
-    def validate(program: Program, params: Params) -> Validation:
-        if not dev:
-            return Validation()
-        outputs = run_rows(
-            program.network, params, task.outputs, dev_rows, recipe.seq_len, -(-size // program.microbatches)
-        )
-        scores = task.score(task.decode(outputs, dev), dev)
-        cut = f"{sum(row.truncated for row in dev_rows):,} cut to {recipe.seq_len} tokens"
-        return Validation(
-            scores.metrics,
-            len(dev),
-            f"the last step's model on {len(dev):,} examples of {dev_source}, {cut}; {scores.protocol}",
-        )
+        epochs = Epochs(ready(train).rows, recipe.seq_len, recipe.batch_size, settings.seed, settings.by_length)
+        return epochs, [dataclasses.replace(each, encoded=ready(each.encoded)) for each in dev]
 
+    def validate(program: Program, params: Params, start: Model = model) -> Validation:
+        trained = dataclasses.replace(start, params=start.params | params)
+        return dev_sets.validate(Predictor(trained, None, program.network.execution), prepared()[1])
+
+    def conclude(program: Program, trained: Model, validation: Validation) -> tuple[Model, Validation]:
+        if (
+            dev
+            and (tuned := task_of(trained).calibrated(validation.predictions[0], dev[0].encoded.examples))
+            != trained.task
+        ):
+            trained = dataclasses.replace(trained, task=tuned)
+            validation = validate(program, {}, trained)
+        dev_sets.write_predictions(folder.path, dev, validation)
+        return trained, validation
+
+    steps_per_epoch = math.ceil(len(train.rows) / recipe.batch_size)
+    chosen = [
+        "epochs",
+        "by_length",
+        "freeze_layers",
+        "freeze_backbone",
+        "transfer_layers",
+        "keep_head",
+        "keep",
+        "patience",
+    ]
+    identity |= {name: getattr(settings, name) for name in chosen} | {"train": _fingerprint(train.rows)}
+    labels = [digest([example.label for example in each.encoded.examples]) for each in dev]
     return Job(
         start=model,
-        task=task,
+        task=task_of(model),
         recipe=recipe,
         steps=max(1, round(settings.epochs * steps_per_epoch)),
-        batch=batch,
+        batch=lambda done: prepared()[0].batch(done),
+        row_shape=(math.prod(train.rows[0].arrays["tokens"].shape[:-1]), max(row_lengths(train.rows))),
         validate=validate,
         validate_every=steps_per_epoch,
         identity=identity
-        | {"epochs": settings.epochs, "train": _fingerprint(train_rows), "dev": _fingerprint(dev_rows)},
+        | {"dev": [_fingerprint(each.encoded.rows) | {"labels": own} for each, own in zip(dev, labels, strict=True)]},
+        frozen=frozen_paths(config, settings),
+        patience=settings.patience,
+        keeps_best=settings.keep == "best",
+        conclude=conclude,
     )
 
 
-def _dev_source(settings: Finetune) -> PathLike | None:
-    """A whole TFDS data set brings its own."""
-    whole = held_out_source(settings.train) != settings.train
-    if settings.dev is None and whole and "validation" in TfdsSource(str(settings.train)).splits:
-        return held_out_source(settings.train)
-    return held_out_source(settings.dev)
+def _train_vocabulary(examples: Sequence[Example], kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:
+    texts = [text for example in examples for text in example.texts]
+    texts += [
+        text
+        for each in examples
+        if isinstance(each.label, tuple) and each.words is None
+        for text in each.label
+        if isinstance(text, str)
+    ]
+    return train_vocabulary(texts[:: 1 + sum(map(len, texts)) // SAMPLE_CHARACTERS], kind, size, lowercase)
 
 
-def _read(settings: Finetune, source: PathLike, limit: int | None) -> list[Example]:
-    columns = (settings.text,) if isinstance(settings.text, str) else settings.text
-    return read_examples(source, columns, settings.label, text_encoding(settings.encoding), limit)
+def _fitted_task(settings: Finetune, model: Model, examples: Sequence[Example]) -> Supervised:
+    task: Any = settings.task
+    if settings.freeze_backbone:
+        require(
+            isinstance(task, Headed),
+            f"{type(task).__name__} has no head to train on a frozen backbone; use freeze_layers.",
+        )
+        require(not task.lm_weight, "With the backbone frozen the LM loss trains nothing; leave lm_weight out.")
+        task = dataclasses.replace(task, lm_weight=0.0)
+    if settings.keep_head:
+        require(
+            type(model.task) is type(task) and "head" in model.params,
+            f"keep_head needs a model that was fine-tuned for {type(task).__name__}; leave it out for a new head.",
+        )
+        if labels := getattr(model.task, "labels", None):  # the head's outputs mean these
+            require(task.labels in ((), labels), f"The head's labels are {', '.join(labels)}; leave labels out.")
+            task = dataclasses.replace(task, labels=labels)
+    return task.fitted(examples, model.config)
 
 
-def _encode(task: Supervised, examples: list[Example], layout: Layout, name: str) -> list[Row]:
-    rows = task.encode(examples, layout)
-    if truncated := sum(row.truncated for row in rows):
-        note(f"{truncated:,} of {len(rows):,} {name} examples are cut to {layout.seq_len} tokens.")
-    if empty := [example for example in examples if not all(example.texts)]:
-        note(f"{empty[0].where} has an empty text, as do {len(empty) - 1:,} other {name} examples.")
-    return rows
+def _real_tokens(row: Row) -> np.ndarray:
+    tokens, lengths = row.arrays["tokens"], row.fixed.get("sequence_lengths")
+    return tokens if lengths is None else tokens[np.arange(tokens.shape[1]) < lengths[:, None]]
 
 
-def _fingerprint(rows: list[Row]) -> dict[str, int | str]:
+def _fingerprint(rows: Sequence[Row]) -> dict[str, Any]:
     checksum = hashlib.sha256()
     for row in rows:
-        checksum.update(b"".join(np.asarray(array).tobytes() for array in row.arrays.values()))
-    return {"fingerprint": checksum.hexdigest()[:16], "examples": len(rows)}
+        checksum.update(b"".join(np.asarray(array).tobytes() for array in (*row.arrays.values(), *row.fixed.values())))
+    return {"fingerprint": checksum.hexdigest()[:16], "rows": len(rows)}

@@ -1,7 +1,7 @@
 """What pretraining and fine-tuning hand to the loop, and what they get back."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ class Validation:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     count: int = 0  # rows or examples
     protocol: str = "no validation data"
+    standard_errors: dict[str, float] = dataclasses.field(default_factory=dict)
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    predictions: Sequence[Any] = ()  # for each dev set
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,20 +29,28 @@ class Job:
     recipe: Recipe
     steps: int
     batch: Callable[[int], Batch]  # after that many updates; a pure function
+    row_shape: tuple[int, int]  # sequences in a row, and the most tokens in one
     validate: Callable[[Program, Params], Validation]
     validate_every: int  # unless the settings say otherwise
     identity: dict[str, Any]  # what else decides the results: fingerprints of the data and the initial weights
+    frozen: str | None = None  # a pattern for the paths of parameters that are used but not trained
+    patience: int | None = None
+    keeps_best: bool = False
+    conclude: Callable[[Program, Model, Validation], tuple[Model, Validation]] | None = None  # on the model to be kept
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
     model: Model = dataclasses.field(repr=False)
     out: Path
-    step: int
+    step: int  # the last
+    model_step: int  # that of `model` and `metrics`
     loss: float | None  # of the last batch
-    metrics: dict[str, float]  # on the validation data, after the last step
+    metrics: dict[str, float]  # on the validation data
+    standard_errors: dict[str, float]
     count: int
     protocol: str
+    details: dict[str, Any]  # such as a confusion matrix
     tokens: int  # trained on, without padding
     skipped_steps: list[int]
     best_step: int | None

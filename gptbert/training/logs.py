@@ -8,14 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gptbert.store.files import write_whole
-
-
-def finite_or_none(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {name: finite_or_none(item) for name, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+from gptbert.store.files import finite_or_none, write_whole
 
 
 class MetricsLog:

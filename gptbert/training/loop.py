@@ -35,6 +35,7 @@ class Progress:
     kept_steps: list[int] = dataclasses.field(default_factory=list)
     best_step: int | None = None
     best_value: float | None = None
+    since_best: int = 0  # validations
 
 
 class _Launched(NamedTuple):
@@ -94,6 +95,8 @@ class Loop:
         remaining = range(self.progress.step, job.steps)
         with closing(map_ahead(self._prepare, remaining, threads=min(4, (os.cpu_count() or 1) // 4 + 1))) as batches:
             for done, (batch, real_tokens) in zip(remaining, batches, strict=True):
+                if self._out_of_patience:
+                    break
                 lr = schedule(done)
                 knobs = Knobs(
                     np.uint32(self.settings.seed), np.uint32(done), np.float32(lr), np.float32(job.recipe.weight_decay)
@@ -111,6 +114,10 @@ class Loop:
                 if on_cpu or any(self._due(duty, done + 1) for duty in self._every):
                     launched = self._finish(launched)
                 show(done + 1, f"step {done + 1:,} of {job.steps:,}{self._status}")
+
+    @property
+    def _out_of_patience(self) -> bool:
+        return self.job.patience is not None and self.progress.since_best >= self.job.patience
 
     def _prepare(self, done: int) -> tuple[Batch, int]:
         batch = self.job.batch(done)
@@ -141,7 +148,7 @@ class Loop:
             if skipped:
                 self._skip(entry)
             if validate:
-                save |= self._validate(entry)
+                save |= self._validate(entry) or self._out_of_patience
             if call and self.settings.callback:
                 returned = self.settings.callback(self.model(), step) or {}
                 require(not returned.keys() & entry.keys(), f"The callback must not return any of {', '.join(entry)}.")
@@ -174,8 +181,9 @@ class Loop:
         direction, name = self.settings.keep_best.split(":", 1)
         value, best = entry[name] * (1 if direction == "max" else -1), self.progress.best_value
         if "skipped" in entry or not math.isfinite(value) or (best is not None and value <= best):
+            self.progress.since_best += 1
             return False
-        self.progress.best_step, self.progress.best_value = entry["step"], value
+        self.progress.best_step, self.progress.best_value, self.progress.since_best = entry["step"], value, 0
         return True
 
     def _save(self) -> None:

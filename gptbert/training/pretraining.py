@@ -10,6 +10,7 @@ from gptbert.console import note
 from gptbert.data.building import vocabulary_for
 from gptbert.data.stream import Stream
 from gptbert.errors import require
+from gptbert.nn.config import Config
 from gptbert.store.files import cache_root
 from gptbert.store.records import describe
 from gptbert.store.weights import Params
@@ -62,15 +63,19 @@ def inspect(settings: Pretrain, step: int = 1) -> list[dict[str, Any]]:
     ]
 
 
+def usual_objective(config: Config) -> type[Objective]:
+    return Masked if config.attention == "bidirectional" else Causal
+
+
 def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
     corpora, root = training_corpora(settings), cache_root(settings.cache)
     model, identity = starting_model(settings, functools.partial(vocabulary_for, corpora, root=root), folder)
     config = model.config
-    objective = settings.objective or (Masked() if config.attention == "bidirectional" else Causal())
+    objective = settings.objective or usual_objective(config)()
     recipe = pretraining_recipe(config).overridden(settings, config)
     same_head = describe(model.task) == describe(objective)
     params = {name: part for name, part in model.params.items() if name != "head" or same_head}
-    model = dataclasses.replace(model, params=params, task=objective if objective.head(config) else None)
+    model = dataclasses.replace(model, params=params, task=objective if objective.head(config) else None, seq_len=None)
     rows = Rows(objective, Layout(config, model.tokenizer, recipe.seq_len))
     training, held_out = open_streams(settings, corpora, rows)
     mixture, most_tokens = list(training.values()), settings.validation_tokens or _VALIDATION_TOKENS
@@ -109,6 +114,7 @@ def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
         recipe=recipe,
         steps=settings.steps,
         batch=batch,
+        row_shape=(1, recipe.seq_len),
         validate=validate,
         validate_every=min(1000, max(100, settings.steps // 10)),
         identity=identity | {"validation_tokens": most_tokens},

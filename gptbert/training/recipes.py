@@ -107,8 +107,8 @@ def pretraining_recipe(config: Config) -> Recipe:
     return Recipe(lr=1e-4, seq_len=length)
 
 
-def finetuning_recipe(config: Config) -> Recipe:
-    length = min(128 if config.family == "bert" else 512, config.context)
+def finetuning_recipe(config: Config, length: int) -> Recipe:
+    length = min(length, config.context)
     if _is_small(config):
         return Recipe(lr=0.064 / max(_origin(config).width, 128), seq_len=length)
     if config.family == "bert":

@@ -17,7 +17,7 @@ from gptbert.store.files import PathLike, as_folder, read_versioned, write_versi
 from gptbert.store.records import differences
 
 _PACKAGES = ("gptbert", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sentencepiece", "numpy")
-_FIXED = ("vocabulary", "task.labels", "initial_weights")
+_FIXED = ("vocabulary", "task.labels", "initial_weights", "freeze", "transfer_layers", "keep_head")
 _SCORING = ("validation", "dev")
 
 

@@ -1,20 +1,25 @@
 """Taking a job from its folder's last checkpoint, or from the start, to a saved model."""
 
 import dataclasses
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
 import jax
 
 from gptbert.console import note
+from gptbert.data.source import is_location
 from gptbert.devices.compilation import use_compilation_cache
+from gptbert.devices.mesh import state_shardings
 from gptbert.errors import require
-from gptbert.model import load, save_description
-from gptbert.store.checkpoints import Checkpoints, saved_steps
+from gptbert.model import Model, load
+from gptbert.saved import save_description
+from gptbert.store.checkpoints import Checkpoints, read_params, saved_steps
+from gptbert.store.files import finite_or_none
 from gptbert.store.records import describe
 from gptbert.training.execution import choose_execution, choose_microbatches
-from gptbert.training.job import Job, Result
-from gptbert.training.logs import MetricsLog, finite_or_none
+from gptbert.training.job import Job, Result, Validation
+from gptbert.training.logs import MetricsLog
 from gptbert.training.loop import Loop, Progress
 from gptbert.training.run_folder import RunFolder
 from gptbert.training.settings import Training
@@ -25,9 +30,9 @@ from gptbert.training.step import Program
 def make_program(settings: Training, job: Job) -> Program:
     config = job.start.config
     execution = choose_execution(settings, config)
-    microbatches = choose_microbatches(settings, job.recipe, config, execution)
+    microbatches = choose_microbatches(settings, job.recipe, config, execution, job.row_shape)
     require(job.task.__hash__, f"Make {type(job.task).__name__} a frozen dataclass: a compiled step is kept under it.")
-    return Program(job.start.network(execution), job.task, job.recipe.make_optimizer(), microbatches)
+    return Program(job.start.network(execution), job.task, job.recipe.make_optimizer(), microbatches, job.frozen)
 
 
 def run_job(settings: Training, job: Job, folder: RunFolder) -> Result:
@@ -54,19 +59,39 @@ def run_job(settings: Training, job: Job, folder: RunFolder) -> Result:
             state, carried, progress = _restore_or_start(settings, job, program, checkpoints)
             progress.kept_steps = sorted({*progress.kept_steps, *settings.keep_steps})
             if any(line.startswith(("keep_best", "validation", "dev")) for line in changes):
-                progress.best_step = progress.best_value = None
+                progress.best_step, progress.best_value, progress.since_best = None, None, 0
             attempt = {"from_step": progress.step, "changes": changes, **layout, **_surroundings(settings, program)}
             folder.begin(configuration, attempt)
             save_description(job.start, folder.model)
             with closing(MetricsLog(folder.path, progress.step)) as log:
                 loop = Loop(settings, job, program, state, carried, progress, checkpoints, log)
                 validation = loop.run()
-        model = loop.model()
+        model, validation, model_step = _kept_model(loop, validation, folder)
         model.save(folder.model)
-        result = dataclasses.asdict(progress) | dataclasses.asdict(validation) | layout | {"resumed_from": saved}
-        del result["best_value"], result["kept_steps"]
+        result = (
+            dataclasses.asdict(progress) | vars(validation) | layout | {"resumed_from": saved, "model_step": model_step}
+        )
+        del result["best_value"], result["kept_steps"], result["since_best"], result["predictions"]
         folder.finish(finite_or_none(result))
         return Result(model=model, out=folder.path, **result)
+
+
+def _kept_model(loop: Loop, validation: Validation, folder: RunFolder) -> tuple[Model, Validation, int]:
+    job, model, step = loop.job, loop.model(), loop.progress.step
+    which = "the last step's model" + f" (stopped early, at step {step:,} of {job.steps:,})" * (step < job.steps)
+    if job.keeps_best and (best := loop.progress.best_step) is not None:
+        which = f"the model of step {best:,} of {step:,}, chosen by {loop.settings.keep_best} and so a little flattered by it"
+        if best != step:
+            params = read_params(folder.checkpoints, best)
+            model, step = (
+                dataclasses.replace(model, params=jax.device_put(params, state_shardings(params, loop.program.mesh))),
+                best,
+            )
+            validation = job.validate(loop.program, model.params)
+    if job.conclude:
+        model, validation = job.conclude(loop.program, model, validation)
+        validation = dataclasses.replace(validation, protocol=f"{which}; {validation.protocol}")
+    return model, validation, step
 
 
 def _restore_or_start(
@@ -75,7 +100,7 @@ def _restore_or_start(
     shapes = row_shapes(job.batch(step := checkpoints.latest() or 0))
     wanted = abstract_state(program, shapes)
     carried = {name: part for name, part in job.start.params.items() if name not in wanted["params"]}
-    size = sum(leaf.size for leaf in jax.tree.leaves(wanted["params"]))
+    size = sum(leaf.size for leaf in jax.tree.leaves(program.split(wanted["params"])[0]))
     devices = f"{program.mesh.size} x {program.mesh.devices.flat[0].device_kind}"
     recipe = job.recipe
     rate = f", at a peak rate of {recipe.lr:.3g}" if recipe.follows_schedule else ""
@@ -110,9 +135,16 @@ def _surroundings(settings: Training, program: Program) -> dict[str, Any]:
     # Models and tokenizers given as objects are covered by the configuration's fingerprints.
     given = {name: value for name, value in vars(settings).items() if name not in ("model", "tokenizer", "callback")}
     given |= {name: str(value) for name in ("model", "tokenizer") if (value := getattr(settings, name)) is not None}
+    given |= {name: "examples in memory" for name in ("train", "dev") if _holds_examples(given.get(name))}
     return {
         "devices": [device.device_kind for device in program.mesh.devices.flat],
         "compute": str(execution.dtype),
         "kernel": execution.kernel,
         "settings": describe(given),
     }
+
+
+def _holds_examples(data: Any) -> bool:
+    if isinstance(data, Mapping):
+        return any(map(_holds_examples, data.values()))
+    return not (data is None or is_location(data) or (isinstance(data, list | tuple) and all(map(is_location, data))))

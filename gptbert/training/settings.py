@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from gptbert.errors import require
 from gptbert.model import Model
@@ -125,9 +125,37 @@ class Pretrain(Training):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Finetune(Training):
-    train: str | PathLike = setting(help="Labelled examples: TSV, CSV, JSON Lines, Parquet or tfds:NAME.", parse=str)
-    dev: str | PathLike | None = setting(None, "Labelled examples to score.", parse=str)
+    train: str | Any = setting(help="Labelled examples: files, folders, globs or tfds:NAME.", parse=tuple[str, ...])
+    dev: str | Any = setting(
+        None, "Labelled examples to score; several sets are each SOURCE or NAME=SOURCE.", parse=tuple[str, ...]
+    )
     task: Supervised = setting(Classify())
     text: str | tuple[str, ...] = setting((), "The column of the text, or the two of a pair.", parse=tuple[str, ...])
     label: str | None = setting(None, "The column of the label.")
     epochs: float = setting(3, "Passes over the training set.", low=0)
+    by_length: bool = setting(True, "Batch rows of like length, which saves padding; otherwise batches are random.")
+    freeze_layers: int | None = setting(None, "Do not train the embeddings and the lowest N layers.", low=0)
+    freeze_backbone: bool = setting(False, "Train only the head, on features that are computed once.")
+    transfer_layers: int | None = setting(None, "Take only the embeddings and the lowest N layers of --model.", low=0)
+    keep_head: bool = setting(False, "Go on with the head and labels of a fine-tuned --model, not with new ones.")
+    keep: Literal["last", "best"] = setting("last", "The model to keep: the last, or the best on the first dev set.")
+    patience: int | None = setting(None, "Stop after this many validations in a row that bring no new best.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.train, list) and len(self.train) == 1 and isinstance(self.train[0], str):
+            object.__setattr__(self, "train", self.train[0])
+        require(
+            isinstance(self.task, Supervised), f"task is {self.task!r:.60}; give a task such as gptbert.Classify()."
+        )
+        require(self.epochs > 0, "epochs must be above 0.")
+        require(
+            not self.freeze_backbone or self.freeze_layers is None, "Give freeze_layers or freeze_backbone, not both."
+        )
+        require(
+            self.model is not None or self.transfer_layers is None, "transfer_layers needs a trained model; give one."
+        )
+        require(
+            self.validate_every != 0 or not (self.patience or self.keep == "best"),
+            "keep and patience need validations; raise validate_every.",
+        )

@@ -1,6 +1,5 @@
 """The model that a run starts from: trained weights, or an architecture and a vocabulary."""
 
-import codecs
 import dataclasses
 import typing
 import zlib
@@ -10,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gptbert.console import note
-from gptbert.errors import UsageError, require
-from gptbert.model import Model, load
+from gptbert.errors import require
+from gptbert.model import Model, as_model
 from gptbert.nn.config import Config
 from gptbert.nn.presets import PRESETS, preset
 from gptbert.store.records import digest
@@ -31,7 +30,7 @@ def starting_model(
     """The model, and what identifies it when the run is resumed."""
     identity: dict[str, Any] = {"vocabulary": None, "initial_weights": None}
     if settings.model is not None:
-        model = settings.model if isinstance(settings.model, Model) else load(settings.model)
+        model = as_model(settings.model)
         checksums = {name: zlib.crc32(np.ascontiguousarray(leaf).data) for name, leaf in flatten(model.params).items()}
         identity["initial_weights"] = digest(checksums)
     else:
@@ -56,7 +55,7 @@ def starting_model(
     attention = settings.dropout if settings.attention_dropout is None else settings.attention_dropout
     rates: dict[str, Any] = {"dropout": settings.dropout, "attention_dropout": attention}
     config = dataclasses.replace(model.config, **{name: rate for name, rate in rates.items() if rate is not None})
-    return dataclasses.replace(model, config=config), identity
+    return dataclasses.replace(model, config=config, stored_as="float32"), identity
 
 
 def check_coverage(tokenizer: Tokenizer, ids: np.ndarray, name: str) -> None:
@@ -77,13 +76,3 @@ def _stored_vocabulary(folder: RunFolder | None, request: list[Any]) -> Tokenize
     if folder is None or not any(folder.checkpoints.glob("[0-9]*")) or not (folder.model / DESCRIPTION).exists():
         return None
     return read_saved_tokenizer(folder.model) if folder.record()["configuration"]["vocabulary"] == request else None
-
-
-def text_encoding(name: str) -> str:
-    """UTF-8 files may begin with a byte-order mark."""
-    try:
-        canonical = codecs.lookup(name).name
-        "a".encode(name)  # refuses codecs such as hex, which are not for text
-    except LookupError as error:
-        raise UsageError(f"There is no encoding named {name!r}; try utf-8, utf-16, cp1252 or gb18030.") from error
-    return "utf-8-sig" if canonical == "utf-8" else canonical

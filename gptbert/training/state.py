@@ -37,9 +37,10 @@ def _filler(shapes: Shapes) -> Batch:
 
 @functools.lru_cache(maxsize=32)
 def abstract_state(program: Program, shapes: Shapes) -> State:
-    """Shapes and shardings of the parts that the task's loss uses, which are the ones trained, and of their moments."""
+    """Shapes and shardings of the parts that the task's loss uses, and of the trained ones' moments."""
     params = jax.eval_shape(lambda: _fresh_params(program, shapes, 0))
-    state = {"params": params, "optimizer": jax.eval_shape(program.optimizer.build(0.0, 0.0).init, params)}
+    require(trained := program.split(params)[0], "Every parameter is frozen; freeze fewer layers.")
+    state = {"params": params, "optimizer": jax.eval_shape(program.optimizer.build(0.0, 0.0).init, trained)}
     return with_shardings(state, program)
 
 
@@ -53,7 +54,7 @@ def with_shardings(tree: Any, program: Program) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _complete(program: Program, shapes: Shapes, given: Params, seed: jax.Array) -> tuple[State, dict[str, jax.Array]]:
     params = _fresh_params(program, shapes, seed) | given
-    state = {"params": params, "optimizer": program.optimizer.build(0.0, 0.0).init(params)}
+    state = {"params": params, "optimizer": program.optimizer.build(0.0, 0.0).init(program.split(params)[0])}
     terms = _plain(program).run(params, program.task.loss, _filler(shapes))
     counts = {name: term.count for name, term in terms.items()}
     return jax.lax.with_sharding_constraint(state, state_shardings(state, program.mesh)), counts
@@ -70,7 +71,9 @@ def initial_state(program: Program, shapes: Shapes, trained: Params, seed: int) 
             "the model",
         )
         for name in sorted(fresh - {"head"}):
-            note(f"The model's {name!r} layers were never trained; they start from random values.")
+            note(
+                f"The model's {name!r} layers were never trained or are not taken over; they start from random values."
+            )
     given = {
         name: jax.tree.map(
             lambda leaf, want: jax.device_put(np.array(leaf, want.dtype), want.sharding), trained[name], part

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from gptbert.devices.mesh import ROWS, row_shards, state_shardings
 from gptbert.nn.network import Network
 from gptbert.nn.noise import Noise
-from gptbert.store.weights import Params
-from gptbert.tasks.formats import fill_rows
+from gptbert.store.weights import Params, flatten, unflatten
+from gptbert.tasks.batching import fill_rows
 from gptbert.tasks.protocol import Batch, Task, Term
 from gptbert.training.optimizers import Optimizer
 
@@ -30,6 +31,15 @@ class Program:
     task: Task
     optimizer: Optimizer
     microbatches: int
+    frozen: str | None = None  # a pattern for the paths of parameters that get no update
+
+    def split(self, params: Params) -> tuple[Params, Params]:
+        """Those that are trained, and the rest."""
+        if self.frozen is None:
+            return params, {}
+        flat = flatten(params)
+        frozen = {name: flat.pop(name) for name in list(flat) if re.match(self.frozen, name)}
+        return unflatten(flat), unflatten(frozen)
 
     @property
     def mesh(self) -> Mesh:
@@ -60,12 +70,16 @@ def weighted_loss(terms: dict[str, Term], counts: dict[str, Any] | None = None) 
     )
 
 
+def _joined(trained: Params, frozen: Params) -> Params:
+    return unflatten(flatten(trained) | flatten(frozen)) if frozen else trained
+
+
 def _gradients(program: Program, params: Params, batch: Batch, knobs: Knobs) -> tuple[Params, dict[str, Term]]:
-    parts, rows = batch["tokens"].shape[:2]
+    (parts, rows), (params, frozen) = batch["tokens"].shape[:2], program.split(params)
 
     def terms_of(params: Params, part: Batch, index: Array | int) -> dict[str, Term]:
         noise = Noise.for_rows(knobs.seed, knobs.step, index * rows + jnp.arange(rows))  # type: ignore[arg-type]
-        return program.network.run(params, program.task.loss, part, noise=noise)
+        return program.network.run(_joined(params, frozen), program.task.loss, part, noise=noise)
 
     @functools.partial(jax.grad, has_aux=True)
     def gradients_of(params: Params, part: Batch, index: Array | int, counts: Any) -> tuple[Array, dict[str, Term]]:
@@ -95,10 +109,11 @@ def train_step(program: Program, state: State, batch: Batch, knobs: Knobs) -> tu
     loss, norm, clip = weighted_loss(terms), optax.tree.norm(gradients), program.optimizer.clip
     if clip:
         gradients = optax.tree.scale(clip / jnp.maximum(norm, clip), gradients)
+    trained, frozen = program.split(state["params"])
     with jax.default_matmul_precision(program.network.execution.matmul_precision):
         optimizer = program.optimizer.build(knobs.lr, knobs.decay)  # type: ignore[arg-type]
-        updates, moments = optimizer.update(gradients, state["optimizer"], state["params"])
-    updated = {"params": optax.apply_updates(state["params"], updates), "optimizer": moments}
+        updates, moments = optimizer.update(gradients, state["optimizer"], trained)
+    updated = {"params": _joined(optax.apply_updates(trained, updates), frozen), "optimizer": moments}
     state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(norm), updated, state)
     metrics = {name: term.total / term.count for name, term in terms.items()} | {"loss": loss, "gradient_norm": norm}
     return jax.lax.with_sharding_constraint(state, state_shardings(state, program.mesh)), metrics

@@ -1,0 +1,33 @@
+"""The model and the texts that a command is given."""
+
+import argparse
+from typing import Any
+
+from gptbert.cli.flags import Flags, spelt
+from gptbert.data.source import Source
+from gptbert.errors import require
+
+_READING = ("text", "encoding", "limit")
+
+
+def add_inputs(parser: argparse.ArgumentParser, help: str, files: bool = False) -> None:
+    parser.add_argument("texts", nargs="*", default=[], help=help)
+    parser.add_argument("--model", required=True, help="A run, a folder or a hub name.")
+    parser.add_argument("--batch-size", type=int, metavar="N", help="Rows computed at once; it changes no result.")
+    if files:
+        parser.add_argument("--data", help="In place of texts: a file, a folder, a glob or tfds:NAME:SPLIT.")
+        parser.add_argument("--text", nargs="+", metavar="COLUMN", help="Its column of text, or the two of a pair.")
+        parser.add_argument("--encoding", help="Its encoding. [utf-8]")
+        parser.add_argument("--limit", type=int, metavar="N", help="Only its first N examples.")
+
+
+def take_inputs(flags: Flags) -> list[str] | Source:
+    texts, data = flags.pop("texts"), flags.pop("data", None)
+    reading: dict[str, Any] = {name: flags.pop(name) for name in _READING if name in flags}
+    if data is None:
+        require(texts, "Give one or more texts, each in quotation marks.")
+        require(not reading, f"{', '.join(map(spelt, reading))}: no effect without --data; leave it out.")
+        return texts
+    require(not texts, "Give texts or --data, not both.")
+    require(reading.get("limit", 1) > 0, "--limit must be at least 1.")
+    return Source.of(data, labelled=False, **reading)

@@ -1,0 +1,63 @@
+"""Parallel text, as records with a column for each language."""
+
+import html
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gptbert.data.files import format_of, read_lines
+from gptbert.data.records import Record
+from gptbert.data.source import Source
+from gptbert.errors import require
+
+# Each language's name, and then the codes that files and columns go by.
+_LANGUAGES = [
+    line.split()
+    for line in (
+        "English en eng, French fr fra fre, German de deu ger, Spanish es spa, Italian it ita, Portuguese pt por, "
+        "Dutch nl nld, Romanian ro ron, Czech cs ces cze, Russian ru rus, Finnish fi fin, Turkish tr tur, Polish pl pol, "
+        "Hindi hi hin, Arabic ar ara, Chinese zh zho cmn, Japanese ja jpn, Korean ko kor, Vietnamese vi vie"
+    ).split(",")
+]
+
+
+def language_name(code: str) -> str | None:
+    return next((names[0] for names in _LANGUAGES if code.casefold() in map(str.casefold, names)), None)
+
+
+def aligned_files(source: Source) -> dict[str, Path]:
+    """By the ending that names their language, if the source is two files with a sentence on each line."""
+    files = source.files(any_format=True) if source.is_files else []
+    if len(files) != 2 or any(format_of(path) != "text" for path in files):
+        return {}
+    parts = [re.split(r"[._-]", path.name) for path in files]
+    endings = [next(filter(language_name, reversed(own)), path.stem) for own, path in zip(parts, files, strict=True)]
+    return dict(zip(endings if len(set(endings)) == 2 else ["source", "target"], files, strict=True))
+
+
+def parallel_records(source: Source, expected: Sequence[str], positional: Sequence[str]) -> Iterator[Record]:
+    if not (files := aligned_files(source)):
+        for record in source.records(expected, positional):
+            nested = record.fields.get("translation")  # Hugging Face's layout
+            yield record._replace(fields=record.fields | nested) if isinstance(nested, dict) else record
+        return
+    paths = list(files.values())
+    one, other = (_segments(path, source.encoding) for path in paths)
+    require(
+        len(one) == len(other),
+        f"{paths[0]} has {len(one):,} lines and {paths[1]} has {len(other):,}; they must be aligned line by line.",
+    )
+    for number, pair in enumerate(zip(one, other, strict=True), 1):
+        if any(pair):
+            yield Record(f"{paths[0]}, line {number},", dict(zip(files, pair, strict=True)))
+
+
+def _segments(path: Path, encoding: str) -> list[str]:
+    lines = [line.strip() for line in read_lines(path, encoding)]
+    if lines and re.match(r"<(src|ref|tst)set\b", lines[0]):  # WMT's SGML
+        return [
+            html.unescape(match[1]).strip() for line in lines if (match := re.fullmatch("<seg[^>]*>(.*)</seg>", line))
+        ]
+    while lines and not lines[-1]:
+        lines.pop()
+    return lines

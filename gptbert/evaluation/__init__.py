@@ -1,0 +1,1 @@
+"""Scoring a model on a task, an objective or a benchmark."""

@@ -1,0 +1,104 @@
+"""`evaluate`, for fine-tuned tasks and benchmarks."""
+
+import dataclasses
+from typing import Any
+
+from gptbert.data.source import Source
+from gptbert.data.tfds import held_out_source
+from gptbert.errors import UsageError, require
+from gptbert.evaluation.objectives import score_objective
+from gptbert.evaluation.settings import Evaluate, Evaluation
+from gptbert.inference.predicting import Encoded, Predictor, task_of
+from gptbert.inference.runner import Runner
+from gptbert.model import Model, as_model
+from gptbert.prompting import BENCHMARKS
+from gptbert.prompting.engine import Benchmark, Engine, Outcome, Trial
+from gptbert.store.files import output_file, write_json_lines
+from gptbert.tasks.builtin import OBJECTIVES, TASKS
+from gptbert.tasks.protocol import Objective, Supervised
+
+NAMED: dict[str, type] = TASKS | OBJECTIVES | BENCHMARKS
+
+
+def named(name: str, **fields: Any) -> Any:
+    require(name in NAMED, f"No task is named {name!r}; choose from {', '.join(NAMED)}.")
+    # Pairs need several documents, and any text should do.
+    return NAMED[name](**({"sentence_task": "none"} if name == "masked" else {}) | fields)
+
+
+def evaluate(settings: Evaluate) -> Evaluation:
+    """Scores a model, and changes no weight."""
+    task = named(settings.task) if isinstance(settings.task, str) else settings.task
+    out = None if settings.out is None else output_file(settings.out, [".jsonl"], settings.data, settings.train)
+    model = as_model(settings.model)
+    require(
+        (settings.seq_len or 1) <= model.config.context,
+        f"seq_len {settings.seq_len} is longer than the model's context of {model.config.context}; shorten it.",
+    )
+    if isinstance(task, Benchmark):
+        outcome = _run_benchmark(settings, model, task)
+    elif isinstance(task, Objective):
+        outcome = score_objective(settings, model, task)
+    else:
+        outcome = _score_task(settings, with_task(model, task))
+    if out:
+        write_json_lines(out, outcome.records)
+    return Evaluation(**vars(outcome.scores), count=outcome.count, records=outcome.records)
+
+
+def _source(settings: Evaluate, data: Any, split: str, limit: int | None) -> Source:
+    source = Source.of(data, settings.text, settings.encoding, label=settings.label, limit=limit)
+    return dataclasses.replace(source, locations=tuple(held_out_source(each, split) for each in source.locations))
+
+
+def _run_benchmark(settings: Evaluate, model: Model, benchmark: Benchmark) -> Outcome:
+    require(settings.shots or not settings.shared_shots, "shared_shots needs shots; give some.")
+    trial = Trial(
+        engine=Engine(Runner(model, settings.batch_size), settings.seq_len or model.config.context),
+        source=_source(settings, settings.data, benchmark.split, settings.limit),
+        train=None if settings.train is None else _source(settings, settings.train, "train", None),
+        shots=settings.shots,
+        shared_shots=settings.shared_shots,
+        seed=settings.seed,
+    )
+    outcome = benchmark.run(trial)
+    protocol = f"{outcome.count:,} item(s) of {trial.source.name}; {outcome.scores.protocol}"
+    return outcome._replace(scores=dataclasses.replace(outcome.scores, protocol=protocol))
+
+
+def _score_task(settings: Evaluate, model: Model) -> Outcome:
+    settings.refuse(
+        "shots", "shared_shots", "train", "seed", because="on a fine-tuned task (to prompt, use the task prompt)"
+    )
+    model, task = dataclasses.replace(model, seq_len=settings.seq_len or model.seq_len), task_of(model)
+    source = _source(settings, settings.data, "validation", settings.limit)
+    encoded = Encoded.of(model, task.read(source), "examples")
+    predictions = encoded.predict(Predictor(model, settings.batch_size))
+    return Outcome(encoded.score(task, predictions, source.name), len(predictions), encoded.records(predictions))
+
+
+def with_task(model: Model, given: Any) -> Model:
+    """The model with its own task, changed wherever `given` departs from the defaults."""
+    if given is None:
+        require(
+            model.task, f"This model was not fine-tuned, so name a task: one of {', '.join(OBJECTIVES | BENCHMARKS)}."
+        )
+        return model
+    require(isinstance(given, Supervised), f"task is {given!r:.60}; give a task, an objective, a benchmark or a name.")
+    names = {cls: name for name, cls in TASKS.items()}
+    if type(given) is not type(model.task):
+        if given.head(model.config) is None:
+            return dataclasses.replace(model, task=given.fitted([], model.config), seq_len=None)
+        own = f"was fine-tuned for {names.get(type(model.task), type(model.task).__name__)} and " * bool(model.task)
+        raise UsageError(
+            f"This model {own}has no head for {names.get(type(given), type(given).__name__)}; fine-tune it first."
+        )
+    changes = {
+        field.name: value
+        for field in dataclasses.fields(given)
+        if (value := getattr(given, field.name)) not in (field.default, getattr(model.task, field.name))
+    }
+    fixed = changes.keys() - set(given.adjustable)
+    require(not fixed, f"{', '.join(sorted(fixed))}: set when the model was fine-tuned; leave it out.")
+    changes |= {"tuned": False} if "null_threshold" in changes else {}
+    return dataclasses.replace(model, task=dataclasses.replace(model.task, **changes))  # type: ignore[type-var]

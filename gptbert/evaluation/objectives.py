@@ -1,0 +1,97 @@
+"""A pretraining objective's loss on any text."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from gptbert.console import progress
+from gptbert.data.building import Annotator, cache_for
+from gptbert.data.corpus import Corpus
+from gptbert.data.order import Windows, window_count
+from gptbert.data.source import Source
+from gptbert.data.stream import Stream
+from gptbert.data.tfds import held_out_source
+from gptbert.errors import require
+from gptbert.evaluation.settings import Evaluate
+from gptbert.metrics.scores import of_sums
+from gptbert.model import Model
+from gptbert.nn.network import Network
+from gptbert.prompting.engine import Outcome
+from gptbert.store.files import cache_root
+from gptbert.store.weights import Params
+from gptbert.tasks.batching import fill_rows
+from gptbert.tasks.protocol import Batch, Layout, Objective, Term
+from gptbert.training.start import check_coverage
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _terms_by_row(network: Network, objective: Objective, params: Params, batch: Batch) -> dict[str, Term]:
+    return jax.vmap(lambda row: network.run(params, objective.loss, jax.tree.map(lambda x: x[None], row)))(batch)
+
+
+def score_objective(settings: Evaluate, model: Model, objective: Objective) -> Outcome:
+    """Every window of the text, with masks that depend only on the text, the vocabulary, the length and the seed."""
+    settings.refuse("shots", "shared_shots", "train", "label", "out", because="on a pretraining objective")
+    source = Source.of(settings.data, settings.text, settings.encoding)
+    require(
+        source.locations and len(source.text) < 2,
+        "An objective reads running text: give files, and at most one column.",
+    )
+    model.require_output_layer()
+    corpus = Corpus(
+        tuple(map(held_out_source, source.locations)),
+        "file",
+        (*source.text, "text")[0],
+        source.encoding,
+        settings.limit,
+    )
+    stream, config = Stream(cache_for(corpus, Annotator(model.tokenizer), cache_root())), model.config
+    layout = Layout(
+        config, model.tokenizer, settings.seq_len or min(config.context, 128 if config.family == "bert" else 2**31)
+    )
+    objective.check(layout, stream)
+    stride = objective.stride(layout.seq_len)
+    rows, size, found = window_count(stream, stride), settings.batch_size or max(1, 2048 // layout.seq_len), []
+    check_coverage(model.tokenizer, stream.read(np.zeros(1, np.int64), min(len(stream), 2**16))[0], corpus.name)
+    size, network = min(size, 1 << (rows - 1).bit_length()), model.network()
+    with progress("Scoring", rows, transient=True) as show:
+        for first in range(0, rows, size):
+            numbers = np.arange(first, min(rows, first + size))
+            batch = fill_rows(
+                objective.batch(Windows.numbered(stream, stride, numbers, settings.seed, "validation"), layout), size
+            )
+            if not found:
+                _require_parts(network, objective, model.params, batch)
+            found.append(jax.device_get(_terms_by_row(network, objective, model.params, batch)))
+            show(numbers[-1] + 1, f"{numbers[-1] + 1:,} of {rows:,} rows")
+    terms = jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *found)
+
+    def metrics(*sums: float) -> dict[str, float]:
+        means = {
+            name: total / count if count else np.nan
+            for name, total, count in zip(terms, sums[::2], sums[1::2], strict=True)
+        }
+        loss = sum(term.weight * means[name] for name, term in terms.items() if term.weight and term.count.any())
+        return {"loss": loss, **means} | ({"perplexity": np.exp(means["token_loss"])} if "token_loss" in means else {})
+
+    chosen: dict[str, Any] = {name: value for name, value in vars(objective).items() if value not in (None, ())}
+    protocol = (
+        f"losses in nats, and perplexity per scored token, on {rows:,} rows of {layout.seq_len} tokens of {corpus.name}; "
+        f"{type(objective).__name__} with {', '.join(f'{name} {value}' for name, value in chosen.items())}; seed {settings.seed}"
+    )
+    scores = of_sums(
+        np.stack([part for term in terms.values() for part in (term.total, term.count)], 1), metrics, protocol
+    )
+    details = {"counts": {name: float(term.count.sum()) for name, term in terms.items()}}
+    return Outcome(dataclasses.replace(scores, details=details), rows, [])
+
+
+def _require_parts(network: Network, objective: Objective, params: Params, batch: Batch) -> None:
+    missing = jax.eval_shape(lambda: network.initial_params(0, objective.loss, batch)).keys() - params.keys()
+    require(
+        not missing,
+        f"This model has no {' or '.join(sorted(missing))} layers, which the objective needs; choose another.",
+    )

@@ -1,0 +1,55 @@
+"""What `evaluate` is asked, and what it answers."""
+
+import dataclasses
+from typing import Any
+
+from gptbert.errors import require
+from gptbert.model import Model
+from gptbert.prompting.engine import Benchmark
+from gptbert.settings import check_fields, setting
+from gptbert.store.files import PathLike
+from gptbert.tasks.protocol import Task
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluate:
+    model: str | PathLike | Model = setting(help="A run, a folder or a hub name.", parse=str)
+    data: str | Any = setting(help="Files, folders, globs or tfds:NAME[:SPLIT].", parse=tuple[str, ...])
+    task: str | Task | Benchmark | None = setting(None)  # by default the one that the model was fine-tuned for
+    text: str | tuple[str, ...] = setting((), "The column of the text, or the two of a pair.", parse=tuple[str, ...])
+    label: str | None = setting(None, "The column of the label.")
+    encoding: str = setting("utf-8", "The text files' encoding.")
+    limit: int | None = setting(None, "Score only the first N examples or documents.", low=1)
+    seq_len: int | None = setting(None, "The most tokens read at once; by default the model's.", low=1)
+    batch_size: int | None = setting(None, "Rows computed at once; it changes no result.", low=1)
+    seed: int = setting(0, "Decides the examples shown, the samples and the masks.", low=0, high=2**32 - 1)
+    shots: int = setting(0, "Worked examples before each item of a benchmark.", low=0)
+    shared_shots: bool = setting(False, "Show every item the same examples, which are then computed once.")
+    train: str | Any = setting(None, "Where those examples come from; by default --data.", parse=tuple[str, ...])
+    out: str | PathLike | None = setting(None, "A .jsonl file for every input and answer.", parse=str)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def refuse(self, *names: str, because: str) -> None:
+        fields = {field.name: field.default for field in dataclasses.fields(self)}
+        given = [
+            name
+            for name in names
+            if getattr(self, name) is not fields[name] and (name == "train" or getattr(self, name) != fields[name])
+        ]
+        require(not given, f"{', '.join(given)}: no effect {because}; leave it out.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    metrics: dict[str, float]
+    standard_errors: dict[str, float]
+    count: int
+    protocol: str
+    details: dict[str, Any]
+    records: list[dict[str, Any]] = dataclasses.field(repr=False)  # every input and answer
+
+    def summary(self) -> dict[str, Any]:
+        """Everything but the records, as plain JSON."""
+        return {name: value for name, value in vars(self).items() if name != "records"}

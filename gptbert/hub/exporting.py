@@ -1,0 +1,58 @@
+"""Writing a model in the Hugging Face layout."""
+
+import dataclasses
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from gptbert.console import note
+from gptbert.errors import require
+from gptbert.hub.configs import FAMILIES, write_config
+from gptbert.hub.heads import write_task
+from gptbert.hub.tensors import Naming
+from gptbert.hub.vocabularies import tokenizer_files
+from gptbert.nn.network import parameter_shapes
+from gptbert.store.files import PathLike, as_folder, write_whole
+from gptbert.store.weights import Params, flatten, unflatten
+from gptbert.tasks.parts import BY_TOKEN, ModelParts
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | None) -> None:
+    path, dtype, tokenizer = as_folder(folder), dtype or model.stored_as, model.tokenizer
+    require(dtype in DTYPES, f"dtype is {dtype!r}; it must be one of {', '.join(DTYPES)}.")
+    require(not any(path.glob("[!.]*")), f"{folder} is not empty; give an empty or a new folder.")
+    config = dataclasses.replace(model.config, vocab_size=len(tokenizer))  # without any spare rows
+    model = dataclasses.replace(model, config=config, params=_exported_params(model, head))
+    written, specials = write_config(config), tokenizer.specials
+    require(
+        written.get("pad_token_id", specials.get("pad")) == specials.get("pad"),
+        "RoBERTa's positions begin after its padding id, and this model's do not; use Model.save instead.",
+    )
+    ending, of_head = write_task(model, written)
+    kind = written["model_type"]
+    tensors, left_out = Naming(kind, ending).write(model.params, config.tied_output)
+    if left_out:
+        note(f"transformers' class has no place for the {' and '.join(left_out)} layers, which are left out.")
+    ids = {"pad_token_id": specials.get("pad"), "eos_token_id": specials.get("end")}
+    ids["bos_token_id"] = specials.get("end" if config.family == "gpt" else "cls")
+    written |= {"architectures": [FAMILIES[kind].classes + ending], "dtype": dtype, **ids, **of_head}
+    stored = {name: np.ascontiguousarray(tensor, jnp.dtype(dtype)) for name, tensor in tensors.items()}
+    require(all(np.isfinite(each).all() for each in stored.values()), f"Some weights are not finite in {dtype}.")
+    files = tokenizer_files(tokenizer, config) | {"model.safetensors": safetensors.numpy.save(stored, {"format": "pt"})}
+    for name, content in (files | {"config.json": json.dumps(written, indent=1).encode()}).items():
+        write_whole(path / name, content)  # config.json last, so that half an export does not open
+
+
+def _exported_params(model: ModelParts, head: bool) -> Params:
+    """With a head, pretraining's own have gone stale. A model without biases gets them, as zeros."""
+    dropped = ("lm", "order") if head and "head" in model.params else ("head",)
+    flat = flatten({part: tree for part, tree in model.params.items() if part not in dropped})
+    if not model.config.bias:
+        biased = parameter_shapes(dataclasses.replace(model.config, bias=True))
+        wanted = flatten({part: tree for part, tree in biased.items() if part in model.params and part not in dropped})
+        flat = {name: np.zeros(leaf.shape, np.float32) for name, leaf in wanted.items()} | flat
+    return unflatten({name: leaf[: len(model.tokenizer)] if name in BY_TOKEN else leaf for name, leaf in flat.items()})

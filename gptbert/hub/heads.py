@@ -1,0 +1,105 @@
+"""Between transformers' classes and our tasks."""
+
+import dataclasses
+import re
+from typing import Any
+
+from gptbert.errors import UsageError, require
+from gptbert.hub.configs import FAMILIES, read_config
+from gptbert.tasks.choice import Choice
+from gptbert.tasks.classify import Classify
+from gptbert.tasks.headed import Headed
+from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.regress import Regress
+from gptbert.tasks.span import Span
+from gptbert.tasks.tag import Tag
+
+_ENDINGS: dict[type, str] = {
+    Classify: "ForSequenceClassification",
+    Regress: "ForSequenceClassification",
+    Choice: "ForMultipleChoice",
+    Span: "ForQuestionAnswering",
+    Tag: "ForTokenClassification",
+}
+# The parts that a class cannot do without, beside the backbone.
+PARTS = {
+    "Model": set(),
+    "LMHeadModel": {"lm"},
+    "ForMaskedLM": {"lm"},
+    "ForPreTraining": {"lm", "pooler", "order"},
+    "ForNextSentencePrediction": {"pooler", "order"},
+    "ForSequenceClassification": {"pooler", "head"},
+    "ForMultipleChoice": {"pooler", "head"},
+    "ForQuestionAnswering": {"head"},
+    "ForTokenClassification": {"head"},
+}
+
+
+def read_ending(source: dict[str, Any], name: str) -> str:
+    classes = FAMILIES[source["model_type"]].classes
+    architecture = str((source.get("architectures") or [f"{classes}Model"])[0])
+    ending = re.sub(f"^(Flax|TF)?{classes}", "", architecture)
+    require(
+        ending in PARTS, f"{name} is a {architecture}; gptbert reads {', '.join(classes + each for each in PARTS)}."
+    )
+    return ending
+
+
+def read_task(source: dict[str, Any], ending: str, name: str) -> Headed | None:
+    if "head" not in PARTS[ending]:
+        return None
+    problem = source.get("problem_type")
+    require(problem != "multi_label_classification", f"{name} sets problem_type to {problem}, which is not supported.")
+    try:
+        names = source.get("id2label") or {
+            str(i): f"LABEL_{i}" for i in range(source.get("num_labels", source.get("_num_labels", 2)))
+        }
+        labels = tuple(str(names[str(index)]) for index in range(len(names)))
+        require(problem != "regression" or len(labels) == 1, "problem_type is regression with several outputs.")
+        task = (
+            Regress
+            if len(labels) == 1 and ending == _ENDINGS[Regress]
+            else next(t for t in _ENDINGS if _ENDINGS[t] == ending)
+        )
+        fields = dict(source.get("gptbert", {}).get("task", {}))
+        if task in (Classify, Tag):
+            fields["labels"] = labels
+        if task is Classify and len(labels) == 2:
+            fields.setdefault("positive", labels[1])
+        return task(**fields)
+    except (UsageError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"The labels or the task in the config.json of {name} are not valid: {error}") from error
+
+
+def write_task(model: ModelParts, written: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The ending of the class's name, and what config.json says of the head."""
+    task, config = model.task, model.config
+    if "head" not in model.params:
+        has = set(model.params) if written["model_type"] == "bert" else {"lm"} & set(model.params)
+        return (
+            "LMHeadModel"
+            if config.family == "gpt"
+            else next(e for e in ("ForPreTraining", "ForMaskedLM", "Model") if PARTS[e] <= has)
+        ), {}
+    remedy = "Leave the head out (--no-head, or head=False) to export the rest."
+    if type(task) not in _ENDINGS or not isinstance(task, Headed):
+        raise UsageError(f"transformers has no class for the head of {type(task).__name__}. {remedy}")
+    ending, theirs = _ENDINGS[type(task)], read_config(written, "The model")
+    obstacles = {
+        "GPT-1's input format and head": config.family == "gpt" and "extract" in model.tokenizer.specials,
+        "a BiLSTM head, or one on other layers than the last": not task.is_plain(config),
+        "a pair read in both orders": getattr(task, "both_orders", False),
+        "tags on each word's last token": getattr(task, "piece", None) == "last",
+        f"a head with pooler={config.pooler} and {config.pooler_activation}": not task.per_token
+        and (config.pooler, config.pooler_activation) != (theirs.pooler, theirs.pooler_activation),
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise UsageError(f"transformers cannot express {obstacle}. {remedy}")
+    fields = dataclasses.asdict(task)
+    labels = fields.pop("labels", None) or [f"LABEL_{index}" for index in range(task.width)]
+    return ending, {
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: index for index, label in enumerate(labels)},
+        **({"problem_type": "regression"} if isinstance(task, Regress) else {}),
+        "gptbert": {"task": fields, "seq_len": model.seq_len},
+    }

@@ -1,0 +1,102 @@
+"""A model's states as features."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gptbert.errors import require
+from gptbert.inference.runner import Runner
+from gptbert.nn.network import Network
+from gptbert.settings import check_fields, setting
+from gptbert.store.weights import flatten
+from gptbert.tasks.formats import Format
+from gptbert.tasks.headed import chosen_layers
+from gptbert.tasks.protocol import Batch, Layout
+
+Pooling = Literal["mean", "cls", "last", "pooler", "token", "word"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Embeddings:
+    vectors: Any  # [texts, features] if pooled; otherwise a list of [tokens or words, features]
+    tokens: list[list[str]]  # with the control tokens
+    words: list[list[str]] | None = None
+    attention: list[np.ndarray] | None = None  # for each text, [layers, heads, query, key]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Features:
+    layers: tuple[int, ...] = setting((-1,), "0 is the embeddings and -1 the last; several are put side by side.")
+    pooling: Pooling = setting("mean", "A vector for each text, or for each token or word.")
+    attention: bool = setting(False, "Also give every layer's attention weights.")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layers, int):
+            object.__setattr__(self, "layers", (self.layers,))
+        check_fields(self)
+
+    def compute(self, network: Network, batch: Batch) -> tuple[Array, Array | None]:
+        inputs, weights_BLHQK = (batch["tokens"], batch["lengths"], batch.get("segments")), None
+        if self.attention:
+            module, variables = network.unbind()
+            layers, sown = module.apply(variables, *inputs, method=Network.layers, mutable="attention")
+            require(sown, "This model's backbone has no attention weights to show.")
+            found = flatten(dict(sown))
+            weights_BLHQK = jnp.stack([found[name][0] for name in sorted(found, key=lambda name: (len(name), name))], 1)
+        else:
+            layers = network.layers(*inputs)
+        states_BTF, lengths_B = jnp.concatenate(chosen_layers(layers, self.layers), axis=-1), batch["lengths"]
+        if self.pooling == "pooler":
+            require(self.layers in ((-1,), (len(layers) - 1,)), "The pooler reads the last layer; leave layers out.")
+            return network.pool(states_BTF, lengths_B), weights_BLHQK
+        if self.pooling == "mean":
+            real_BT1 = jnp.arange(states_BTF.shape[1])[:, None] < lengths_B[:, None, None]
+            return (states_BTF * real_BT1).sum(axis=1) / jnp.maximum(lengths_B, 1)[:, None], weights_BLHQK
+        if self.pooling in ("cls", "last"):
+            return states_BTF[jnp.arange(len(lengths_B)), (lengths_B - 1) * (self.pooling == "last")], weights_BLHQK
+        return states_BTF, weights_BLHQK
+
+
+def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) -> Embeddings:
+    """Each of `texts` is one text or a pair."""
+    model, tokenizer, pooling = runner.model, runner.model.tokenizer, features.pooling
+    blind = {"causal": "cls", "right-to-left": "last"}.get(model.config.attention)
+    require(
+        pooling != blind,
+        f"Under {model.config.attention} attention the {pooling} position sees no other; pool by mean.",
+    )
+    require(
+        pooling != "pooler" or "pooler" in model.params,
+        "This model has no pooler, or it was never trained or not saved; pool by cls or mean.",
+    )
+    require(
+        all(len(each) == 1 or (len(each) == 2 and pooling != "word") for each in texts),
+        "Give texts or, except for word pooling, pairs.",
+    )
+    form = Format(Layout(model.config, tokenizer, 2**31))
+    rows = [form.row(*tokenizer.encode_batch(each)) for each in texts]
+    model.require_fits(max(len(row.arrays["tokens"]) for row in rows))
+    vectors: list[Any] = [None] * len(rows)
+    words, attention = list(vectors), list(vectors)
+    for index, (states, weights) in runner.each_output(features.compute, rows):
+        length = len(rows[index].arrays["tokens"])
+        vectors[index] = (states[:length] if states.ndim > 1 else states).copy()
+        attention[index] = None if weights is None else weights[..., :length, :length].copy()
+        if pooling == "word":
+            text, encoding = texts[index][0], tokenizer.encode_words(texts[index][0])
+            pieces = np.split(np.arange(len(encoding.ids)), np.flatnonzero(encoding.word_starts))[1:]
+            spelt = [text[encoding.offsets[own[0], 0] : encoding.offsets[own[-1], 1]].strip() for own in pieces]
+            means = [
+                states[own + len(form.opening)].mean(axis=0) for own, word in zip(pieces, spelt, strict=True) if word
+            ]
+            words[index], vectors[index] = list(filter(None, spelt)), np.array(means).reshape(-1, states.shape[-1])
+    return Embeddings(
+        vectors if pooling in ("token", "word") else np.stack(vectors),
+        [tokenizer.tokens(row.arrays["tokens"]) for row in rows],
+        words if pooling == "word" else None,
+        attention if features.attention else None,
+    )

@@ -1,0 +1,77 @@
+"""Scores of generated text against references."""
+
+import dataclasses
+import re
+import types
+from collections.abc import Sequence
+from typing import Literal
+
+from gptbert.metrics import answers
+from gptbert.metrics.scores import Scores, means, of_sums
+from gptbert.text.words import UNSPACED
+
+TextMetric = Literal["exact_match", "bleu", "rouge"]
+
+
+def score_texts(metric: TextMetric, texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
+    scorer = {"exact_match": _exact_match, "bleu": _bleu, "rouge": _rouge}[metric]
+    scores, empty = scorer(texts, references), sum(not text.strip() for text in texts)
+    return dataclasses.replace(scores, protocol=scores.protocol + f"; {empty:,} answer(s) are empty" * bool(empty))
+
+
+def _exact_match(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
+    chinese = answers.is_chinese([golds[0] for golds in references])
+
+    def compare(text: str, golds: Sequence[str]) -> tuple[float, float]:
+        rule = answers.cmrc if chinese else answers.squad
+        # The rules would erase an answer such as "A" or "-", and take a minus sign or a decimal point for nothing.
+        if all(rule("", [gold])[0] or re.fullmatch(r"[-+]?[\d.]*\d", gold.strip()) for gold in golds):
+            same = float(text.strip().rstrip(".").casefold() in [gold.strip().rstrip(".").casefold() for gold in golds])
+            return same, same
+        return rule(text, golds)
+
+    exact, f1 = zip(*map(compare, texts, references), strict=True)
+    return means({"exact_match": exact, "f1": f1}, f"answers compared by {'CMRC' if chinese else 'SQuAD'}'s rules")
+
+
+def _bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
+    from sacrebleu.metrics import BLEU
+
+    splitter = "zh" if answers.is_chinese([golds[0] for golds in references]) else "13a"
+    counter = BLEU(tokenize=splitter, effective_order=True)  # only its counts are used
+    each = map(counter.sentence_score, texts, references)
+
+    def bleu(found: float, wanted: float, *ngrams: float) -> dict[str, float]:
+        right, total = list(map(int, ngrams[:4])), list(map(int, ngrams[4:]))
+        return {"bleu": min(1.0, BLEU.compute_bleu(right, total, int(found), int(wanted), "exp").score / 100)}
+
+    counts = [[one.sys_len, one.ref_len, *one.counts, *one.totals] for one in each]
+    return of_sums(counts, bleu, f"sacreBLEU's cased corpus BLEU with tokenizer {splitter}, as a fraction")
+
+
+def _rouge(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
+    from rouge_score import rouge_scorer, tokenizers
+
+    # The usual tokenizer deletes every letter but a to z.
+    letters = "".join(filter(str.isalpha, "".join(golds[0][:200] for golds in references[:200])))
+    english = sum(map(str.isascii, letters)) >= 0.99 * len(letters)
+    word = re.compile(rf"{UNSPACED.pattern.removesuffix('+')}|(?:(?!{UNSPACED.pattern})\w)+")
+    any_script = types.SimpleNamespace(tokenize=lambda text: word.findall(text.casefold()))
+    kinds = {"rouge1": "rouge1", "rouge2": "rouge2", "rougeL": "rougeLsum"}
+    scorer = rouge_scorer.RougeScorer(
+        list(kinds.values()), tokenizer=tokenizers.DefaultTokenizer(True) if english else any_script
+    )
+    each = [
+        scorer.score_multi(["\n".join(sentences_of(gold)) for gold in golds], "\n".join(sentences_of(text)))
+        for text, golds in zip(texts, references, strict=True)
+    ]
+    units = "stemmed words" if english else "words, or characters in scripts without spaces"
+    return means(
+        {name: [one[kind].fmeasure for one in each] for name, kind in kinds.items()},
+        f"ROUGE F1 on {units}, rougeL at summary level",
+    )
+
+
+def sentences_of(text: str) -> list[str]:
+    ends = r"\n|(?<=[。！？])|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St)\.)(?<!\bMrs\.) +(?=[\"“'‘]?[A-Z])"
+    return [sentence.strip() for sentence in re.split(ends, text) if sentence.strip()]

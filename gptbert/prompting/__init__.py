@@ -1,0 +1,30 @@
+"""Benchmarks that prompt a language model and change no weight. Give one to `Evaluate` as its task."""
+
+from gptbert.prompting.lambada import Lambada
+from gptbert.prompting.own import Prompt
+from gptbert.prompting.perplexity import Perplexity, Ptb, WikiText
+from gptbert.prompting.ranking import Cola, Piqa, Race, Sst2, StoryCloze, Winograd
+from gptbert.prompting.writing import OpenQa, Summarization, Translation
+
+__all__ = [
+    "Cola", "Lambada", "OpenQa", "Perplexity", "Piqa", "Prompt", "Ptb", "Race", "Sst2", "StoryCloze", "Summarization",
+    "Translation", "WikiText", "Winograd",
+]  # fmt: skip
+
+# Under their names on the command line.
+BENCHMARKS: dict[str, type] = {
+    "lambada": Lambada,
+    "perplexity": Perplexity,
+    "wikitext": WikiText,
+    "ptb": Ptb,
+    "piqa": Piqa,
+    "winograd": Winograd,
+    "storycloze": StoryCloze,
+    "race": Race,
+    "sst2": Sst2,
+    "cola": Cola,
+    "translation": Translation,
+    "summarization": Summarization,
+    "open-qa": OpenQa,
+    "prompt": Prompt,
+}

@@ -1,0 +1,93 @@
+"""The three kinds of request: score a continuation, score a whole text, generate until a stop."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from gptbert.data.source import Source
+from gptbert.errors import require
+from gptbert.inference import generating, scoring
+from gptbert.inference.caching import Ids, require_causal
+from gptbert.inference.runner import Runner
+from gptbert.inference.sampling import Decoding
+from gptbert.inference.scoring import Likelihood
+from gptbert.metrics.scores import Scores
+from gptbert.settings import check_fields
+from gptbert.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    runner: Runner
+    context: int  # the most tokens that the model reads at once
+
+    def __post_init__(self) -> None:
+        require_causal(self.runner.model, "Prompted evaluation")
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.runner.model.tokenizer
+
+    def score(self, requests: Sequence[tuple[Ids, Ids]]) -> list[Likelihood]:
+        return scoring.score(self.runner, requests)
+
+    def score_texts(self, texts: Sequence[str], stride: int | None = None) -> list[list[Likelihood]]:
+        """For each text, its windows. Each token is scored once; the first follows the end token, if there is one."""
+        stride = stride or self.context
+        require(
+            stride <= self.context, f"stride {stride} is over the context of {self.context}, so it would skip text."
+        )
+        opening = [self.tokenizer.specials["end"]] if "end" in self.tokenizer.specials else []
+        windows = [
+            list(_windows((*opening, *ids.tolist()), self.context, stride))
+            for ids in self.tokenizer.encode_batch(texts)
+        ]
+        require(any(windows), "The text has no tokens to score; give more.")
+        found = iter(self.score([window for own in windows for window in own]))
+        return [[next(found) for _ in own] for own in windows]
+
+    def generate(self, prompts: Sequence[Ids], decoding: Decoding) -> list[str]:
+        return generating.generate(self.runner.model, prompts, decoding, self.runner.batch_size)
+
+
+def _windows(ids: Ids, context: int, stride: int) -> Iterator[tuple[Ids, Ids]]:
+    """Every window but a text's only one is full, so the last reaches further back."""
+    done = 1
+    while done < len(ids):
+        stop = min(len(ids), done + (context if done == 1 else stride))
+        yield ids[max(0, stop - 1 - context) : done], ids[done:stop]
+        done = stop
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trial:
+    """What a benchmark is asked to do."""
+
+    engine: Engine
+    source: Source
+    train: Source | None  # examples to show, or to tune a threshold on
+    shots: int
+    shared_shots: bool
+    seed: int
+
+    def refuse_shots(self, name: str, train: bool = True) -> None:
+        require(not self.shots, f"{name} has no prompt to put examples in; leave shots out.")
+        require(not (train and self.train), f"{name} uses no training examples; leave train out.")
+
+
+class Outcome(NamedTuple):
+    scores: Scores
+    count: int
+    records: list[dict[str, Any]]  # every prompt and answer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Benchmark(abc.ABC):
+    split: ClassVar[str] = "validation"  # what a TFDS name alone means
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @abc.abstractmethod
+    def run(self, trial: Trial) -> Outcome: ...

@@ -1,0 +1,177 @@
+"""Benchmarks that rank choices by their likelihood."""
+
+import dataclasses
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from gptbert.data.choices import read_choices
+from gptbert.data.examples import read_examples
+from gptbert.data.source import Source
+from gptbert.errors import require
+from gptbert.metrics.classes import matthews
+from gptbert.metrics.scores import means, of_sums
+from gptbert.prompting.engine import Benchmark, Outcome, Trial
+from gptbert.prompting.shots import FewShot, Item
+from gptbert.settings import setting
+from gptbert.tasks.labels import Classes
+from gptbert.tasks.prompts import encode_pair
+
+Normalization = Literal["plain", "token", "character", "unconditional"]
+_RULES = {
+    "plain": ("accuracy_plain", "log-probability"),
+    "token": ("accuracy_per_token", "log-probability per token"),
+    "character": ("accuracy_per_character", "log-probability per character"),
+    "unconditional": ("accuracy_unconditional", "log-probability less that after the answer's cue alone"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ranking(FewShot):
+    normalization: Normalization | None = setting(None, "What ranks the choices for `accuracy`.")
+
+    usual: ClassVar[Normalization] = "plain"
+    cue: ClassVar[str] = "Answer:"
+    form: ClassVar[str]
+
+    def wording(self) -> str:
+        return self.form
+
+    def run(self, trial: Trial) -> Outcome:
+        engine, rule = trial.engine, self.normalization or self.usual
+        posed, protocol = self.pose(trial, Item.pairs, engine.context + 1)
+        pairs = [pair for each in posed for pair in each.encoded]
+        require(all(pair.continuation for pair in pairs), f"{trial.source.name} has an empty choice; mend it.")
+        answers = [answer for each in posed for _, answer in each.item.pairs()]
+        totals = np.array([each.total for each in engine.score([pair[:2] for pair in pairs])])
+        ranks = {
+            "plain": totals,
+            "token": totals / [len(pair.continuation) for pair in pairs],
+            "character": totals / [len(answer.removeprefix(" ")) or 1 for answer in answers],
+        }
+        if rule == "unconditional":
+            alone = [encode_pair(engine.tokenizer, self.cue, answer, engine.context + 1)[:2] for answer in answers]
+            ranks[rule] = totals - [each.total for each in engine.score(alone)]
+        cuts, gold = np.cumsum([len(each.encoded) for each in posed])[:-1], [each.item.gold for each in posed]
+        chosen = {name: [int(own.argmax()) for own in np.split(values, cuts)] for name, values in ranks.items()}
+        right = {name: np.equal(picks, gold).tolist() for name, picks in chosen.items()}
+        records = [
+            {
+                "prompts": [each.examples + prompt for prompt in each.item.prompts],
+                "choices": each.item.answers,
+                "log_probabilities": own.tolist(),
+                "prediction": pick,
+                "gold": each.item.gold,
+                "shots": each.shots,
+            }
+            for each, own, pick in zip(posed, np.split(totals, cuts), chosen[rule], strict=True)
+        ]
+        columns = {"accuracy": right[rule]} | {_RULES[name][0]: values for name, values in right.items()}
+        return Outcome(
+            means(columns, f"{self.wording()}; {protocol}; accuracy ranks by {_RULES[rule][1]}"), len(posed), records
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Piqa(Ranking):
+    form = "lm-eval's prompt 'Question: ...\\nAnswer:'"
+
+    def items(self, source: Source) -> list[Item]:
+        return [  # some solutions end in a space, and the published figures score it
+            Item(
+                (f"Question: {''.join(each.texts[:2])}\nAnswer:",),
+                tuple(f" {text}" for text in each.texts[2:]),
+                each.label,
+            )
+            for each in read_choices(source, verbatim=True)
+        ]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StoryCloze(Ranking):
+    form, usual = "each ending after the story", "token"
+
+    def items(self, source: Source) -> list[Item]:
+        return [
+            Item((" ".join(filter(None, each.texts[:2])),), each.texts[2:], each.label) for each in read_choices(source)
+        ]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Race(Ranking):
+    form, usual, cue, split = "'Article: ...\\n\\nQ: ...\\n\\nA:'", "unconditional", "A:", "test"
+
+    def items(self, source: Source) -> list[Item]:
+        return [
+            Item((f"Article: {each.texts[0]}\n\nQ: {each.texts[1]}\n\nA:",), each.texts[2:], each.label)
+            for each in read_choices(source)
+        ]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Winograd(Ranking):
+    form = "the rest of the sentence, after each referent in the pronoun's place"
+
+    def items(self, source: Source) -> list[Item]:
+        items = []
+        for example in read_choices(source):
+            before, _, after = "".join(example.texts[:2]).partition("_")
+            require(after.strip(), f"{example.where} needs a _ for the pronoun, and some text after it; mend it.")
+            items.append(Item(tuple(before + option for option in example.texts[2:]), (after,), example.label))
+        return items
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sst2(Ranking):
+    form = "GPT-1's heuristic: 'negative' against 'positive' after the text and 'very'"
+
+    def items(self, source: Source) -> list[Item]:
+        classes = Classes(("negative", "positive"))
+        return [
+            Item((f"{each.texts[0]} very",), classes.names, classes.index(each.label, each.where))
+            for each in read_examples(source)
+        ]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cola(Benchmark):
+    threshold: float | None = setting(None, "By default the best on --train or, without it, the median score.")
+
+    def run(self, trial: Trial) -> Outcome:
+        trial.refuse_shots("cola", train=self.threshold is not None)
+        texts, values, gold = self._scored(trial, trial.source)
+        threshold, origin = (np.median(values), "the median") if self.threshold is None else (self.threshold, "given")
+        if trial.train:
+            threshold, origin = (
+                _best_threshold(*self._scored(trial, trial.train)[1:]),
+                f"the best on {trial.train.name}",
+            )
+        predicted = (values > threshold).astype(int)
+
+        def metrics(*cells: float) -> dict[str, float]:
+            return {"matthews": matthews(*cells), "accuracy": (cells[0] + cells[3]) / sum(cells)}
+
+        protocol = f"GPT-1's heuristic: acceptable if the log-probability per token is above {threshold:.4f}, {origin}"
+        fields: dict[str, Any] = {
+            "text": texts,
+            "score": values.tolist(),
+            "prediction": predicted.tolist(),
+            "gold": gold.tolist(),
+        }
+        records = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+        return Outcome(of_sums(np.eye(4)[2 * gold + predicted], metrics, protocol), len(texts), records)
+
+    def _scored(self, trial: Trial, source: Source) -> tuple[list[str], np.ndarray, np.ndarray]:
+        examples, classes = read_examples(source), Classes(("unacceptable", "acceptable"))
+        texts, gold = [each.texts[0] for each in examples], [classes.index(each.label, each.where) for each in examples]
+        values = []
+        for example, windows in zip(examples, trial.engine.score_texts(texts), strict=True):
+            require(windows, f"{example.where} has no tokens to score; mend it.")
+            values.append(np.concatenate([each.log_probabilities for each in windows]).mean(dtype=np.float64))
+        return texts, np.array(values), np.array(gold)
+
+
+def _best_threshold(values: np.ndarray, gold: np.ndarray) -> float:
+    levels, group = np.unique(values, return_inverse=True)
+    wrongly, rightly = (np.cumsum(np.bincount(group, gold == label)) for label in (1, 0))  # rejected at each level
+    return levels[matthews(rightly, rightly[-1] - rightly, wrongly, wrongly[-1] - wrongly).argmax()]

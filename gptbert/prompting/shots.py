@@ -1,0 +1,98 @@
+"""Putting worked examples before each item, as many of those asked for as fit."""
+
+import abc
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from gptbert.console import note
+from gptbert.data.order import hashed, shuffled
+from gptbert.data.source import Source
+from gptbert.errors import require
+from gptbert.prompting.engine import Benchmark, Trial
+from gptbert.tasks.prompts import Encoded, encode_pair, spaced
+
+_POOL = 10_000  # the first so many examples are drawn from
+
+
+class Item(NamedTuple):
+    prompts: tuple[str, ...]  # one; or one for each choice, with a single answer after all of them
+    answers: tuple[str, ...]  # the choices, or the accepted answers
+    gold: int = 0
+    cut: int = 0  # where a prompt that is too long is shortened; by default at its start
+
+    def pairs(self) -> list[tuple[str, str]]:
+        return [(prompt, spaced(prompt, answer)) for prompt, answer in itertools.product(self.prompts, self.answers)]
+
+
+class Posed(NamedTuple):
+    item: Item
+    examples: str  # what comes before its prompt
+    shots: int
+    encoded: list[Encoded]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FewShot(Benchmark):
+    separator: ClassVar[str] = "\n\n"
+
+    @abc.abstractmethod
+    def items(self, source: Source) -> list[Item]: ...
+
+    def pose(self, trial: Trial, pairs: Callable[[Item], list[tuple[str, str]]], room: int) -> tuple[list[Posed], str]:
+        """The items with their examples in `room` tokens, and the protocol."""
+        require(trial.shots or not (trial.train or trial.shared_shots), "train and shared_shots need shots; give some.")
+        items, origin, posed = self.items(trial.source), trial.train or trial.source, []
+        pool = self.items(dataclasses.replace(origin, limit=_POOL)) if trial.shots else []
+        for number, item in enumerate(items):
+            others = (
+                each
+                for each in _drawn(pool, trial.seed, 0 if trial.shared_shots else number + 1)
+                if each.prompts != item.prompts
+            )
+            shown = [
+                "".join(each.pairs()[each.gold]) + self.separator for each in itertools.islice(others, trial.shots)
+            ]
+            require(
+                len(shown) == trial.shots, f"{origin.name} has only {len(shown)} other examples to show; lower shots."
+            )
+            posed.append(_fitted(trial, item, pairs(item), shown, room))
+        protocol = f"{trial.shots}-shot"
+        if trial.shots:
+            which = "the same for all items" if trial.shared_shots else "anew for each item"
+            protocol += f", drawn from {origin.name} with seed {trial.seed}, {which}"
+        if fewer := sum(each.shots < trial.shots for each in posed):
+            mean = np.mean([each.shots for each in posed])
+            note(dropped := f"{fewer:,} item(s) lost examples to fit the context, leaving {mean:.1f} on average")
+            protocol += f"; {dropped}"
+        if cut := sum(any(pair.truncated for pair in each.encoded) for each in posed):
+            note(shortened := f"{cut:,} prompt(s) were cut to fit the context")
+            protocol += f"; {shortened}"
+        return posed, protocol
+
+
+def _drawn(pool: Sequence[Item], seed: int, key: int) -> Iterator[Item]:
+    for start in range(0, len(pool), 64):
+        places = np.arange(start, min(start + 64, len(pool)))
+        yield from (pool[index] for index in shuffled(places, len(pool), hashed(seed, "shots", key)))
+
+
+def _fitted(trial: Trial, item: Item, pairs: list[tuple[str, str]], shown: list[str], room: int) -> Posed:
+    """The last examples go first, so that shared prompts keep their common beginning."""
+
+    def with_shots(shots: int) -> Posed:
+        before = "".join(shown[:shots])
+        cut = item.cut and len(before) + item.cut
+        encoded = [encode_pair(trial.engine.tokenizer, before + prompt, answer, room, cut) for prompt, answer in pairs]
+        return Posed(item, before, shots, encoded)
+
+    def too_long(posed: Posed) -> bool:
+        return any(pair.truncated for pair in posed.encoded)
+
+    if not too_long(whole := with_shots(len(shown))):
+        return whole
+    return with_shots(bisect.bisect_left(range(1, len(shown)), True, key=lambda shots: too_long(with_shots(shots))))

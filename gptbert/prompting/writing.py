@@ -1,0 +1,194 @@
+"""Benchmarks that have the model write its answer."""
+
+import abc
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+from gptbert.data.files import ending_of, read_text
+from gptbert.data.parallel import language_name, parallel_records
+from gptbert.data.records import Record
+from gptbert.data.source import Source
+from gptbert.errors import require
+from gptbert.inference.sampling import Decoding
+from gptbert.metrics.generated import TextMetric, score_texts, sentences_of
+from gptbert.prompting.engine import Outcome, Trial
+from gptbert.prompting.shots import FewShot, Item
+from gptbert.settings import setting
+
+Form = Literal["gpt2", "instruction"]
+_FORM_HELP = "The GPT-2 paper's prompt, or an instruction."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Writing(FewShot):
+    max_new_tokens: int | None = setting(None, "The longest answer.", low=1)
+    beams: int = setting(1, "Above 1, beam search; GPT-3 takes 4.", low=1)
+    length_penalty: float | None = setting(None, "For beam search; GPT-3 takes 0.6.")
+
+    longest: ClassVar[int] = 32
+
+    @abc.abstractmethod
+    def rules(self) -> tuple[TextMetric, str]:
+        """The metric, and the protocol's words on the prompt."""
+
+    def decoding(self) -> dict[str, Any]:
+        return {"temperature": 0, "stop": ("\n",)}
+
+    def trimmed(self, text: str) -> str:
+        return text.strip()
+
+    def run(self, trial: Trial) -> Outcome:
+        engine, (metric, form) = trial.engine, self.rules()
+        new = self.max_new_tokens or min(self.longest, engine.context // 2)
+        require(new < engine.context, f"max_new_tokens {new} fills the context of {engine.context}; lower it.")
+        search: dict[str, Any] = {"beams": self.beams, "length_penalty": self.length_penalty, "seed": trial.seed}
+        decoding = Decoding(max_new_tokens=new, **search, **self.decoding())
+        # A trailing space belongs to the answer's first token.
+        posed, protocol = self.pose(trial, lambda item: [(item.prompts[0].rstrip(" "), "")], engine.context - new)
+        texts = list(map(self.trimmed, engine.generate([each.encoded[0].context for each in posed], decoding)))
+        scores = score_texts(metric, texts, [each.item.answers for each in posed])
+        how = f"top-{decoding.top_k} sampling with seed {trial.seed}" if decoding.heat else "greedy"
+        how = (
+            f"{self.beams} beams, length penalty {1 if self.length_penalty is None else self.length_penalty}"
+            if self.beams > 1
+            else how
+        )
+        records = [
+            {
+                "prompt": each.examples + each.item.prompts[0],
+                "prediction": text,
+                "gold": each.item.answers,
+                "shots": each.shots,
+            }
+            for each, text in zip(posed, texts, strict=True)
+        ]
+        protocol = f"{form}; {protocol}; {how}, up to {new} tokens; {scores.protocol}"
+        return Outcome(dataclasses.replace(scores, protocol=protocol), len(posed), records)
+
+
+def _columns(
+    source: Source, texts: tuple[str, ...], labels: tuple[str, ...]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    require(len(source.text) < 2, "This benchmark reads one column of text; name no more.")
+    return source.text or texts, (source.label,) if source.label else labels
+
+
+def _answers(record: Record, names: tuple[str, ...]) -> tuple[str, ...]:
+    answers = tuple(filter(None, map(str.strip, record.texts(record.column(*names)))))
+    require(answers, f"{record.where} has no answer to score against; give it one, or remove it.")
+    return answers
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Translation(Writing):
+    form: Form = setting("gpt2", _FORM_HELP)
+    languages: tuple[str, ...] = setting((), "From and to, such as fr en; by default the order of the two files.")
+
+    longest, separator, split = 100, "\n", "test"
+
+    def _direction(self, source: Source, record: Record) -> list[str]:
+        """The two columns."""
+        if source.text or source.label:
+            require(
+                len(source.text) == 1 and source.label,
+                "Name the source's column with text, and the target's with label.",
+            )
+            return [record.column(source.text[0]), record.column(str(source.label))]
+        named = {language_name(column): column for column in record.fields if language_name(column)}
+        if record.find("source") and record.find("target") and not named:
+            return [record.column("source"), record.column("target")]
+        wanted = [language_name(language) for language in self.languages] or list(named) * (len(source.locations) == 2)
+        require(
+            len(set(wanted)) == len(wanted) == 2 and set(wanted) <= named.keys(),
+            f"{record.where} has {', '.join(record.fields)}; say from which to which with --languages, or --text and --label.",
+        )
+        return [named[language] for language in wanted]
+
+    def items(self, source: Source) -> list[Item]:
+        expected = [*self.languages, *source.text, source.label or "", "source", "target"]
+        records = source.take(parallel_records(source, expected, ["source", "target"]))
+        origin, goal = self._direction(source, records[0])
+        names = [language_name(each) or each for each in self.languages] or [language_name(origin), language_name(goal)]
+        require(
+            self.form == "gpt2" or (len(names) == 2 and all(names)),
+            "An instruction names both languages; give them with --languages.",
+        )
+        before, after = ("", " =") if self.form == "gpt2" else (f"translate {names[0]} to {names[1]}: ", " =")
+        texts = [before + each.text(origin).strip() for each in records]
+        return [
+            Item((text + after,), _answers(each, (goal,)), cut=len(text))
+            for text, each in zip(texts, records, strict=True)
+        ]
+
+    def rules(self) -> tuple[TextMetric, str]:
+        return (
+            "bleu",
+            "'source = target', first sentence" if self.form == "gpt2" else "'translate A to B: source = target'",
+        )
+
+    def trimmed(self, text: str) -> str:
+        text = text.partition(" = ")[0]
+        return "".join(sentences_of(text)[:1]) if self.form == "gpt2" else text.strip()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Summarization(Writing):
+    form: Form = setting("gpt2", _FORM_HELP)
+
+    longest, split = 100, "test"
+
+    def items(self, source: Source) -> list[Item]:
+        texts, labels = _columns(source, ("article", "document", "text"), ("highlights", "summary"))
+        stories = source.is_files and all(ending_of(path) == ".story" for path in source.files(any_format=True))
+        records = _stories(source) if stories else source.records([*texts, *labels], [texts[0], labels[0]])
+        before, after = ("", "\nTL;DR:") if self.form == "gpt2" else ("summarize: ", "\nsummary:")
+        articles = [
+            (before + each.text(each.column(*texts)).strip(), _answers(each, labels)) for each in source.take(records)
+        ]
+        return [Item((text + after,), answers, cut=len(text)) for text, answers in articles]
+
+    def rules(self) -> tuple[TextMetric, str]:
+        return "rouge", (
+            "'...\\nTL;DR:'" if self.form == "gpt2" else "'summarize: ...\\nsummary:'"
+        ) + ", first 3 sentences"
+
+    def decoding(self) -> dict[str, Any]:
+        sampling = {"top_k": 2} if self.form == "gpt2" and self.beams == 1 else {"temperature": 0}
+        return sampling | {"stop": ("TL;DR",) if self.form == "gpt2" else ("summarize:",)}
+
+    def trimmed(self, text: str) -> str:
+        return "\n".join(sentences_of(text)[:3])
+
+
+def _stories(source: Source) -> Iterator[Record]:
+    """CNN/DailyMail's original files."""
+    for path in source.files(any_format=True):
+        article, *highlights = map(
+            str.strip, re.split("^@highlight$", read_text(path, source.encoding), flags=re.MULTILINE)
+        )
+        yield Record(str(path), {"article": article, "highlights": "\n".join(highlights)})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OpenQa(Writing):
+    form: Form = setting("gpt2", _FORM_HELP)
+
+    longest = 16
+
+    def items(self, source: Source) -> list[Item]:
+        texts, labels = _columns(source, ("question",), ("answer", "answers"))
+        records = source.take(source.records([*texts, *labels], [texts[0], labels[0]]))
+        questions = [each.text(each.column(*texts)).strip().rstrip("?？") for each in records]
+        form = "Q: {}?\nA:" if self.form == "gpt2" else "question: {}? answer:"
+        return [
+            Item((form.format(question),), _answers(each, labels))
+            for question, each in zip(questions, records, strict=True)
+        ]
+
+    def rules(self) -> tuple[TextMetric, str]:
+        return "exact_match", "'Q: ...?\\nA:'" if self.form == "gpt2" else "'question: ...? answer:'"
+
+    def decoding(self) -> dict[str, Any]:
+        return {"temperature": 0, "stop": ("\n", "question:")}

@@ -1,0 +1,63 @@
+"""A model in gptbert's own format."""
+
+from pathlib import Path
+from typing import Any
+
+from gptbert.console import note
+from gptbert.errors import require
+from gptbert.nn.config import Config
+from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned
+from gptbert.store.records import describe, differences
+from gptbert.store.weights import load_weights, save_weights
+from gptbert.tasks.builtin import TASKS
+from gptbert.tasks.parts import ModelParts
+from gptbert.text.tokenizer import read_saved_tokenizer
+
+DESCRIPTION = "model.json"
+_TASKS = {describe(task)["code"]: task for task in TASKS.values()}
+
+
+def save(model: ModelParts, folder: PathLike) -> None:
+    path = as_folder(folder)
+    require(
+        (path / DESCRIPTION).exists() or not any(path.glob("[!.]*")),
+        f"{folder} holds something other than a model; give an empty or a new folder.",
+    )
+    save_description(model, path)  # until the weights are whole, the folder says that it has none
+    save_description(model, path, save_weights(model.params, path))
+
+
+def save_description(model: ModelParts, folder: Path, weight_files: int | None = None) -> None:
+    config = {name: describe(value) for name, value in vars(model.config).items()}
+    content = {"config": config, "task": describe(model.task), "seq_len": model.seq_len, "weight_files": weight_files}
+    write_versioned(folder / DESCRIPTION, "model", content)
+    if weight_files is None:
+        model.tokenizer.save(folder)
+
+
+def read_saved(folder: Path, step: int | None, own: dict[str, Any]) -> ModelParts:
+    description = read_versioned(folder / DESCRIPTION, "model")
+    config, task = description["config"], description["task"]
+    for role, recorded in {"block": config["block"], "backbone": config["backbone"], "task": task}.items():
+        if role == "task" and recorded and recorded["code"] in _TASKS:
+            own[role] = _TASKS[recorded["code"]](**{key: value for key, value in recorded.items() if key != "code"})
+            continue
+        wanted, given = (recorded or {}).get("code"), (describe(own[role]) or {}).get("code")
+        require(
+            wanted == given,
+            f"The model in {folder} was trained with the {role} {wanted or 'that is built in'}; "
+            + (f"pass it: gptbert.load(..., {role}=...)." if wanted else f"leave {role} out."),
+        )
+        if changes := differences(recorded, describe(own[role])):
+            note(f"The {role} {wanted} has changed since the model was trained ({'; '.join(changes)}).")
+    if step is None and description["weight_files"]:
+        params = load_weights(folder, description["weight_files"])
+    else:
+        from gptbert.store.checkpoints import read_params, saved_steps
+
+        steps = saved_steps(folder.parent / "checkpoints")
+        problem = "is not finished; resume its run, or load" if step is None else f"has no step {step}; load"
+        require(step in steps, f"{folder.parent} {problem} one of its checkpoints, {steps}, with step=.")
+        params = read_params(folder.parent / "checkpoints", step)  # type: ignore[arg-type]
+    config = Config(**config | {"block": own["block"], "backbone": own["backbone"]})
+    return ModelParts(config, params, read_saved_tokenizer(folder), own["task"], description["seq_len"])

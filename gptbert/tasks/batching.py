@@ -1,0 +1,76 @@
+"""Rows of unequal length as batches, with little padding and few shapes to compile."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from gptbert.data.order import hashed, shuffled
+from gptbert.tasks.protocol import Batch, Row
+
+_MOST_BUCKETS = 6
+_MANY_ROWS = 256
+
+
+def padded_length(length: int, limit: int) -> int:
+    """32, 48, 64, 96, 128 and so on, so that calls with inputs of similar length share a compilation."""
+    power = max(32, 1 << (length - 1).bit_length())
+    return min(limit, power * 3 // 4 if 32 < length <= power * 3 // 4 else power)
+
+
+def bucket_lengths(lengths: Sequence[int], limit: int) -> np.ndarray:
+    """The length to pad each row to. Many rows are worth buckets that are fitted to them."""
+    if len(lengths) < _MANY_ROWS:
+        return np.array([padded_length(length, limit) for length in lengths])
+    edges, counts = np.unique(np.minimum(limit, -(-np.array(lengths) // 8) * 8), return_counts=True)
+    while len(edges) > _MOST_BUCKETS:
+        cheapest = np.argmin(counts[:-1] * np.diff(edges))  # the merge that adds the least padding
+        counts[cheapest + 1] += counts[cheapest]
+        edges, counts = np.delete(edges, cheapest), np.delete(counts, cheapest)
+    return edges[np.searchsorted(edges, lengths)]
+
+
+def row_lengths(rows: Sequence[Row]) -> list[int]:
+    return [row.arrays["tokens"].shape[-1] for row in rows]
+
+
+def collate(rows: Sequence[Row], length: int) -> Batch:
+    batch = {name: np.stack([row.fixed[name] for row in rows]) for name in rows[0].fixed}
+    for name, first in rows[0].arrays.items():
+        if np.ndim(first) == 0:
+            batch[name] = np.array([row.arrays[name] for row in rows])
+            continue
+        batch[name] = np.zeros((len(rows), *first.shape[:-1], length), first.dtype)
+        for padded, row in zip(batch[name], rows, strict=True):
+            padded[..., : row.arrays[name].shape[-1]] = row.arrays[name]
+    return batch
+
+
+def fill_rows(batch: Batch, rows: int) -> Batch:
+    """Adds rows of zeros, which count for nothing."""
+    return {
+        name: np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1)) if len(array) < rows else array
+        for name, array in batch.items()
+    }
+
+
+class Epochs:
+    """Batches by step number. Each epoch takes every row once; with `by_length`, a batch's rows share a bucket."""
+
+    def __init__(self, rows: Sequence[Row], limit: int, batch_size: int, seed: int, by_length: bool) -> None:
+        self._rows, self._size, self._seed, self._by_length = rows, batch_size, seed, by_length
+        self._lengths = bucket_lengths(row_lengths(rows), limit)
+        self._plan = functools.lru_cache(maxsize=2)(self._batches)
+        self.steps = -(-len(rows) // batch_size)  # in one epoch
+
+    def batch(self, done: int) -> Batch:
+        indices = self._plan(done // self.steps)[done % self.steps]
+        return collate([self._rows[index] for index in indices], int(self._lengths[indices].max()))
+
+    def _batches(self, epoch: int) -> list[np.ndarray]:
+        order = shuffled(np.arange(len(self._rows)), len(self._rows), hashed(self._seed, "examples", epoch))
+        turns = np.arange(self.steps)
+        if self._by_length:
+            order = order[np.argsort(-self._lengths[order], kind="stable")]
+            turns = shuffled(turns, self.steps, hashed(self._seed, "batches", epoch))
+        return [order[turn * self._size : (turn + 1) * self._size] for turn in turns]

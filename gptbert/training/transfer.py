@@ -1,0 +1,82 @@
+"""What fine-tuning takes from a trained model, and what of it stays as it is."""
+
+import dataclasses
+import functools
+import re
+import tempfile
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gptbert.errors import require
+from gptbert.inference.runner import Runner
+from gptbert.model import Model
+from gptbert.nn.config import Config
+from gptbert.nn.network import Network
+from gptbert.store.files import cache_root
+from gptbert.store.weights import Params
+from gptbert.tasks.headed import Headed
+from gptbert.tasks.protocol import Row
+from gptbert.training.settings import Finetune
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _fresh_backbone(config: Config, seed: jax.Array) -> Params:
+    return Network(config).initial_params(seed, Network.__call__, jnp.zeros((1, 1), jnp.int32))
+
+
+def _lowest(config: Config, layers: int, name: str) -> list[str]:
+    """The backbone's modules up to and including that many layers."""
+    require(config.backbone is None, f"{name} counts the built-in backbone's layers; leave it out.")
+    require(layers <= config.layers, f"{name} is {layers}, but the model has {config.layers} layers.")
+    return ["positions", "segments", "embedding_norm", *(f"layer_{layer}" for layer in range(layers))]
+
+
+def transferred(model: Model, settings: Finetune) -> Model:
+    """The model's parameters as training takes them over."""
+    params = {name: part for name, part in model.params.items() if name != "head" or settings.keep_head}
+    if settings.transfer_layers is not None:
+        kept = _lowest(model.config, settings.transfer_layers, "transfer_layers")
+        if settings.transfer_layers < model.config.layers:
+            fresh = _fresh_backbone(model.config, np.uint32(settings.seed))["backbone"]
+            params["backbone"] = {
+                name: params["backbone"][name] if name in kept else part for name, part in fresh.items()
+            }
+            params.pop("pooler", None)
+    if settings.freeze_backbone and not params:
+        params = _fresh_backbone(model.config, np.uint32(settings.seed))
+    return dataclasses.replace(model, params=params)
+
+
+def frozen_paths(config: Config, settings: Finetune) -> str | None:
+    """A pattern for the parameters that get no update."""
+    if settings.freeze_layers is None:
+        return None
+    return f"(tokens|backbone/({'|'.join(map(re.escape, _lowest(config, settings.freeze_layers, 'freeze_layers')))}))/"
+
+
+def with_features(model: Model, rows: Sequence[Row], settings: Finetune) -> list[Row]:
+    """The rows with what a frozen backbone makes of them, without dropout. It is kept in a file, not in memory."""
+    assert isinstance(model.task, Headed)
+    per_position, places, end = model.task.reads_positions, {}, 0
+    (root := cache_root(settings.cache)).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=root) as file:
+        for index, features in Runner(model).each_output(model.task.features, rows):
+            features = features[..., : rows[index].arrays["tokens"].shape[-1]] if per_position else features
+            places[index], end = (end, features.shape), end + features.size
+            file.write(features.tobytes())
+        file.flush()
+        stored = np.asarray(np.memmap(file, np.float32, "r"))
+
+    def extended(index: int, row: Row) -> Row:
+        start, shape = places[index]
+        features = {"features": stored[start : start + int(np.prod(shape))].reshape(shape)}
+        return (
+            row._replace(arrays=row.arrays | features)
+            if per_position
+            else row._replace(fixed={**row.fixed, **features})
+        )
+
+    return [extended(index, row) for index, row in enumerate(rows)]

@@ -1,0 +1,131 @@
+"""Export and import without PyTorch. tests/peers checks the same folders against transformers."""
+
+import dataclasses
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import tiny
+
+import gptbert as gb
+
+
+def exported(family, folder, **changes):
+    model = tiny.random_model(family, **changes)
+    model.export(folder)
+    return model
+
+
+def edit(folder, config=None, tensors=None):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | (config or {})))
+    found = safetensors.numpy.load_file(folder / "model.safetensors")
+    safetensors.numpy.save_file((tensors or dict)(found), folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("family", ["gpt", "bert"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_export_and_import_return_every_tensor_bit_for_bit(family, tied, tmp_path):
+    model = exported(family, tmp_path, tied_output=tied)
+    loaded = gb.load(tmp_path)
+    tiny.assert_trees_equal(loaded.params, {part: tree for part, tree in model.params.items() if family == "bert" or part != "order"})
+    assert loaded.config.tied_output == tied and loaded.tokenizer.encode("a é [MASK]") == model.tokenizer.encode("a é [MASK]")
+    assert loaded.tokenizer.specials.items() >= model.tokenizer.specials.items()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_storage_and_compute_types_are_separate(dtype, tmp_path):
+    tiny.random_model("bert").export(tmp_path / "half", dtype=dtype)
+    model = gb.load(tmp_path / "half")
+    model.export(tmp_path / "again")
+    one, other = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("half", "again"))
+    assert one == other and model.params["tokens"]["embedding"].dtype == jnp.float32
+
+
+def test_old_spellings_shards_and_unused_tensors(tmp_path, capsys):
+    model = exported("bert", tmp_path)
+    tensors = safetensors.numpy.load_file(tmp_path / "model.safetensors") | {"extra.weight": np.ones(2, np.float32)}
+    old = {name.removeprefix("bert.").replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor for name, tensor in tensors.items()}
+    places = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(old)}
+    (tmp_path / "model.safetensors").unlink()
+    for file in set(places.values()):
+        safetensors.numpy.save_file({name: old[name] for name in old if places[name] == file}, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    tiny.assert_trees_equal(gb.load(tmp_path).params, model.params)
+    assert "not used: extra.weight" in capsys.readouterr().err
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../model-0.safetensors"}}))
+    with pytest.raises(gb.UsageError, match="outside its folder"):
+        gb.load(tmp_path)
+
+
+def test_an_output_table_that_differs_stays_untied_whatever_the_configuration_says(tmp_path):
+    model = exported("gpt", tmp_path, tied_output=False)
+    edit(tmp_path, {"tie_word_embeddings": True})
+    tiny.assert_trees_equal(gb.load(tmp_path).params["lm"], model.params["lm"])
+
+
+def without(ending):
+    return lambda tensors: {name: tensor for name, tensor in tensors.items() if not name.endswith(ending)}
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "message"),
+    [
+        ({"model_type": "llama"}, None, "model_type llama"),
+        ({"architectures": ["BertForSomething"]}, None, "is a BertForSomething"),
+        ({"position_embedding_type": "relative_key"}, None, "position_embedding_type to relative_key"),
+        ({"hidden_act": "relu"}, None, "activation relu"),
+        ({"alibi": True}, None, "unknown option alibi"),
+        ({"hidden_size": "16"}, None, "not valid"),
+        ({"num_hidden_layers": 1}, None, r"layer\.1\..* is not expected"),
+        ({"intermediate_size": 8}, None, r"intermediate.dense.bias is \(24,\), not \(8,\)"),
+        ({"architectures": ["BertForTokenClassification"]}, None, "classifier.weight is missing"),
+        ({"architectures": ["BertForSequenceClassification"], "problem_type": "multi_label_classification"}, None, "problem_type"),
+        (None, without("1.output.dense.bias"), "bert.encoder.layer.1.output.dense.bias is missing"),
+        (None, without("predictions.bias"), "cls.predictions.bias is missing"),
+    ],
+)
+def test_loading_is_strict(config, tensors, message, tmp_path):
+    exported("bert", tmp_path)
+    edit(tmp_path, config, tensors)
+    with pytest.raises(gb.UsageError, match=message):
+        gb.load(tmp_path)
+
+
+def test_an_unknown_option_can_be_vouched_for_and_a_pickle_cannot(tmp_path):
+    exported("gpt", tmp_path)
+    edit(tmp_path, {"my_note": 1})
+    assert gb.load(tmp_path, ignore=["my_note"]).config.layers == 2
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(gb.UsageError, match=r"never opened.*save_pretrained"):
+        gb.load(tmp_path, ignore=["my_note"])
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gpt", {"positions": "rope"}),
+        ("gpt", {"window": 4}),
+        ("gpt", {"norm": "rms"}),
+        ("gpt", {"activation": "swiglu"}),
+        ("gpt", {"attention": "right-to-left"}),
+        ("gpt", {"output_bias": True}),
+        ("gpt", {"mlp_width": 24, "norm_position": "post"}),
+        ("bert", {"attention": "causal"}),
+        ("bert", {"norm_position": "pre"}),
+    ],
+)
+def test_what_the_layout_cannot_express_is_refused_by_name_and_writes_nothing(family, change, tmp_path):
+    with pytest.raises(gb.UsageError, match="cannot express .*{}={}".format(*next(iter(change.items())))):
+        exported(family, tmp_path / "out", **change)
+    assert not (tmp_path / "out").exists()
+
+
+def test_spare_rows_are_not_exported_and_no_folder_is_overwritten(tmp_path):
+    config = dataclasses.replace(tiny.arch("bert"), vocab_size=300)
+    model = gb.Model(config, tiny.random_params(config), gb.load_tokenizer("bytes"))
+    model.export(tmp_path)
+    assert gb.load(tmp_path).params["lm"]["bias"].shape == (259,)
+    with pytest.raises(gb.UsageError, match="not empty"):
+        model.export(tmp_path)
