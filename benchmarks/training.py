@@ -27,7 +27,9 @@ import transformers
 
 import gptbert as gb
 from gptbert.demo.text import docstrings
-from gptbert.hub.layouts import read_config, read_params
+from gptbert.hub.configs import read_config
+from gptbert.hub.importing import read_params
+from gptbert.hub.tensors import Naming
 from gptbert.training.pretraining import pretraining_job
 from gptbert.training.running import make_program
 from gptbert.training.validating import mean_losses
@@ -101,8 +103,10 @@ def peer_trainer(model: Any, batches: list[dict[str, Any]]) -> Callable[[Any, in
 
 def measure(row: Row, corpus: Path, out: Path) -> dict[str, Any]:
     peer = peer_model(row)
-    config = read_config(peer.config.to_dict(), "the peer")
-    params, _ = read_params({name: tensor.numpy().copy() for name, tensor in peer.state_dict().items()}, config)
+    source = peer.config.to_dict()
+    tensors = {name: tensor.numpy().copy() for name, tensor in peer.state_dict().items()}
+    naming = Naming(source["model_type"], "LMHeadModel" if row.family == "gpt" else "ForPreTraining")
+    config, params = read_params(tensors, read_config(source, "the peer"), naming, {"lm"}, None, "the peer")
     tokenizer = gb.train_tokenizer(corpus, "bpe" if row.family == "gpt" else "wordpiece", config.vocab_size)
     shape: dict[str, Any] = {"batch_size": row.batch_size, "seq_len": row.seq_len, "steps": (TURNS + 1) * STEPS_IN_TURN}
     settings = gb.Pretrain(

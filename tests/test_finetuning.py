@@ -96,7 +96,10 @@ def test_fine_tuning_learns_saves_its_labels_and_predicts_as_it_scored(family, f
 
 def test_an_epoch_takes_each_example_once_with_its_last_batch_short(tmp_path):
     (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"{chr(65 + i)}\t{i % 2}\n" for i in range(23)))
-    job = finetuning_job(gb.Finetune(model=tiny.random_model("bert"), train=tmp_path / "a.tsv", batch_size=5, epochs=2), RunFolder(tmp_path / 'run'))
+    job = finetuning_job(
+        gb.Finetune(model=tiny.random_model("bert"), train=tmp_path / "a.tsv", batch_size=5, epochs=2),
+        RunFolder(tmp_path / "run"),
+    )
     first, second = (np.concatenate([job.batch(done)["tokens"][:, 1] for done in range(k, k + 5)]) for k in (0, 5))
     assert job.steps == 10 and sorted(first) == sorted(second) == list(range(65, 88)) and (first != second).any()
 

@@ -100,7 +100,9 @@ def test_new_prompts_seeds_and_temperatures_compile_nothing(model):
 def test_sampled_frequencies(heat, top_k, top_p, expected):
     order, keys = [2, 0, 3, 1], np.arange(8000, dtype=np.uint32).reshape(-1, 2)
     logits = np.tile(np.log(np.float32([0.4, 0.3, 0.2, 0.1]))[order], (4000, 1))
-    found = np.bincount(choose(top_k, logits, np.float32(heat), np.float32(top_p), keys, np.uint32(1)), minlength=4) / 4000
+    found = (
+        np.bincount(choose(top_k, logits, np.float32(heat), np.float32(top_p), keys, np.uint32(1)), minlength=4) / 4000
+    )
     expected = np.divide(expected, sum(expected))[order]
     np.testing.assert_allclose(found, expected, atol=0.03)
     assert ((found == 0) == (expected == 0)).all()
@@ -117,10 +119,20 @@ def test_spare_rows_of_the_vocabulary_are_never_sampled_and_take_no_probability(
     spare = {"tokens": {"embedding": np.pad(model.params["tokens"]["embedding"], ((0, 5), (0, 0)), constant_values=1)}}
     spare["lm"] = {"table": np.pad(model.params["lm"]["table"], ((0, 5), (0, 0)), constant_values=9)}
     model = gb.Model(dataclasses.replace(model.config, vocab_size=264), model.params | spare, model.tokenizer)
-    assert model.generate(["a"], 4) == ["aaaa"] and model.score(["a"], "a")[0]["log_probability"] == pytest.approx(0, abs=1e-6)
+    assert model.generate(["a"], 4) == ["aaaa"] and model.score(["a"], "a")[0]["log_probability"] == pytest.approx(
+        0, abs=1e-6
+    )
 
 
-LOOP = {"a": {"b": 1}, "b": {"\xc3": 1}, "\xc3": {"\xa9": 1}, "\xa9": {"c": 1}, "c": {"a": 1}, "x": {"y": 1}, "y": {END: 1}}
+LOOP = {
+    "a": {"b": 1},
+    "b": {"\xc3": 1},
+    "\xc3": {"\xa9": 1},
+    "\xa9": {"c": 1},
+    "c": {"a": 1},
+    "x": {"y": 1},
+    "y": {END: 1},
+}
 
 
 @pytest.mark.parametrize("mode", [{"temperature": 0}, {}, {"beams": 2}])
@@ -141,7 +153,9 @@ def test_a_wide_beam_finds_what_exhaustive_search_does(penalty):
     for seed in range(4):
         shares = np.random.default_rng(seed).dirichlet(np.ones(4) * 2, 3)
         table = {last: dict(zip("abc" + END, row, strict=True)) for last, row in zip("abc", shares, strict=True)}
-        endings = ["".join(path) + END * (size < 4) for size in range(5) for path in itertools.product("abc", repeat=size)]
+        endings = [
+            "".join(path) + END * (size < 4) for size in range(5) for path in itertools.product("abc", repeat=size)
+        ]
 
         def value(prompt, text, table=table):
             return sum(np.log(table[a][b]) for a, b in itertools.pairwise(prompt + text)) / len(text) ** penalty
@@ -159,7 +173,9 @@ def test_beams_keep_their_own_caches(model):
         beams = [(0.0, [])]
         for _ in range(4):
             rows = [(total, new, tiny.log_probabilities(model, ids + new)[-1]) for total, new in beams]
-            beams = sorted(((total + row[i], [*new, i]) for total, new, row in rows for i in range(len(first))), reverse=True)[:3]
+            beams = sorted(
+                ((total + row[i], [*new, i]) for total, new, row in rows for i in range(len(first))), reverse=True
+            )[:3]
         return model.tokenizer.decode(beams[0][1])
 
     assert model.generate(PROMPTS, 4, beams=3) == list(map(two_steps, PROMPTS))

@@ -29,8 +29,12 @@ def edit(folder, config=None, tensors=None):
 def test_export_and_import_return_every_tensor_bit_for_bit(family, tied, tmp_path):
     model = exported(family, tmp_path, tied_output=tied)
     loaded = gb.load(tmp_path)
-    tiny.assert_trees_equal(loaded.params, {part: tree for part, tree in model.params.items() if family == "bert" or part != "order"})
-    assert loaded.config.tied_output == tied and loaded.tokenizer.encode("a é [MASK]") == model.tokenizer.encode("a é [MASK]")
+    tiny.assert_trees_equal(
+        loaded.params, {part: tree for part, tree in model.params.items() if family == "bert" or part != "order"}
+    )
+    assert loaded.config.tied_output == tied and loaded.tokenizer.encode("a é [MASK]") == model.tokenizer.encode(
+        "a é [MASK]"
+    )
     assert loaded.tokenizer.specials.items() >= model.tokenizer.specials.items()
 
 
@@ -46,7 +50,10 @@ def test_storage_and_compute_types_are_separate(dtype, tmp_path):
 def test_old_spellings_shards_and_unused_tensors(tmp_path, capsys):
     model = exported("bert", tmp_path)
     tensors = safetensors.numpy.load_file(tmp_path / "model.safetensors") | {"extra.weight": np.ones(2, np.float32)}
-    old = {name.removeprefix("bert.").replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor for name, tensor in tensors.items()}
+    old = {
+        name.removeprefix("bert.").replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
+        for name, tensor in tensors.items()
+    }
     places = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(old)}
     (tmp_path / "model.safetensors").unlink()
     for file in set(places.values()):
@@ -81,7 +88,11 @@ def without(ending):
         ({"num_hidden_layers": 1}, None, r"layer\.1\..* is not expected"),
         ({"intermediate_size": 8}, None, r"intermediate.dense.bias is \(24,\), not \(8,\)"),
         ({"architectures": ["BertForTokenClassification"]}, None, "classifier.weight is missing"),
-        ({"architectures": ["BertForSequenceClassification"], "problem_type": "multi_label_classification"}, None, "problem_type"),
+        (
+            {"architectures": ["BertForSequenceClassification"], "problem_type": "multi_label_classification"},
+            None,
+            "problem_type",
+        ),
         (None, without("1.output.dense.bias"), "bert.encoder.layer.1.output.dense.bias is missing"),
         (None, without("predictions.bias"), "cls.predictions.bias is missing"),
     ],

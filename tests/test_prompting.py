@@ -60,7 +60,12 @@ def test_a_uniform_model_scores_the_vocabulary_size(model, stride):
     uniform = gb.Model(model.config, tiny.random_params(model.config, scale=0), model.tokenizer)
     result = run(uniform, prompting.Perplexity(stride=stride), [{"text": "naïve dog " * 15}, {"text": "a b"}])
     assert result.details == {"tokens": 168, "words": 32, "bytes": 168} and f"stride {stride or 64}" in result.protocol
-    wanted = {"perplexity": 259, "word_perplexity": 259 ** (168 / 32), "byte_perplexity": 259, "bits_per_byte": math.log2(259)}
+    wanted = {
+        "perplexity": 259,
+        "word_perplexity": 259 ** (168 / 32),
+        "byte_perplexity": 259,
+        "bits_per_byte": math.log2(259),
+    }
     assert result.metrics == pytest.approx(wanted, rel=1e-4)
 
 
@@ -97,8 +102,15 @@ OWN = {"template": "{q}:", "choices": ("{a}", "{b}")}
 @pytest.mark.parametrize("rule", ["plain", "token", "character", "unconditional"])
 def test_normalisations_by_hand(model, rule):
     def value(row, answer):
-        total, alone = (each["log_probability"] for each in model.score([" " + answer] * 2, [row["q"] + ":", "Answer:"]))
-        return {"plain": total, "token": total / (len(answer) + 1), "character": total / len(answer), "unconditional": total - alone}[rule]
+        total, alone = (
+            each["log_probability"] for each in model.score([" " + answer] * 2, [row["q"] + ":", "Answer:"])
+        )
+        return {
+            "plain": total,
+            "token": total / (len(answer) + 1),
+            "character": total / len(answer),
+            "unconditional": total - alone,
+        }[rule]
 
     wanted = [int(value(row, row["b"]) > value(row, row["a"])) for row in ROWS]
     result = run(model, prompting.Prompt(**OWN, normalization=rule), ROWS)
@@ -165,7 +177,11 @@ def test_translation_reads_aligned_files_and_scores_the_first_sentence(model, an
     asked = answering(" It is one of them. More", " there are two of them = deux")
     result = run(model, prompting.Translation(languages=("French", "en"), max_new_tokens=8), tmp_path, shots=1)
     assert asked[0][0] == "deux = there are two of them\nun =" and result.metrics == {"bleu": pytest.approx(1)}
-    run(model, prompting.Translation(form="instruction", max_new_tokens=8), [tmp_path / "test.en", tmp_path / "test.fr.gz"])
+    run(
+        model,
+        prompting.Translation(form="instruction", max_new_tokens=8),
+        [tmp_path / "test.en", tmp_path / "test.fr.gz"],
+    )
     assert asked[2][0] == "translate English to French: It is one of them. ="
     with pytest.raises(gb.UsageError, match="from which to which"):
         run(model, "translation", tmp_path)
@@ -188,13 +204,19 @@ def test_open_qa_and_a_template_of_ones_own(model, answering):
     assert run(model, "open-qa", rows).metrics == pytest.approx({"exact_match": 0.5, "f1": (1 + 2 / 3) / 2})
     run(model, prompting.OpenQa(form="instruction"), rows)
     own = run(model, prompting.Prompt(template=r"{{{Question}}}\n>", stop=(r"\t",)), rows)
-    assert [prompt for prompt, _ in asked[1::2]] == ["Q: when {x}?\nA:", "question: when {x}? answer:", "{when {x}?}\n>"]
+    assert [prompt for prompt, _ in asked[1::2]] == [
+        "Q: when {x}?\nA:",
+        "question: when {x}? answer:",
+        "{when {x}?}\n>",
+    ]
     assert own.metrics["exact_match"] == 0.5 and asked[-1][1].stop == ("\t",)
 
 
 def test_a_written_answer_is_the_models_greedy_one(model):
     records = run(model, prompting.Prompt(max_new_tokens=6), [("The dog", "x"), ("a", "y"), ("bc", "z")]).records
-    assert [each["prediction"] for each in records] == [text.strip() for text in model.generate(["The dog", "a", "bc"], 6, 0, stop="\n")]
+    assert [each["prediction"] for each in records] == [
+        text.strip() for text in model.generate(["The dog", "a", "bc"], 6, 0, stop="\n")
+    ]
 
 
 @pytest.mark.parametrize(

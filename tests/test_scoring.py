@@ -25,7 +25,14 @@ def expected(model, context, text):
     return tiny.log_probabilities(model, ids[:-1])[np.arange(len(ids) - 1), ids[1:]][len(before) - 1 :]
 
 
-PAIRS = [("The dog", " ran"), ("The dog", " rests"), ("The dog", " ran"), ("The", " dog ran off"), ("", "ab"), ("q", "r")]
+PAIRS = [
+    ("The dog", " ran"),
+    ("The dog", " rests"),
+    ("The dog", " ran"),
+    ("The", " dog ran off"),
+    ("", "ab"),
+    ("q", "r"),
+]
 
 
 @pytest.mark.parametrize("changes", [{}, {"positions": "rope", "window": 3}, {"block": own_code.Shifted}])
@@ -75,7 +82,9 @@ def test_fill_mask_reads_the_logits_at_each_mask(bert):
     cls, end, mask = (bert.tokenizer.specials[role] for role in ("cls", "end", "mask"))
     three, one = bert.fill_mask(["a [MASK]b[MASK][MASK]", "[MASK] long text"], top_k=2)
     wanted = np.exp(tiny.log_probabilities(bert, [cls, 97, mask, 98, mask, mask, end])[[2, 4, 5]])
-    np.testing.assert_allclose([[guess["probability"] for guess in each] for each in three], -np.sort(-wanted)[:, :2], atol=1e-6)
+    np.testing.assert_allclose(
+        [[guess["probability"] for guess in each] for each in three], -np.sort(-wanted)[:, :2], atol=1e-6
+    )
     assert len(one) == 1
 
 
@@ -83,7 +92,9 @@ def test_features_per_token_word_and_text(bert):
     texts = ["a lazy dog", "hi"]
     tokens = bert.embed(texts, (0, -1), "token", attention=True)
     ids = np.array([[257, *b"hi", 256]])
-    np.testing.assert_allclose(tokens.vectors[1][:, 16:], bert.network().run(bert.params, gb.nn.Network.__call__, ids)[0], atol=2e-5)
+    np.testing.assert_allclose(
+        tokens.vectors[1][:, 16:], bert.network().run(bert.params, gb.nn.Network.__call__, ids)[0], atol=2e-5
+    )
     assert tokens.attention[1].shape == (2, 2, 4, 4) and tokens.tokens[1] == ["[CLS]", "h", "i", "<|endoftext|>"]
     np.testing.assert_allclose(tokens.attention[1].sum(axis=-1), 1, atol=1e-6)  # none of it went to padding
     last = [each[:, 16:] for each in tokens.vectors]
@@ -95,9 +106,15 @@ def test_features_per_token_word_and_text(bert):
 
 def test_pooling_finds_the_last_token_by_length_and_refuses_positions_that_see_nothing(gpt, bert):
     texts = ["a\0\0", "a much longer text"]  # id 0 is also what rows are padded with
-    np.testing.assert_allclose(gpt.embed(texts, pooling="last").vectors[0], gpt.embed(texts, pooling="token").vectors[0][2], atol=2e-5)
+    np.testing.assert_allclose(
+        gpt.embed(texts, pooling="last").vectors[0], gpt.embed(texts, pooling="token").vectors[0][2], atol=2e-5
+    )
     untrained = gb.Model(bert.config, {part: bert.params[part] for part in ("tokens", "backbone")}, bert.tokenizer)
-    for model, options, message in [(gpt, {"pooling": "cls"}, "sees no other"), (untrained, {"pooling": "pooler"}, "never trained"), (bert, {"layers": 3}, "to 2")]:
+    for model, options, message in [
+        (gpt, {"pooling": "cls"}, "sees no other"),
+        (untrained, {"pooling": "pooler"}, "never trained"),
+        (bert, {"layers": 3}, "to 2"),
+    ]:
         with pytest.raises(gb.UsageError, match=message):
             model.embed(texts, **options)
 

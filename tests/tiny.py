@@ -48,7 +48,9 @@ def random_model(family, **changes):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _log_probabilities(network, params, tokens, length):
-    return jax.nn.log_softmax(network.run(params, lambda network: network.logits(network(tokens[None], length[None]))))[0]
+    return jax.nn.log_softmax(network.run(params, lambda network: network.logits(network(tokens[None], length[None]))))[
+        0
+    ]
 
 
 def log_probabilities(model, ids):

@@ -1,13 +1,13 @@
-"""Our maths against transformers' classes, on random weights with unequal sizes, and on released ones."""
+"""Our maths against transformers' classes, on random weights with unequal sizes."""
 
 import jax
 import numpy as np
 import pytest
 import torch
 import transformers
+from peer_models import arrays, converted, randomised
 
 import gptbert as gb
-from gptbert.hub.layouts import read_config, read_params
 from gptbert.store.released import locate
 from gptbert.store.weights import flatten, unflatten
 from gptbert.training.step import weighted_loss
@@ -16,22 +16,8 @@ TOKENS = np.random.default_rng(0).integers(0, 50, (3, 11))
 GPT = {"vocab_size": 50, "n_positions": 20, "n_embd": 24, "n_layer": 3, "n_head": 4}
 
 
-def randomised(model):
-    torch.manual_seed(0)
-    for name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data = torch.randn_like(parameter) * 0.3 + is_gain
-    return model.eval()
-
-
-def arrays(tensors):
-    return {name: tensor.detach().numpy() for name, tensor in tensors}
-
-
 def imported(peer):
-    config = read_config(peer.config.to_dict(), "the peer")
-    params, unused = read_params(arrays(peer.state_dict().items()), config)
-    assert unused == []
+    config, params = converted(peer, peer.state_dict().items())
     return gb.nn.Network(config), params
 
 
@@ -39,7 +25,7 @@ def assert_same_loss_and_gradients(peer, peer_loss, task, batch):
     network, params = imported(peer)
     peer_loss.backward()
     loss, found = jax.jit(jax.value_and_grad(lambda p: weighted_loss(network.run(p, task.loss, batch))))(params)
-    expected = flatten(read_params(arrays((name, p.grad) for name, p in peer.named_parameters()), network.config)[0])
+    expected = flatten(converted(peer, ((name, p.grad) for name, p in peer.named_parameters()))[1])
     assert float(loss) == pytest.approx(peer_loss.item(), rel=1e-5) and expected.keys() == flatten(found).keys()
     for name, gradient in flatten(found).items():
         np.testing.assert_allclose(gradient, expected[name], atol=1e-5, rtol=1e-4, err_msg=name)
@@ -172,52 +158,3 @@ def test_rope_rmsnorm_and_swiglu_as_in_llama():
     modern = {"positions": "rope", "norm": "rms", "activation": "swiglu", "bias": False, "tied_output": False}
     config = gb.Config(vocab_size=50, width=24, layers=2, heads=4, mlp_width=40, **modern)
     np.testing.assert_allclose(by_hand(config, layer, top), peer(torch.tensor(TOKENS)).logits.detach(), atol=3e-5)
-
-
-TEXT = "The  naïve café-owner's 3 dogs\tbarked!\n\n北京是中国的首都。🙂 don't"
-
-
-@pytest.mark.parametrize(
-    "name", ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-bert/bert-base-chinese"]
-)
-def test_released_tokenizers_with_or_without_their_tokenizer_json(name, tmp_path):
-
-    expected = transformers.AutoTokenizer.from_pretrained(name)(TEXT, add_special_tokens=False)["input_ids"]
-    for path in locate(name, ["vocab.*", "merges.txt", "tokenizer_config.json"]).iterdir():
-        if path.name != "tokenizer.json":
-            (tmp_path / path.name).symlink_to(path)
-    assert gb.load_tokenizer(name).encode(TEXT) == gb.load_tokenizer(tmp_path).encode(TEXT) == expected
-
-
-def test_released_gpt2_continues_as_measured():
-    model = gb.load("openai-community/gpt2")
-    assert model.generate(["The capital of France is"], 12, temperature=0) == [
-        " the capital of the French Republic, and the capital of the"
-    ]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "expected"),
-    [
-        (
-            "google-bert/bert-base-uncased",
-            "The man went to the [MASK] to buy some milk.",
-            {"store": 0.32844, "fridge": 0.11432},
-        ),
-        ("google-bert/bert-base-chinese", "北京是中国的[MASK]都。", {"首": 0.90543, "古": 0.05354}),
-    ],
-)
-def test_released_berts_fill_masks_as_measured(name, text, expected):
-    found = {guess["token"]: guess["probability"] for guess in gb.load(name).fill_mask([text], top_k=2)[0][0]}
-    assert found == pytest.approx(expected, abs=1e-3)
-
-
-def test_pretraining_continues_from_released_weights(tmp_path):
-    name, text = "distilbert/distilgpt2", "The man went to the store to buy some milk. Then he went home."
-    (tmp_path / "train.txt").write_text(text * 5)
-    (tmp_path / "held.txt").write_text(text)
-    files = {"data": tmp_path / "train.txt", "validation": tmp_path / "held.txt", "out": tmp_path / "run"}
-    result = gb.pretrain(gb.Pretrain(model=name, **files, steps=1, batch_size=1, seq_len=24, lr=0))
-    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(name)(text + "<|endoftext|>")["input_ids"]])
-    expected = transformers.AutoModelForCausalLM.from_pretrained(name)(ids, labels=ids).loss.item()
-    assert result.validation_loss == pytest.approx(expected, abs=1e-4)

@@ -1,0 +1,145 @@
+"""Models go to transformers and come from it, with their tokenizers and heads."""
+
+import dataclasses
+
+import flax.serialization
+import numpy as np
+import pytest
+import safetensors.numpy
+import tiny
+import torch
+import transformers
+from flax import traverse_util
+from peer_models import TEXT, assert_close, randomised
+
+import gptbert as gb
+from gptbert.inference.predicting import Encoded, Predictor
+
+KINDS = {
+    "bert": {},
+    "roberta": {"position_offset": 1, "pair_separators": 2, "segments": 1},
+    "distilbert": {"segments": 0, "pooler_activation": "relu"},
+}
+
+
+def own_model(family, tokenizer, **changes):
+    config = tiny.arch(family, vocab_size=len(tokenizer), context=128, **changes)
+    return gb.Model(config, tiny.random_params(config), tokenizer)
+
+
+def opened(folder):
+    cls = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    peer, report = cls.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    return transformers.AutoTokenizer.from_pretrained(folder), peer
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "changes"),
+    [
+        ("gpt", "bpe", {"bias": False, "activation": "gelu"}),
+        ("gpt", "sentencepiece", {"tied_output": False}),
+        ("gpt", "bytes", {"norm_position": "post", "mlp_width": None}),
+        ("bert", "wordpiece", {"tied_output": False}),
+        ("bert", "bpe", KINDS["distilbert"]),
+        ("bert", "wordpiece", KINDS["roberta"]),
+    ],
+)
+def test_our_language_models_give_the_same_ids_and_logits_there(family, kind, changes, corpus, tmp_path):
+    vocabulary = gb.load_tokenizer("bytes") if kind == "bytes" else gb.train_tokenizer(corpus, kind, 400)
+    model = own_model(family, vocabulary, **changes).add_tokens(["dogs"])
+    model.export(tmp_path)
+    tokenizer, peer = opened(tmp_path)
+    long = (corpus / "003.txt").read_text()
+    assert tokenizer(long, add_special_tokens=False)["input_ids"] == model.tokenizer.encode(long)
+    inputs, ids = tokenizer(TEXT, return_tensors="pt"), model.tokenizer.encode(TEXT)
+    ids = ids if family == "gpt" else [model.tokenizer.specials["cls"], *ids, model.tokenizer.specials["end"]]
+    assert (
+        inputs["input_ids"][0].tolist()
+        == ids
+        == [*ids[: family == "bert"], *gb.load_tokenizer(tmp_path).encode(TEXT), *ids[-1:] * (family == "bert")]
+    )
+    assert_close(model.logits([ids]), peer(**inputs)[0])
+
+
+HEADS = {
+    "classify": (gb.Classify(labels=("z", "Yes", "no")), ("the lazy dog", "a fox")),
+    "regress": (gb.Regress(), ("the lazy dog", "a fox")),
+    "choice": (gb.Choice(), ("the dog", ["jumps", "walked"])),
+    "span": (gb.Span(), ("the dog", "a fox jumps over")),
+    "tag": (gb.Tag(labels=("O", "B-X", "I-X")), ["the", "lazier", "dog"]),
+}
+
+
+def head_logits(model, given):
+    rows = Encoded.of(model, [model.task.example(given, "")], "inputs").rows
+    logits = Predictor(model).outputs(model.task.logits, rows)[0]
+    return logits[: rows[0].arrays["lengths"]] if model.task.per_token else logits.ravel()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(kind, name) for kind in KINDS for name in HEADS if kind == "bert" or name in ("classify", "choice")],
+)
+def test_a_head_predicts_the_same_there_and_comes_back(kind, name, corpus, tmp_path):
+    (task, given), model = (
+        HEADS[name],
+        own_model("bert", gb.train_tokenizer(corpus, "wordpiece", 400), layers=1, **KINDS[kind]),
+    )
+    draws = np.random.default_rng(1)
+    head = {
+        "kernel": draws.normal(size=(16, task.width)).astype(np.float32),
+        "bias": draws.normal(size=task.width).astype(np.float32),
+    }
+    model = dataclasses.replace(model, task=task, seq_len=20, params=model.params | {"head": {"linear": head}})
+    model.export(tmp_path)
+    tokenizer, peer = opened(tmp_path)
+    if name == "choice":
+        pairs = tokenizer([given[0]] * 2, given[1], padding=True, return_tensors="pt")
+        output = peer(**{key: value[None] for key, value in pairs.items()})
+    else:
+        output = peer(
+            **tokenizer(*([given] if name == "tag" else given), is_split_into_words=name == "tag", return_tensors="pt")
+        )
+    assert_close(head_logits(model, given), torch.stack(output[:2], -1)[0] if name == "span" else output.logits[0])
+    assert tuple(peer.config.id2label.values()) == getattr(task, "labels", tuple(peer.config.id2label.values()))
+    again = gb.load(tmp_path)
+    assert again.predict([given]) == model.predict([given]) and (again.task, again.seq_len) == (task, 20)
+
+
+@pytest.mark.parametrize("name", ["GPT2ForSequenceClassification", "GPT2ForTokenClassification"])
+def test_gpt2s_heads_come_from_there_in_shards(name, tmp_path):
+    own_model("gpt", gb.load_tokenizer("bytes"), layers=1).export(tmp_path)
+    peer = randomised(getattr(transformers, name).from_pretrained(tmp_path, id2label={0: "O", 1: "B-X", 2: "I-X"}))
+    (tmp_path / "model.safetensors").unlink()
+    peer.save_pretrained(tmp_path, max_shard_size="10KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    text = "a dog" if "Sequence" in name else " a dog"
+    assert_close(head_logits(gb.load(tmp_path), "a dog"), peer(torch.tensor([list(text.encode())])).logits[0])
+
+
+@pytest.mark.parametrize("family", ["gpt", "bert"])
+def test_flax_msgpack(family, tmp_path):
+    """transformers 5 writes none, so this follows version 4's rule: a matrix is a transposed kernel unless it is a table."""
+    model = own_model(family, gb.load_tokenizer("bytes"))
+    model.export(tmp_path)
+    peer, tree = opened(tmp_path)[1], {}
+    for name, tensor in safetensors.numpy.load_file(tmp_path / "model.safetensors").items():
+        path, _, leaf = name.rpartition(".")
+        if leaf == "weight":
+            leaf = {torch.nn.Embedding: "embedding", torch.nn.LayerNorm: "scale"}.get(
+                type(peer.get_submodule(path)), "kernel"
+            )
+        tree[(*path.split("."), leaf)] = tensor.T if leaf == "kernel" else tensor
+    expected = gb.load(tmp_path).params
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "flax_model.msgpack").write_bytes(flax.serialization.to_bytes(traverse_util.unflatten_dict(tree)))
+    tiny.assert_trees_equal(gb.load(tmp_path).params, expected)
+
+
+def test_attention_weights(tmp_path):
+    model = own_model("bert", gb.load_tokenizer("bytes"), layers=11)
+    model.export(tmp_path)
+    peer = transformers.AutoModel.from_pretrained(tmp_path, attn_implementation="eager")
+    expected = peer(torch.tensor([[257, *b"a dog", 256]]), output_attentions=True).attentions
+    assert_close(model.embed(["a dog"], attention=True).attention[0], torch.cat(expected))

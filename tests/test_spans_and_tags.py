@@ -1,0 +1,158 @@
+"""Windows and decoding: gold logits must come back as the gold answers, whatever the windows."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gptbert as gb
+from gptbert.data.source import Source
+from gptbert.metrics.entities import entities_in
+from gptbert.tasks.formats import with_format_tokens
+from gptbert.tasks.protocol import Layout
+
+quick = settings(max_examples=60, deadline=None, derandomize=True)
+LAYOUTS = {
+    family: Layout(tiny.arch(family), with_format_tokens(gb.load_tokenizer("bytes"), tiny.arch(family)), 24)
+    for family in ("gpt", "bert")
+}
+
+
+def peaks(row, start, end, height=9):
+    logits = np.zeros((24, 2))
+    logits[start, 0] = logits[end, 1] = height
+    return logits
+
+
+@quick
+@given(st.sampled_from(list(LAYOUTS)), st.text("ab é", min_size=1, max_size=90), st.integers(0, 18))
+def test_every_token_is_in_a_window_and_central_in_exactly_one(family, passage, overlap):
+    rows = gb.Span(overlap=overlap).encode([gb.Span().example(("Q?", passage), "")], LAYOUTS[family], False)
+    central = [row.arrays["tokens"][row.origin.first : -1][row.origin.central_N] for row in rows]
+    assert bytes(np.concatenate(central).tolist()) == passage.encode()
+    assert all(len(row.arrays["tokens"]) <= 24 for row in rows)
+
+
+@quick
+@given(st.sampled_from(list(LAYOUTS)), st.integers(0, 60), st.integers(0, 60), st.integers(8, 18))
+def test_gold_spans_fed_as_predictions_score_100(family, before, after, overlap):
+    rows = [("Q?", "x" * before + " é1 " + "y" * after, "é1"), ("Q?", "z" * 40, [])]
+    examples = gb.Span().read(Source.of(rows))
+    task = gb.Span(overlap=overlap).fitted(examples, LAYOUTS[family].config)
+    rows = task.encode(examples, LAYOUTS[family], True)
+    predictions = task.decode(
+        [
+            peaks(row, row.arrays["starts"], row.arrays["ends"]) - 5 * (np.arange(24) == row.origin.null)[:, None]
+            for row in rows
+        ],
+        rows,
+        examples,
+    )
+    assert task.unanswerable and [(each["answer"], each["start"]) for each in predictions] == [
+        ("é1", before + 1),
+        ("", None),
+    ]
+    assert set(task.score(predictions, examples).metrics.values()) == {1}
+
+
+def test_an_answer_is_never_in_the_question_reversed_or_too_long():
+    task, examples = gb.Span(max_answer_tokens=3), [gb.Span().example(("Who?", "abcdefgh"), "")]
+    (row,) = task.encode(examples, LAYOUTS["bert"], False)
+    logits = peaks(row, 1, 2, 99) + peaks(row, 12, 7, 8) + peaks(row, 6, 11, 9) + peaks(row, 0, 0, 99)
+    (found,) = task.decode([logits], [row], examples)
+    assert found["answer"] == "ab" and sum(each["probability"] for each in found["candidates"]) == pytest.approx(1)
+    with pytest.raises(gb.UsageError, match="lower overlap"):
+        gb.Span(overlap=17).encode([task.example(("Who?", "x" * 30), "")], LAYOUTS["bert"], False)
+
+
+def test_the_no_answer_threshold_is_tuned_for_f1():
+    examples = gb.Span().read(Source.of([("Q", "x y", "x"), ("Q", "x y", "x"), ("Q", "x y", []), ("Q", "x y", [])]))
+    predictions = [{"null_lead": lead, "candidates": [{"answer": "x"}]} for lead in (-5, -3, -2, 4)]
+    assert gb.Span(unanswerable=True).calibrated(predictions, examples).null_threshold == -2.5
+    assert gb.Span(unanswerable=True, null_threshold=1).calibrated(predictions, examples).null_threshold == 1
+
+
+def test_every_scheme_gives_the_same_entities():
+    wanted = [("PER", 0, 1), ("PER", 1, 4), ("creative-work", 4, 5)]
+    for roles in ("BBIIB", "IBIII", "SBIES", "SBMES", "UBILU"):
+        assert entities_in([*map("{}-{}".format, roles, ["PER"] * 4 + ["creative-work"]), "O"]) == wanted
+    assert entities_in(list("BESBME")) == [("", 0, 2), ("", 2, 3), ("", 3, 6)]
+
+
+def gold_logits(rows, task):
+    return [np.eye(task.width)[row.arrays["labels"]] * 9 for row in rows]
+
+
+WORDS = st.tuples(st.text("abé", min_size=1, max_size=8), st.sampled_from(["O", "B-X", "I-X"]))
+
+
+@quick
+@given(
+    st.sampled_from(list(LAYOUTS)),
+    st.booleans(),
+    st.lists(st.lists(WORDS, min_size=1, max_size=14), min_size=1, max_size=4),
+)
+def test_each_word_is_scored_once_with_or_without_context_from_its_own_document(family, context, sentences):
+    rows = [
+        {"tokens": [word for word, _ in each], "tags": [tag for _, tag in each], "document": 0} for each in sentences
+    ]
+    examples = gb.Tag().read(Source.of([*rows, {"tokens": ["Z"], "tags": ["B-X"], "document": 1}]))
+    task = gb.Tag(labels=("O", "B-X", "I-X"), document_context=context).fitted(examples, LAYOUTS[family].config)
+    rows = task.encode(examples, LAYOUTS[family], True)
+    assert sum(row.arrays["scored"].sum() for row in rows) == sum(map(len, sentences)) + 1
+    assert all(len(row.arrays["tokens"]) <= 24 for row in rows) and rows[-1].arrays["tokens"][1:-1].tolist() == list(
+        b" Z"
+    )
+    assert not any(ord("Z") in row.arrays["tokens"] for row in rows[:-1])
+    predictions = task.decode(gold_logits(rows, task), rows, examples)
+    assert [tuple(each["tags"]) for each in predictions] == [each.label for each in examples]
+    assert task.score(predictions, examples).metrics["f1"] == 1
+
+
+@pytest.mark.parametrize(("family", "read", "carrier"), [("bert", " ab cd ef", 4), ("gpt", " ab cd", 6)])
+def test_context_comes_from_the_sides_that_the_model_sees(family, read, carrier):
+    examples = gb.Tag().read(
+        Source.of([{"tokens": [word], "tags": ["O"], "document": 0} for word in ("ab", "cd", "ef")])
+    )
+    task = gb.Tag(labels=("O", "B-X"), document_context=True).fitted(examples, LAYOUTS[family].config)
+    row = task.encode(examples, LAYOUTS[family], False)[1]
+    assert bytes(row.arrays["tokens"][1:-1].tolist()).decode() == read and row.origin.tolist() == [carrier]
+
+
+@pytest.mark.parametrize(
+    ("training", "text", "marked", "entity"),
+    [
+        (["Al", "ran"], "go on, " * 20 + "(Zoë  Zed) ran", "Z", "Zoë  Zed"),
+        (list("北京好"), "我们都" * 20 + "去北京了", "北京", "北京"),
+    ],
+)
+def test_an_entity_past_the_first_window_of_raw_text_is_found_once(training, text, marked, entity):
+    layout, examples = LAYOUTS["bert"], gb.Tag().read(Source.of([(training, ["I-X", *["O"] * (len(training) - 1)])]))
+    task = gb.Tag().fitted(examples, layout.config)
+    raw = [task.example(text, ""), task.example(" ", "")]
+    rows = task.encode(raw, layout, False)
+
+    def logits(row):
+        rest = [bytes(row.arrays["tokens"][at:-1].tolist()).decode(errors="ignore").strip() for at in range(24) if at]
+        return np.eye(2)[[1, *(int(not each or each[0] not in marked) for each in rest)]]
+
+    found, blank = task.decode(list(map(logits, rows)), rows, raw)
+    assert [(each["text"], each["start"], each["end"]) for each in found["entities"]] == [
+        (entity, text.index(entity), text.index(entity) + len(entity))
+    ]
+    assert task.unit == ("word" if marked == "Z" else "character") and blank["entities"] == []
+
+
+def test_tags_that_are_not_entities_are_scored_by_accuracy_and_strays_are_refused():
+    examples = gb.Tag().read(Source.of([(["a", "b", "c"], ["DET", "NOUN", "X"])]))
+    task = gb.Tag().fitted(examples, tiny.arch("bert"))
+    assert task.score([{"tags": ["DET", "X", "X"]}], examples).metrics == {"accuracy": 2 / 3}
+    with pytest.raises(gb.UsageError, match="Item 0 of the list has the tag 'PER'"):
+        gb.Tag().fitted([examples[0]._replace(label=("B-PER", "PER", "O"))], tiny.arch("bert"))
+    with pytest.raises(gb.UsageError, match="label 'B-LOC'"):
+        dataclasses.replace(task, labels=("O", "B-PER")).encode(
+            [examples[0]._replace(label=("S-per", "B-LOC", "O"))], LAYOUTS["bert"], False
+        )
