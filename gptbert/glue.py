@@ -21,7 +21,7 @@ Convention = Literal["official", "bert", "gpt1"]
 
 _ACCURACY = ("accuracy",)
 _COMMON = {"CoLA": ("matthews",), **dict.fromkeys(["SST-2", "MNLI-m", "QNLI", "RTE"], _ACCURACY)}
-_COLUMNS = {
+_COLUMNS: dict[str, Any] = {
     "official": _COMMON
     | {"MNLI-mm": _ACCURACY, "WNLI": _ACCURACY, "STS-B": ("pearson", "spearman")}
     | dict.fromkeys(["MRPC", "QQP"], ("accuracy", "f1")),

@@ -10,12 +10,12 @@ import tiny
 
 import gptbert as gb
 from gptbert.data.examples import Example, read_examples
+from gptbert.data.source import Source
 from gptbert.tasks.batching import collate
 from gptbert.tasks.formats import with_format_tokens
-from gptbert.data.source import Source
-from gptbert.training.run_folder import RunFolder
 from gptbert.tasks.protocol import Layout
 from gptbert.training.finetuning import finetuning_job
+from gptbert.training.run_folder import RunFolder
 from gptbert.training.step import weighted_loss
 
 

@@ -140,3 +140,10 @@ def test_spare_rows_are_not_exported_and_no_folder_is_overwritten(tmp_path):
     assert gb.load(tmp_path).params["lm"]["bias"].shape == (259,)
     with pytest.raises(gb.UsageError, match="not empty"):
         model.export(tmp_path)
+
+
+def test_a_tokenizer_with_rules_of_its_own_is_refused(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[UNK]\n東京\n")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertJapaneseTokenizer"}))
+    with pytest.raises(gb.UsageError, match="BertJapaneseTokenizer"):
+        gb.load_tokenizer(tmp_path)

@@ -76,6 +76,8 @@ def test_words_are_counted_before_detokenising(model, tmp_path):
     assert result.count == 2 and result.details["words"] == (19 + 2) + (4 + 2) and "detokeniser" in result.protocol
     wanted = [each["log_probability"] for each in model.score([first, second])]
     assert [each["log_probability"] for each in result.records] == pytest.approx(wanted, abs=1e-3)
+    rows = [{"text": line if line.strip() else ""} for line in (tmp_path / "wiki.raw").open()]
+    assert run(model, "wikitext", rows).records == result.records
     text = " it is n't $ N , he 's <unk> \n N N \n"
     assert detokenised(text, prompting.Ptb().detokeniser()[1]) == " it isn't $1 , he's <unk>\n1 1\n"
     assert prompting.Ptb().words(text) == 9 + 2 + 2
@@ -158,6 +160,7 @@ def test_the_choice_benchmarks_prompts(tmp_path):
     race = [{"article": "T.", "questions": ["Why?"], "options": [["p", "q"]], "answers": ["A"]}]
     assert pairs(prompting.Race(), race)[0][1] == ("Article: T.\n\nQ: Why?\n\nA:", " q")
     assert pairs(prompting.StoryCloze(), [("A story.", ["End.", "Or not."], 0)])[0][0] == ("A story.", " End.")
+    assert pairs(prompting.StoryCloze(), [("很", ["差", "好"], 1)])[0][1] == ("很", "好")
     assert pairs(prompting.Sst2(), [("dull .", 1)]) == ([("dull . very", " negative"), ("dull . very", " positive")], 1)
 
 
@@ -183,6 +186,9 @@ def test_translation_reads_aligned_files_and_scores_the_first_sentence(model, an
         [tmp_path / "test.en", tmp_path / "test.fr.gz"],
     )
     assert asked[2][0] == "translate English to French: It is one of them. ="
+    both = [tmp_path / "test.en", tmp_path / "test.fr.gz"]
+    result = run(model, prompting.Translation(max_new_tokens=8), both[::-1], train=both, shots=1)
+    assert asked[4] == asked[0] and "French to English" in result.protocol
     with pytest.raises(gb.UsageError, match="from which to which"):
         run(model, "translation", tmp_path)
     (tmp_path / "test.en").write_text("one\n")
@@ -195,6 +201,7 @@ def test_a_long_article_loses_its_end_and_keeps_the_cue(model, answering, tmp_pa
     asked = answering(" A dog runs. Birds fly. So. Cats sit.")
     result = run(model, "summarization", tmp_path, seed=3)
     assert asked[0][0] == "Start " + "x" * 19 + "\nTL;DR:" and (asked[0][1].top_k, asked[0][1].seed) == (2, 3)
+    assert result.records[0]["prompt"] == asked[0][0]
     assert result.metrics["rouge1"] == pytest.approx(2 * 2 / (6 + 4)) and "1 prompt(s) were cut" in result.protocol
 
 

@@ -1,6 +1,7 @@
 """Labelled files as data sets and users write them."""
 
 import csv
+import dataclasses
 import json
 
 import pyarrow
@@ -115,8 +116,8 @@ def test_decimal_commas_are_read_unless_they_could_be_thousands():
         ]
 
     assert values("1,250", "2,5", "3") == [1.25, 2.5, 3]
-    for labels in [("1,250", "3"), ("high",), ("inf",)]:
-        with pytest.raises(gb.UsageError, match="Item 0 of the list has the label"):
+    for labels in [("1,250", "3"), ("1.250", "2,5"), ("high",), ("inf",)]:
+        with pytest.raises(gb.UsageError, match="Item 0 of the list has "):
             values(*labels)
 
 
@@ -138,6 +139,16 @@ RACE = {
         ("1.txt", json.dumps(RACE), [("A", "_ is", *"pqrs", 3), ("A", "Why", *"tuvw", 0)]),
         ("a.tsv", "question\tchoice1\tchoice2\tchoice3\tanswer\nQ\tcat\tdog\t\tDog\n", [("", "Q", "cat", "dog", 1)]),
         ("a.json", [{"question": "Q", "choices": {"text": ["x", "y"]}, "answerKey": "B"}], [("", "Q", "x", "y", 1)]),
+        (
+            "a.json",
+            [
+                {
+                    "question": {"stem": "Q", "choices": [{"text": "x", "label": "1"}, {"text": "y", "label": "2"}]},
+                    "answerKey": "1",
+                }
+            ],
+            [("", "Q", "x", "y", 0)],
+        ),
     ],
 )
 def test_choice_layouts(name, content, expected, tmp_path):
@@ -145,10 +156,29 @@ def test_choice_layouts(name, content, expected, tmp_path):
     assert [(*each.texts, each.label) for each in gb.Choice().read(Source.of(tmp_path))] == expected
 
 
-def test_choices_numbered_from_1_are_not_read_as_from_0():
-    rows = [{"question": "Q", "choice1": "x", "choice2": "y", "choice3": "z", "label": label} for label in (1, 2, 3)]
-    with pytest.raises(gb.UsageError, match="Item 2 of the list has 3"):
-        gb.Choice().read(Source.of(rows))
+@pytest.mark.parametrize(
+    ("choices", "labels", "expected"),
+    [
+        ("xyz", [1, 2, 3], [0, 1, 2]),
+        ("xyz", [0, "2.0"], [0, 2]),
+        ("xyz", ["b", "C."], [1, 2]),
+        ("2345", ["2", "3"], [0, 1]),
+        ("12345", [1, 2, 3, 4], [0, 1, 2, 3]),
+        ("BA", ["A", "B"], [1, 0]),
+        ("差好", ["好"], [1]),
+        ("xyz", [1, 2], "number from 0 or its number from 1"),
+        ("210", [0, 2], "text or its number from 0"),
+        ("xyz", [0, 1, 2, 3], "Item 3 of the list has '3'"),
+    ],
+)
+def test_what_a_choices_label_means_is_decided_for_the_whole_file(choices, labels, expected):
+    source = Source.of([{"question": "Q", "choices": list(choices), "label": label} for label in labels], limit=1)
+    if isinstance(expected, str):
+        with pytest.raises(gb.UsageError, match=expected):
+            gb.Choice().read(source)
+    else:
+        assert [each.label for each in gb.Choice().read(dataclasses.replace(source, limit=None))] == expected
+        assert [each.label for each in gb.Choice().read(source)] == expected[:1]
 
 
 def tagged(path, **options):
@@ -172,10 +202,39 @@ def test_conll_2003_and_conll_u(tmp_path):
     assert tagged(path)[0][:2] == (["de", "le x"], ("ADP", "DET")) and tagged(path, label="XPOS")[0][1] == ("P", "D")
 
 
-def test_tagged_words_from_a_spreadsheet_and_from_lists(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'My tags,\nWord,Tag\nAl,B-PER\n",",O\n"""",O\n,\nGo,O\n'),
+        ("a.csv", 'Sentence #;word;tag;pos\ns1;Al;B-PER;N\n;,;O;P\n;";O;P\ns2;Go;O;V\n'),
+        ("a.tsv", '# one\n1\tAl\tB-PER\n2\t,\tO\n3\t"\tO\n\n1\tGo\tO\n'),
+        ("a.tsv", 'tokens\ttags\nAl , "\tB-PER O O\nGo\tO\n'),
+        ("a.json", [{"text": 'Al , "', "labels": ["B-PER", "O", "O"]}, {"text": ["Go"], "labels": ["O"]}]),
+    ],
+)
+def test_tagged_words_as_people_keep_them(name, content, tmp_path):
     wanted = [(["Al", ",", '"'], ("B-PER", "O", "O")), (["Go"], ("O",))]
-    path = written(tmp_path / "a.csv", 'Word,Tag\nAl,B-PER\n",",O\n"""",O\n,\nGo,O\n')
-    assert [each[:2] for each in tagged(path)] == [each[:2] for each in tagged(wanted)] == wanted
+    assert (
+        [each[:2] for each in tagged(written(tmp_path / name, content))]
+        == [each[:2] for each in tagged(wanted)]
+        == wanted
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "Al lives in Paris.", ["Al lives in Paris."]),
+        ("a.txt", "the word is out\n\nAl saw the text\n", ["the word is out", "Al saw the text"]),
+        ("a.txt", "我爱北京天安门\n\n你好\n", ["我爱北京天安门", "你好"]),
+        ("a.txt", "Al B-PER\nran O\n\nGo O\n", ["Al ran", "Go"]),
+        ("a.conll", "Al\nran\n\nGo\n", ["Al ran", "Go"]),
+        ("a.csv", "id,sentence\n1,Al ran\n2,Go\n", ["Al ran", "Go"]),
+    ],
+)
+def test_text_to_tag_is_told_from_columns(name, content, expected, tmp_path):
+    source = Source.of(written(tmp_path / name, content), labelled=False)
+    assert [each.texts[0] for each in gb.Tag().read(source)] == expected
 
 
 @pytest.mark.parametrize("content", ["a O\nb\n", "a O\nb c O\n", "\nb\n"])
@@ -195,6 +254,21 @@ def test_answers_off_their_offsets_are_moved_or_counted(capsys):
     ]
     printed = capsys.readouterr().err
     assert "1 answer(s) are not at their offset" in printed and "1 answer(s) are not in their passage" in printed
+
+
+def test_an_answer_with_no_offset_is_a_whole_word_and_a_blank_one_is_a_mistake():
+    assert gb.Span().read(Source.of([("Q", "In 2015 he had 5", "5")]))[0].label == (("5", 15),)
+    assert gb.Span(unanswerable=True).read(Source.of([("Q", "a", "")]))[0].label == ()
+    for answer, message in {"": "if a blank means none", "['a']": "list written out as text"}.items():
+        with pytest.raises(gb.UsageError, match=message):
+            gb.Span().read(Source.of([("Q", "a", answer)]))
+
+
+def test_a_second_text_is_never_dropped_and_fused_rows_are_pointed_out(tmp_path, capsys):
+    with pytest.raises(gb.UsageError, match="Item 1 of the list has 2 text"):
+        read([{"text_a": "a", "label": 0}, {"text_a": "a", "text_b": "b", "label": 1}])
+    assert len(read(written(tmp_path / "a.csv", 'text,label\n"Great,1\nok,0\nhe is 6",1\n'))) == 1
+    assert "line 2, opens a quotation" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import tiny
 
 import gptbert as gb
 from gptbert.data.source import Source
+from gptbert.evaluation.evaluating import with_task
 from gptbert.store.weights import flatten
 from gptbert.tasks.batching import Epochs, collate
 from gptbert.tasks.protocol import Layout, Row
@@ -205,7 +206,6 @@ def test_a_frozen_backbone_is_run_once_and_its_head_predicts_as_it_was_scored(
     monkeypatch.setattr(
         gb.inference.runner.Runner, "each_output", lambda *a: passes.append(a[1].__name__) or each_output(*a)
     )
-    model = model.with_vocabulary(TASKS[name]().vocabulary(model.tokenizer, model.config))
     result = tune(name, family, tmp_path, TASKS[name](**fields), model=model, freeze_backbone=True, epochs=3)
     assert changed(model, result.model) == {"head"} and passes == ["features"] * 2 + ["logits"] * 3
     saved = [json.loads(line)["prediction"] for line in (tmp_path / "predictions.jsonl").read_text().splitlines()]
@@ -246,6 +246,8 @@ def test_onward_from_another_tasks_model_with_a_new_head_or_its_own(classifier, 
     model = classifier[0].model
     assert changed(model, tune("classify", "bert", tmp_path / "a", model=model, lr=0, seed=1).model) == {"head"}
     assert changed(model, tune("classify", "bert", tmp_path / "b", model=model, lr=0, keep_head=True).model) == set()
+    with pytest.raises(gb.UsageError, match="head_layers: the kept head"):
+        tune("classify", "bert", tmp_path / "c", gb.Classify(head_layers=(0, 1)), model=model, keep_head=True)
     with pytest.raises(gb.UsageError, match="fine-tuned for Tag"):
         tune("tag", "bert", tmp_path / "c", model=model, keep_head=True)
     with pytest.raises(gb.UsageError, match="fine-tuned for classify and has no head for span"):
@@ -288,3 +290,12 @@ def test_batches_by_length_leave_little_padding_in_few_shapes():
     assert len(set(widths)) <= 6 and lengths.sum() > 0.7 * 32 * sum(widths) and widths != sorted(widths, reverse=True)
     assert lengths.sum() < 0.4 * sum(batch["tokens"].size for batch in epoch(False))
     assert (epoch(True, seed=1)[0]["number"] != batches[0]["number"]).any()
+
+
+def test_a_setting_for_prediction_can_be_turned_off_again():
+    model = dataclasses.replace(tiny.random_model("bert"), task=gb.Tag(labels=("O", "B"), document_context=True))
+    assert [with_task(model, given).task.document_context for given in (gb.Tag(), gb.Tag(document_context=False))] == [
+        True,
+        False,
+    ]
+    assert gb.Choice().example(("passage", "why?", ["a", "b"]), "").texts == ("passage", "why?", "a", "b")

@@ -70,7 +70,7 @@ def add_task_flags(
         for part in (word.split("=", 1) if word.startswith("--task=") else [word])
     ]
     name = next((after for word, after in reversed(list(itertools.pairwise(words))) if word == "--task"), default)
-    if name in tasks:
+    if name and name in tasks:
         parser.prog += f" --task {name}"
         add_flags(parser, f"--task {name}", tasks[name], getattr(tasks[name], "adjustable", None) if only else None)
 

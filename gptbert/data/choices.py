@@ -6,8 +6,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from gptbert.console import note
-from gptbert.data.examples import Example, id_of, index_in
+from gptbert.data.examples import Example, id_of
 from gptbert.data.files import ending_of, find_files, open_bytes, read_lines
+from gptbert.data.golds import Labelled, gold_indices
 from gptbert.data.records import Record, read_json_records, read_records
 from gptbert.data.source import Source
 from gptbert.errors import UsageError, require
@@ -27,10 +28,17 @@ def read_choices(source: Source, candidates: Sequence[str] = (), verbatim: bool 
     Unless `verbatim`, texts lose the spaces round them.
     """
     require(len(source.text) <= 2, "text names a passage's column, and perhaps a question's; name no more.")
-    found = source.take(
-        each for record in _records(source, candidates) for each in _examples(record, source, candidates)
+    rows = [row for record in _records(source, candidates) for row in _questions(record, source)]
+    options = [_candidates(row, candidates, source) for row in rows]
+    golds: Sequence[int | None] = [None] * len(rows)
+    if source.labelled and rows:  # from every row, whatever the limit
+        names = [source.label] if source.label else _LABELS
+        golds = gold_indices([Labelled(row, row.column(*names), *own) for row, own in zip(rows, options, strict=True)])
+    examples = source.take(
+        Example((*_context(row, source), *texts), gold, row.where, id=id_of(row))
+        for row, (texts, _), gold in zip(rows, options, golds, strict=True)
     )
-    return found if verbatim else [each._replace(texts=tuple(map(str.strip, each.texts))) for each in found]
+    return examples if verbatim else [each._replace(texts=tuple(map(str.strip, each.texts))) for each in examples]
 
 
 def _records(source: Source, candidates: Sequence[str]) -> Iterator[Record]:
@@ -100,25 +108,33 @@ def _as_referent(answer: str, before: str, pronoun: str) -> str:
     )
 
 
-def _examples(record: Record, source: Source, named: Sequence[str]) -> Iterator[Example]:
-    if record.find("questions") and record.find("options"):  # RACE: several questions on an article
-        questions, options = record.texts(record.column("questions")), record.get(record.column("options"))
-        answers = record.texts(record.column("answers")) if source.labelled else questions
-        require(len(questions) == len(options) == len(answers), f"{record.where} has lists of unequal length; mend it.")
-        for number, (question, choices, answer) in enumerate(zip(questions, options, answers, strict=True), 1):
-            fields = {"article": record.get(record.column("article")), "question": question, "choices": choices}
-            yield from _examples(
-                Record(f"{record.where} question {number},", fields | {"label": answer}), source, named
-            )
+def _questions(record: Record, source: Source) -> Iterator[Record]:
+    """A flat record for each question."""
+    fields = record.fields
+    if isinstance(fields.get("question"), dict):  # ARC's original files
+        fields = fields | {"question": fields["question"].get("stem"), "choices": fields["question"].get("choices")}
+    if isinstance(choices := fields.get("choices"), list) and all(isinstance(each, dict) for each in choices):
+        choices = {key: [each.get(key) for each in choices] for key in ("text", "label")}
+    if isinstance(choices, dict):  # ARC's keys are letters in some rows and numbers from 1 in others
+        key, keys = fields.get("answerKey"), list(choices.get("label", ()))
+        fields = (
+            fields
+            | {"choices": choices.get("text")}
+            | ({"answerKey": chr(65 + keys.index(key))} if key in keys else {})
+        )
+    if "pronoun_start" in fields:  # TFDS's wsc273
+        text, options = record.text("text"), [record.text(f"option{number}_normalized") for number in (1, 2)]
+        blanked = f"{text[: fields['pronoun_start']]}_{text[fields['pronoun_end'] :]}"
+        fields = {"question": blanked, "choices": options, "label": chr(65 + int(fields["label"]))}
+    if not (record.find("questions") and record.find("options")):
+        yield record._replace(fields=fields)
         return
-    candidates, first = _candidates(record, named)
-    require(len(candidates) > 1, f"{record.where} has {len(candidates)} candidate(s); give two or more.")
-    label = (
-        index_in(record, record.column(*([source.label] if source.label else _LABELS)), candidates, first)
-        if source.labelled
-        else None
-    )
-    yield Example((*_context(record, source), *candidates), label, record.where, id=id_of(record))
+    questions, options = record.texts(record.column("questions")), record.get(record.column("options"))  # RACE
+    answers = record.texts(record.column("answers")) if source.labelled else questions
+    require(len(questions) == len(options) == len(answers), f"{record.where} has lists of unequal length; mend it.")
+    for number, (question, choices, answer) in enumerate(zip(questions, options, answers, strict=True), 1):
+        fields = {"article": record.get(record.column("article")), "question": question, "choices": choices}
+        yield Record(f"{record.where} question {number},", fields | {"label": answer})
 
 
 def _context(record: Record, source: Source) -> tuple[str, str]:
@@ -135,16 +151,14 @@ def _context(record: Record, source: Source) -> tuple[str, str]:
     return passage, question
 
 
-def _candidates(record: Record, named: Sequence[str]) -> tuple[list[str], int]:
-    """The candidates, and the number by which labels mean the first."""
+def _candidates(record: Record, named: Sequence[str], source: Source) -> tuple[list[str], int | None]:
+    """The candidates, and the number by which labels mean the first, if the layout tells."""
     numbered = sorted((int(match[1]), name) for name in record.fields if (match := _NUMBERED.fullmatch(name)))
     columns = [record.column(name) for name in named] or [name for _, name in numbered] or [record.find(*_LISTS) or ""]
     require(
         columns[0], f"{record.where} has the columns {', '.join(record.fields)}; name the candidates with --candidates."
     )
     cells = [record.get(column) for column in columns]
-    if isinstance(cells[0], dict):  # ARC
-        cells = [cells[0].get("text")]
     while len(cells) > 2 and (cells[-1] is None or not str(cells[-1]).strip()):  # a row with fewer candidates
         cells.pop()
     texts = [
@@ -154,6 +168,9 @@ def _candidates(record: Record, named: Sequence[str]) -> tuple[list[str], int]:
     ]
     if record.find("sent2") and not named:  # SWAG's endings finish this sentence
         texts = [f"{record.text(record.column('sent2')).strip()} {text}" for text in texts]
+    require(len(texts) > 1, f"{record.where} has {len(texts)} candidate(s); give two or more.")
     story_cloze = record.find("AnswerRightEnding") or record.where.startswith("tfds:story_cloze")
-    winogrande = all(map(record.find, ("sentence", "option1", "answer")))
-    return texts, int(bool(story_cloze or winogrande))
+    if story_cloze or all(map(record.find, ("sentence", "option1", "answer"))):  # or WinoGrande
+        return texts, 1
+    from_python = source.items is not None and isinstance(source.items[0], list | tuple)
+    return texts, 0 if from_python or record.find("sol1", "ending0", "choice0", "option0") else None

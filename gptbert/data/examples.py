@@ -1,7 +1,6 @@
 """An example for a task, and reading those that are one text or a pair with a label."""
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ _TEXTS = [
     ("premise", "hypothesis"),
     ("#1 String", "#2 String"),
     ("text_a", "text_b"),
+    ("text", "text_pair"),
     ("sentence",),
     ("text",),
     ("text_a",),
@@ -40,7 +40,8 @@ def read_examples(source: Source, labels: Sequence[str] = LABELS) -> list[Exampl
     """Columns are named in any letter case; left out, they are looked for among the usual names."""
     text_options = [source.text] if source.text else _TEXTS
     label_options = [(name,) for name in ([source.label] if source.label else labels)]
-    width = len(source.items[0]) - source.labelled if source.items is not None else 0
+    first = source.items[0] if source.items is not None else None
+    width = len(first) - source.labelled if isinstance(first, list | tuple) else 0
     positional = [*(source.text or (("text_a", "text_b") if width == 2 else ("text",))), label_options[0][0]]
     parts = source.parts(
         list(itertools.chain(*text_options, *label_options)), positional if source.labelled else positional[:-1]
@@ -51,10 +52,16 @@ def read_examples(source: Source, labels: Sequence[str] = LABELS) -> list[Exampl
 
 
 def _examples(records: Iterator[Record], text_options: list[Any], label_options: list[Any]) -> Iterator[Example]:
+    names: Any = None
     texts: list[str] = []
     for record in records:
-        if not texts:
-            texts = _columns(record, text_options, "--text")
+        if record.fields.keys() != names:  # records of JSON need not have the same fields
+            found = _columns(record, text_options, "--text")
+            require(
+                names is None or len(found) == len(texts),
+                f"{record.where} has {len(found)} text(s), unlike the first record; mend it.",
+            )
+            names, texts = record.fields.keys(), found
             label = _columns(record, label_options, "--label")[0] if label_options else ""
             classes = record.classes.get(label, ())
             unordered = bool(_SIMILARITY & {texts[0].casefold(), *classes})
@@ -79,26 +86,6 @@ def id_of(record: Record) -> str | None:
     column = record.find("idx", "index", "id")
     value = None if column is None else record.get(column)
     return value.decode(errors="replace") if isinstance(value, bytes) else None if value is None else str(value).strip()
-
-
-def index_in(record: Record, column: str, choices: Sequence[str], first: int = 0) -> int:
-    """Which of `choices` a label means: by number from `first`, by letter, by declared class or by its own text."""
-    label = label_in(record, column)
-    name, texts = str(label).casefold(), [choice.strip().casefold() for choice in choices]
-    if label in record.classes.get(column, ()) and name not in texts:
-        index = record.classes[column].index(label)
-    elif texts.count(name) == 1 and not (name.isdecimal() or len(name) == 1):
-        index = texts.index(name)
-    elif number := re.fullmatch(r"(\d+)(?:[.,]0+)?", name):
-        index = int(number[1]) - first
-    else:
-        index = ord(name[0]) - ord("a") if re.fullmatch(r"[a-z]\.?", name) else -1
-    require(
-        0 <= index < len(choices),
-        f"{record.where} has {label!r:.40} in {column!r}; give a number from {first} to {first + len(choices) - 1}, "
-        "a letter, or the text of the right choice. An unlabelled split is for predict.",
-    )
-    return index
 
 
 def _columns(record: Record, options: list[tuple[str, ...]], flag: str) -> list[str]:

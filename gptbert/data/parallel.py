@@ -12,13 +12,16 @@ from gptbert.errors import require
 
 # Each language's name, and then the codes that files and columns go by.
 _LANGUAGES = [
-    line.split()
-    for line in (
-        "English en eng, French fr fra fre, German de deu ger, Spanish es spa, Italian it ita, Portuguese pt por, "
-        "Dutch nl nld, Romanian ro ron, Czech cs ces cze, Russian ru rus, Finnish fi fin, Turkish tr tur, Polish pl pol, "
-        "Hindi hi hin, Arabic ar ara, Chinese zh zho cmn, Japanese ja jpn, Korean ko kor, Vietnamese vi vie"
-    ).split(",")
-]
+    ("English", "en", "eng"), ("French", "fr", "fra", "fre"), ("German", "de", "deu", "ger"), ("Spanish", "es", "spa"),
+    ("Italian", "it", "ita"), ("Portuguese", "pt", "por"), ("Dutch", "nl", "nld"), ("Romanian", "ro", "ron"),
+    ("Czech", "cs", "ces", "cze"), ("Russian", "ru", "rus"), ("Finnish", "fi", "fin"), ("Turkish", "tr", "tur"),
+    ("Polish", "pl", "pol"), ("Hindi", "hi", "hin"), ("Arabic", "ar", "ara"), ("Chinese", "zh", "zho", "cmn"),
+    ("Japanese", "ja", "jpn"), ("Korean", "ko", "kor"), ("Vietnamese", "vi", "vie"),
+]  # fmt: skip
+
+
+def language_codes() -> list[str]:
+    return [code for names in _LANGUAGES for code in names]
 
 
 def language_name(code: str) -> str | None:

@@ -1,6 +1,7 @@
 """Records with named columns, from JSON, Parquet and tables."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +41,14 @@ class Record(NamedTuple):
         value = self.get(column)
         items = value if isinstance(value, list | tuple | np.ndarray) else [value]
         return [self._replace(fields={column: item}).text(column) for item in items]
+
+    def refuse_written_list(self, column: str) -> None:
+        """pandas saves a list or a dictionary in a table's cell as Python would print it."""
+        cell = self.get(column)
+        require(
+            not (isinstance(cell, str) and re.fullmatch(r"\[\]|\[['{].*['}]\]|\{'\w+': .*\}", cell.strip(), re.DOTALL)),
+            f"{self.where} has a list written out as text in {column!r}; save the data as JSON Lines or Parquet.",
+        )
 
     def text(self, column: str) -> str:
         value = self.get(column)

@@ -102,9 +102,12 @@ class Source:
 
 def _line_cells(line: str, expected: Sequence[str]) -> dict[str, str]:
     """A tab divides the two texts of a pair."""
-    cells = line.rstrip("\n").split("\t", 1)
-    names = ("text_a", "text_b") if "text_a" in expected else expected
-    return dict(zip(names, cells, strict=False))
+    line = line.rstrip("\n")
+    return (
+        dict(zip(("text_a", "text_b"), line.split("\t", 1), strict=False))
+        if "text_a" in expected
+        else {expected[0]: line}
+    )
 
 
 def _record(item: Any, index: int, positional: Sequence[str]) -> Record:

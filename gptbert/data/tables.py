@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from gptbert.console import note
 from gptbert.data.files import RECORD_LIMIT, read_lines
 from gptbert.errors import UsageError, require
 
@@ -40,9 +41,14 @@ def read_table(path: Path, encoding: str, expected: Sequence[str]) -> Iterator[t
     csv.field_size_limit(RECORD_LIMIT)
     lines = itertools.islice(read_lines(path, encoding), above + 1, None)
     reader = csv.reader(
-        lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, strict=True
+        lines,
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+        skipinitialspace=separator != "\t",
     )
     width, line = max(index for index, name in enumerate(header) if name) + 1, above + 2
+    warned = False
     try:
         for cells in reader:
             if "".join(cells).strip() and [cell.strip() for cell in cells] != header:
@@ -50,10 +56,18 @@ def read_table(path: Path, encoding: str, expected: Sequence[str]) -> Iterator[t
                     raise UsageError(
                         f"{path}, line {line}, has {len(cells)} cell(s) where the header has {width}; mend the row."
                     )
+                if not warned and (warned := _looks_fused(cells, separator, len(header))):
+                    note(f"Warning: {path}, line {line}, opens a quotation that runs over what may be whole rows.")
                 yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
             line = above + 2 + reader.line_num
     except csv.Error as error:
         raise UsageError(f"{path}, line {line}, has a stray quotation mark ({error}); mend the row.") from error
+
+
+def _looks_fused(cells: list[str], separator: str, width: int) -> bool:
+    """Two stray quotation marks in a CSV make one cell of the rows between them."""
+    lines = separator.join(cells).split("\n")
+    return len(lines) > 1 and width > 1 and all(line.count(separator) == width - 1 for line in lines)
 
 
 def _without_header(top: list[str]) -> tuple[int, str, list[str]] | None:

@@ -48,8 +48,11 @@ class Template:
         """A template that is one column alone stands for every text in that column's list."""
         if self.columns and self.text == f"{{{self.columns[0]}}}":
             column = record.column(self.columns[0])
-            if not isinstance(cell := record.get(column), str | bytes) and hasattr(cell, "__len__"):
+            cell = record.get(column)
+            cell = cell.get("text", [cell]) if isinstance(cell, dict) else cell  # as SQuAD's answers and ARC's choices
+            if not isinstance(cell, str | bytes) and hasattr(cell, "__len__"):
                 return tuple(_as_text(record._replace(fields={column: item}), column) for item in cell)
+            record.refuse_written_list(column)
         return (self.fill(self.cells(record))[0],)
 
 

@@ -43,8 +43,8 @@ class TfdsSource:
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 builder = _prepared_builder(tfds, name)
-                if split == "validation" and split not in builder.info.splits and "dev" in builder.info.splits:
-                    split = "dev"
+                if split == "validation" and split not in (splits := list(builder.info.splits)):
+                    split = "dev" if "dev" in splits else "test" if splits == ["test"] else split
                 self._examples = builder.as_data_source(split=split or "train") if opened else []
         except ImportError as error:
             raise UsageError(

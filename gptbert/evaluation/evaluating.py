@@ -15,7 +15,7 @@ from gptbert.prompting import BENCHMARKS
 from gptbert.prompting.engine import Benchmark, Engine, Outcome, Trial
 from gptbert.store.files import output_file, write_json_lines
 from gptbert.tasks.builtin import OBJECTIVES, TASKS
-from gptbert.tasks.protocol import Objective, Supervised
+from gptbert.tasks.protocol import Objective, Supervised, changed_fields
 
 NAMED: dict[str, type] = TASKS | OBJECTIVES | BENCHMARKS
 
@@ -63,7 +63,7 @@ def _run_benchmark(settings: Evaluate, model: Model, benchmark: Benchmark) -> Ou
     )
     outcome = benchmark.run(trial)
     protocol = f"{outcome.count:,} item(s) of {trial.source.name}; {outcome.scores.protocol}"
-    return outcome._replace(scores=dataclasses.replace(outcome.scores, protocol=protocol))
+    return dataclasses.replace(outcome, scores=dataclasses.replace(outcome.scores, protocol=protocol))
 
 
 def _score_task(settings: Evaluate, model: Model) -> Outcome:
@@ -93,12 +93,8 @@ def with_task(model: Model, given: Any) -> Model:
         raise UsageError(
             f"This model {own}has no head for {names.get(type(given), type(given).__name__)}; fine-tune it first."
         )
-    changes = {
-        field.name: value
-        for field in dataclasses.fields(given)
-        if (value := getattr(given, field.name)) not in (field.default, getattr(model.task, field.name))
-    }
-    fixed = changes.keys() - set(given.adjustable)
+    changes = changed_fields(model.task, given)
+    fixed = changes.keys() - set(task_of(model).adjustable)
     require(not fixed, f"{', '.join(sorted(fixed))}: set when the model was fine-tuned; leave it out.")
     changes |= {"tuned": False} if "null_threshold" in changes else {}
     return dataclasses.replace(model, task=dataclasses.replace(model.task, **changes))  # type: ignore[type-var]

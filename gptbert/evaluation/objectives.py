@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -41,6 +40,7 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
         "An objective reads running text: give files, and at most one column.",
     )
     model.require_output_layer()
+    model = model.without_spare_rows()
     corpus = Corpus(
         tuple(map(held_out_source, source.locations)),
         "file",
@@ -54,7 +54,8 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
     )
     objective.check(layout, stream)
     stride = objective.stride(layout.seq_len)
-    rows, size, found = window_count(stream, stride), settings.batch_size or max(1, 2048 // layout.seq_len), []
+    rows, size = window_count(stream, stride), settings.batch_size or max(1, 2048 // layout.seq_len)
+    found: list[dict[str, Term]] = []
     check_coverage(model.tokenizer, stream.read(np.zeros(1, np.int64), min(len(stream), 2**16))[0], corpus.name)
     size, network = min(size, 1 << (rows - 1).bit_length()), model.network()
     with progress("Scoring", rows, transient=True) as show:
@@ -77,10 +78,10 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
         loss = sum(term.weight * means[name] for name, term in terms.items() if term.weight and term.count.any())
         return {"loss": loss, **means} | ({"perplexity": np.exp(means["token_loss"])} if "token_loss" in means else {})
 
-    chosen: dict[str, Any] = {name: value for name, value in vars(objective).items() if value not in (None, ())}
+    chosen = ", ".join(f"{name} {value}" for name, value in vars(objective).items() if value not in (None, ()))
     protocol = (
-        f"losses in nats, and perplexity per scored token, on {rows:,} rows of {layout.seq_len} tokens of {corpus.name}; "
-        f"{type(objective).__name__} with {', '.join(f'{name} {value}' for name, value in chosen.items())}; seed {settings.seed}"
+        f"losses in nats, and perplexity per scored token, on {rows:,} rows of {layout.seq_len} tokens of "
+        f"{corpus.name}; {type(objective).__name__} with {chosen}; seed {settings.seed}"
     )
     scores = of_sums(
         np.stack([part for term in terms.values() for part in (term.total, term.count)], 1), metrics, protocol

@@ -105,8 +105,8 @@ def read_config(source: dict[str, Any], name: str, ignore: Collection[str] = ())
         known = option in options or option in _FIXED or option in _HARMLESS or option.startswith(_HARMLESS_BEGINNINGS)
         require(
             known or option in ignore,
-            f"{name} sets the unknown option {option}. If that changes no result, remove it from a copy of config.json, "
-            f"or pass ignore=[{option!r}] to load.",
+            f"{name} sets the unknown option {option}. If that changes no result, remove it from a copy of "
+            f"config.json, or pass ignore=[{option!r}] to load.",
         )
         require(_FIXED.get(option, value) == value, f"{name} sets {option} to {value}, which is not supported.")
     fields = {ours: source[theirs] for theirs, ours in options.items() if theirs in source}

@@ -16,7 +16,7 @@ from gptbert.hub.vocabularies import tokenizer_files
 from gptbert.nn.network import parameter_shapes
 from gptbert.store.files import PathLike, as_folder, write_whole
 from gptbert.store.weights import Params, flatten, unflatten
-from gptbert.tasks.parts import BY_TOKEN, ModelParts
+from gptbert.tasks.parts import ModelParts
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -25,8 +25,8 @@ def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | N
     path, dtype, tokenizer = as_folder(folder), dtype or model.stored_as, model.tokenizer
     require(dtype in DTYPES, f"dtype is {dtype!r}; it must be one of {', '.join(DTYPES)}.")
     require(not any(path.glob("[!.]*")), f"{folder} is not empty; give an empty or a new folder.")
-    config = dataclasses.replace(model.config, vocab_size=len(tokenizer))  # without any spare rows
-    model = dataclasses.replace(model, config=config, params=_exported_params(model, head))
+    model = dataclasses.replace(model, params=_exported_params(model, head)).without_spare_rows()
+    config = model.config
     written, specials = write_config(config), tokenizer.specials
     require(
         written.get("pad_token_id", specials.get("pad")) == specials.get("pad"),
@@ -55,4 +55,4 @@ def _exported_params(model: ModelParts, head: bool) -> Params:
         biased = parameter_shapes(dataclasses.replace(model.config, bias=True))
         wanted = flatten({part: tree for part, tree in biased.items() if part in model.params and part not in dropped})
         flat = {name: np.zeros(leaf.shape, np.float32) for name, leaf in wanted.items()} | flat
-    return unflatten({name: leaf[: len(model.tokenizer)] if name in BY_TOKEN else leaf for name, leaf in flat.items()})
+    return unflatten(flat)

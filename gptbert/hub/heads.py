@@ -86,7 +86,8 @@ def write_task(model: ModelParts, written: dict[str, Any]) -> tuple[str, dict[st
         raise UsageError(f"transformers has no class for the head of {type(task).__name__}. {remedy}")
     ending, theirs = _ENDINGS[type(task)], read_config(written, "The model")
     obstacles = {
-        "GPT-1's input format and head": config.family == "gpt" and "extract" in model.tokenizer.specials,
+        "GPT-1's input format and head": config.family == "gpt"
+        and {"start", "extract"} & set(model.tokenizer.specials),
         "a BiLSTM head, or one on other layers than the last": not task.is_plain(config),
         "a pair read in both orders": getattr(task, "both_orders", False),
         "tags on each word's last token": getattr(task, "piece", None) == "last",

@@ -48,7 +48,7 @@ def import_model(folder: Path, name: PathLike, ignore: Collection[str] = ()) -> 
 def read_params(
     tensors: dict[str, np.ndarray], config: Config, naming: Naming, parts: set[str], task: Headed | None, name: str
 ) -> tuple[Config, Params]:
-    """The configuration comes back too: an output table that differs from the embeddings is untied, whatever it said."""
+    """An output table that differs from the embeddings is untied, whatever the configuration said."""
     tensors, table, embeddings = (
         dict(tensors),
         naming.find(tensors, "lm/table"),

@@ -66,7 +66,7 @@ class Runner:
                     jax.device_get(_apply(self.network, key, self.model.params, batch))
                 )
                 for place, index in enumerate(indices.tolist()):
-                    yield index, structure.unflatten([leaf[place] for leaf in leaves])
+                    yield index, jax.tree.unflatten(structure, [leaf[place] for leaf in leaves])
                 show(done := done + len(indices), f"{done:,} of {len(rows):,} rows")
 
     def outputs(self, function: Function, rows: Sequence[Row]) -> list[Any]:

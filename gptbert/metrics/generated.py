@@ -13,25 +13,32 @@ from gptbert.text.words import UNSPACED
 TextMetric = Literal["exact_match", "bleu", "rouge"]
 
 
-def score_texts(metric: TextMetric, texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
-    scorer = {"exact_match": _exact_match, "bleu": _bleu, "rouge": _rouge}[metric]
+def score_texts(metric: str, texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
+    """`metric` is a TextMetric, or `squad` for exact match by that benchmark's rules and no other."""
+    scorer = {"exact_match": _exact_match, "squad": _squad, "bleu": _bleu, "rouge": _rouge}[metric]
     scores, empty = scorer(texts, references), sum(not text.strip() for text in texts)
     return dataclasses.replace(scores, protocol=scores.protocol + f"; {empty:,} answer(s) are empty" * bool(empty))
 
 
+def _squad(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
+    exact, f1 = zip(*map(answers.squad, texts, references), strict=True)
+    return means({"exact_match": exact, "f1": f1}, "answers compared by SQuAD's rules")
+
+
 def _exact_match(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
+    """Those rules would erase an answer such as "A" or "-", and take a minus sign or a decimal point for nothing."""
     chinese = answers.is_chinese([golds[0] for golds in references])
-
-    def compare(text: str, golds: Sequence[str]) -> tuple[float, float]:
-        rule = answers.cmrc if chinese else answers.squad
-        # The rules would erase an answer such as "A" or "-", and take a minus sign or a decimal point for nothing.
-        if all(rule("", [gold])[0] or re.fullmatch(r"[-+]?[\d.]*\d", gold.strip()) for gold in golds):
-            same = float(text.strip().rstrip(".").casefold() in [gold.strip().rstrip(".").casefold() for gold in golds])
-            return same, same
-        return rule(text, golds)
-
-    exact, f1 = zip(*map(compare, texts, references), strict=True)
-    return means({"exact_match": exact, "f1": f1}, f"answers compared by {'CMRC' if chinese else 'SQuAD'}'s rules")
+    rule, pairs, literal = answers.cmrc if chinese else answers.squad, [], 0
+    for text, golds in zip(texts, references, strict=True):
+        erased = all(rule("", [gold])[0] for gold in golds)
+        signed = any(re.fullmatch(r"-[\d.]*\d|\d*\.\d+", each.strip().rstrip(".")) for each in (text, *golds))
+        same = float(text.strip().rstrip(".").casefold() in [gold.strip().rstrip(".").casefold() for gold in golds])
+        pairs.append((same, same) if erased or signed else rule(text, golds))
+        literal += erased or signed
+    exact, f1 = zip(*pairs, strict=True)
+    protocol = f"answers compared by {'CMRC' if chinese else 'SQuAD'}'s rules"
+    protocol += f", but {literal:,} letter for letter (signs, decimals, or nothing left)" * bool(literal)
+    return means({"exact_match": exact, "f1": f1}, protocol)
 
 
 def _bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:

@@ -18,7 +18,7 @@ _SPLASH_TILE = 128
 
 @flax.struct.dataclass
 class Tree:
-    """Sequences that share beginnings, laid out depth first: a key is seen from its own place up to its branch's end."""
+    """Sequences that share beginnings, laid out depth first: a key is seen from its place to its branch's end."""
 
     positions_BK: Array  # within each token's own sequence
     ends_BK: Array

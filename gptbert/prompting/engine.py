@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from gptbert.data.source import Source
 from gptbert.errors import require
@@ -15,6 +16,8 @@ from gptbert.inference.scoring import Likelihood
 from gptbert.metrics.scores import Scores
 from gptbert.settings import check_fields
 from gptbert.text.tokenizer import Tokenizer
+
+_WINDOWS_AT_ONCE = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +42,17 @@ class Engine:
             stride <= self.context, f"stride {stride} is over the context of {self.context}, so it would skip text."
         )
         opening = [self.tokenizer.specials["end"]] if "end" in self.tokenizer.specials else []
-        windows = [
-            list(_windows((*opening, *ids.tolist()), self.context, stride))
-            for ids in self.tokenizer.encode_batch(texts)
-        ]
-        require(any(windows), "The text has no tokens to score; give more.")
-        found = iter(self.score([window for own in windows for window in own]))
-        return [[next(found) for _ in own] for own in windows]
+        windows = (
+            (number, window)
+            for number, ids in enumerate(self.tokenizer.encode_batch(texts))
+            for window in _windows((*opening, *ids.tolist()), self.context, stride)
+        )
+        found: list[list[Likelihood]] = [[] for _ in texts]
+        while part := list(itertools.islice(windows, _WINDOWS_AT_ONCE)):  # a short stride makes very many
+            for (number, _), each in zip(part, self.score([window for _, window in part]), strict=True):
+                found[number].append(each)
+        require(any(found), "The text has no tokens to score; give more.")
+        return found
 
     def generate(self, prompts: Sequence[Ids], decoding: Decoding) -> list[str]:
         return generating.generate(self.runner.model, prompts, decoding, self.runner.batch_size)
@@ -76,7 +83,8 @@ class Trial:
         require(not (train and self.train), f"{name} uses no training examples; leave train out.")
 
 
-class Outcome(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Outcome:
     scores: Scores
     count: int
     records: list[dict[str, Any]]  # every prompt and answer

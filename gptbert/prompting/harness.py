@@ -26,10 +26,11 @@ class HarnessModel(TemplateLM):
         device: Any = None,
         max_batch_size: Any = None,
     ) -> None:
-        """The harness passes `batch_size`, `device` and `max_batch_size` to every backend; JAX chooses its own."""
+        """The harness passes `device` and `max_batch_size` to every backend; JAX chooses its own device."""
         super().__init__()
         model = as_model(pretrained)
-        self._engine, self._seed = Engine(Runner(model), model.config.context), seed
+        rows = int(batch_size) if str(batch_size).isdecimal() and int(batch_size) > 1 else None  # 1 is its default
+        self._engine, self._seed = Engine(Runner(model, rows), model.config.context), seed
 
     @property
     def eot_token_id(self) -> int:

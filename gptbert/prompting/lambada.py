@@ -45,7 +45,7 @@ class Lambada(FewShot):
         found = trial.engine.score([each.encoded[0][:2] for each in posed])
         records = [
             {
-                "prompt": each.examples + each.item.prompts[0],
+                "prompt": each.prompts(trial.engine.tokenizer)[0],
                 "gold": each.item.answers[0],
                 "log_probability": word.total,
                 "right": bool(word.likeliest.all()),

@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from gptbert.data.examples import LABELS, index_in
+from gptbert.data.examples import LABELS
+from gptbert.data.golds import Labelled, gold_indices
 from gptbert.data.source import Source
 from gptbert.data.templates import Template, unescaped
 from gptbert.errors import require
@@ -63,17 +64,21 @@ class _Ranked(Ranking):
 
     def items(self, source: Source) -> list[Item]:
         require(not source.text, "The template names the columns, so text has no effect; leave it out.")
-        template, labels, items = (
+        template, labels, rows = (
             Template(self.own.template),
             [source.label] if source.label else [*LABELS, "answer"],
             [],
         )
-        for record in source.take(source.records([*template.columns, *labels], [*template.columns, labels[0]])):
+        for record in source.records([*template.columns, *labels], [*template.columns, labels[0]]):
             choices = tuple(text for choice in self.own.choices for text in Template(choice).each(record))
             require(len(choices) > 1, f"{record.where} has {len(choices)} choice(s); give two or more.")
-            prompt, cut = template.fill(template.cells(record))
-            items.append(Item((prompt,), choices, index_in(record, record.column(*labels), choices), cut))
-        return items
+            rows.append(Labelled(record, record.column(*labels), choices))
+        filled = [template.fill(template.cells(row.record)) for row in source.take(rows)]
+        golds = gold_indices(rows)  # from every row, whatever the limit
+        return [
+            Item((prompt,), tuple(row.choices), gold, cut)
+            for (prompt, cut), row, gold in zip(filled, rows, golds, strict=False)
+        ]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,7 +92,7 @@ class _Written(Writing):
         ]
         return [Item((prompt,), answers, cut=cut) for prompt, cut, answers in filled]
 
-    def rules(self) -> tuple[TextMetric, str]:
+    def rules(self) -> tuple[str, str]:
         return self.own.metric or "exact_match", repr(self.own.template)
 
     def decoding(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Benchmarks that score whole texts."""
 
+import abc
 import dataclasses
-import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from gptbert.data.corpus import Corpus, DocumentRule
+from gptbert.data.files import format_of, read_lines
 from gptbert.data.source import Source
 from gptbert.errors import require
 from gptbert.metrics.answers import is_chinese
@@ -43,8 +44,8 @@ class _WholeTexts(Benchmark):
     split = "test"
     word_rule: ClassVar[str] = "between spaces"
 
-    def texts(self, source: Source) -> Iterator[str]:
-        return _documents(source, "file")
+    @abc.abstractmethod
+    def texts(self, source: Source) -> Iterator[str]: ...
 
     def words(self, text: str) -> int:
         return len(text.split())
@@ -93,7 +94,19 @@ class _WholeTexts(Benchmark):
 
 
 def detokenised(text: str, rules: list[tuple[str, str]]) -> str:
-    return functools.reduce(lambda text, rule: re.sub(*rule, text), rules, text)
+    for pattern, replacement in rules:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def _lines(source: Source) -> Iterator[str]:
+    """Of the original files. Hugging Face's copies have a row for each, and an empty one for a blank line."""
+    if source.is_files and all(format_of(path) == "text" for path in source.files()):
+        source.refuse_columns("This is plain text")
+        return (line for path in source.files() for line in read_lines(path, source.encoding))
+    names = source.text or ("text", "sentence")
+    rows = (each.text(each.column(*names)) for each in source.records(names, names[:1]))
+    return (row if row.endswith("\n") else f" {row} \n" if row else " \n" for row in rows)
 
 
 def _documents(source: Source, rule: DocumentRule) -> Iterator[str]:
@@ -130,11 +143,11 @@ class WikiText(_WholeTexts):
     word_rule = "between spaces, and as in lm-eval one for any space at a text's ends"
 
     def texts(self, source: Source) -> Iterator[str]:
-        whole = "".join(_documents(source, "file"))  # a file, or Hugging Face's row for each line
+        lines = _lines(source)
         if self.form == "joined":
-            yield "\n\n".join(line if line.strip() else "" for line in re.findall(r".*\n|.+", whole))
+            yield "\n\n".join(line if line.strip() else "" for line in source.take(lines))
         else:
-            yield from filter(str.strip, re.split(r"\n(?= ?= [^=].* = ?$)", whole, flags=re.MULTILINE))
+            yield from filter(str.strip, re.split(r"\n(?= ?= [^=].* = ?$)", "".join(lines), flags=re.MULTILINE))
 
     def words(self, text: str) -> int:
         return len(re.split(r"\s+", text))
@@ -146,6 +159,9 @@ class WikiText(_WholeTexts):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ptb(_WholeTexts):
     word_rule = "between spaces, and one for each line's end"
+
+    def texts(self, source: Source) -> Iterator[str]:
+        yield "".join(source.take(_lines(source)))
 
     def words(self, text: str) -> int:
         return sum(len(line.split()) + 1 for line in text.split("\n") if line.strip())

@@ -57,7 +57,7 @@ class Ranking(FewShot):
         right = {name: np.equal(picks, gold).tolist() for name, picks in chosen.items()}
         records = [
             {
-                "prompts": [each.examples + prompt for prompt in each.item.prompts],
+                "prompts": each.prompts(engine.tokenizer),
                 "choices": each.item.answers,
                 "log_probabilities": own.tolist(),
                 "prediction": pick,
@@ -66,7 +66,9 @@ class Ranking(FewShot):
             }
             for each, own, pick in zip(posed, np.split(totals, cuts), chosen[rule], strict=True)
         ]
-        columns = {"accuracy": right[rule]} | {_RULES[name][0]: values for name, values in right.items()}
+        columns = {"accuracy": right[rule]} | {
+            _RULES[name][0]: values for name, values in right.items() if len(posed[0].item.prompts) == 1
+        }
         return Outcome(
             means(columns, f"{self.wording()}; {protocol}; accuracy ranks by {_RULES[rule][1]}"), len(posed), records
         )
@@ -113,6 +115,7 @@ class Winograd(Ranking):
     form = "the rest of the sentence, after each referent in the pronoun's place"
 
     def items(self, source: Source) -> list[Item]:
+        require(self.normalization is None, "Every referent has the same continuation; leave normalization out.")
         items = []
         for example in read_choices(source):
             before, _, after = "".join(example.texts[:2]).partition("_")

@@ -15,8 +15,9 @@ from gptbert.data.source import Source
 from gptbert.errors import require
 from gptbert.prompting.engine import Benchmark, Trial
 from gptbert.tasks.prompts import Encoded, encode_pair, spaced
+from gptbert.text.tokenizer import Tokenizer
 
-_POOL = 10_000  # the first so many examples are drawn from
+_TFDS_POOL = 10_000  # its examples are shuffled, and may be millions
 
 
 class Item(NamedTuple):
@@ -26,7 +27,9 @@ class Item(NamedTuple):
     cut: int = 0  # where a prompt that is too long is shortened; by default at its start
 
     def pairs(self) -> list[tuple[str, str]]:
-        return [(prompt, spaced(prompt, answer)) for prompt, answer in itertools.product(self.prompts, self.answers)]
+        if len(self.prompts) > 1:
+            return [(prompt, self.answers[0]) for prompt in self.prompts]
+        return [(self.prompts[0], spaced(self.prompts[0], answer)) for answer in self.answers]
 
 
 class Posed(NamedTuple):
@@ -34,6 +37,11 @@ class Posed(NamedTuple):
     examples: str  # what comes before its prompt
     shots: int
     encoded: list[Encoded]
+
+    def prompts(self, tokenizer: Tokenizer) -> list[str]:
+        """As the model read them."""
+        pairs = zip(self.item.prompts, self.encoded, strict=False)
+        return [tokenizer.decode(ids.context) if ids.truncated else self.examples + prompt for prompt, ids in pairs]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +55,8 @@ class FewShot(Benchmark):
         """The items with their examples in `room` tokens, and the protocol."""
         require(trial.shots or not (trial.train or trial.shared_shots), "train and shared_shots need shots; give some.")
         items, origin, posed = self.items(trial.source), trial.train or trial.source, []
-        pool = self.items(dataclasses.replace(origin, limit=_POOL)) if trial.shots else []
+        most = _TFDS_POOL if origin.locations and not origin.is_files else None
+        pool = self.items(dataclasses.replace(origin, limit=most)) if trial.shots else []
         for number, item in enumerate(items):
             others = (
                 each
@@ -64,7 +73,7 @@ class FewShot(Benchmark):
         protocol = f"{trial.shots}-shot"
         if trial.shots:
             which = "the same for all items" if trial.shared_shots else "anew for each item"
-            protocol += f", drawn from {origin.name} with seed {trial.seed}, {which}"
+            protocol += f", drawn from {len(pool):,} of {origin.name} with seed {trial.seed}, {which}"
         if fewer := sum(each.shots < trial.shots for each in posed):
             mean = np.mean([each.shots for each in posed])
             note(dropped := f"{fewer:,} item(s) lost examples to fit the context, leaving {mean:.1f} on average")

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
 from gptbert.data.files import ending_of, read_text
-from gptbert.data.parallel import language_name, parallel_records
+from gptbert.data.parallel import language_codes, language_name, parallel_records
 from gptbert.data.records import Record
 from gptbert.data.source import Source
 from gptbert.errors import require
 from gptbert.inference.sampling import Decoding
-from gptbert.metrics.generated import TextMetric, score_texts, sentences_of
+from gptbert.metrics.generated import score_texts, sentences_of
 from gptbert.prompting.engine import Outcome, Trial
 from gptbert.prompting.shots import FewShot, Item
 from gptbert.settings import setting
@@ -30,7 +30,7 @@ class Writing(FewShot):
     longest: ClassVar[int] = 32
 
     @abc.abstractmethod
-    def rules(self) -> tuple[TextMetric, str]:
+    def rules(self) -> tuple[str, str]:
         """The metric, and the protocol's words on the prompt."""
 
     def decoding(self) -> dict[str, Any]:
@@ -47,7 +47,9 @@ class Writing(FewShot):
         decoding = Decoding(max_new_tokens=new, **search, **self.decoding())
         # A trailing space belongs to the answer's first token.
         posed, protocol = self.pose(trial, lambda item: [(item.prompts[0].rstrip(" "), "")], engine.context - new)
-        texts = list(map(self.trimmed, engine.generate([each.encoded[0].context for each in posed], decoding)))
+        texts = engine.generate([each.encoded[0].context for each in posed], decoding)
+        # After examples a model goes on to make up the next one.
+        texts = [self.trimmed(text.strip().partition(self.separator)[0] if trial.shots else text) for text in texts]
         scores = score_texts(metric, texts, [each.item.answers for each in posed])
         how = f"top-{decoding.top_k} sampling with seed {trial.seed}" if decoding.heat else "greedy"
         how = (
@@ -57,7 +59,7 @@ class Writing(FewShot):
         )
         records = [
             {
-                "prompt": each.examples + each.item.prompts[0],
+                "prompt": each.prompts(engine.tokenizer)[0],
                 "prediction": text,
                 "gold": each.item.answers,
                 "shots": each.shots,
@@ -88,6 +90,25 @@ class Translation(Writing):
 
     longest, separator, split = 100, "\n", "test"
 
+    def run(self, trial: Trial) -> Outcome:
+        """The direction is settled by the test data, and then holds for the examples too."""
+        names = [language_name(column) for column in self._direction(trial.source, self._records(trial.source)[0])]
+        if all(names):
+            given = [language_name(each) for each in self.languages]
+            require(
+                given in ([], names), f"languages is {self.languages}, but the columns are {names[0]} and {names[1]}."
+            )
+        languages = (
+            tuple(map(str, names)) if all(names) else tuple(language_name(each) or each for each in self.languages)
+        )
+        require(len(languages) in (0, 2), "languages must name two: from, and to.")
+        require(self.form == "gpt2" or languages, "An instruction names both languages; give them with --languages.")
+        return Writing.run(dataclasses.replace(self, languages=languages), trial)
+
+    def _records(self, source: Source) -> list[Record]:
+        expected = [*language_codes(), *source.text, source.label or "", "source", "target"]
+        return source.take(parallel_records(source, expected, ["source", "target"]))
+
     def _direction(self, source: Source, record: Record) -> list[str]:
         """The two columns."""
         if source.text or source.label:
@@ -96,37 +117,33 @@ class Translation(Writing):
                 "Name the source's column with text, and the target's with label.",
             )
             return [record.column(source.text[0]), record.column(str(source.label))]
-        named = {language_name(column): column for column in record.fields if language_name(column)}
-        if record.find("source") and record.find("target") and not named:
+        if record.find("source") and record.find("target"):
             return [record.column("source"), record.column("target")]
+        named = {language_name(column): column for column in record.fields if language_name(column)}
         wanted = [language_name(language) for language in self.languages] or list(named) * (len(source.locations) == 2)
         require(
             len(set(wanted)) == len(wanted) == 2 and set(wanted) <= named.keys(),
-            f"{record.where} has {', '.join(record.fields)}; say from which to which with --languages, or --text and --label.",
+            f"{record.where} has {', '.join(record.fields)}; say from which to which with --languages, "
+            "or with --text and --label.",
         )
         return [named[language] for language in wanted]
 
+    @property
+    def _instruction(self) -> str:
+        return "translate {} to {}: ".format(*self.languages) if self.form == "instruction" else ""
+
     def items(self, source: Source) -> list[Item]:
-        expected = [*self.languages, *source.text, source.label or "", "source", "target"]
-        records = source.take(parallel_records(source, expected, ["source", "target"]))
+        records = self._records(source)
         origin, goal = self._direction(source, records[0])
-        names = [language_name(each) or each for each in self.languages] or [language_name(origin), language_name(goal)]
-        require(
-            self.form == "gpt2" or (len(names) == 2 and all(names)),
-            "An instruction names both languages; give them with --languages.",
-        )
-        before, after = ("", " =") if self.form == "gpt2" else (f"translate {names[0]} to {names[1]}: ", " =")
-        texts = [before + each.text(origin).strip() for each in records]
+        texts = [self._instruction + each.text(origin).strip() for each in records]
         return [
-            Item((text + after,), _answers(each, (goal,)), cut=len(text))
+            Item((f"{text} =",), _answers(each, (goal,)), cut=len(text))
             for text, each in zip(texts, records, strict=True)
         ]
 
-    def rules(self) -> tuple[TextMetric, str]:
-        return (
-            "bleu",
-            "'source = target', first sentence" if self.form == "gpt2" else "'translate A to B: source = target'",
-        )
+    def rules(self) -> tuple[str, str]:
+        direction = "{} to {}, ".format(*self.languages) if self.languages else ""
+        return "bleu", f"{direction}'{self._instruction}source = target'" + ", first sentence" * (self.form == "gpt2")
 
     def trimmed(self, text: str) -> str:
         text = text.partition(" = ")[0]
@@ -149,7 +166,7 @@ class Summarization(Writing):
         ]
         return [Item((text + after,), answers, cut=len(text)) for text, answers in articles]
 
-    def rules(self) -> tuple[TextMetric, str]:
+    def rules(self) -> tuple[str, str]:
         return "rouge", (
             "'...\\nTL;DR:'" if self.form == "gpt2" else "'summarize: ...\\nsummary:'"
         ) + ", first 3 sentences"
@@ -187,8 +204,8 @@ class OpenQa(Writing):
             for question, each in zip(questions, records, strict=True)
         ]
 
-    def rules(self) -> tuple[TextMetric, str]:
-        return "exact_match", "'Q: ...?\\nA:'" if self.form == "gpt2" else "'question: ...? answer:'"
+    def rules(self) -> tuple[str, str]:
+        return "squad", "'Q: ...?\\nA:'" if self.form == "gpt2" else "'question: ...? answer:'"
 
     def decoding(self) -> dict[str, Any]:
         return {"temperature": 0, "stop": ("\n", "question:")}

@@ -29,6 +29,7 @@ class Choice(Headed):
     candidates: tuple[str, ...] = setting((), "The candidates' columns, or one that holds a list of them.")
 
     adjustable = ("candidates",)
+    bert_recipe = (("batch_size", 16),)
 
     @property
     def width(self) -> int:
@@ -38,10 +39,11 @@ class Choice(Headed):
         return read_choices(source, self.candidates)
 
     def example(self, given: Any, where: str) -> Example:
-        """`(context, candidates)`, or the context and the candidates in one tuple."""
+        """A context, or a passage and a question, and then a list of candidates; or one context and the rest."""
         texts = super().example(given, where).texts
-        require(len(texts) > 2, f"{where} must be a context and two or more candidates.")
-        return Example((texts[0], "", *texts[1:]), None, where)
+        before = len(texts) - len(given[-1]) if isinstance(given[-1], list | tuple) else 1
+        require(before in (1, 2) and len(texts) > before + 1, f"{where} must be a context and two or more candidates.")
+        return Example((*texts[:before], *[""] * (2 - before), *texts[before:]), None, where)
 
     def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
         form, most, rows = Format(layout), max(len(example.texts) for example in examples) - 2, []

@@ -78,7 +78,9 @@ class Classify(WholeText):
         scored = [self._classes.index(self.positive)] if self.positive else None
         protocol = f"f1 is that of class {self.positive}" if scored else "f1 is the mean over the classes that occur"
         if any(example.label not in self._classes for example in examples):
-            protocol += f"; {'the classes' if examples[0].classes else 'integer labels'} were read as indices into {', '.join(self.labels)}"
+            kind = "the data set's classes" if examples[0].classes else "integer labels"
+            note(by_index := f"{kind} were read as indices into {', '.join(self.labels)}")
+            protocol += f"; {by_index}"
         if len(set(predicted)) == 1 < len(predicted):
             protocol += f"; every prediction is {self.labels[predicted[0]]!r}"
             note(f"Warning: every prediction is {self.labels[predicted[0]]!r}.")

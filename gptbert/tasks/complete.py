@@ -45,10 +45,10 @@ def read_completions(source: Source, template: Template, target: str | None) -> 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Complete(Supervised):
-    template: str = setting("{prompt}", r"The prompt, with {column} for a cell and \n for a line break.")
+    template: str | None = setting(None, r"With {column} for a cell and \n for a line break; by default {prompt}.")
     target: str | None = setting(None, "The answer, likewise; by default the column target, completion or answer.")
-    metric: TextMetric = setting("exact_match", "How answers are scored.")
-    max_new_tokens: int | None = setting(None, "By default enough for the longest training target.", low=1)
+    metric: TextMetric | None = setting(None, "How answers are scored; by default exact_match.")
+    max_new_tokens: int | None = setting(None, "By default the longest training target, up to half the context.", low=1)
     stop: tuple[str, ...] = setting((), "An answer ends before these strings, as it does at the end token.")
     lm_weight: float = setting(0.0, "Weight of a language-model loss on the prompt.", low=0)
 
@@ -59,10 +59,10 @@ class Complete(Supervised):
 
     @property
     def main_metric(self) -> str:
-        return "rougeL" if self.metric == "rouge" else self.metric
+        return "rougeL" if self.metric == "rouge" else self.metric or "exact_match"
 
     def read(self, source: Source) -> list[Example]:
-        return read_completions(source, Template(self.template), self.target)
+        return read_completions(source, Template(self.template or "{prompt}"), self.target)
 
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
         require(
@@ -75,17 +75,19 @@ class Complete(Supervised):
 
     def sized(self, rows: Sequence[Row], layout: Layout) -> Self:
         longest = max(int(row.arrays["scored"].sum()) for row in rows)
-        return dataclasses.replace(self, max_new_tokens=self.max_new_tokens or min(longest + 8, layout.seq_len // 2))
+        return dataclasses.replace(
+            self, max_new_tokens=self.max_new_tokens or min(longest + 8, layout.config.context // 2)
+        )
 
     def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
-        template, tokenizer, rows = Template(self.template), layout.tokenizer, []
+        template, tokenizer, rows = Template(self.template or "{prompt}"), layout.tokenizer, []
         new = self.max_new_tokens or 32
         room = min(layout.seq_len, layout.config.context - new)
         require(training or room > 0, f"max_new_tokens is {new}, which fills the model's context; lower it.")
         for number, example in enumerate(examples):
             require(
                 len(example.texts) == len(template.columns),
-                f"{example.where} has {len(example.texts)} text(s); give one for each of {', '.join(template.columns)}.",
+                f"{example.where} needs a text for each of {', '.join(template.columns)}.",
             )
             prompt, cut = template.fill(example.texts)
             if not training:
@@ -126,7 +128,9 @@ class Complete(Supervised):
         return [{"text": text.strip()} for text in texts]
 
     def score(self, predictions: Sequence[dict[str, str]], examples: Sequence[Example]) -> Scores:
-        scores = score_texts(self.metric, [each["text"] for each in predictions], [each.label for each in examples])
+        scores = score_texts(
+            self.metric or "exact_match", [each["text"] for each in predictions], [each.label for each in examples]
+        )
         return dataclasses.replace(
             scores, protocol=f"greedy, up to {self.max_new_tokens or 32} tokens; {scores.protocol}"
         )

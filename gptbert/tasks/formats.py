@@ -19,14 +19,22 @@ def with_format_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     return tokenizer
 
 
+def with_known_marks(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+    """A frozen GPT cannot learn new tokens: its end token opens and divides, and the text's last token is read."""
+    if config.family == "gpt" and "end" in tokenizer.specials:
+        (end,) = tokenizer.tokens([tokenizer.specials["end"]])
+        return tokenizer.with_specials(start=end, delimiter=end)
+    return tokenizer
+
+
 class Format:
-    """[CLS] a [SEP] b [SEP] for BERT; [START] a [DELIMITER] b [EXTRACT] for GPT, or no marks if it never had them."""
+    """[CLS] a [SEP] b [SEP] for BERT; [START] a [DELIMITER] b [EXTRACT] for GPT, less any marks that it lacks."""
 
     def __init__(self, layout: Layout) -> None:
         config, tokenizer, self._layout = layout.config, layout.tokenizer, layout
         roles: list[list[str]] = [["cls"], ["end"] * config.pair_separators, ["end"]]
         if config.family == "gpt":
-            roles = [[role] * ("extract" in tokenizer.specials) for role in ("start", "delimiter", "extract")]
+            roles = [[role] * (role in tokenizer.specials) for role in ("start", "delimiter", "extract")]
         self.opening, self.middle, self.closing = ([tokenizer.special(role) for role in part] for part in roles)
 
     def room(self, texts: int) -> int:

@@ -12,7 +12,7 @@ from gptbert.store.weights import Params, flatten, unflatten
 from gptbert.tasks.protocol import Task
 from gptbert.text.tokenizer import Tokenizer
 
-BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")
+_BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,11 +40,19 @@ class ModelParts:
             tokens <= context, f"A text of {tokens:,} tokens is longer than the context of {context:,}; shorten it."
         )
 
+    def without_spare_rows(self) -> Self:
+        """Released tables may be longer than the vocabulary."""
+        known = len(self.tokenizer)
+        flat = {name: leaf[:known] if name in _BY_TOKEN else leaf for name, leaf in flatten(self.params).items()}
+        return dataclasses.replace(
+            self, config=dataclasses.replace(self.config, vocab_size=known), params=unflatten(flat)
+        )
+
     def with_vocabulary(self, tokenizer: Tokenizer, seed: int = 0) -> Self:
         """For a tokenizer that extends this model's. Old rows are kept, and so are old tokens' logits."""
         flat, draws, known = flatten(self.params), np.random.default_rng(seed), len(self.tokenizer)
         size = max(len(tokenizer), self.config.vocab_size)
-        for name in filter(flat.__contains__, BY_TOKEN):
+        for name in filter(flat.__contains__, _BY_TOKEN):
             old = np.asarray(flat[name])
             # Round the mean, not zero: a trained model's logits can all be far below zero, and new tokens would win.
             noise = draws.normal(0, self.config.init_std * (old.ndim > 1), (len(tokenizer) - known, *old.shape[1:]))

@@ -7,6 +7,7 @@ import numpy as np
 
 from gptbert.errors import require
 from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.words import UNSPACED
 
 
 class Encoded(NamedTuple):
@@ -16,8 +17,11 @@ class Encoded(NamedTuple):
 
 
 def spaced(prompt: str, answer: str) -> str:
-    """The answer as it follows the prompt: after one space, unless one is there or it begins with a stop."""
-    return answer if not prompt[-1:].strip() or re.match(r"\s|[.,;:!?](?!\w)", answer) else " " + answer
+    """The answer as it follows the prompt: after a space, unless one is there, it is a stop, or the script has none."""
+    join = prompt[-1:] + answer[:1]
+    if not prompt or re.search(r"\s|[\u3000-\u303f\uff00-\uff65]", join) or UNSPACED.match(prompt[-1]):
+        return answer
+    return answer if re.match(r"[.,;:!?](?!\w)", answer) else " " + answer
 
 
 def encode_pair(

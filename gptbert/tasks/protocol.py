@@ -1,6 +1,7 @@
 """What the loop asks of a pretraining objective or a fine-tuning task. It knows none of them by name."""
 
 import abc
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -99,7 +100,8 @@ class Engine(Protocol):
 class Supervised(Task):
     """A task whose rows come from labelled examples."""
 
-    adjustable: ClassVar[tuple[str, ...]] = ()  # fields that may be changed after training
+    adjustable: ClassVar[tuple[str, ...]] = ()  # fields that may be changed after training, if not at their default
+    bert_recipe: ClassVar[tuple[tuple[str, Any], ...]] = ()  # where the paper's differs from its recipe for GLUE
 
     @property
     def main_metric(self) -> str:
@@ -147,3 +149,11 @@ class Supervised(Task):
     def calibrated(self, predictions: Sequence[Any], examples: Sequence[Example]) -> Self:
         """The task with whatever it tunes on the dev set after training, such as a threshold."""
         return self
+
+
+def changed_fields(own: Any, given: Any) -> dict[str, Any]:
+    """Where `given` departs both from its defaults and from a model's own task."""
+    values = {field: getattr(given, field.name) for field in dataclasses.fields(given)}
+    return {
+        field.name: value for field, value in values.items() if value not in (field.default, getattr(own, field.name))
+    }

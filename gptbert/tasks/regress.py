@@ -12,11 +12,13 @@ from jax import Array
 from gptbert.console import note
 from gptbert.data.examples import Example, read_examples
 from gptbert.data.source import Source
-from gptbert.errors import UsageError
+from gptbert.errors import UsageError, require
 from gptbert.metrics.scores import Scores, means
 from gptbert.tasks.headed import mean_over
 from gptbert.tasks.protocol import Batch, Row, Term
 from gptbert.tasks.whole import WholeText
+
+_THOUSANDS = r"-?[1-9]\d{{0,2}}{}\d{{3}}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,12 +35,14 @@ class Regress(WholeText):
         examples = read_examples(source, ("score", "label", "similarity_score"))
         commas = [example for example in examples if isinstance(example.label, str) and "," in example.label]
         # 1,250 is a thousand and more, unless another number in the file shows that its commas are decimal.
-        if any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", example.label) for example in commas):
-            return [
-                each._replace(label=each.label.replace(",", ".")) if isinstance(each.label, str) else each
-                for each in examples
-            ]
-        return examples
+        if all(re.fullmatch(_THOUSANDS.format(","), example.label) for example in commas):
+            return examples
+        for example in examples:
+            doubtful = re.fullmatch(_THOUSANDS.format(r"\."), str(example.label))
+            require(
+                not doubtful, f"{example.where} has {example.label} among decimal commas; write it without the dot."
+            )
+        return [each._replace(label=str(each.label).replace(",", ".")) for each in examples]
 
     def is_similarity(self, example: Example) -> bool:
         return True

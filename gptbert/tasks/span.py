@@ -26,6 +26,8 @@ from gptbert.tasks.protocol import Batch, Layout, Row, Term
 
 _QUESTION_TOKENS = 64
 _OVERLAP = 128
+_ANSWER_TOKENS = 30
+_N_BEST = 20
 
 
 class _Window(NamedTuple):
@@ -38,8 +40,8 @@ class _Window(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Span(Headed):
     overlap: int | None = setting(None, "Tokens that neighbouring windows share: 128, or half a window.", low=0)
-    max_answer_tokens: int = setting(30, "The longest answer that is predicted.", low=1)
-    n_best: int = setting(20, "Starts and ends tried in each window, and answers kept.", low=1)
+    max_answer_tokens: int | None = setting(None, "The longest answer that is predicted; by default 30.", low=1)
+    n_best: int | None = setting(None, "Starts and ends tried in each window, and answers kept; 20.", low=1)
     unanswerable: bool | None = setting(None, "Whether the answer may be none; by default as the data shows.")
     null_threshold: float | None = setting(None, "No answer wins when it leads by more; by default tuned on dev.")
     scoring: Literal["squad", "cmrc"] | None = setting(None, "By default CMRC's for Chinese, otherwise SQuAD's.")
@@ -47,6 +49,14 @@ class Span(Headed):
 
     per_token = True
     adjustable = ("overlap", "max_answer_tokens", "n_best", "unanswerable", "null_threshold", "scoring")
+    bert_recipe = (("lr", 5e-5),)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.unanswerable is not False or self.null_threshold is None or self.tuned,
+            "null_threshold has no effect on a model that always answers; leave it out, or set unanswerable.",
+        )
 
     @property
     def main_metric(self) -> str:
@@ -60,7 +70,7 @@ class Span(Headed):
         return 384
 
     def read(self, source: Source) -> list[Example]:
-        return read_questions(source)
+        return read_questions(source, blank_is_none=bool(self.unanswerable))
 
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
         require(
@@ -71,25 +81,24 @@ class Span(Headed):
         found = any(example.label == () for example in examples)
         require(self.unanswerable is not False or not found, "Some questions have no answer; leave unanswerable out.")
         unanswerable = bool(found or self.unanswerable)
-        require(
-            unanswerable or self.null_threshold is None, "null_threshold has no effect: every question has an answer."
-        )
         return dataclasses.replace(super().fitted(examples, config), unanswerable=unanswerable)
 
     def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
         form, rows, skipped = Format(layout), [], 0
         for number, example in enumerate(examples):
             require(len(example.texts) == 2, f"{example.where} must be a question and a passage.")
-            located = [answer for answer in example.label or () if answer.start is not None]
-            if training and example.label and not located:
-                skipped += 1
-                continue
-            for row in self._windows(example, form, layout):
-                if training:
+            own = [row._replace(example=number) for row in self._windows(example, form, layout)]
+            if training:
+                located = [answer for answer in example.label if answer.start is not None]
+                for row in own:
                     row.arrays["starts"], row.arrays["ends"] = map(np.int32, _target(row.origin, located))
-                rows.append(row._replace(example=number))
+                if example.label and all(row.arrays["starts"] == row.origin.null for row in own):
+                    skipped, own = skipped + 1, []
+            rows += own
         if skipped:
-            note(f"{skipped:,} training question(s) are left out, since no answer of theirs is in the passage.")
+            note(
+                f"{skipped:,} training question(s) are left out: their answer is not in the passage, or fits no window."
+            )
         return rows
 
     def _windows(self, example: Example, form: Format, layout: Layout) -> Iterator[Row]:
@@ -136,7 +145,7 @@ class Span(Headed):
             for total, start, end in sorted(
                 (span for pair in windows for span in self._spans(*pair)), key=lambda span: -span[0]
             ):
-                if (text := passage[start:end].strip()) and len(found) < self.n_best:
+                if (text := passage[start:end].strip()) and len(found) < (self.n_best or _N_BEST):
                     start = passage.index(text, start)
                     found.setdefault(text, (total, start, start + len(text)))
             totals = [total for total, _, _ in found.values()]
@@ -152,9 +161,9 @@ class Span(Headed):
 
     def _spans(self, logits_T2: np.ndarray, window: _Window) -> Iterator[tuple[float, int, int]]:
         inside_N2 = logits_T2[window.first : window.first + len(window.offsets_N2)]
-        starts, ends = np.argsort(-inside_N2, axis=0, kind="stable")[: self.n_best].T
+        starts, ends = np.argsort(-inside_N2, axis=0, kind="stable")[: self.n_best or _N_BEST].T
         for start in starts[window.central_N[starts]]:
-            for end in ends[(ends >= start) & (ends - start < self.max_answer_tokens)]:
+            for end in ends[(ends >= start) & (ends - start < (self.max_answer_tokens or _ANSWER_TOKENS))]:
                 total = inside_N2[start, 0] + inside_N2[end, 1]
                 yield total, int(window.offsets_N2[start, 0]), int(window.offsets_N2[end, 1])
 
@@ -178,12 +187,14 @@ class Span(Headed):
         )
         (exact, f1), rules = self._compared([each["answer"] for each in predictions], examples)
         columns = {"exact_match": exact, "f1": f1}
-        protocol = f"{rules}'s scoring; answers of at most {self.max_answer_tokens} tokens"
+        protocol = f"{rules}'s scoring; answers of at most {self.max_answer_tokens or _ANSWER_TOKENS} tokens"
         if answerable.any() and not answerable.all():
             columns |= {"f1_answerable": f1[answerable], "f1_unanswerable": f1[~answerable]}
         if self._abstains(examples):
             protocol += f"; no-answer threshold {self.null_threshold or 0:.4g}"
             protocol += ", tuned on the fine-tuning's first dev set" * self.tuned
+            if self.unanswerable is None and self.null_threshold is None:
+                protocol += ", since the data has unanswerable questions (for predict, set unanswerable)"
         elif not answerable.all():
             protocol += f"; {np.sum(~answerable):,} questions have no answer, but this model always gives one"
         return means(columns, protocol)

@@ -34,7 +34,7 @@ class Tag(Headed):
     labels: tuple[str, ...] = setting((), "The tags, in order; by default those of the training set, sorted.")
     unit: Literal["word", "character"] | None = setting(None, "What raw text is divided into; as the training file is.")
     piece: Literal["first", "last"] | None = setting(None, "The token that carries a word's tag: the last if causal.")
-    document_context: bool = setting(False, "Fill each row with the neighbouring sentences of its document.")
+    document_context: bool | None = setting(None, "Fill each row with the neighbouring sentences of its document.")
 
     per_token = True
     adjustable = ("unit", "document_context")
@@ -70,9 +70,11 @@ class Tag(Headed):
             declared or not all(map(str.isdecimal, labels)), "The tags are numbers; name them, in order, with --labels."
         )
         strays = [label for label in labels if not SCHEME_TAG.fullmatch(label)]
-        if strays and 2 * sum(label[1:2] == "-" and label not in strays for label in labels) > len(labels) - 2:
+        if strays and 2 * sum(label[1:2] in ("-", "_") and label not in strays for label in labels) > len(labels) - 2:
             where = next((each.where for each in examples if strays[0] in each.label), "labels")
             require(False, f"{where} has the tag {strays[0]!r} among tags like B-PER; mend it.")
+        if strays and "O" in labels:
+            note(f"Warning: tags like {strays[0]!r} are scored word by word; for entities, write I-{strays[0]}.")
         words = [each.texts[0][start:end] for each in examples[:1000] for start, end in each.words or ()]
         unspaced = [word for word in words if UNSPACED.search(word)]
         by_character = len(unspaced) > 0.2 * len(words) and all(len(word) == 1 for word in unspaced)
@@ -179,8 +181,8 @@ class Tag(Headed):
         flat = [list(itertools.chain(*tags)) for tags in (gold, predicted)]
         names = list(dict.fromkeys([*self.labels, *flat[0]]))
         indices = {name: index for index, name in enumerate(names)}
-        scores.details.update(confusion(*([indices[tag] for tag in tags] for tags in flat), names))  # type: ignore[call-arg]
-        protocol = scores.protocol + "; with document context" * self.document_context
+        scores.details.update(confusion([indices[tag] for tag in flat[0]], [indices[tag] for tag in flat[1]], names))
+        protocol = scores.protocol + "; with document context" * bool(self.document_context)
         if len(set(flat[1])) == 1 < len(flat[1]):
             protocol += f"; every prediction is {flat[1][0]!r}"
             note(f"Warning: every prediction is {flat[1][0]!r}.")

@@ -17,6 +17,9 @@ _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "s
 _OPTIONS = ["special_tokens_map.json", "tokenizer_config.json"]
 TOKENIZER_FILES = [*_VOCABULARIES, *_OPTIONS, "merges.txt", "added_tokens.json"]
 
+_CLASSES = r"(Bert|DistilBert|Electra|GPT2|Roberta|PreTrained)Tokenizer(Fast)?"
+_RULES = {"do_basic_tokenize": True, "never_split": [], "add_prefix_space": False, "word_tokenizer_type": "basic"}
+
 # For each role: the options that may name its token, then the spellings in common use.
 _ROLES = {
     "pad": (["pad_token"], ["[PAD]", "<pad>"]),
@@ -44,6 +47,8 @@ def _read(path: Path) -> Tokenizer:
     options: dict[str, Any] = {}
     for name in _OPTIONS:
         options |= read_json(folder / name) if (folder / name).exists() else {}
+    if path.name != "tokenizer.json":  # only that file says in full how text is divided
+        _refuse_other_rules(path, options)
     backend = _read_backend(path, options)
     specials = {}
     for role, (keys, usual) in _ROLES.items():
@@ -57,6 +62,14 @@ def _read(path: Path) -> Tokenizer:
     if specials.get("unk") == specials.get("end"):  # GPT-2 names its end token as unknown, though no text is
         specials.pop("unk", None)
     return Tokenizer(backend, specials)
+
+
+def _refuse_other_rules(path: Path, options: dict[str, Any]) -> None:
+    config = read_json(path.with_name("config.json")) if path.with_name("config.json").exists() else {}
+    kind = options.get("tokenizer_class") or config.get("tokenizer_class") or "BertTokenizer"
+    unknown = [f"tokenizer_class {kind}"] * (path.suffix != ".model" and not re.fullmatch(_CLASSES, str(kind)))
+    unknown += [f"{name} {options[name]}" for name, usual in _RULES.items() if options.get(name) not in (None, usual)]
+    require(not unknown, f"{path.parent} sets {', '.join(unknown)}, which is not supported; add its tokenizer.json.")
 
 
 def _read_backend(path: Path, options: dict[str, Any]) -> Backend:

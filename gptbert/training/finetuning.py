@@ -19,8 +19,9 @@ from gptbert.model import Model
 from gptbert.store.records import digest
 from gptbert.store.weights import Params
 from gptbert.tasks.batching import Epochs, row_lengths
+from gptbert.tasks.formats import with_known_marks
 from gptbert.tasks.headed import Headed
-from gptbert.tasks.protocol import Layout, Row, Supervised
+from gptbert.tasks.protocol import Layout, Row, Supervised, changed_fields
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind, train_vocabulary
 from gptbert.training import dev_sets
@@ -54,8 +55,9 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
     )
     model, identity = starting_model(settings, functools.partial(_train_vocabulary, examples), folder)
     task, config = _fitted_task(settings, model, examples), model.config
-    recipe = finetuning_recipe(config, task.default_length(config)).overridden(settings, config)
-    model = model.with_vocabulary(task.vocabulary(model.tokenizer, config), settings.seed)
+    recipe = finetuning_recipe(config, task).overridden(settings, config)
+    with_marks = with_known_marks if settings.freeze_backbone else task.vocabulary
+    model = model.with_vocabulary(with_marks(model.tokenizer, config), settings.seed)
     model = dataclasses.replace(transferred(model, settings), task=task, seq_len=recipe.seq_len)
     train = Encoded.of(model, examples, "training examples", training=True)
     require(train.rows, f"{source.name} has nothing to train on.")
@@ -153,10 +155,17 @@ def _fitted_task(settings: Finetune, model: Model, examples: Sequence[Example]) 
             type(model.task) is type(task) and "head" in model.params,
             f"keep_head needs a model that was fine-tuned for {type(task).__name__}; leave it out for a new head.",
         )
-        if labels := getattr(model.task, "labels", None):  # the head's outputs mean these
-            require(task.labels in ((), labels), f"The head's labels are {', '.join(labels)}; leave labels out.")
-            task = dataclasses.replace(task, labels=labels)
+        task = _continued(model.task, task)
     return task.fitted(examples, model.config)
+
+
+def _continued(own: Any, given: Any) -> Supervised:
+    """A kept head reads what it read before, and its outputs mean what they meant."""
+    changes = changed_fields(own, given)
+    fixed = changes.keys() - {*given.adjustable, "lm_weight"}
+    require(not fixed, f"{', '.join(sorted(fixed))}: the kept head was trained with another value; leave it out.")
+    untuned = {"null_threshold": None, "tuned": False} if getattr(own, "tuned", False) else {}
+    return dataclasses.replace(own, **untuned | changes)
 
 
 def _real_tokens(row: Row) -> np.ndarray:

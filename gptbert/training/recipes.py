@@ -9,6 +9,7 @@ import optax
 from gptbert.errors import require
 from gptbert.nn.config import Config
 from gptbert.nn.presets import PRESETS
+from gptbert.tasks.protocol import Supervised
 from gptbert.training.optimizers import Optimizer
 from gptbert.training.schedules import Schedule, ScheduleName
 from gptbert.training.settings import Training
@@ -107,10 +108,10 @@ def pretraining_recipe(config: Config) -> Recipe:
     return Recipe(lr=1e-4, seq_len=length)
 
 
-def finetuning_recipe(config: Config, length: int) -> Recipe:
-    length = min(length, config.context)
+def finetuning_recipe(config: Config, task: Supervised) -> Recipe:
+    length = min(task.default_length(config), config.context)
     if _is_small(config):
         return Recipe(lr=0.064 / max(_origin(config).width, 128), seq_len=length)
     if config.family == "bert":
-        return Recipe(lr=2e-5, seq_len=length, optimizer="bert-adam", eps=1e-6)
+        return replace(Recipe(lr=2e-5, seq_len=length, optimizer="bert-adam", eps=1e-6), **dict(task.bert_recipe))
     return Recipe(lr=6.25e-5, seq_len=length, schedule="gpt1", warmup=0.002)

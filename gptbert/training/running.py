@@ -80,7 +80,7 @@ def _kept_model(loop: Loop, validation: Validation, folder: RunFolder) -> tuple[
     job, model, step = loop.job, loop.model(), loop.progress.step
     which = "the last step's model" + f" (stopped early, at step {step:,} of {job.steps:,})" * (step < job.steps)
     if job.keeps_best and (best := loop.progress.best_step) is not None:
-        which = f"the model of step {best:,} of {step:,}, chosen by {loop.settings.keep_best} and so a little flattered by it"
+        which = f"the model of step {best:,} of {step:,}, chosen by {loop.settings.keep_best}, which that flatters"
         if best != step:
             params = read_params(folder.checkpoints, best)
             model, step = (

@@ -135,7 +135,7 @@ class Finetune(Training):
     epochs: float = setting(3, "Passes over the training set.", low=0)
     by_length: bool = setting(True, "Batch rows of like length, which saves padding; otherwise batches are random.")
     freeze_layers: int | None = setting(None, "Do not train the embeddings and the lowest N layers.", low=0)
-    freeze_backbone: bool = setting(False, "Train only the head, on features that are computed once.")
+    freeze_backbone: bool = setting(False, "Train only the head and any pooler, on features computed once.")
     transfer_layers: int | None = setting(None, "Take only the embeddings and the lowest N layers of --model.", low=0)
     keep_head: bool = setting(False, "Go on with the head and labels of a fine-tuned --model, not with new ones.")
     keep: Literal["last", "best"] = setting("last", "The model to keep: the last, or the best on the first dev set.")

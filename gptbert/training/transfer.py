@@ -19,6 +19,7 @@ from gptbert.store.files import cache_root
 from gptbert.store.weights import Params
 from gptbert.tasks.headed import Headed
 from gptbert.tasks.protocol import Row
+from gptbert.training.execution import choose_execution
 from gptbert.training.settings import Finetune
 
 
@@ -60,10 +61,11 @@ def frozen_paths(config: Config, settings: Finetune) -> str | None:
 def with_features(model: Model, rows: Sequence[Row], settings: Finetune) -> list[Row]:
     """The rows with what a frozen backbone makes of them, without dropout. It is kept in a file, not in memory."""
     assert isinstance(model.task, Headed)
+    runner = Runner(model, None, choose_execution(settings, model.config))
     per_position, places, end = model.task.reads_positions, {}, 0
     (root := cache_root(settings.cache)).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=root) as file:
-        for index, features in Runner(model).each_output(model.task.features, rows):
+        for index, features in runner.each_output(model.task.features, rows):
             features = features[..., : rows[index].arrays["tokens"].shape[-1]] if per_position else features
             places[index], end = (end, features.shape), end + features.size
             file.write(features.tobytes())

@@ -120,7 +120,7 @@ def test_gpt2s_heads_come_from_there_in_shards(name, tmp_path):
 
 @pytest.mark.parametrize("family", ["gpt", "bert"])
 def test_flax_msgpack(family, tmp_path):
-    """transformers 5 writes none, so this follows version 4's rule: a matrix is a transposed kernel unless it is a table."""
+    """transformers 5 writes none. In version 4's, a matrix is a transposed kernel unless it is a table."""
     model = own_model(family, gb.load_tokenizer("bytes"))
     model.export(tmp_path)
     peer, tree = opened(tmp_path)[1], {}

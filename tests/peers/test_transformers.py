@@ -8,7 +8,6 @@ import transformers
 from peer_models import arrays, converted, randomised
 
 import gptbert as gb
-from gptbert.store.released import locate
 from gptbert.store.weights import flatten, unflatten
 from gptbert.training.step import weighted_loss
 
