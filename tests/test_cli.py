@@ -62,12 +62,26 @@ def test_from_text_to_predictions(call, corpus, tmp_path):
     )
     assert (tuned["count"], tuned["step"]) == (40, 3) and set(tuned["metrics"]) == {"accuracy", "f1", "matthews"}
     assert call(f"predict --model {tmp_path}/tuned", "a dog")["predictions"][0]["label"] in ("dog", "fox")
+    call(f"export --model {tmp_path}/tuned --out {tmp_path}/exported")
+    scored = call(f"evaluate --model {tmp_path}/exported --task classify --data {train} --out {tmp_path}/scored.jsonl")
+    assert scored["metrics"] == tuned["metrics"] and scored["count"] == 40 and "40 examples" in scored["protocol"]
+    saved = [json.loads(line)["prediction"] for line in (tmp_path / "scored.jsonl").read_text().splitlines()]
+    assert call(f"predict --model {tmp_path}/exported --data {train}")["predictions"] == saved
 
 
-def test_generate(call, tmp_path):
-    (model := tiny.random_model("gpt")).save(tmp_path)
-    expected = model.generate(["a", "bc"], 3, temperature=0.7, seed=4)
-    assert call(f"generate --model {tmp_path} --max-new-tokens 3 --temperature 0.7 --seed 4 a bc")["texts"] == expected
+def test_using_a_language_model(call, tmp_path, capsys):
+    (model := tiny.random_model("gpt", context=64)).save(folder := tmp_path / "model")
+    flags, expected = f"--model {folder} --max-new-tokens 3 --temperature 0.7 --seed 4", model.generate(["a", "bc"], 3, 0.7, seed=4)
+    assert call(f"generate {flags} a bc")["texts"] == expected
+    main(f"generate {flags} bc".split())
+    assert capsys.readouterr().out == f"bc{expected[1]}\n"
+    assert call(f"score --model {folder} --context a b")["scores"] == model.score(["b"], "a")
+    (tmp_path / "texts.txt").write_text("a\nbc\n")
+    vectors = call(f"embed --model {folder} --data {tmp_path}/texts.txt --layers 0 -1 --pooling last")["vectors"]
+    assert vectors == model.embed(["a", "bc"], (0, -1), "last").vectors.tolist()
+    dev = texts.write_labelled(tmp_path / "dev.tsv", 6)
+    found = call(f"evaluate --model {folder} --task prompt --data {dev} --shots 1 --choices dog fox --template", "{sentence}:")
+    assert found["count"] == 6 and "1-shot" in found["protocol"] and found["standard_errors"].keys() == found["metrics"].keys()
 
 
 def test_inspect_shows_the_batch_that_the_step_trains_on(call, corpus, capsys):
@@ -98,6 +112,10 @@ def test_inspect_shows_the_batch_that_the_step_trains_on(call, corpus, capsys):
         ("pretrain --arch gpt-tiny --data DATA --out OUT --encoding klingon", "no encoding"),
         ("pretrain --arch gpt-tiny --data DATA --out OUT --steps many", "invalid int"),
         ("generate --model OUT hello", "does not exist"),
+        ("generate --model OUT", "one or more texts"),
+        ("evaluate --model OUT --task piqa --data DATA --stride 2", "--stride is not understood; see `gptbert evaluate --task piqa"),
+        ("finetune --arch gpt-tiny --train DATA --out OUT --overlap 2", "--overlap is not understood"),
+        ("predict --model OUT --data DATA hello", "not both"),
     ],
 )
 def test_a_mistake_ends_with_status_2_and_one_message(line, message, corpus, tmp_path, capsys):

@@ -88,7 +88,7 @@ def _given(record: Record, column: str) -> list[tuple[str, int | None]]:
             given.append(
                 (text.strip(), None if start in (None, "") else int(float(start)) + len(text) - len(text.lstrip()))
             )
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise UsageError(
             f"{record.where} has {record.get(column)!r:.60} in {column!r}; give the answer's text, or SQuAD's JSON."
         ) from error

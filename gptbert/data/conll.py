@@ -105,6 +105,8 @@ class Columns:
         rows: list[list[str]] = []
         for number, line in enumerate(itertools.chain(read_lines(self._path, source.encoding), [""]), 1):
             cells = [] if number <= self._above else self._cells(line.rstrip("\r\n"))
+            if self._separator and not any("".join(cells[at:][:1]) for at in (word_at, tag_at)):
+                cells = []  # a spreadsheet's empty row
             opens_document = line.lstrip('"').startswith("# newdoc" if self._universal else "-DOCSTART-")
             name = "".join(cells[id_at : id_at + 1]) if id_at is not None else ""
             if rows and (not cells or opens_document or name not in ("", current)):

@@ -72,7 +72,7 @@ def _looks_fused(cells: list[str], separator: str, width: int) -> bool:
 
 def _without_header(top: list[str]) -> tuple[int, str, list[str]] | None:
     for pattern, header in _HEADERLESS.items():
-        if all(re.match(pattern, line) for line in top if line.strip()):
+        if all(re.match(pattern, line.replace('"', "").rstrip()) for line in top if line.strip()):
             return -1, "\t", header
     return None
 

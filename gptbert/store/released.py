@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from gptbert.errors import UsageError, require
 from gptbert.store.files import PathLike, as_path
@@ -16,10 +17,16 @@ def locate(name: PathLike, patterns: list[str]) -> Path:
         isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name),
         f"{name} does not exist; give a folder, or a hub name such as openai-community/gpt2.",
     )
-    import huggingface_hub
+    import huggingface_hub.utils
+
+    class PatientBar(huggingface_hub.utils.tqdm):
+        """Shows only for a real download, and not for files that are already there."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     try:
-        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=patterns, tqdm_class=PatientBar))
     except Exception as error:  # the hub's client raises many unrelated types
         raise UsageError(
             f"{name} is not on disk, and the hub did not serve it ({type(error).__name__}); "
