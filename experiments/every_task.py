@@ -20,9 +20,10 @@ import gptbert as gb
 DATA = Path(os.environ["GPTBERT_DATA"])
 Records = list[dict[str, Any]]
 
-BERT = {"model": "sentence-transformers/all-MiniLM-L6-v2", "lr": 2e-4}
+# Without bias correction, BERT's own Adam takes steps several times as large over so short a run, and collapses.
+BERT = {"model": "sentence-transformers/all-MiniLM-L6-v2", "optimizer": "adamw", "lr": 2e-4}
 GPT = {"model": "distilbert/distilgpt2", "lr": 2e-4, "freeze_layers": 3}
-CHINESE = {"model": "google-bert/bert-base-chinese", "lr": 2e-4, "freeze_layers": 9}
+CHINESE = {"model": "google-bert/bert-base-chinese", "optimizer": "adamw", "lr": 2e-4, "freeze_layers": 9}
 
 
 def commonest(records: Records) -> str:
@@ -66,8 +67,8 @@ TRANSLATE = gb.Complete(template="{de} =", target="{en}", metric="bleu", max_new
 # The model, the task, the data, training and dev examples, and the length of a row.
 RUNS: dict[str, tuple[dict[str, Any], Any, str, int, int, int]] = {
     "bert-regress": (BERT, gb.Regress(), "stsb", 640, 300, 32),
-    "bert-span": (BERT, gb.Span(), "squad", 500, 150, 192),
-    "bert-choice": (BERT, gb.Choice(), "piqa", 500, 300, 32),
+    "bert-span": (BERT, gb.Span(), "squad", 300, 120, 192),
+    "bert-choice": (BERT, gb.Choice(), "piqa", 400, 300, 32),
     "gpt-classify": (GPT, gb.Classify(), "sst2", 640, 200, 32),
     "gpt-regress": (GPT, gb.Regress(lm_weight=0), "stsb", 480, 150, 24),
     "gpt-choice": (GPT, gb.Choice(lm_weight=0), "piqa", 240, 150, 32),
@@ -75,7 +76,7 @@ RUNS: dict[str, tuple[dict[str, Any], Any, str, int, int, int]] = {
     "gpt-tag": (GPT, gb.Tag(lm_weight=0), "wnut", 900, 300, 32),
     "gpt-complete": (GPT, TRANSLATE, "multi30k", 240, 48, 64),
     "chinese-classify": (CHINESE, gb.Classify(), "chnsenticorp", 240, 120, 48),
-    "chinese-tag": (CHINESE, gb.Tag(), "daily", 240, 100, 48),
+    "chinese-tag": (CHINESE, gb.Tag(), "daily", 160, 50, 48),
     "chinese-span": (CHINESE, gb.Span(overlap=32, max_answer_tokens=50), "cmrc", 64, 24, 256),
 }
 
@@ -89,6 +90,7 @@ def main(names: list[str]) -> None:
             "seq_len": length,
             "batch_size": 4 if length > 64 else 8,
             "epochs": 1,
+            "by_length": False,
         }
         run = gb.finetune(gb.Finetune(task=task, train=train, out=f"runs/every-task/{name}", **start, **shape))
         result = gb.evaluate(gb.Evaluate(model=run.model, data=dev, limit=scored))

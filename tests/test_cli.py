@@ -71,7 +71,10 @@ def test_from_text_to_predictions(call, corpus, tmp_path):
 
 def test_using_a_language_model(call, tmp_path, capsys):
     (model := tiny.random_model("gpt", context=64)).save(folder := tmp_path / "model")
-    flags, expected = f"--model {folder} --max-new-tokens 3 --temperature 0.7 --seed 4", model.generate(["a", "bc"], 3, 0.7, seed=4)
+    flags, expected = (
+        f"--model {folder} --max-new-tokens 3 --temperature 0.7 --seed 4",
+        model.generate(["a", "bc"], 3, 0.7, seed=4),
+    )
     assert call(f"generate {flags} a bc")["texts"] == expected
     main(f"generate {flags} bc".split())
     assert capsys.readouterr().out == f"bc{expected[1]}\n"
@@ -80,8 +83,14 @@ def test_using_a_language_model(call, tmp_path, capsys):
     vectors = call(f"embed --model {folder} --data {tmp_path}/texts.txt --layers 0 -1 --pooling last")["vectors"]
     assert vectors == model.embed(["a", "bc"], (0, -1), "last").vectors.tolist()
     dev = texts.write_labelled(tmp_path / "dev.tsv", 6)
-    found = call(f"evaluate --model {folder} --task prompt --data {dev} --shots 1 --choices dog fox --template", "{sentence}:")
-    assert found["count"] == 6 and "1-shot" in found["protocol"] and found["standard_errors"].keys() == found["metrics"].keys()
+    found = call(
+        f"evaluate --model {folder} --task prompt --data {dev} --shots 1 --choices dog fox --template", "{sentence}:"
+    )
+    assert (
+        found["count"] == 6
+        and "1-shot" in found["protocol"]
+        and found["standard_errors"].keys() == found["metrics"].keys()
+    )
 
 
 def test_inspect_shows_the_batch_that_the_step_trains_on(call, corpus, capsys):
@@ -113,7 +122,10 @@ def test_inspect_shows_the_batch_that_the_step_trains_on(call, corpus, capsys):
         ("pretrain --arch gpt-tiny --data DATA --out OUT --steps many", "invalid int"),
         ("generate --model OUT hello", "does not exist"),
         ("generate --model OUT", "one or more texts"),
-        ("evaluate --model OUT --task piqa --data DATA --stride 2", "--stride is not understood; see `gptbert evaluate --task piqa"),
+        (
+            "evaluate --model OUT --task piqa --data DATA --stride 2",
+            "--stride is not understood; see `gptbert evaluate --task piqa",
+        ),
         ("finetune --arch gpt-tiny --train DATA --out OUT --overlap 2", "--overlap is not understood"),
         ("predict --model OUT --data DATA hello", "not both"),
     ],

@@ -224,6 +224,7 @@ def test_tagged_words_as_people_keep_them(name, content, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
+        ("a.txt", "the text has a label", ["the text has a label"]),
         ("a.txt", "Al lives in Paris.", ["Al lives in Paris."]),
         ("a.txt", "the word is out\n\nAl saw the text\n", ["the word is out", "Al saw the text"]),
         ("a.txt", "我爱北京天安门\n\n你好\n", ["我爱北京天安门", "你好"]),

@@ -14,6 +14,7 @@ TAG_COLUMNS = ("ner_tags", "ner_tag", "ner", "tags", "tag", "labels", "label", "
 _WORD_COLUMNS = ("word", "token", "form", "words", "tokens", "text", "sentence")
 _SENTENCE_COLUMNS = ("sentence_id", "sent_id", "sentence #", "sentence")
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_NOT_A_WORD = r"#|\d+[-.]\d+\t"  # where words are numbered: a comment, a range of words, an empty node
 _BLANK = " \t\r\n"  # not every space: an ideographic one can be a word
 
 Sentence = tuple[list[str], list[str] | None, str, int]  # words, tags, where it begins, and its document
@@ -38,14 +39,12 @@ class Columns:
 
     def _is_header(self, cells: list[str], first: bool) -> bool:
         names = set(map(str.casefold, cells))
-        tagged = names & {*self._tags, *TAG_COLUMNS} or (
-            first and not self._source.labelled and not self._has_sentence(cells)
-        )
-        return bool(names & set(self._words) and tagged and not any(map(str.isdecimal, names)))
-
-    def _has_sentence(self, cells: list[str]) -> bool:
-        """Whether these cells are only the words of a line of prose."""
-        return len(cells) > 1 and self._separator is None and "\t" not in "".join(self._top)
+        if not names & set(self._words) or any(map(str.isdecimal, names)):
+            return False
+        if self._source.labelled:
+            return bool(names & {*self._tags, *TAG_COLUMNS})
+        is_prose = self._separator is None and "\t" not in "".join(self._top) and names - {*self._words, *TAG_COLUMNS}
+        return first and not is_prose
 
     def _cells(self, line: str) -> list[str]:
         separator = self._separator
@@ -100,7 +99,6 @@ class Columns:
         id_at = next(
             (header.index(name) for name in _SENTENCE_COLUMNS if name in header and name != header[word_at]), None
         )
-        comment = r"#|\d+[-.]\d+\t" if self._universal else "#" if numbered else "-DOCSTART-"
         document, width, where, current = next(documents), len(header), "", ""
         rows: list[list[str]] = []
         for number, line in enumerate(itertools.chain(read_lines(self._path, source.encoding), [""]), 1):
@@ -110,17 +108,13 @@ class Columns:
             opens_document = line.lstrip('"').startswith("# newdoc" if self._universal else "-DOCSTART-")
             name = "".join(cells[id_at : id_at + 1]) if id_at is not None else ""
             if rows and (not cells or opens_document or name not in ("", current)):
-                yield (
-                    [row[word_at] for row in rows],
-                    [row[tag_at] for row in rows] if source.labelled else None,
-                    where,
-                    document,
-                )
+                tags = [row[tag_at] for row in rows] if source.labelled else None
+                yield [row[word_at] for row in rows], tags, where, document
                 rows = []
             current = name or current
             if opens_document:
                 document = next(documents)
-            elif cells and not re.match(comment, line):
+            elif cells and not ((numbered or self._universal) and re.match(_NOT_A_WORD, line)):
                 width, where = width or len(cells), where if rows else f"{self._path}, line {number},"
                 short = len(cells) != width or max(word_at, tag_at, source.labelled) >= width
                 if short or not cells[word_at] or (source.labelled and cells[tag_at] in ("", "_")):

@@ -4,7 +4,8 @@ from gptbert.prompting.lambada import Lambada
 from gptbert.prompting.own import Prompt
 from gptbert.prompting.perplexity import Perplexity, Ptb, WikiText
 from gptbert.prompting.ranking import Cola, Piqa, Race, Sst2, StoryCloze, Winograd
-from gptbert.prompting.writing import OpenQa, Summarization, Translation
+from gptbert.prompting.translation import Translation
+from gptbert.prompting.writing import OpenQa, Summarization
 
 __all__ = [
     "Cola", "Lambada", "OpenQa", "Perplexity", "Piqa", "Prompt", "Ptb", "Race", "Sst2", "StoryCloze", "Summarization",

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
 from gptbert.data.files import ending_of, read_text
-from gptbert.data.parallel import language_codes, language_name, parallel_records
 from gptbert.data.records import Record
 from gptbert.data.source import Source
 from gptbert.errors import require
@@ -18,7 +17,7 @@ from gptbert.prompting.shots import FewShot, Item
 from gptbert.settings import setting
 
 Form = Literal["gpt2", "instruction"]
-_FORM_HELP = "The GPT-2 paper's prompt, or an instruction."
+FORM_HELP = "The GPT-2 paper's prompt, or an instruction."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,82 +76,15 @@ def _columns(
     return source.text or texts, (source.label,) if source.label else labels
 
 
-def _answers(record: Record, names: tuple[str, ...]) -> tuple[str, ...]:
+def answers_in(record: Record, names: tuple[str, ...]) -> tuple[str, ...]:
     answers = tuple(filter(None, map(str.strip, record.texts(record.column(*names)))))
     require(answers, f"{record.where} has no answer to score against; give it one, or remove it.")
     return answers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Translation(Writing):
-    form: Form = setting("gpt2", _FORM_HELP)
-    languages: tuple[str, ...] = setting((), "From and to, such as fr en; by default the order of the two files.")
-
-    longest, separator, split = 100, "\n", "test"
-
-    def run(self, trial: Trial) -> Outcome:
-        """The direction is settled by the test data, and then holds for the examples too."""
-        names = [language_name(column) for column in self._direction(trial.source, self._records(trial.source)[0])]
-        if all(names):
-            given = [language_name(each) for each in self.languages]
-            require(
-                given in ([], names), f"languages is {self.languages}, but the columns are {names[0]} and {names[1]}."
-            )
-        languages = (
-            tuple(map(str, names)) if all(names) else tuple(language_name(each) or each for each in self.languages)
-        )
-        require(len(languages) in (0, 2), "languages must name two: from, and to.")
-        require(self.form == "gpt2" or languages, "An instruction names both languages; give them with --languages.")
-        return Writing.run(dataclasses.replace(self, languages=languages), trial)
-
-    def _records(self, source: Source) -> list[Record]:
-        expected = [*language_codes(), *source.text, source.label or "", "source", "target"]
-        return source.take(parallel_records(source, expected, ["source", "target"]))
-
-    def _direction(self, source: Source, record: Record) -> list[str]:
-        """The two columns."""
-        if source.text or source.label:
-            require(
-                len(source.text) == 1 and source.label,
-                "Name the source's column with text, and the target's with label.",
-            )
-            return [record.column(source.text[0]), record.column(str(source.label))]
-        if record.find("source") and record.find("target"):
-            return [record.column("source"), record.column("target")]
-        named = {language_name(column): column for column in record.fields if language_name(column)}
-        wanted = [language_name(language) for language in self.languages] or list(named) * (len(source.locations) == 2)
-        require(
-            len(set(wanted)) == len(wanted) == 2 and set(wanted) <= named.keys(),
-            f"{record.where} has {', '.join(record.fields)}; say from which to which with --languages, "
-            "or with --text and --label.",
-        )
-        return [named[language] for language in wanted]
-
-    @property
-    def _instruction(self) -> str:
-        return "translate {} to {}: ".format(*self.languages) if self.form == "instruction" else ""
-
-    def items(self, source: Source) -> list[Item]:
-        records = self._records(source)
-        origin, goal = self._direction(source, records[0])
-        texts = [self._instruction + each.text(origin).strip() for each in records]
-        return [
-            Item((f"{text} =",), _answers(each, (goal,)), cut=len(text))
-            for text, each in zip(texts, records, strict=True)
-        ]
-
-    def rules(self) -> tuple[str, str]:
-        direction = "{} to {}, ".format(*self.languages) if self.languages else ""
-        return "bleu", f"{direction}'{self._instruction}source = target'" + ", first sentence" * (self.form == "gpt2")
-
-    def trimmed(self, text: str) -> str:
-        text = text.partition(" = ")[0]
-        return "".join(sentences_of(text)[:1]) if self.form == "gpt2" else text.strip()
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Summarization(Writing):
-    form: Form = setting("gpt2", _FORM_HELP)
+    form: Form = setting("gpt2", FORM_HELP)
 
     longest, split = 100, "test"
 
@@ -162,7 +94,7 @@ class Summarization(Writing):
         records = _stories(source) if stories else source.records([*texts, *labels], [texts[0], labels[0]])
         before, after = ("", "\nTL;DR:") if self.form == "gpt2" else ("summarize: ", "\nsummary:")
         articles = [
-            (before + each.text(each.column(*texts)).strip(), _answers(each, labels)) for each in source.take(records)
+            (before + each.text(each.column(*texts)).strip(), answers_in(each, labels)) for each in source.take(records)
         ]
         return [Item((text + after,), answers, cut=len(text)) for text, answers in articles]
 
@@ -190,7 +122,7 @@ def _stories(source: Source) -> Iterator[Record]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OpenQa(Writing):
-    form: Form = setting("gpt2", _FORM_HELP)
+    form: Form = setting("gpt2", FORM_HELP)
 
     longest = 16
 
@@ -200,7 +132,7 @@ class OpenQa(Writing):
         questions = [each.text(each.column(*texts)).strip().rstrip("?？") for each in records]
         form = "Q: {}?\nA:" if self.form == "gpt2" else "question: {}? answer:"
         return [
-            Item((form.format(question),), _answers(each, labels))
+            Item((form.format(question),), answers_in(each, labels))
             for question, each in zip(questions, records, strict=True)
         ]
 

@@ -15,7 +15,7 @@ from gptbert.console import note
 from gptbert.data.examples import Example
 from gptbert.data.source import Source
 from gptbert.data.tagged import read_tagged, sentence
-from gptbert.errors import require
+from gptbert.errors import UsageError, require
 from gptbert.metrics.classes import confusion
 from gptbert.metrics.entities import SCHEME_TAG, entities_in, score_entities
 from gptbert.metrics.scores import Scores, of_sums
@@ -72,7 +72,7 @@ class Tag(Headed):
         strays = [label for label in labels if not SCHEME_TAG.fullmatch(label)]
         if strays and 2 * sum(label[1:2] in ("-", "_") and label not in strays for label in labels) > len(labels) - 2:
             where = next((each.where for each in examples if strays[0] in each.label), "labels")
-            require(False, f"{where} has the tag {strays[0]!r} among tags like B-PER; mend it.")
+            raise UsageError(f"{where} has the tag {strays[0]!r} among tags like B-PER; mend it.")
         if strays and "O" in labels:
             note(f"Warning: tags like {strays[0]!r} are scored word by word; for entities, write I-{strays[0]}.")
         words = [each.texts[0][start:end] for each in examples[:1000] for start, end in each.words or ()]
@@ -102,37 +102,35 @@ class Tag(Headed):
 
     def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
         form, rows = Format(layout), []
-        room = form.room(1)
         words = [[each.texts[0][start:end] for start, end in self._words(each)] for each in examples]
         pieces = self._pieces(set(itertools.chain(*words)), layout.tokenizer)
-        longest = max(1, room // 2)  # a longer word loses its end, so that it fits a window
-
-        def document_of(number: int) -> tuple[Any, ...]:
-            shared = self.document_context and examples[number].document is not None
-            return (examples[number].document,) if shared else (None, number)
-
-        for _, group in itertools.groupby(range(len(examples)), document_of):
-            numbers = list(group)
+        longest = max(1, form.room(1) // 2)  # a longer word loses its end, so that it fits a window
+        for numbers in self._read_together(examples):
             parts = [pieces[word][:longest] for number in numbers for word in words[number]]
             ids, edges, first = np.concatenate([np.zeros(0, np.int32), *parts]), np.cumsum([0, *map(len, parts)]), 0
             for number in numbers:
                 example, stop = examples[number], first + len(words[number])
                 gold = example.label and self._gold(example)
                 cut = any(len(pieces[word]) > longest for word in words[number])
-                for low, high, start, end in _windows(edges, first, stop, room, layout.config.attention):
+                for low, high, start, end in _windows(edges, first, stop, form.room(1), layout.config.attention):
                     carriers = edges[low + 1 : high + 1] - 1 if self.piece == "last" else edges[low:high]
-                    row = form.row(ids[start:end])._replace(
-                        example=number, truncated=cut, origin=carriers - start + len(form.opening)
-                    )
+                    row = form.row(ids[start:end])._replace(origin=carriers - start + len(form.opening))
                     if training:
-                        row.arrays["labels"], row.arrays["scored"] = np.zeros((2, len(row.arrays["tokens"])), np.int32)
-                        row.arrays["labels"][row.origin] = [
-                            self._classes.index(tag, example.where) for tag in gold[low - first : high - first]
-                        ]
-                        row.arrays["scored"][row.origin] = 1
-                    rows.append(row)
+                        row.arrays.update(self._targets(row, gold[low - first : high - first], example.where))
+                    rows.append(row._replace(example=number, truncated=cut))
                 first = stop
         return rows
+
+    def _read_together(self, examples: Sequence[Example]) -> Iterator[list[int]]:
+        """The numbers of the examples that are context for each other."""
+        for document, group in itertools.groupby(range(len(examples)), lambda number: examples[number].document):
+            numbers = list(group)
+            yield from [numbers] if self.document_context and document is not None else ([each] for each in numbers)
+
+    def _targets(self, row: Row, tags: Sequence[str], where: str) -> dict[str, np.ndarray]:
+        labels_T, scored_T = np.zeros((2, len(row.arrays["tokens"])), np.int32)
+        labels_T[row.origin], scored_T[row.origin] = [self._classes.index(tag, where) for tag in tags], 1
+        return {"labels": labels_T, "scored": scored_T}
 
     def _pieces(self, words: set[str], tokenizer: Tokenizer) -> dict[str, np.ndarray]:
         """Each word on its own, so that no token spans two. One that the tokenizer erases still needs a token."""

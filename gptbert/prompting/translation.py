@@ -1,0 +1,80 @@
+"""Translation by prompting."""
+
+import dataclasses
+
+from gptbert.data.parallel import language_codes, language_name, parallel_records
+from gptbert.data.records import Record
+from gptbert.data.source import Source
+from gptbert.errors import require
+from gptbert.metrics.generated import sentences_of
+from gptbert.prompting.engine import Outcome, Trial
+from gptbert.prompting.shots import Item
+from gptbert.prompting.writing import FORM_HELP, Form, Writing, answers_in
+from gptbert.settings import setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Translation(Writing):
+    form: Form = setting("gpt2", FORM_HELP)
+    languages: tuple[str, ...] = setting((), "From and to, such as fr en; by default the order of the two files.")
+
+    longest, separator, split = 100, "\n", "test"
+
+    def run(self, trial: Trial) -> Outcome:
+        """The direction is settled by the test data, and then holds for the examples too."""
+        names = [language_name(column) for column in self._direction(trial.source, self._records(trial.source)[0])]
+        if all(names):
+            given = [language_name(each) for each in self.languages]
+            require(
+                given in ([], names), f"languages is {self.languages}, but the columns are {names[0]} and {names[1]}."
+            )
+        languages = (
+            tuple(map(str, names)) if all(names) else tuple(language_name(each) or each for each in self.languages)
+        )
+        require(len(languages) in (0, 2), "languages must name two: from, and to.")
+        require(self.form == "gpt2" or languages, "An instruction names both languages; give them with --languages.")
+        return Writing.run(dataclasses.replace(self, languages=languages), trial)
+
+    def _records(self, source: Source) -> list[Record]:
+        expected = [*language_codes(), *source.text, source.label or "", "source", "target"]
+        return source.take(parallel_records(source, expected, ["source", "target"]))
+
+    def _direction(self, source: Source, record: Record) -> list[str]:
+        """The two columns."""
+        if source.text or source.label:
+            require(
+                len(source.text) == 1 and source.label,
+                "Name the source's column with text, and the target's with label.",
+            )
+            return [record.column(source.text[0]), record.column(str(source.label))]
+        if record.find("source") and record.find("target"):
+            return [record.column("source"), record.column("target")]
+        named = {language_name(column): column for column in record.fields if language_name(column)}
+        wanted = [language_name(language) for language in self.languages] or list(named) * (len(source.locations) == 2)
+        require(
+            len(set(wanted)) == len(wanted) == 2 and set(wanted) <= named.keys(),
+            f"{record.where} has {', '.join(record.fields)}; say from which to which with --languages, "
+            "or with --text and --label.",
+        )
+        return [named[language] for language in wanted]
+
+    @property
+    def _instruction(self) -> str:
+        return "translate {} to {}: ".format(*self.languages) if self.form == "instruction" else ""
+
+    def items(self, source: Source) -> list[Item]:
+        records = self._records(source)
+        origin, goal = self._direction(source, records[0])
+        texts = [self._instruction + each.text(origin).strip() for each in records]
+        return [
+            Item((f"{text} =",), answers_in(each, (goal,)), cut=len(text))
+            for text, each in zip(texts, records, strict=True)
+        ]
+
+    def rules(self) -> tuple[str, str]:
+        direction = "{} to {}, ".format(*self.languages) if self.languages else ""
+        return "bleu", f"{direction}'{self._instruction}source = target'" + ", first sentence" * (self.form == "gpt2")
+
+    def trimmed(self, text: str) -> str:
+        text = text.partition(" = ")[0]
+        return "".join(sentences_of(text)[:1]) if self.form == "gpt2" else text.strip()
