@@ -137,7 +137,8 @@ def test_a_mistake_ends_with_status_2_and_one_message(line, message, corpus, tmp
     assert stop.value.code == 2 and out == "" and message in err and err.count("\n") == 1
 
 
-@pytest.mark.parametrize("own_text", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("own_text", [False, True])
 def test_the_demo(own_text, call, tmp_path):
     data = f"--data {texts.write_documents(tmp_path / 'text', 3, 400)}" if own_text else ""
     found = call(f"demo --effort 0.01 --out {tmp_path}/demo {data}")

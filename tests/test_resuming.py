@@ -106,6 +106,7 @@ def test_a_kill_in_the_middle_of_a_save(moment, resumed_from, mixture, unbroken,
     assert (result.loss, *result.metrics.values()) == (unbroken.loss, *unbroken.metrics.values())
 
 
+@pytest.mark.slow
 def test_resuming_on_other_devices_continues_the_same_losses(mixture, unbroken, tmp_path):
     interrupt(run_of(mixture, tmp_path), 5)
     script = "from test_resuming import *; gb.pretrain(run_of(json.loads(sys.argv[1]), sys.argv[2], mesh='fsdp=2'))"

@@ -111,7 +111,8 @@ def encoded(name, family, **fields):
     ("name", "family", "fields"),
     [
         ("choice", "gpt", {}),
-        ("span", "bert", {"head_kind": "bilstm", "head_layers": (0, 1), "combine": "mix"}),
+        ("span", "bert", {}),
+        pytest.param("span", "bert", {"head_kind": "bilstm", "head_layers": (0, 1), "combine": "mix"}, marks=slow),
         pytest.param("classify", "bert", {"head_kind": "bilstm"}, marks=slow),
         pytest.param("tag", "gpt", {"head_layers": (0, -1)}, marks=slow),
     ],

@@ -128,7 +128,7 @@ def losses_under_layouts(family, optimizer, corpus, folder, count):
     return found
 
 
-QUICK = [("bert", "lamb"), ("gpt", "muon")]
+QUICK = [("bert", "lamb")]
 ALL = [pytest.param(f, o, 4, marks=pytest.mark.slow) for f in ("gpt", "bert") for o in ("adamw", "lamb", "muon")]
 
 

@@ -53,7 +53,7 @@ def run(argv: Sequence[str]) -> None:
     act = getattr(importlib.import_module(f"gptbert.cli.{module}"), name.replace("-", "_"))(parser)
     namespace, unknown = parser.parse_known_intermixed_args(rest)
     if unknown:
-        close = difflib.get_close_matches(unknown[0].split("=")[0], parser._option_string_actions, n=1)
+        close = difflib.get_close_matches(unknown[0].split("=")[0], parser._option_string_actions, 1, 0.75)
         parser.error(f"{unknown[0]} is not understood" + (f" (did you mean {close[0]}?)" if close else ""))
     flags = vars(namespace)
     as_json = flags.pop("json")
