@@ -147,7 +147,8 @@ def chosen_layers(layers: list[Array], numbers: Sequence[int]) -> list[Array]:
 
 def _sequences(batch: Batch) -> tuple[Array, Array, Array | None]:
     flat = {name: batch[name].reshape(-1, batch[name].shape[-1]) for name in ("tokens", "segments") if name in batch}
-    return flat["tokens"], jnp.ravel(batch.get("sequence_lengths", batch["lengths"])), flat.get("segments")
+    lengths_N = batch["sequence_lengths" if "sequence_lengths" in batch else "lengths"].reshape(-1)
+    return flat["tokens"], lengths_N, flat.get("segments")
 
 
 def _auxiliary_lm(network: Network, states_NTD: Array, tokens_NT: Array, lengths_N: Array, weight: float) -> Term:
