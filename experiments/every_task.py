@@ -2,7 +2,7 @@
 
     GPTBERT_DATA=DATA python experiments/every_task.py [NAME ...]
 
-Two CPU cores: about half an hour. It shows that each task learns; the scores are far from what full data gives.
+Two CPU cores: about half an hour. The scores are far from what full data gives.
 """
 
 import collections
