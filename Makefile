@@ -11,7 +11,7 @@ test: .venv/.test
 	$(PYTEST) --ignore tests/peers -m "not slow"
 
 test-peers: .venv/.peers
-	$(BIN)/python -m pytest tests/peers
+	$(BIN)/python -m pytest tests/peers -m "not slow"
 
 test-full: .venv/.peers
 	$(PYTEST)
