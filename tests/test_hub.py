@@ -147,3 +147,13 @@ def test_a_tokenizer_with_rules_of_its_own_is_refused(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertJapaneseTokenizer"}))
     with pytest.raises(gb.UsageError, match="BertJapaneseTokenizer"):
         gb.load_tokenizer(tmp_path)
+
+
+def test_a_head_that_cannot_be_expressed_can_be_left_out(tmp_path):
+    model = tiny.random_model("bert")
+    task, params = gb.Regress(head_kind="bilstm"), model.params | {"head": {"linear": {"bias": np.zeros(1)}}}
+    tuned = dataclasses.replace(model, task=task, params=params)
+    with pytest.raises(gb.UsageError, match="cannot express a BiLSTM"):
+        tuned.export(tmp_path)
+    tuned.export(tmp_path, head=False)
+    tiny.assert_trees_equal(gb.load(tmp_path).params, model.params)

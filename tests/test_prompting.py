@@ -256,3 +256,27 @@ def test_mistakes(model, options, message):
 )
 def test_public_benchmarks_are_read_to_their_published_counts(benchmark, data, count, real_data):
     assert len(benchmark.items(Source.of(real_data / data))) == count
+
+
+def test_the_remaining_benchmarks_score_their_prompts_as_the_model_does(model):
+    race = [{"article": "T.", "questions": ["Why?"], "options": [["p", "q"]], "answers": ["A"]}]
+    for task, data, prompt, choices in [
+        ("race", race, "Article: T.\n\nQ: Why?\n\nA:", [" p", " q"]),
+        ("storycloze", [("A story.", ["End.", "Or not."], 0)], "A story.", [" End.", " Or not."]),
+        ("sst2", [("dull .", 1)], "dull . very", [" negative", " positive"]),
+    ]:
+        wanted = [each["log_probability"] for each in model.score(choices, prompt)]
+        assert run(model, task, data).records[0]["log_probabilities"] == pytest.approx(wanted, abs=1e-4)
+    lines = [{"text": " N a \n"}, {"text": ""}, {"text": " b \n"}]
+    for task, text in {"ptb": " 1 a\n\nb\n", prompting.WikiText(form="joined"): " N a \n\n\n\n\n b \n"}.items():
+        wanted = model.score([text])[0]["log_probability"]
+        assert run(model, task, lines).records[0]["log_probability"] == pytest.approx(wanted, abs=1e-4)
+
+
+def test_summaries_by_instruction_are_greedy_and_seq_len_bounds_the_prompt(model, answering):
+    asked = answering(" A dog.")
+    task = prompting.Summarization(form="instruction", max_new_tokens=8)
+    for seq_len in (None, 31):
+        run(model, task, [("Dogs run.", "A dog.")], seq_len=seq_len)
+    assert [prompt for prompt, _ in asked] == ["summarize: Dogs run.\nsummary:", "summarize: Dog\nsummary:"]
+    assert asked[0][1].heat == 0
