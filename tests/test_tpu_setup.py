@@ -1,0 +1,356 @@
+"""tpu_setup.sh against a stand-in gcloud with two workers, and stand-ins for pip, uv, sudo and the chips."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in workers need Linux")
+
+ROOT = Path(__file__).parent.parent
+SCRIPT = ROOT / "tpu_setup.sh"
+NOTE = 'echo "${0##*/} $*" >>"$HOME/installers"'
+PROGRAMS = {
+    "gcloud": f'exec {shlex.join([sys.executable, "-IS", str(ROOT / "tests/stand_in_gcloud.py")])} "$@"',
+    "sudo": NOTE,
+    "python3": f"""{NOTE}
+        while [ "$1" != --target ]; do shift; done
+        mkdir -p "$2/bin" && cp "$STAND_IN_CLOUD/bin/uv" "$2/bin" """,
+    "uv": f"""{NOTE}
+        [ "$1" = venv ] || exit 0
+        for last; do :; done
+        mkdir -p "$last/bin" && cp "$STAND_IN_CLOUD/bin/pip" "$STAND_IN_CLOUD/bin/python" "$last/bin" """,
+    "pip": "exit 1",
+    "python": '[ "$JAX_PLATFORMS" = tpu ] && [ ! -e "$STAND_IN_CLOUD/no-chips" ] && echo "JAX sees the chips"',
+}
+AWKWARD = [
+    *("two  words ", "", "it's", '"quoted"', "$(touch injected)", "`touch injected`", "$HOME", "~", "a\nb\n", "tab\t"),
+    *("!!", "*", "{a,b}", "a\\b\\", "&; #", "%s", "自然 café", "é'\\", os.fsdecode(b"\xff\x01\x7f"), "--", "--dry-run"),
+]
+WAIT = "touch began; until [ -e go ]; do sleep 0.05; done"
+# Waits to be preempted on the first slice, and finishes on the next.
+FIRST_LIFE = f"case $HOME in */slice1/*) {WAIT};; esac"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+class Cloud:
+    def __init__(self, root):
+        self.root = root
+        for folder in ("bin", "laptop", "tmp"):
+            (root / folder).mkdir()
+        for name, text in PROGRAMS.items():
+            (root / "bin" / name).write_text(f"#!/bin/sh\n{text}\n")
+            (root / "bin" / name).chmod(0o755)
+        (root / "cloud.json").write_text(json.dumps({"slice": None, "created": 0, "calls": [], "faults": []}))
+        self.laptop = root / "laptop"
+        self.options = {
+            "cwd": self.laptop,
+            "text": True,
+            "env": {
+                "PATH": f"{root}/bin:/usr/bin:/bin",
+                "HOME": str(self.laptop),
+                "TMPDIR": str(root / "tmp"),
+                "STAND_IN_CLOUD": str(root),
+                "LC_ALL": "C.UTF-8",
+            },
+        }
+
+    def call(self, *command, status=0):
+        done = subprocess.run(command, capture_output=True, timeout=60, **self.options)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def __call__(self, action, *arguments, status=0):
+        return self.call(SCRIPT, action, "mine", "--zone", "z", "--poll=0", *arguments, status=status)
+
+    def run(self, job, *flags, status=0):
+        return self("run", "--type", "v5e-16", *flags, "--", "sh", "-c", f"echo >>starts; {job}", status=status)
+
+    @property
+    def state(self):
+        return json.loads((self.root / "cloud.json").read_text())
+
+    def expect(self, *faults):
+        (self.root / "cloud.json").write_text(json.dumps({**self.state, "faults": faults}))
+
+    def calls(self, text):
+        return [call for call in self.state["calls"] if text in " ".join(call)]
+
+    def files(self, path, life=1):
+        return [self.root / f"slice{life}/worker{worker}" / path for worker in (0, 1)]
+
+    def read(self, path, life=1):
+        return [file.read_text() for file in self.files(path, life)]
+
+    def wait(self, path):
+        deadline = time.monotonic() + 30
+        while not all(file.exists() for file in self.files(path)):
+            assert time.monotonic() < deadline, f"no {path}"
+            time.sleep(0.02)
+
+    def ran_once(self):
+        return self.state["created"] == 1 and self.read("work/starts") == ["\n", "\n"] and not self.calls(" delete ")
+
+
+@pytest.fixture
+def cloud(tmp_path):
+    cloud = Cloud(tmp_path)
+    yield cloud
+    state = cloud.state
+    cloud.expect()
+    if state["slice"]:  # ends any job that is left
+        force = ["--force"] * (state["slice"]["kind"] != "tpu-vm")
+        cloud.call("gcloud", "compute", "tpus", state["slice"]["kind"], "delete", "mine", "--quiet", *force)
+    assert not [fault for fault in state["faults"] if fault.get("times", 1)], "a fault never struck"
+
+
+def test_shellcheck():
+    shellcheck = shutil.which("shellcheck", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    assert shellcheck, "the test extra installs shellcheck"
+    done = subprocess.run([shellcheck, "--norc", SCRIPT], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_nothing_that_is_known_to_need_bash_4():
+    commands = r"mapfile|readarray|coproc|wait -n|(declare|local) -[Agn]|\[\[ -v"
+    syntax = r"\$\{\w+(,|\^|@[A-Za-z])|\[-\d\]|&>>|\|&|;;?&"
+    assert not re.search(f"{commands}|{syntax}", SCRIPT.read_text())
+
+
+@pytest.mark.parametrize(
+    "command", ["tpu-vm launch a", "tpu-vm create a --version=v --node-id=a", "queued-resources create a --node-id=a"]
+)
+def test_the_stand_in_refuses_what_gcloud_does(cloud, command):
+    assert "ERROR" in cloud.call("gcloud", "compute", "tpus", *command.split(), status=1).stderr
+
+
+def test_installing_twice_makes_one_environment_and_checks_the_chips(cloud):
+    assert "JAX sees the chips" in cloud.call(SCRIPT).stdout
+    (cloud.root / "no-chips").touch()
+    assert "JAX sees no TPU" in cloud.call(SCRIPT, "install", status=1).stderr
+    done = (cloud.laptop / "installers").read_text()
+    assert [done.count(step) for step in ("python3 -m pip", "uv venv", f"--editable {ROOT}[tpu]")] == [1, 1, 2]
+    assert not cloud.state["calls"]
+
+
+@pytest.mark.slow
+def test_the_script_alone_needs_a_package(cloud):
+    alone = shutil.copy(SCRIPT, cloud.laptop)
+    assert "--package" in cloud.call(alone, status=2).stderr
+    assert "--package" in cloud.call(alone, "run", "mine", "--type=v4-8", "--", "true", status=2).stderr
+    assert not cloud.state["calls"]
+    cloud.call(alone, "--package", "git+file:///repo@v1")
+    assert "gptbert[tpu] @ git+file:///repo@v1\n" in (cloud.laptop / "installers").read_text()
+    cloud.call(alone, "run", "mine", "--type=v4-8", "--poll=0", "--package", "gptbert[tpu] >= 0.1", "--", "true")
+    assert all(" gptbert[tpu] >= 0.1\n" in done for done in cloud.read("installers"))
+
+
+def test_step_by_step_with_a_job_that_outlives_the_connection(cloud):
+    cloud("create", "--type=v5e-16", "--queued", "--project", "p", "--create-flag=--network=n")
+    assert {"--network=n", "--project=p", "--zone=z"} < set(cloud.calls(" create ")[0])
+    assert cloud("setup").stdout.count("JAX sees the chips") == 2
+    assert cloud.read("gptbert-tpu/source/gptbert/errors.py") == [(ROOT / "gptbert/errors.py").read_text()] * 2
+    cloud("start", "--", "WHO=me", "sh", "-c", f'echo "$WHO: $(command -v python)"; {WAIT}; exit 7')
+    cloud.wait("work/began")
+    assert cloud("status").stdout == "mine is READY\nworker0 running\nworker1 running\n"
+    python = cloud.files("gptbert-tpu/venv/bin/python")[1]
+    assert cloud("logs", "--worker=1", "--lines=1").stdout == f"worker1: me: {python}\n"
+    assert "another command is running" in cloud.run("true", status=1).stderr
+    assert "stop it first" in cloud("setup", status=1).stderr
+    for file in cloud.files("work/go"):
+        file.touch()
+    cloud.wait("gptbert-tpu/status")
+    assert cloud("status").stdout == "mine is READY\nworker0 7\nworker1 7\n"
+    cloud("delete")
+    assert cloud.state["slice"] is None
+    assert "there is no mine" in cloud("delete", status=1).stderr
+    assert not list((cloud.root / "tmp").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "states"), [slow(["--spot"], "PREEMPTED"), (["--spot", "--queued"], "SUSPENDING SUSPENDED")]
+)
+def test_a_preempted_slice_gets_the_same_files_and_arguments_again(cloud, flags, states):
+    folder = cloud.laptop / "my: 'lib' é"
+    folder.mkdir()
+    (folder / "data").write_text("first")
+    job = cloud.laptop / "-my job.sh"
+    edit = f"echo edited >{shlex.quote(str(folder / 'data'))}"
+    job.write_text(f"#!/bin/sh\nprintf '%s\\0' \"$@\" >arguments; {edit}; {FIRST_LIFE}")
+    job.chmod(0o755)
+    cloud.expect(
+        {"on": "on-vm status", "after": "work/began", "do": states}, {"on": " create ", "skip": 1, "do": "fail"}
+    )
+    copies = ["--copy", job.name, "--copy", f"{folder}/"]
+    cloud("run", "--type=v5e-16", *flags, *copies, "--", f"./{job.name}", *AWKWARD)
+    first, refused, second = cloud.calls(" create ")
+    assert first == refused == second and "--spot" in first
+    for life in (1, 2):
+        sent = b"".join(os.fsencode(word) + b"\0" for word in AWKWARD)
+        assert [file.read_bytes() for file in cloud.files("work/arguments", life)] == [sent, sent]
+        assert cloud.read(f"work/{folder.name}/data", life) == ["first", "first"]
+        assert all("uv pip install" in done for done in cloud.read("installers", life))
+    assert not list(cloud.root.rglob("injected"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [75, 134])
+def test_a_preemption_may_show_only_after_the_command_has_ended(cloud, status):
+    cloud.expect({"on": "tpu-vm list", "after": "gptbert-tpu/status", "skip": 2, "do": "PREEMPTED"})
+    cloud.run(f"case $HOME in */slice1/*) exit {status};; esac", "--spot")
+    assert cloud.read("work/starts", life=2) == ["\n", "\n"]
+
+
+@pytest.mark.slow
+def test_a_repaired_slice_is_kept_and_the_command_started_again(cloud):
+    cloud.expect({"on": "on-vm status", "after": "work/began", "do": "REPAIRING REPAIRING READY"})
+    cloud.run(f"[ -e began ] || {{ {WAIT}; }}", "--queued")
+    assert cloud.read("work/starts") == ["\n\n", "\n\n"] and not cloud.calls(" delete ")
+
+
+@pytest.mark.slow
+def test_a_preemption_during_setup(cloud):
+    cloud.expect({"on": "on-vm check", "do": "PREEMPTED"})
+    cloud.run("true", "--spot")
+    assert cloud.read("work/starts", life=2) == ["\n", "\n"]
+
+
+@pytest.mark.parametrize(
+    ("job", "status", "message"),
+    [
+        (f"[ $HOSTNAME = worker0 ] || {{ echo bad$((1 + 1)); exit 1; }}; {WAIT}", 1, "worker1: bad2"),
+        slow("[ $HOSTNAME = worker0 ] || exit 2", 2, "failed with status 2"),
+        slow("kill -KILL 0", 1, "left no status"),
+        slow("exit 75", 75, "stopped by a signal"),
+    ],
+)
+def test_a_command_that_ends_on_a_healthy_slice_is_not_restarted(cloud, job, status, message):
+    done = cloud.run(job, "--spot", status=status)
+    assert message in done.stdout + done.stderr
+    assert cloud.ran_once()
+    assert "running" not in cloud("status").stdout
+
+
+def test_passing_failures_are_neither_preemption_nor_crash_nor_success(cloud):
+    cloud.expect(
+        {"on": " scp ", "do": "fail"},
+        {"on": "on-vm start", "do": "lose-worker"},
+        {"on": "on-vm start", "do": "repeat"},
+        {"on": "on-vm status", "after": "work/starts", "do": "lose-worker", "times": 7},
+        {"on": "tpu-vm list", "after": "work/starts", "do": "fail"},
+    )
+    cloud.run("true")
+    assert cloud.ran_once()
+
+
+@pytest.mark.slow
+def test_run_joins_its_own_running_command_and_ends_when_that_is_stopped(cloud):
+    job = f"trap 'touch saved; exit 75' TERM; {WAIT}"
+    cloud("create", "--type=v5e-16")
+    cloud("setup")
+    command = ["--", "sh", "-c", f"echo >>starts; {job}"]
+    cloud("start", *command)
+    cloud.wait("work/began")
+    arguments = [SCRIPT, "run", "mine", "--type=v5e-16", "--poll=0", *command]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, **cloud.options) as watcher:
+        try:
+            assert any("already running" in line for line in watcher.stderr)
+            cloud("stop")
+            assert watcher.wait(30) == 75
+        finally:
+            watcher.kill()
+    assert cloud.ran_once() and all(file.exists() for file in cloud.files("work/saved"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "states"), [([], "DELETING absent"), (["--queued"], "SUSPENDED")])
+def test_a_slice_that_someone_deletes_stays_deleted(cloud, flags, states):
+    cloud.expect({"on": "on-vm status", "after": "work/began", "do": states, "by": "USER"})
+    assert "stays deleted" in cloud.run(WAIT, *flags, status=1).stderr
+    assert cloud.ran_once()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"on": " list ", "do": "fail"}, "UNAVAILABLE"),
+        ({"on": " create ", "do": "fail"}, "could not create"),
+        ({"on": "queued-resources list", "skip": 1, "do": "FAILED"}, "queued-resources describe"),
+        slow({"on": "on-vm check", "do": "fail", "times": 3}, "could not start"),
+    ],
+)
+def test_what_never_worked_is_not_tried_for_ever(cloud, fault, message):
+    cloud.expect(fault)
+    assert message in cloud.run("true", "--queued", status=1).stderr
+    assert not cloud.calls("on-vm start")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--type v5e-8", "--version=v2-alpha-tpuv5-lite --accelerator-type=v5litepod-8"),
+        ("--type v5litepod-8 --spot", "--version=v2-alpha-tpuv5-lite --spot --accelerator-type=v5litepod-8"),
+        ("--type v4-8", "--version=tpu-ubuntu2204-base --accelerator-type=v4-8"),
+        ("--type v5p-8 --queued", "--node-id=mine --runtime-version=v2-alpha-tpuv5 --accelerator-type=v5p-8"),
+        ("--type v6e-8", "--version=v2-alpha-tpuv6e --accelerator-type=v6e-8"),
+        ("--type v6e-8 --runtime other", "--version=other --accelerator-type=v6e-8"),
+    ],
+)
+def test_types_and_runtimes(cloud, flags, expected):
+    assert f" create mine {expected} --zone=z" in cloud("create", "--dry-run", *flags.split()).stdout
+
+
+def test_a_dry_run_does_nothing_and_prints_commands_that_work(cloud):
+    before = set(cloud.root.rglob("*"))
+    assert "uv pip install" in cloud.call(SCRIPT, "--dry-run").stdout
+    for action, text in {"setup": "check", "status": "status", "logs": "logs", "stop": "stop TERM"}.items():
+        assert f"on-vm {text}" in cloud(action, "--dry-run").stdout
+    assert "queued-resources delete mine --force" in cloud("delete", "--queued", "--dry-run").stdout
+    job = ["sh", "-c", 'printf %s "$0" >word', "it's $é"]
+    printed = cloud("run", "--type=v5e-16", "--dry-run", "--", *job).stdout
+    assert not cloud.state["calls"] and set(cloud.root.rglob("*")) == before
+    cloud.call("bash", "-ec", printed)
+    cloud.wait("gptbert-tpu/status")
+    assert cloud.read("work/word") == [job[-1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("launch mine", "unknown command"),
+        ("create --type v4-8", "NAME"),
+        ("create mine", "--type"),
+        ("create mine --type v9-8", "--runtime"),
+        ("create mine --type", "needs a value"),
+        ("create mine --type v4-8 --cheap", "unknown argument"),
+        ("create mine --type v4-8 --poll soon", "whole numbers"),
+        ("run mine --type v4-8", "needs a command"),
+        ("start mine --copy nothing -- true", "does not exist"),
+        ("start mine --worker 1 -- true", "only for logs"),
+        ("setup mine -- true", "only for run and start"),
+    ],
+)
+def test_mistakes_are_refused_before_gcloud_is_called(cloud, arguments, message):
+    assert message in cloud.call(SCRIPT, *arguments.split(), status=2).stderr
+    assert not cloud.state["calls"]
+
+
+def test_the_manuals_commands_are_accepted(cloud):
+    (cloud.laptop / "train.py").touch()
+    (cloud.laptop / "my_tasks").mkdir()
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tpu_vms.md").read_text(), re.DOTALL))
+    commands = re.findall(r"^\./tpu_setup\.sh(.*)", blocks.replace("\\\n", ""), re.MULTILINE)
+    assert len(commands) > 5
+    for command in commands:
+        words = shlex.split(command, comments=True)
+        assert cloud.call(SCRIPT, *words[:2], "--dry-run", *words[2:]).stdout
