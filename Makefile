@@ -2,19 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-peers test-full lint benchmark
+.PHONY: demo test test-peers test-hosts test-tpu test-full lint benchmark
 
 demo: .venv/.base
 	$(BIN)/gptbert demo --out runs/demo
 
 test: .venv/.test
-	$(PYTEST) --ignore tests/peers -m "not slow"
+	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu -m "not slow"
 
 test-peers: .venv/.peers
 	$(BIN)/python -m pytest tests/peers -m "not slow"
 
-test-full: .venv/.peers
-	$(PYTEST)
+test-hosts: .venv/.test
+	$(BIN)/python -m pytest tests/hosts -m "not slow"
+
+test-tpu: .venv-tpu/.tpu
+	.venv-tpu/bin/python -m pytest -n 2 tests/tpu -m "not slow"
+
+test-full: .venv/.peers .venv-tpu/.tpu
+	$(PYTEST) --ignore tests/tpu
+	.venv-tpu/bin/python -m pytest tests/tpu
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -39,4 +46,10 @@ $(BIN)/python:
 
 .venv/.peers: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[test,peers]"
+	touch $@
+
+# An environment of its own, so that nothing else loads libtpu.
+.venv-tpu/.tpu: pyproject.toml
+	$(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/python -m pip install --quiet --editable ".[tpu]" pytest pytest-xdist
 	touch $@

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gptbert import glue, nn, prompting
-    from gptbert.errors import DivergedError, UsageError
+    from gptbert.devices.connecting import connect
+    from gptbert.errors import DivergedError, Interrupted, UsageError
     from gptbert.evaluation.evaluating import evaluate
     from gptbert.evaluation.settings import Evaluate, Evaluation
     from gptbert.model import Model, load
@@ -26,11 +27,13 @@ if TYPE_CHECKING:
     from gptbert.training.corpora import train_tokenizer
     from gptbert.training.finetuning import finetune
     from gptbert.training.job import Result
+    from gptbert.training.planning import Plan, plan
     from gptbert.training.pretraining import inspect, prepare, pretrain
     from gptbert.training.settings import Finetune, Pretrain
 
 _HOMES = {
-    "errors": ["DivergedError", "UsageError"],
+    "devices.connecting": ["connect"],
+    "errors": ["DivergedError", "Interrupted", "UsageError"],
     "evaluation.evaluating": ["evaluate"],
     "evaluation.settings": ["Evaluate", "Evaluation"],
     "model": ["Model", "load"],
@@ -51,15 +54,16 @@ _HOMES = {
     "training.corpora": ["train_tokenizer"],
     "training.finetuning": ["finetune"],
     "training.job": ["Result"],
+    "training.planning": ["Plan", "plan"],
     "training.pretraining": ["inspect", "prepare", "pretrain"],
     "training.settings": ["Finetune", "Pretrain"],
 }
 
 __all__ = [
     "Causal", "Choice", "Classify", "Complete", "Config", "DivergedError", "Evaluate", "Evaluation", "Finetune",
-    "Masked", "Model", "Objective", "Pretrain", "Regress", "Result", "Span", "Tag", "Term", "Tokenizer", "UsageError",
-    "count_parameters", "evaluate", "finetune", "glue", "inspect", "load", "load_tokenizer", "nn", "prepare", "preset",
-    "pretrain", "prompting", "train_tokenizer",
+    "Interrupted", "Masked", "Model", "Objective", "Plan", "Pretrain", "Regress", "Result", "Span", "Tag", "Term",
+    "Tokenizer", "UsageError", "connect", "count_parameters", "evaluate", "finetune", "glue", "inspect", "load",
+    "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain", "prompting", "train_tokenizer",
 ]  # fmt: skip
 
 

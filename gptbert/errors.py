@@ -9,6 +9,14 @@ class DivergedError(RuntimeError):
     """Training stopped because the loss, the gradients or the weights were no longer finite."""
 
 
+class Interrupted(SystemExit):
+    """A run was stopped by SIGTERM or Ctrl-C, and can be resumed. Unless it is caught, the process exits with 75."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.code = 75  # EX_TEMPFAIL: try again
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)

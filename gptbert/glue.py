@@ -9,6 +9,7 @@ import numpy as np
 
 from gptbert.data.source import Source
 from gptbert.data.tfds import held_out_source
+from gptbert.devices import hosts
 from gptbert.errors import UsageError, require
 from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.model import Model, as_model
@@ -79,7 +80,7 @@ def submit(archive: PathLike, task: str, model: PathLike | Model, data: Any, enc
     spelt = _spellings(task, own.labels) if isinstance(own, Classify) else {}
     try:
         if path.exists():
-            with zipfile.ZipFile(path) as old:
+            with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old:
                 files = {name: old.read(name) for name in old.namelist()}
     except zipfile.BadZipFile as error:
         raise UsageError(f"{archive} is not a zip archive; name a new file.") from error
@@ -92,7 +93,7 @@ def submit(archive: PathLike, task: str, model: PathLike | Model, data: Any, enc
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as new:
         for name, text in sorted((files | {f"{task}.tsv": "".join(lines).encode()}).items()):
             new.writestr(name, text)
-    write_whole(path, content.getvalue())
+    hosts.by_leader(write_whole, path, content.getvalue())
     return predictions
 
 

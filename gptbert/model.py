@@ -4,10 +4,14 @@ from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from gptbert import saved
 from gptbert.devices.compilation import use_compilation_cache
+from gptbert.devices.connecting import all_devices
+from gptbert.devices.mesh import MeshShape, make_mesh
 from gptbert.errors import require
 from gptbert.hub.exporting import export_model
 from gptbert.hub.importing import MODEL_FILES, import_model
@@ -16,7 +20,8 @@ from gptbert.inference.caching import require_causal
 from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
-from gptbert.nn.network import parameter_shapes
+from gptbert.nn.config import Config, Execution, Precision
+from gptbert.nn.network import count_parameters, parameter_shapes
 from gptbert.store.files import PathLike
 from gptbert.store.released import locate
 from gptbert.store.weights import check_shapes
@@ -54,7 +59,7 @@ class Model(ModelParts):
         decoding = Decoding(max_new_tokens=max_new_tokens, temperature=temperature, beams=beams, seed=seed, **options)
         require_causal(self, "Generating")
         ids = [encode_pair(self.tokenizer, prompt).context for prompt in _texts(prompts)]
-        return generating.generate(self, ids, decoding, batch_size, on_text)
+        return generating.generate(Runner(self, batch_size), ids, decoding, on_text)
 
     def score(
         self, texts: Sequence[str], contexts: Sequence[str] | str = "", *, batch_size: int | None = None
@@ -112,13 +117,19 @@ class Model(ModelParts):
         return Encoded.of(self, examples, "inputs").predict(Predictor(self, batch_size))
 
     def logits(self, ids: Sequence[Sequence[int]] | np.ndarray) -> jax.Array:
-        """Of shape [rows, positions, vocabulary], for rows of equal length, in full precision."""
+        """Of shape [rows, positions, vocabulary], for rows of equal length."""
         ids_BT = self.tokenizer.checked(np.asarray(ids))
         require(ids_BT.ndim == 2, "Give ids as rows of equal length.")
         self.require_output_layer()
         return self.network().run(self.params, lambda network: network.logits(network(ids_BT)))[
             ..., : len(self.tokenizer)
         ]
+
+    def on(self, mesh: MeshShape | None = None, precision: Precision | None = None) -> Self:
+        """A copy that is computed on another mesh, or in another precision. What is left out stays as it is."""
+        require(precision in (None, "float32", "bfloat16"), f"precision is {precision!r}; give float32 or bfloat16.")
+        chosen = (mesh is None and self.execution.mesh) or _mesh_for(self.config, mesh)
+        return self.executed(Execution(dtype=jnp.dtype(precision or self.execution.dtype), mesh=chosen))
 
     def add_tokens(self, tokens: Sequence[str], seed: int = 0) -> Self:
         """A copy in which each of `tokens` is one token. Continue training it to give them a meaning."""
@@ -131,6 +142,10 @@ class Model(ModelParts):
     def export(self, folder: PathLike, *, head: bool = True, dtype: str | None = None) -> None:
         """In the Hugging Face layout. `dtype` is by default float32, or the type that released weights came in."""
         export_model(self, folder, head, dtype)
+
+
+def _mesh_for(config: Config, shape: MeshShape | None) -> Mesh:
+    return make_mesh(shape, 4 * count_parameters(config), config.width)
 
 
 def _listed(inputs: Any) -> list[Any]:
@@ -152,20 +167,24 @@ def load(
     backbone: type | None = None,
     task: Task | None = None,
     ignore: Collection[str] = (),
+    mesh: MeshShape | None = None,
+    precision: Precision | None = None,
 ) -> Model:
     """Opens a run, a saved model, a folder in the Hugging Face layout or a hub name.
 
     `step` takes a run's checkpoint in place of its finished model. Code of your own that the model was trained with
     is never imported: pass it as `block`, `backbone` or `task`. `ignore` names options in a config.json that gptbert
-    does not know and that you know to be harmless.
+    does not know and that you know to be harmless. The model is computed on all the devices, in float32, unless
+    `mesh` and `precision` say otherwise.
     """
+    all_devices()  # joins the other hosts before anything starts JAX
     use_compilation_cache()
     path = locate(name, MODEL_FILES)
     is_run = (path / "run.json").exists()
     require(step is None or is_run, f"{name} is not a run, so it has no steps; leave step out.")
     if is_run or (path / saved.DESCRIPTION).exists():
         own = {"block": block, "backbone": backbone, "task": task}
-        parts = saved.read_saved(path / "model" if is_run else path, step, own)
+        parts = saved.read_saved(path / "model" if is_run else path, step, own, lambda config: _mesh_for(config, mesh))
     else:
         require(not (block or backbone or task), f"{name} holds no code of yours; leave block, backbone and task out.")
         parts = import_model(path, name, ignore)
@@ -177,8 +196,10 @@ def load(
         len(parts.tokenizer) <= parts.config.vocab_size,
         f"The tokenizer of {name} has {len(parts.tokenizer)} tokens and its weights only {parts.config.vocab_size}.",
     )
-    return Model(**vars(parts) | {"params": jax.device_put(parts.params)})
+    return Model(**vars(parts)).on(mesh, precision)
 
 
-def as_model(given: "PathLike | Model") -> Model:
-    return given if isinstance(given, Model) else load(given)
+def as_model(given: "PathLike | Model", mesh: MeshShape | None = None, precision: Precision | None = None) -> Model:
+    if not isinstance(given, Model):
+        return load(given, mesh=mesh, precision=precision)
+    return given.on(mesh, precision) if mesh or precision else given

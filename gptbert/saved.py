@@ -1,14 +1,19 @@
 """A model in gptbert's own format."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jax.sharding import Mesh
+
 from gptbert.console import note
+from gptbert.devices import hosts
+from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import require
 from gptbert.nn.config import Config
-from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned
+from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.store.records import describe, differences
-from gptbert.store.weights import load_weights, save_weights
+from gptbert.store.weights import load_weights, weight_files
 from gptbert.tasks.builtin import TASKS
 from gptbert.tasks.parts import ModelParts
 from gptbert.text.tokenizer import read_saved_tokenizer
@@ -20,22 +25,23 @@ _TASKS = {describe(task)["code"]: task for task in TASKS.values()}
 def save(model: ModelParts, folder: PathLike) -> None:
     path = as_folder(folder)
     require(
-        (path / DESCRIPTION).exists() or not any(path.glob("[!.]*")),
+        hosts.by_leader(lambda: (path / DESCRIPTION).exists() or not any(path.glob("[!.]*"))),
         f"{folder} holds something other than a model; give an empty or a new folder.",
     )
-    save_description(model, path)  # until the weights are whole, the folder says that it has none
-    save_description(model, path, save_weights(model.params, path))
+    hosts.by_leader(save_description, model, path)  # until the weights are whole, the folder says that it has none
+    written = [hosts.by_leader(write_whole, *file) for file in weight_files(model.params, path)]
+    hosts.by_leader(save_description, model, path, len(written))
 
 
-def save_description(model: ModelParts, folder: Path, weight_files: int | None = None) -> None:
+def save_description(model: ModelParts, folder: Path, files: int | None = None) -> None:
     config = {name: describe(value) for name, value in vars(model.config).items()}
-    content = {"config": config, "task": describe(model.task), "seq_len": model.seq_len, "weight_files": weight_files}
+    content = {"config": config, "task": describe(model.task), "seq_len": model.seq_len, "weight_files": files}
     write_versioned(folder / DESCRIPTION, "model", content)
-    if weight_files is None:
+    if files is None:
         model.tokenizer.save(folder)
 
 
-def read_saved(folder: Path, step: int | None, own: dict[str, Any]) -> ModelParts:
+def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Callable[[Config], Mesh]) -> ModelParts:
     description = read_versioned(folder / DESCRIPTION, "model")
     config, task = description["config"], description["task"]
     for role, recorded in {"block": config["block"], "backbone": config["backbone"], "task": task}.items():
@@ -50,14 +56,15 @@ def read_saved(folder: Path, step: int | None, own: dict[str, Any]) -> ModelPart
         )
         if changes := differences(recorded, describe(own[role])):
             note(f"The {role} {wanted} has changed since the model was trained ({'; '.join(changes)}).")
+    config = Config(**config | {"block": own["block"], "backbone": own["backbone"]})
+    mesh = mesh_for(config)
     if step is None and description["weight_files"]:
-        params = load_weights(folder, description["weight_files"])
+        params = load_weights(folder, description["weight_files"], lambda part: on_mesh(part, mesh))
     else:
         from gptbert.store.checkpoints import read_params, saved_steps
 
         steps = saved_steps(folder.parent / "checkpoints")
         problem = "is not finished; resume its run, or load" if step is None else f"has no step {step}; load"
         require(step in steps, f"{folder.parent} {problem} one of its checkpoints, {steps}, with step=.")
-        params = read_params(folder.parent / "checkpoints", step)  # type: ignore[arg-type]
-    config = Config(**config | {"block": own["block"], "backbone": own["backbone"]})
+        params = read_params(folder.parent / "checkpoints", step, lambda tree: state_shardings(tree, mesh))  # type: ignore[arg-type]
     return ModelParts(config, params, read_saved_tokenizer(folder), own["task"], description["seq_len"])

@@ -5,12 +5,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import stand_in_bucket
 from texts import write_documents
 
 ON_ACCELERATOR = os.environ.get("GPTBERT_TEST_PLATFORM", "cpu") != "cpu"
 os.environ["JAX_PLATFORMS"] = os.environ.get("GPTBERT_TEST_PLATFORM", "cpu")
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+stand_in_bucket.register()
 # Workers inherit the folder, and with it each other's compiled programs.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="gptbert-tests-", ignore_cleanup_errors=True)

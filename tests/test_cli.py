@@ -117,7 +117,7 @@ def test_inspect_shows_the_batch_that_the_step_trains_on(call, corpus, capsys):
         ("pretrain --model OUT --layers 3 --data DATA --out OUT", "--layers: only an --arch"),
         ("pretrain --arch gpt-tiny --data DATA", "Give out"),
         ("pretrain --arch gpt-tiny --data OUT/nothing --out OUT", "does not exist"),
-        ("pretrain --arch gpt-tiny --data DATA --out gs://bucket/run", "remote location"),
+        ("pretrain --arch gpt-tiny --data DATA --out s3://bucket/run", "neither on a disk nor on gs://"),
         ("pretrain --arch gpt-tiny --data DATA --out OUT --encoding klingon", "no encoding"),
         ("pretrain --arch gpt-tiny --data DATA --out OUT --steps many", "invalid int"),
         ("generate --model OUT hello", "does not exist"),

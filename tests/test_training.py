@@ -19,7 +19,7 @@ from own_code import RunningMean, Sandwich, TwoViews
 
 import gptbert as gb
 from gptbert.store.checkpoints import saved_steps
-from gptbert.training.running import make_program
+from gptbert.training.execution import make_program
 from gptbert.training.state import abstract_state, initial_state, row_shapes
 from gptbert.training.step import Knobs, train_step
 

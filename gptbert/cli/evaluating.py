@@ -5,14 +5,14 @@ from typing import Any
 
 from gptbert import glue
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
-from gptbert.cli.inputs import add_inputs, take_inputs
+from gptbert.cli.inputs import add_inputs, take_inputs, take_model
 from gptbert.cli.printing import prediction_line, score_lines
 from gptbert.data.source import Source
+from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.evaluation import evaluating
 from gptbert.evaluation.settings import Evaluate
 from gptbert.inference.predicting import Encoded, Predictor, task_of
-from gptbert.model import load
 from gptbert.store.files import output_file, write_json_lines
 from gptbert.tasks.builtin import TASKS
 from gptbert.tasks.tag import Tag
@@ -53,11 +53,11 @@ def predict(parser: argparse.ArgumentParser) -> Action:
                 "--glue needs --data and --out, and no texts.",
             )
             found = glue.submit(
-                flags["out"], flags["glue"], flags["model"], flags["data"], flags.get("encoding", "utf-8")
+                flags["out"], flags["glue"], take_model(flags), flags["data"], flags.get("encoding", "utf-8")
             )
         else:
             out = output_file(flags["out"], [".jsonl"], flags.get("data")) if "out" in flags else None
-            given, model = take_inputs(flags), load(flags["model"])
+            given, model = take_inputs(flags), take_model(flags)
             model = evaluating.with_task(model, task) if task else model
             own = task_of(model)
             if isinstance(given, Source):
@@ -68,7 +68,7 @@ def predict(parser: argparse.ArgumentParser) -> Action:
             encoded = Encoded.of(model, examples, "inputs")
             found = encoded.predict(Predictor(model, flags.get("batch_size")))
             if out:
-                write_json_lines(out, encoded.records(found))
+                hosts.by_leader(write_json_lines, out, encoded.records(found))
         shown = (
             f"{len(found):,} predictions are in {flags['out']}."
             if "out" in flags

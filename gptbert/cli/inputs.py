@@ -3,10 +3,13 @@
 import argparse
 from typing import Any
 
-from gptbert.cli.flags import Flags, spelt
+from gptbert.cli.flags import Flags, add_flags, spelt
 from gptbert.data.source import Source
 from gptbert.errors import require
+from gptbert.evaluation.settings import Evaluate
+from gptbert.model import Model, load
 
+_COMPUTING = ("mesh", "precision")
 _READING = ("text", "encoding", "limit")
 
 
@@ -14,11 +17,16 @@ def add_inputs(parser: argparse.ArgumentParser, help: str, files: bool = False) 
     parser.add_argument("texts", nargs="*", default=[], help=help)
     parser.add_argument("--model", required=True, help="A run, a folder or a hub name.")
     parser.add_argument("--batch-size", type=int, metavar="N", help="Rows computed at once; it changes no result.")
+    add_flags(parser, "computing", Evaluate, only=_COMPUTING)
     if files:
         parser.add_argument("--data", help="In place of texts: a file, a folder, a glob or tfds:NAME:SPLIT.")
         parser.add_argument("--text", nargs="+", metavar="COLUMN", help="Its column of text, or the two of a pair.")
         parser.add_argument("--encoding", help="Its encoding. [utf-8]")
         parser.add_argument("--limit", type=int, metavar="N", help="Only its first N examples.")
+
+
+def take_model(flags: Flags) -> Model:
+    return load(flags.pop("model"), **{name: flags.pop(name) for name in _COMPUTING if name in flags})
 
 
 def take_inputs(flags: Flags) -> list[str] | Source:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from gptbert.cli.flags import add_flags, take
 from gptbert.errors import DivergedError, UsageError
 from gptbert.store.files import finite_or_none
 
@@ -27,6 +28,7 @@ _COMMANDS = {
     "export": ("using", "Write a model as transformers reads it."),
     "inspect": ("data", "Show one step's batch of a pretraining run, with its masks."),
     "prepare": ("data", "Build a pretraining run's vocabulary and token cache beforehand."),
+    "plan": ("planning", "Say whether a pretraining run fits its devices or a TPU, and what it costs."),
     "tokenizer": ("data", "Train a vocabulary."),
 }
 
@@ -44,6 +46,8 @@ def run(argv: Sequence[str]) -> None:
     name, *rest = argv
     if name not in _COMMANDS:
         raise UsageError(f"There is no command {name!r}; choose from {', '.join(_COMMANDS)}.")
+    from gptbert.devices.connecting import Connection, connect  # only now, since it imports JAX
+
     module, summary = _COMMANDS[name]
     parser = _Parser(
         f"gptbert {name}", "%(prog)s [options]", summary, allow_abbrev=False, argument_default=argparse.SUPPRESS
@@ -51,6 +55,7 @@ def run(argv: Sequence[str]) -> None:
     parser.set_defaults(arguments=rest)  # for commands whose flags depend on --task
     parser.add_argument("--json", action="store_true", default=False, help="Print the result as one JSON object.")
     act = getattr(importlib.import_module(f"gptbert.cli.{module}"), name.replace("-", "_"))(parser)
+    add_flags(parser, "hosts and devices", Connection)
     namespace, unknown = parser.parse_known_intermixed_args(rest)
     if unknown:
         close = difflib.get_close_matches(unknown[0].split("=")[0], parser._option_string_actions, 1, 0.75)
@@ -59,6 +64,8 @@ def run(argv: Sequence[str]) -> None:
     as_json = flags.pop("json")
     del flags["arguments"]
     with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints is not the result
+        if connection := take(flags, Connection):
+            connect(**connection)
         result, text = act(flags)
     print(json.dumps(finite_or_none(result), allow_nan=False) if as_json else text)
 

@@ -1,22 +1,23 @@
 """The commands that use a language model."""
 
 import argparse
+import io
 import sys
 from typing import Any
 
 import numpy as np
 
 from gptbert.cli.flags import Action, Flags, add_flags
-from gptbert.cli.inputs import add_inputs, take_inputs
+from gptbert.cli.inputs import add_inputs, take_inputs, take_model
 from gptbert.data.examples import read_examples
 from gptbert.data.source import Source
 from gptbert.data.templates import unescaped
+from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.hub.exporting import DTYPES
 from gptbert.inference.embedding import Features
 from gptbert.inference.sampling import Decoding
-from gptbert.model import load
-from gptbert.store.files import output_file
+from gptbert.store.files import output_file, write_whole
 
 
 def generate(parser: argparse.ArgumentParser) -> Action:
@@ -33,7 +34,7 @@ def generate(parser: argparse.ArgumentParser) -> Action:
             print(unsaid[number] + piece, end="", file=out, flush=True)
             unsaid[number] = ""
 
-        texts = load(flags.pop("model")).generate(prompts, on_text=show if streams else None, **flags)
+        texts = take_model(flags).generate(prompts, on_text=show if streams else None, **flags)
         return {"texts": texts}, unsaid[0] if streams else "\n\n".join(map(str.__add__, prompts, texts))
 
     return act
@@ -45,7 +46,7 @@ def score(parser: argparse.ArgumentParser) -> Action:
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         texts: Any = take_inputs(flags)
-        found = load(flags.pop("model")).score(texts, flags.pop("context"), **flags)
+        found = take_model(flags).score(texts, flags.pop("context"), **flags)
         lines = [f"{each['log_probability']:.4f}\t{text}" for each, text in zip(found, texts, strict=True)]
         return {"scores": found}, "\n".join(lines)
 
@@ -58,7 +59,7 @@ def fill_mask(parser: argparse.ArgumentParser) -> Action:
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         texts: Any = take_inputs(flags)
-        predictions, lines = load(flags.pop("model")).fill_mask(texts, **flags), []
+        predictions, lines = take_model(flags).fill_mask(texts, **flags), []
         for text, masks in zip(texts, predictions, strict=True):
             lines += [text, *("  " + ", ".join(f"{g['token']} {g['probability']:.4f}" for g in each) for each in masks)]
         return {"predictions": predictions}, "\n".join(lines)
@@ -80,14 +81,15 @@ def embed(parser: argparse.ArgumentParser) -> Action:
         require(as_json or not flags.get("attention"), "Attention weights are printed only with --json; add it.")
         given = take_inputs(flags)
         texts: Any = [example.texts for example in read_examples(given)] if isinstance(given, Source) else given
-        found = load(flags.pop("model")).embed(texts, **flags)
+        found = take_model(flags).embed(texts, **flags)
         result = {
             name: [np.asarray(each).tolist() for each in part]
             for name, part in vars(found).items()
             if part is not None and (as_json or not out)
         }
         if out:
-            np.save(out, found.vectors)
+            np.save(content := io.BytesIO(), found.vectors)
+            hosts.by_leader(write_whole, out, content.getvalue())
             return result | {
                 "out": str(out)
             }, f"{len(texts):,} vectors of {found.vectors.shape[1]:,} numbers are in {out}."
@@ -107,7 +109,7 @@ def export(parser: argparse.ArgumentParser) -> Action:
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         out = flags.pop("out")
-        load(flags.pop("model")).export(out, **flags)
+        take_model(flags).export(out, **flags)
         return {"out": out}, f"transformers can load the model from {out}."
 
     return act

@@ -6,17 +6,19 @@ import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
 from gptbert.console import note, progress
 from gptbert.data.cache import END, MANIFEST, SENTENCE, WORD, TokenCache, shard_file, token_dtype
 from gptbert.data.corpus import Corpus, Piece
 from gptbert.data.prefetch import map_ahead
-from gptbert.store.files import FORMATS, read_json, write_versioned, write_whole
+from gptbert.devices import hosts, stopping
+from gptbert.errors import require
+from gptbert.store.files import FORMATS, locked, read_json, whole_file, write_versioned, write_whole
 from gptbert.store.records import digest
 from gptbert.text.sentences import SentenceRule, sentence_starts
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
@@ -28,15 +30,34 @@ _BATCH_CHARACTERS = 2**18
 _BATCHES_PER_SHARD = 256
 
 
+class _Team(NamedTuple):
+    """The hosts that build something in one folder."""
+
+    folder: Path
+    place: int
+    size: int
+
+
+@contextmanager
+def _team(parent: Path, key: Any, corpora: list[Corpus]) -> Iterator[_Team]:
+    """Hosts that share `parent` work as one, under the first one's name for the work: their copies' dates differ."""
+    keys, sizes = zip(*hosts.exchange([digest(key), digest([corpus.sizes() for corpus in corpora])]), strict=True)
+    require(len(set(sizes)) == 1, f"The hosts find different files under {corpora[0].name}; give all the same ones.")
+    shared = hosts.share(parent)
+    team = _Team(parent / keys[0], hosts.index(), hosts.count()) if shared else _Team(parent / digest(key), 0, 1)
+    with nullcontext() if team.place else locked(team.folder):
+        hosts.exchange()
+        yield team
+    hosts.exchange()
+
+
 def vocabulary_for(
     corpora: list[tuple[Corpus, float]], kind: VocabularyKind, size: int, lowercase: bool, root: Path
 ) -> Tokenizer:
     """Trained once, on a bounded sample in which each corpus has at most its weight's share."""
-    key = digest([[(corpus.identity(), weight) for corpus, weight in corpora], kind, size, lowercase])
-    folder = root / "vocabularies" / key
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        if not (folder / DESCRIPTION).exists():
+    key = [[(corpus.identity(), weight) for corpus, weight in corpora], kind, size, lowercase]
+    with _team(root / "vocabularies", key, [corpus for corpus, _ in corpora]) as (folder, place, _):
+        if place == 0 and not (folder / DESCRIPTION).exists():
             note(f"Training a {kind} vocabulary of up to {size:,} tokens.")
             samples = [corpus.sample(int(SAMPLE_CHARACTERS * weight)) for corpus, weight in corpora]
             texts = [text for sample, _ in samples for text in sample]
@@ -96,18 +117,21 @@ def cache_for(corpus: Corpus, annotator: Annotator, root: Path) -> TokenCache:
         # A function's dictionary may be out of sight, so its work on the start of the corpus counts as well.
         start = "\n".join(piece.text for piece in itertools.islice(corpus.pieces(), 64))
         rules.append(word_numbers(start, annotator.segmenter))
-    folder = root / "tokens" / digest([corpus.identity(), rules])
-    if not (folder / MANIFEST).exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"):
-            if not (folder / MANIFEST).exists():
-                _build(corpus, annotator, folder)
-    return TokenCache(folder)
+    with _team(root / "tokens", [corpus.identity(), rules], [corpus]) as team:
+        built = (team.folder / MANIFEST).exists()
+        count = 0 if built else _build(corpus, annotator, team)
+        stopping.stop_if_asked()
+        if team.place == 0 and not built:
+            shards = [read_json(shard_file(team.folder, index, "json")) for index in range(count)]
+            manifest = {"source": corpus.name, "id_bytes": annotator.id_bytes, "fingerprint": digest(shards)}
+            write_versioned(team.folder / MANIFEST, "token cache", manifest | {"shards": shards})
+    return TokenCache(team.folder)
 
 
-def _build(corpus: Corpus, annotator: Annotator, folder: Path) -> None:
-    shards = []
-    with progress("Tokenising", corpus.expected_characters()) as update:
+def _build(corpus: Corpus, annotator: Annotator, team: _Team) -> int:
+    """Every host reads all the text, and tokenises its own share of the shards. Returns how many there are."""
+    index = -1
+    with progress("Tokenising", corpus.expected_characters(), transient=True) as update:
 
         def batches() -> Iterator[list[Piece]]:
             batch, characters, limit = [], 0, _BATCH_CHARACTERS
@@ -123,25 +147,22 @@ def _build(corpus: Corpus, annotator: Annotator, folder: Path) -> None:
 
         # A shard's text is fixed by reading alone, so a finished shard is passed over without tokenising it again.
         for index, numbered in itertools.groupby(enumerate(batches()), lambda item: item[0] // _BATCHES_PER_SHARD):
-            receipt = shard_file(folder, index, "json")
-            if not receipt.exists():
+            if stopping.asked():
+                break
+            receipt = shard_file(team.folder, index, "json")
+            if index % team.size == team.place and not receipt.exists():
                 records = map_ahead(annotator, (batch for _, batch in numbered), min(8, os.cpu_count() or 1))
-                write_whole(receipt, json.dumps(_write_shard(folder, index, records)).encode())
-            shards.append(read_json(receipt))
-    manifest = {"source": corpus.name, "id_bytes": annotator.id_bytes, "fingerprint": digest(shards), "shards": shards}
-    write_versioned(folder / MANIFEST, "token cache", manifest)
+                write_whole(receipt, json.dumps(_write_shard(team.folder, index, records)).encode())
+    return index + 1
 
 
 def _write_shard(folder: Path, index: int, batches: Iterable[np.ndarray]) -> dict[str, Any]:
     tokens, documents, checksum = 0, 0, hashlib.sha256()
-    with shard_file(folder, index, "tokens").open("wb") as body, shard_file(folder, index, "ends").open("wb") as ends:
+    with whole_file(shard_file(folder, index, "tokens")) as body, whole_file(shard_file(folder, index, "ends")) as ends:
         for records in batches:
             closed = tokens + 1 + np.flatnonzero(records["flags"] & END)
             body.write(records.tobytes())
             ends.write(closed.astype("<i8").tobytes())
             checksum.update(records.tobytes())
             tokens, documents = tokens + len(records), documents + len(closed)
-        for file in (body, ends):
-            file.flush()
-            os.fsync(file.fileno())
     return {"tokens": tokens, "documents": documents, "sha256": checksum.hexdigest()}

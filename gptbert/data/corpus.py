@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from gptbert.data.files import checked_text, find_files, format_of, open_text
+from gptbert.data.files import checked_text, find_files, format_of, open_text, size_and_version
 from gptbert.data.records import Record, find_column, read_records
 from gptbert.data.tfds import TfdsSource, is_tfds
 from gptbert.errors import UsageError, require
@@ -54,15 +54,26 @@ class Corpus:
     def has_columns(self) -> bool:
         return any(isinstance(part, TfdsSource) or format_of(part) != "text" for part in self._parts)
 
+    @functools.cached_property
+    def _versions(self) -> list[tuple[str, int, Any]]:
+        return [
+            ("tfds", 0, part.identity) if isinstance(part, TfdsSource) else (str(part), *size_and_version(part))
+            for part in self._parts
+        ]
+
     def identity(self) -> Any:
         """Changes whenever the text might have, and reads none of it."""
-        parts = [part.identity if isinstance(part, TfdsSource) else _file_identity(part) for part in self._parts]
-        return [parts, list(map(len, self._parts_by_source)), self.documents, self.column, self.encoding, self.limit]
+        rules = [self.documents, self.column, self.encoding, self.limit]
+        return [self._versions, list(map(len, self._parts_by_source)), *rules]
+
+    def sizes(self) -> list[int]:
+        """Of the files, in bytes."""
+        return [size for _, size, _ in self._versions]
 
     def expected_characters(self) -> int | None:
         """For a progress bar, where the sizes of the files tell."""
-        plain = [part for part in self._parts if isinstance(part, Path) and part.suffix.lower() in (".txt", ".jsonl")]
-        return sum(part.stat().st_size for part in plain) if plain == self._parts and not self.limit else None
+        plain = all(name.lower().endswith((".txt", ".jsonl")) for name, _, _ in self._versions)
+        return sum(self.sizes()) if plain and not self.limit else None
 
     def pieces(self) -> Iterator[Piece]:
         for source, parts in zip(self.sources, self._parts_by_source, strict=True):
@@ -112,11 +123,6 @@ class Corpus:
             )
         text = record.text(column).replace("\r\n", "\n")
         return record.where, (text[start : start + _BLOCK] for start in range(0, len(text), _BLOCK))
-
-
-def _file_identity(path: Path) -> list[Any]:
-    status = path.stat()
-    return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _blocks(chunks: Iterable[str], where: str) -> Iterator[str]:

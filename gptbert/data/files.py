@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,15 +18,16 @@ import pyarrow
 
 from gptbert.console import note
 from gptbert.errors import UsageError, require
-from gptbert.store.files import PathLike, as_path
+from gptbert.store import buckets
+from gptbert.store.files import PathLike, as_path, is_remote
 
 RECORD_LIMIT = 2**27  # characters in one line of JSON or one row of a table
 
-_OPENERS: dict[str, Callable[[Path], Any]] = {
+_OPENERS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": pyarrow.input_stream,
+    ".zst": lambda file: pyarrow.input_stream(file, compression="zstd"),
 }
 _FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
@@ -52,16 +53,30 @@ def find_files(source: PathLike, any_format: bool = False) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.is_dir():
-        matches = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))
+        matches = _matching(str(path))
         require(matches, f"{source} does not exist; give a file, a folder, a glob or tfds:NAME.")
         return matches
-    everything = glob.glob(f"{glob.escape(str(path))}/**", recursive=True)  # leaves out hidden files
-    found = sorted(filter(Path.is_file, map(Path, everything)))
+    found = _matching(f"{glob.escape(str(path).rstrip('/'))}/**")
     files = [file for file in found if any_format or format_of(file, unknown="")]
     require(files, f"{source} holds no text, JSON Lines, Parquet or table file; name other files with a glob.")
     if others := sorted(set(found) - set(files)):
         note(f"Left out {len(others)} file(s) of unknown format, such as {others[0]}; a glob takes any file.")
     return files
+
+
+def _matching(pattern: str) -> list[Path]:
+    """Hidden files are left out, unless the pattern names them."""
+    if not is_remote(pattern):
+        return sorted(filter(Path.is_file, map(Path, glob.glob(pattern, recursive=True))))
+    return sorted(file for file in buckets.matching_files(pattern) if str(file).count("/.") == pattern.count("/."))
+
+
+def size_and_version(path: Path) -> tuple[int, Any]:
+    """The version changes whenever the content might have."""
+    if is_remote(path):
+        return buckets.size_and_version(path)
+    status = path.stat()
+    return status.st_size, [status.st_mtime_ns, status.st_ctime_ns]
 
 
 def text_encoding(name: str) -> str:
@@ -77,7 +92,7 @@ def text_encoding(name: str) -> str:
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
     try:
-        with _OPENERS.get(path.suffix.lower(), lambda path: path.open("rb"))(path) as raw:
+        with path.open("rb") as file, _OPENERS.get(path.suffix.lower(), nullcontext)(file) as raw:
             yield raw
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise UsageError(f"Cannot read {path} ({error}); check that the file is whole.") from error

@@ -28,12 +28,14 @@ class Stream:
         """Ids and flags, each [B, length]; zeros past the end of the stream."""
         size, (offsets, origins) = self.cache.dtype.itemsize, self._as_lists
         raw = np.zeros((len(starts_B), length * size), np.uint8)
+        wanted = []
         for out, start in zip(raw, starts_B.tolist(), strict=True):
             while len(out) and start < offsets[-1]:
                 index = bisect.bisect_right(offsets, start) - 1
                 count = min(len(out) // size, offsets[index + 1] - start)
-                self.cache.read_into(out[: count * size], origins[index] + start - offsets[index])
+                wanted.append((out[: count * size], origins[index] + start - offsets[index]))
                 out, start = out[count * size :], start + count
+        self.cache.read_into(wanted)
         records = raw.view(self.cache.dtype)
         return records["id"].astype(np.int32), records["flags"].copy()
 

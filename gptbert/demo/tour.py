@@ -9,7 +9,7 @@ from typing import Any
 
 from gptbert.console import note
 from gptbert.data.corpus import Corpus
-from gptbert.data.files import find_files
+from gptbert.data.files import find_files, size_and_version
 from gptbert.data.tfds import is_tfds
 from gptbert.demo.text import docstrings, manual_topics
 from gptbert.errors import require
@@ -110,8 +110,10 @@ def run_demo(out: PathLike, data: PathLike | None = None, effort: float = 1.0) -
 
 def _own_passages(data: PathLike) -> Passages:
     """Labelled by file or, in a single file, by the quarter that they lie in."""
-    sources: list[Any] = [data] if is_tfds(data) else sorted(find_files(data), key=lambda path: -path.stat().st_size)
-    if len(sources) > 1 and sources[1].stat().st_size > 10_000:
+    sources: list[Any] = (
+        [data] if is_tfds(data) else sorted(find_files(data), key=lambda path: -size_and_version(path)[0])
+    )
+    if len(sources) > 1 and size_and_version(sources[1])[0] > 10_000:
         large = sources[:_CLASSES]
         return [(text, f"{path.parent.name}/{path.name}") for path in large for text in _passages(path, len(large))]
     texts = _passages(data, 1)

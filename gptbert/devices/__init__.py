@@ -1,1 +1,1 @@
-"""The mesh, sharding rules and compilation."""
+"""Hosts, chips, the mesh, sharding rules and compilation."""

@@ -5,6 +5,8 @@ from typing import Any
 
 from gptbert.data.source import Source
 from gptbert.data.tfds import held_out_source
+from gptbert.devices import hosts
+from gptbert.devices.connecting import connect
 from gptbert.errors import UsageError, require
 from gptbert.evaluation.objectives import score_objective
 from gptbert.evaluation.settings import Evaluate, Evaluation
@@ -28,9 +30,15 @@ def named(name: str, **fields: Any) -> Any:
 
 def evaluate(settings: Evaluate) -> Evaluation:
     """Scores a model, and changes no weight."""
+    connect()
+    with hosts.together():
+        return _evaluate(settings)
+
+
+def _evaluate(settings: Evaluate) -> Evaluation:
     task = named(settings.task) if isinstance(settings.task, str) else settings.task
     out = None if settings.out is None else output_file(settings.out, [".jsonl"], settings.data, settings.train)
-    model = as_model(settings.model)
+    model = as_model(settings.model, settings.mesh, settings.precision)
     require(
         (settings.seq_len or 1) <= model.config.context,
         f"seq_len {settings.seq_len} is longer than the model's context of {model.config.context}; shorten it.",
@@ -42,8 +50,9 @@ def evaluate(settings: Evaluate) -> Evaluation:
     else:
         outcome = _score_task(settings, with_task(model, task))
     if out:
-        write_json_lines(out, outcome.records)
-    return Evaluation(**vars(outcome.scores), count=outcome.count, records=outcome.records)
+        hosts.by_leader(write_json_lines, out, outcome.records)
+    protocol = outcome.scores.protocol + "; computed in bfloat16" * (model.execution.dtype != "float32")
+    return Evaluation(**vars(outcome.scores) | {"protocol": protocol}, count=outcome.count, records=outcome.records)
 
 
 def _source(settings: Evaluate, data: Any, split: str, limit: int | None) -> Source:

@@ -13,6 +13,8 @@ from gptbert.data.order import Windows, window_count
 from gptbert.data.source import Source
 from gptbert.data.stream import Stream
 from gptbert.data.tfds import held_out_source
+from gptbert.devices.mesh import row_shards
+from gptbert.devices.sharding import by_rows
 from gptbert.errors import require
 from gptbert.evaluation.settings import Evaluate
 from gptbert.metrics.scores import of_sums
@@ -20,14 +22,15 @@ from gptbert.model import Model
 from gptbert.nn.network import Network
 from gptbert.prompting.engine import Outcome
 from gptbert.store.files import cache_root
-from gptbert.store.weights import Params
-from gptbert.tasks.batching import fill_rows
+from gptbert.store.weights import Params, on_host
+from gptbert.tasks.batching import fill_rows, padded_rows
 from gptbert.tasks.protocol import Batch, Layout, Objective, Term
 from gptbert.training.start import check_coverage
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _terms_by_row(network: Network, objective: Objective, params: Params, batch: Batch) -> dict[str, Term]:
+    batch = {name: by_rows(array, network.execution.mesh) for name, array in batch.items()}
     return jax.vmap(lambda row: network.run(params, objective.loss, jax.tree.map(lambda x: x[None], row)))(batch)
 
 
@@ -53,11 +56,11 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
         config, model.tokenizer, settings.seq_len or min(config.context, 128 if config.family == "bert" else 2**31)
     )
     objective.check(layout, stream)
-    stride = objective.stride(layout.seq_len)
-    rows, size = window_count(stream, stride), settings.batch_size or max(1, 2048 // layout.seq_len)
+    stride, shards = objective.stride(layout.seq_len), row_shards(model.execution.mesh)
+    rows, size = window_count(stream, stride), settings.batch_size or max(1, 2048 // layout.seq_len) * shards
     found: list[dict[str, Term]] = []
     check_coverage(model.tokenizer, stream.read(np.zeros(1, np.int64), min(len(stream), 2**16))[0], corpus.name)
-    size, network = min(size, 1 << (rows - 1).bit_length()), model.network()
+    size, network = padded_rows(rows, size, shards), model.network()
     with progress("Scoring", rows, transient=True) as show:
         for first in range(0, rows, size):
             numbers = np.arange(first, min(rows, first + size))
@@ -66,7 +69,7 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
             )
             if not found:
                 _require_parts(network, objective, model.params, batch)
-            found.append(jax.device_get(_terms_by_row(network, objective, model.params, batch)))
+            found.append(on_host(_terms_by_row(network, objective, model.params, batch)))
             show(numbers[-1] + 1, f"{numbers[-1] + 1:,} of {rows:,} rows")
     terms = jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *found)
 

@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Any
 
+from gptbert.devices.mesh import MeshShape
 from gptbert.errors import require
 from gptbert.model import Model
+from gptbert.nn.config import Precision
 from gptbert.prompting.engine import Benchmark
 from gptbert.settings import check_fields, setting
 from gptbert.store.files import PathLike
@@ -26,6 +28,8 @@ class Evaluate:
     shots: int = setting(0, "Worked examples before each item of a benchmark.", low=0)
     shared_shots: bool = setting(False, "Show every item the same examples, which are then computed once.")
     train: str | Any = setting(None, "Where those examples come from; by default --data.", parse=tuple[str, ...])
+    mesh: MeshShape | None = setting(None, "Such as data=2,fsdp=2,tensor=2; by default as the size needs.", parse=str)
+    precision: Precision | None = setting(None, "Of compute; by default float32.")
     out: str | PathLike | None = setting(None, "A .jsonl file for every input and answer.", parse=str)
 
     def __post_init__(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from gptbert.console import note
+from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.hub.configs import FAMILIES, write_config
 from gptbert.hub.heads import write_task
@@ -15,7 +16,7 @@ from gptbert.hub.tensors import Naming
 from gptbert.hub.vocabularies import tokenizer_files
 from gptbert.nn.network import parameter_shapes
 from gptbert.store.files import PathLike, as_folder, write_whole
-from gptbert.store.weights import Params, flatten, unflatten
+from gptbert.store.weights import Params, flatten, on_host, unflatten
 from gptbert.tasks.parts import ModelParts
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -24,8 +25,10 @@ DTYPES = ("float32", "bfloat16", "float16")
 def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | None) -> None:
     path, dtype, tokenizer = as_folder(folder), dtype or model.stored_as, model.tokenizer
     require(dtype in DTYPES, f"dtype is {dtype!r}; it must be one of {', '.join(DTYPES)}.")
-    require(not any(path.glob("[!.]*")), f"{folder} is not empty; give an empty or a new folder.")
-    model = dataclasses.replace(model, params=_exported_params(model, head)).without_spare_rows()
+    require(
+        not hosts.by_leader(lambda: any(path.glob("[!.]*"))), f"{folder} is not empty; give an empty or a new folder."
+    )
+    model = dataclasses.replace(model, params=on_host(_exported_params(model, head))).without_spare_rows()
     config = model.config
     written, specials = write_config(config), tokenizer.specials
     require(
@@ -44,7 +47,7 @@ def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | N
     require(all(np.isfinite(each).all() for each in stored.values()), f"Some weights are not finite in {dtype}.")
     files = tokenizer_files(tokenizer, config) | {"model.safetensors": safetensors.numpy.save(stored, {"format": "pt"})}
     for name, content in (files | {"config.json": json.dumps(written, indent=1).encode()}).items():
-        write_whole(path / name, content)  # config.json last, so that half an export does not open
+        hosts.by_leader(write_whole, path / name, content)  # config.json last, so that half an export does not open
 
 
 def _exported_params(model: ModelParts, head: bool) -> Params:

@@ -15,6 +15,7 @@ from gptbert.inference.caching import Ids
 from gptbert.inference.runner import Runner
 from gptbert.inference.scoring import Likelihood, judge
 from gptbert.nn.network import Network
+from gptbert.tasks.batching import power_of_two
 from gptbert.tasks.parts import ModelParts
 from gptbert.tasks.protocol import Batch, Row
 
@@ -53,7 +54,7 @@ def fill_mask(runner: Runner, texts: Sequence[str], top_k: int) -> list[list[lis
         require(len(parts) > 1, f"There is no [MASK] in {text!r:.60}; write it where a token is to be guessed.")
         encoded.append(_arrays(model, [i for part in parts for i in [*tokenizer.encode(part), mask]][:-1]))
     places = [np.flatnonzero(arrays["tokens"] == mask) for arrays in encoded]
-    most = 1 << (max(map(len, places)) - 1).bit_length()
+    most = power_of_two(max(map(len, places)))
     rows = [
         Row(arrays, fixed={"masks": np.pad(at, (0, most - len(at)))})
         for arrays, at in zip(encoded, places, strict=True)

@@ -10,17 +10,19 @@ import numpy as np
 from jax import Array
 
 from gptbert.console import progress
+from gptbert.devices.mesh import platform_of, row_shards
 from gptbert.errors import require
 from gptbert.inference.caching import Ids, by_shared_prefix, cache_of, can_cache, require_causal
 from gptbert.inference.decoder import Decoder
+from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding, choose
-from gptbert.tasks.batching import padded_length
+from gptbert.store.weights import on_host
+from gptbert.tasks.batching import padded_length, padded_rows
 from gptbert.tasks.parts import ModelParts
 from gptbert.text.tokenizer import Tokenizer
 
 OnText = Callable[[int, str], None]  # a prompt's number, and the next piece of its continuation
 
-_ROWS = 16
 _LEAD = 8  # tokens of the prompt that are decoded with the new ones, whose spacing may depend on them
 
 
@@ -43,24 +45,19 @@ class _Continuation:
         return text[: min(starts, default=None)]
 
 
-def generate(
-    model: ModelParts,
-    prompts: Sequence[Ids],
-    decoding: Decoding,
-    batch_size: int | None = None,
-    on_text: OnText | None = None,
-) -> list[str]:
+def generate(runner: Runner, prompts: Sequence[Ids], decoding: Decoding, on_text: OnText | None = None) -> list[str]:
+    model, mesh = runner.model, runner.model.execution.mesh
     require_causal(model, "Generating")
     needed, context = max(map(len, prompts)) + decoding.max_new_tokens, model.config.context
     require(
         needed <= context, f"The prompt and the new tokens make {needed}, over the context of {context}; ask for fewer."
     )
-    require(batch_size is None or batch_size >= 1, f"batch_size is {batch_size}; give 1 or more.")
     readers, keys_N2 = (
         [_Continuation(model.tokenizer, ids, decoding.stop) for ids in prompts],
         _keys(prompts, decoding.seed),
     )
-    size, texts, done = batch_size or max(1, _ROWS // decoding.beams), [""] * len(prompts), 0
+    usual = max(1, (16 if platform_of(mesh) == "cpu" else 64) // decoding.beams) * row_shards(mesh)
+    size, texts, done = runner.batch_size or usual, [""] * len(prompts), 0
     with progress("Generating", len(prompts), transient=True, hidden=on_text is not None) as show:
         for numbers, padded, decoder in _decoders(model, prompts, decoding.max_new_tokens, size):
             own = [readers[number] for number in numbers]
@@ -94,7 +91,7 @@ def _decoders(
     for prefix, group in by_shared_prefix(prompts) if caches else [((), list(range(len(prompts))))]:
         cache = cache_of(model.network(), model.params, prefix) if caches else None
         group.sort(key=lambda number: -len(prompts[number]))
-        rows = min(size, 1 << (len(group) - 1).bit_length())
+        rows = padded_rows(len(group), size, row_shards(model.execution.mesh))
         for start in range(0, len(group), rows):
             numbers = group[start : start + rows]
             padded = numbers + numbers[-1:] * (rows - len(numbers))
@@ -112,7 +109,7 @@ def _sample(
     live: dict[int, Ids] = dict.fromkeys(range(len(readers)), ())
     given = [0] * len(readers)
     for step in range(1, decoding.max_new_tokens + 1):
-        tokens_B = np.asarray(choose(candidates, decoder.logits_BV, *knobs, np.uint32(step)))
+        tokens_B = on_host(choose(candidates, decoder.logits_BV, *knobs, np.uint32(step)))
         last = step == decoding.max_new_tokens
         if not last:  # the device works on the next step while the host reads this one
             decoder.append(tokens_B)
@@ -142,7 +139,7 @@ def _search(decoder: Decoder, readers: list[_Continuation], decoding: Decoding) 
     beams: list[list[tuple[float, Ids]]] = [[(0.0, ())] for _ in readers]
     best = [(-np.inf, "")] * len(readers)
     for length in range(1, most + 1):
-        values_BK, ids_BK = (np.asarray(x).tolist() for x in _likeliest(decoder.logits_BV, 2 * width))
+        values_BK, ids_BK = (on_host(x).tolist() for x in _likeliest(decoder.logits_BV, 2 * width))
         parents_B, tokens_B = np.zeros((2, rows * width), np.int32)
         for row, reader in enumerate(readers):
             options = [

@@ -11,6 +11,7 @@ from gptbert.inference.generating import generate
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.metrics.scores import Scores
+from gptbert.nn.config import Execution
 from gptbert.tasks.parts import ModelParts
 from gptbert.tasks.protocol import Layout, Row, Supervised
 
@@ -18,7 +19,9 @@ from gptbert.tasks.protocol import Layout, Row, Supervised
 class Predictor(Runner):
     def complete(self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
         decoding = Decoding(max_new_tokens=max_new_tokens, temperature=0, stop=tuple(stop))
-        return generate(self.model, [tuple(ids) for ids in prompts], decoding, self.batch_size)
+        # The key-value cache takes the plain path, whatever a training step takes.
+        plain = dataclasses.replace(self.model, execution=Execution(mesh=self.model.execution.mesh))
+        return generate(Runner(plain, self.batch_size), [tuple(ids) for ids in prompts], decoding)
 
 
 def task_of(model: ModelParts) -> Supervised:

@@ -14,7 +14,7 @@ from gptbert.inference.caching import Cache, Ids, advance, by_shared_prefix, cac
 from gptbert.inference.runner import Runner
 from gptbert.nn.attention import Tree
 from gptbert.nn.network import Network
-from gptbert.store.weights import Params
+from gptbert.store.weights import Params, on_host
 
 _MOST_LOGITS = 256  # positions at a time
 
@@ -137,5 +137,5 @@ def _likelihoods(
     pieces_NP3 = np.pad(distinct_P3, ((0, -len(distinct_P3) % size), (0, 0))).reshape(-1, size, 3).astype(np.int32)
     judged = [_judge_at(runner.network, len(model.tokenizer), model.params, states_BTD, each.T) for each in pieces_NP3]
     cuts = np.cumsum([len(each) for each in wanted.values()])[:-1]
-    values, firsts = (np.split(np.concatenate(part)[back.ravel()], cuts) for part in zip(*judged, strict=True))
+    values, firsts = (np.split(np.concatenate(part)[back.ravel()], cuts) for part in zip(*on_host(judged), strict=True))
     return {number: Likelihood(*pair) for number, *pair in zip(wanted, values, firsts, strict=True)}

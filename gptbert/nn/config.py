@@ -10,6 +10,7 @@ from gptbert.errors import require
 from gptbert.settings import check_fields, setting
 
 Direction = Literal["causal", "right-to-left", "bidirectional"]
+Precision = Literal["bfloat16", "float32"]
 Kernel = Literal["plain", "cudnn", "splash"]
 
 
@@ -79,7 +80,7 @@ class Config:
 class Execution:
     """Choices that change speed and memory, and results only by rounding."""
 
-    dtype: Any = jnp.float32
+    dtype: Any = jnp.dtype("float32")
     kernel: Kernel = "plain"
     scan: bool = False
     remat: bool = False

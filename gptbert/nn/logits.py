@@ -22,7 +22,7 @@ def token_losses(
     """The weighted sum of the losses, and each position's loss. Only the sum has a gradient."""
     spare = -len(table_VD) % _VOCABULARY_TILE
     rows, length = targets_BT.shape
-    rows_per_device = rows if execution.mesh is None else rows // row_shards(execution.mesh)
+    rows_per_device = -(-rows // row_shards(execution.mesh))
     fitting = max(1, execution.logits_bytes // (4 * rows_per_device * (len(table_VD) + spare)))
     pieces = -(-length // fitting)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gptbert.devices.mesh import by_rows
+from gptbert.devices.sharding import by_rows
 from gptbert.errors import require
 from gptbert.nn.attention import Tree, Visibility
 from gptbert.nn.config import Config, Execution
@@ -18,7 +18,7 @@ from gptbert.nn.layers import dense, gelu, initializer, norm
 from gptbert.nn.logits import token_losses
 from gptbert.nn.noise import Noise
 from gptbert.nn.transformer import Context, Transformer
-from gptbert.store.weights import Params
+from gptbert.store.weights import Params, flatten
 
 T = TypeVar("T")
 
@@ -162,3 +162,21 @@ def count_parameters(config: Config, heads: bool = False) -> int:
     left_out = {"order"} if config.family == "gpt" else set() if heads else {"lm", "order"}
     parts = [part for name, part in parameter_shapes(config).items() if name not in left_out]
     return sum(leaf.size for leaf in jax.tree.leaves(parts))
+
+
+def training_flops(config: Config, length: int, predicted: int) -> float:
+    """Of one row, forward and backward, with `predicted` positions scored over the vocabulary.
+
+    6 for each weight of the backbone's matrices and each position; 6 x width x vocabulary for each predicted one; and
+    12 x width for each query and each key that it may see. Recomputation and masked-out scores do not count.
+    """
+    shapes = parameter_shapes(config)
+    body, head = (
+        sum(leaf.size for name, leaf in flatten(shapes.get(part, {})).items() if name.endswith("kernel"))
+        for part in ("backbone", "lm")
+    )
+    bands = [min(length, (config.window if layer % 2 else None) or length) for layer in range(config.layers)]
+    pairs = sum(band * length - band * (band - 1) // 2 for band in bands)
+    if config.attention == "bidirectional":
+        pairs = 2 * pairs - config.layers * length
+    return 6.0 * (body * length + (head + config.width * config.vocab_size) * predicted + 2 * config.width * pairs)

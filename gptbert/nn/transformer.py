@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gptbert.devices.mesh import by_rows
+from gptbert.devices.sharding import by_rows
 from gptbert.nn import attention
 from gptbert.nn.attention import Visibility
 from gptbert.nn.config import Config, Execution
@@ -58,7 +58,8 @@ class Attention(nn.Module):
 
         places_BT = jnp.arange(length)[None] if context.visible.places_BT is None else context.visible.places_BT
         if self.is_mutable_collection("cache"):
-            k_BTHE, v_BTHE = self._remember("keys", k_BTHE, places_BT), self._remember("values", v_BTHE, places_BT)
+            k_BTHE = self._remember("keys", k_BTHE, places_BT, context)
+            v_BTHE = self._remember("values", v_BTHE, places_BT, context)
 
         def drop(weights_BHQK: Array) -> Array:
             self.sow("attention", "weights", weights_BHQK)
@@ -70,12 +71,12 @@ class Attention(nn.Module):
             mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, context.visible, context.execution)
         return dense(config, mixed_BTHE.reshape(rows, length, -1), config.width, "output", residual=True)
 
-    def _remember(self, name: str, new_BTHE: Array, places_BT: Array) -> Array:
+    def _remember(self, name: str, new_BTHE: Array, places_BT: Array, context: Context) -> Array:
         """Without a cache the new entries become one; otherwise they are written into it."""
         if self.has_variable("cache", name):
             rows_B1 = jnp.arange(len(new_BTHE))[:, None]
             new_BTHE = self.get_variable("cache", name).at[rows_B1, places_BT].set(new_BTHE, mode="drop")
-        self.put_variable("cache", name, new_BTHE)
+        self.put_variable("cache", name, by_rows(new_BTHE, context.execution.mesh, heads=True))
         return new_BTHE
 
 

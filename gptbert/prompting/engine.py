@@ -55,7 +55,7 @@ class Engine:
         return found
 
     def generate(self, prompts: Sequence[Ids], decoding: Decoding) -> list[str]:
-        return generating.generate(self.runner.model, prompts, decoding, self.runner.batch_size)
+        return generating.generate(self.runner, prompts, decoding)
 
 
 def _windows(ids: Ids, context: int, stride: int) -> Iterator[tuple[Ids, Ids]]:

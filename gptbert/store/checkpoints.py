@@ -1,18 +1,21 @@
 """Orbax checkpoints: saved in the background, whole or absent, and readable on any devices."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+import errno
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
 from gptbert.errors import UsageError
 from gptbert.store.weights import Params, check_shapes
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclasses.dataclass
@@ -27,15 +30,20 @@ class _Retention:
         return [step in (*steps[-self.last :], *self.kept) for step in steps]
 
 
+def orbax_path(folder: Path) -> epath.Path:
+    """Orbax reaches a bucket by its own client."""
+    return epath.Path(folder)
+
+
 def saved_steps(folder: Path) -> list[int]:
-    return sorted(ocp.utils.checkpoint_steps(folder)) if folder.exists() else []
+    return sorted(ocp.utils.checkpoint_steps(orbax_path(folder))) if folder.exists() else []
 
 
 class Checkpoints:
     def __init__(self, folder: Path, keep_last: int) -> None:
         self._retention = _Retention(keep_last)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
-        self._folder, self._manager = folder, ocp.CheckpointManager(folder, options=options)
+        self._folder, self._manager = folder, ocp.CheckpointManager(orbax_path(folder), options=options)
 
     def latest(self) -> int | None:
         return self._manager.latest_step()
@@ -48,7 +56,13 @@ class Checkpoints:
         items = {"params": ocp.args.StandardSave(params), "progress": ocp.args.JsonSave(progress)}
         if moments := _by_path(optimizer):
             items["optimizer"] = ocp.args.StandardSave(moments)
-        self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+        with _writable():
+            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+
+    def check(self) -> None:
+        """Raises if the save in the background has failed. It does not wait."""
+        with _writable():
+            self._manager.check_for_errors()
 
     def restore(self, step: int, params: Params, optimizer: Any) -> tuple[Params, Any, dict[str, Any]]:
         """`params` and `optimizer` give the shapes and shardings wanted."""
@@ -63,17 +77,16 @@ class Checkpoints:
 
     def close(self) -> None:
         """Waits for the last save, and raises if it failed."""
-        self._manager.close()
+        with _writable():
+            self._manager.close()
 
 
-def read_params(folder: Path, step: int) -> Params:
-    """As NumPy arrays, whatever devices saved them."""
+def read_params(folder: Path, step: int, shardings_of: Callable[[Params], Params]) -> Params:
+    """Each device reads its own part, whatever devices saved them."""
     with _readable(folder, step):
         path = folder / str(step) / "params"
-        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), _shapes(path))
-        return ocp.PyTreeCheckpointHandler().restore(
-            epath.Path(path), args=ocp.args.PyTreeRestore(restore_args=as_numpy)
-        )
+        wanted = jax.tree.map(lambda sharding: ocp.ArrayRestoreArgs(sharding=sharding), shardings_of(_shapes(path)))
+        return ocp.PyTreeCheckpointHandler().restore(orbax_path(path), args=ocp.args.PyTreeRestore(restore_args=wanted))
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
@@ -84,7 +97,17 @@ def _by_path(tree: Any) -> dict[str, Any]:
 
 
 def _shapes(path: Path) -> Params:
-    return ocp.PyTreeCheckpointHandler().metadata(epath.Path(path)).tree if path.exists() else {}
+    return ocp.PyTreeCheckpointHandler().metadata(orbax_path(path)).tree if path.exists() else {}
+
+
+@contextmanager
+def _writable() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # TensorStore gives the system's error only as text
+        if codes := [code for code in NO_ROOM if os.strerror(code) in str(error)]:
+            raise OSError(codes[0], os.strerror(codes[0])) from error
+        raise
 
 
 @contextmanager

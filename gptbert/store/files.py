@@ -1,21 +1,37 @@
 """Paths, whole-file writes and versioned JSON."""
 
+import io
 import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from filelock import FileLock
 
 from gptbert.errors import UsageError, require
 
 FORMATS = {"run": 1, "model": 1, "tokenizer": 1, "token cache": 1}
 
+_USUAL_CACHE = "~/.cache/gptbert"
+
 PathLike = str | os.PathLike[str]
 
 
+def is_remote(path: PathLike) -> bool:
+    return str(path).startswith("gs://")
+
+
 def as_path(path: PathLike) -> Path:
-    require("://" not in str(path), f"{path} is a remote location; use a folder on a disk, or mount the bucket.")
+    if is_remote(path):
+        from gptbert.store.buckets import bucket_path
+
+        return bucket_path(str(path))
+    require("://" not in str(path), f"{path} is neither on a disk nor on gs://; copy it, or mount its bucket.")
+    require(not str(path).startswith("gs:/"), f"{path} has lost a slash, as in a pathlib.Path; give gs://... as text.")
     require(str(path).strip(), "A path is empty; is a shell variable unset?")
     return Path(os.path.expanduser(path)).absolute()
 
@@ -36,25 +52,50 @@ def output_file(path: PathLike, endings: Sequence[str], *inputs: Any) -> Path:
     )
     listed = [each for given in inputs for each in (given if isinstance(given, list | tuple) else [given])]
     read = [Path(each) for each in listed if isinstance(each, str | os.PathLike) and os.path.isfile(each)]
-    require(not (file.exists() and any(map(file.samefile, read))), f"{path} is also an input; name another file.")
+    same = str(file) in map(str, listed) if is_remote(file) else file.exists() and any(map(file.samefile, read))
+    require(not same, f"{path} is also an input; name another file.")
     file.parent.mkdir(parents=True, exist_ok=True)
     return file
 
 
 def cache_root(folder: PathLike | None = None) -> Path:
     """Where vocabularies, token caches and compiled programs are kept between runs."""
-    return as_folder(folder or os.environ.get("GPTBERT_CACHE") or "~/.cache/gptbert")
+    return as_folder(folder or os.environ.get("GPTBERT_CACHE") or _USUAL_CACHE)
+
+
+def local_cache_root(folder: PathLike | None = None) -> Path:
+    """For what must be on this machine's own disk."""
+    return next(root for root in map(cache_root, (folder, None, _USUAL_CACHE)) if not is_remote(root))
+
+
+def locked(folder: Path) -> Any:
+    """Makes other processes wait. On a bucket they do the same work side by side, and write the same bytes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return nullcontext() if is_remote(folder) else FileLock(folder / "lock")
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[IO[bytes]]:
+    """After a kill or an error the file is absent, as it was, or complete."""
+    if is_remote(path):
+        yield (content := io.BytesIO())
+        path.write_bytes(content.getvalue())
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """After a kill the file is either absent, as it was, or complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    with partial.open("wb") as file:
+    with whole_file(path) as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def finite_or_none(value: Any) -> Any:

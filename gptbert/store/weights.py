@@ -1,15 +1,18 @@
 """Parameter trees on disk, as safetensors files, and checks of one tree against another."""
 
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 from flax import traverse_util
+from jax.experimental import multihost_utils
 
 from gptbert.errors import UsageError, require
-from gptbert.store.files import write_whole
+from gptbert.store.files import is_remote
 
 Params = dict[str, Any]
 
@@ -24,26 +27,37 @@ def unflatten(flat: dict[str, Any]) -> Params:
     return traverse_util.unflatten_dict(flat, sep="/")
 
 
-def save_weights(params: Params, folder: Path) -> int:
-    """Returns the number of files written."""
+def on_host(tree: Any) -> Any:
+    """As NumPy arrays. Every host must ask for an array that several hold."""
+
+    def whole(leaf: Any) -> np.ndarray:
+        divided = isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated)
+        return np.asarray(multihost_utils.process_allgather(leaf, tiled=True) if divided else leaf)
+
+    return jax.tree.map(whole, tree)
+
+
+def weight_files(params: Params, folder: Path) -> Iterator[tuple[Path, bytes]]:
+    """One at a time, so that no host holds a large model whole."""
     groups: list[dict[str, Any]] = [{}]
     for name, leaf in sorted(flatten(params).items()):
         if sum(held.nbytes for held in groups[-1].values()) >= _FILE_BYTES:
             groups.append({})
         groups[-1][name] = leaf
     for index, group in enumerate(groups):
-        arrays = {name: np.array(leaf, order="C") for name, leaf in group.items()}
-        write_whole(_file(folder, index), safetensors.numpy.save(arrays))
-    return len(groups)
+        arrays = {name: np.array(on_host(leaf), order="C") for name, leaf in group.items()}
+        yield _file(folder, index), safetensors.numpy.save(arrays)
 
 
-def load_weights(folder: Path, files: int) -> Params:
-    return unflatten({name: leaf for i in range(files) for name, leaf in read_tensors(_file(folder, i)).items()})
+def load_weights(folder: Path, files: int, place: Callable[[Params], Params]) -> Params:
+    """Each file's tensors are placed before the next file is read."""
+    parts = (place(read_tensors(_file(folder, index))) for index in range(files))
+    return unflatten({name: leaf for part in parts for name, leaf in part.items()})
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
     try:
-        return safetensors.numpy.load_file(path)
+        return safetensors.numpy.load(path.read_bytes()) if is_remote(path) else safetensors.numpy.load_file(path)
     except (OSError, TypeError, AttributeError, safetensors.SafetensorError) as error:  # or a type NumPy lacks
         raise UsageError(f"Cannot read the weights in {path} ({error}); restore the file from a copy.") from error
 

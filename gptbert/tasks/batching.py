@@ -12,9 +12,14 @@ _MOST_BUCKETS = 6
 _MANY_ROWS = 256
 
 
+def power_of_two(size: int) -> int:
+    """The least that is no smaller."""
+    return 1 << (size - 1).bit_length()
+
+
 def padded_length(length: int, limit: int) -> int:
     """32, 48, 64, 96, 128 and so on, so that calls with inputs of similar length share a compilation."""
-    power = max(32, 1 << (length - 1).bit_length())
+    power = max(32, power_of_two(length))
     return min(limit, power * 3 // 4 if 32 < length <= power * 3 // 4 else power)
 
 
@@ -28,6 +33,11 @@ def bucket_lengths(lengths: Sequence[int], limit: int) -> np.ndarray:
         counts[cheapest + 1] += counts[cheapest]
         edges, counts = np.delete(edges, cheapest), np.delete(counts, cheapest)
     return edges[np.searchsorted(edges, lengths)]
+
+
+def padded_rows(rows: int, most: int, shards: int) -> int:
+    """The size of the batches for that many rows: one of a few, and a multiple of the devices that divide it."""
+    return -(-min(most, power_of_two(rows)) // shards) * shards
 
 
 def row_lengths(rows: Sequence[Row]) -> list[int]:
@@ -63,9 +73,12 @@ class Epochs:
         self._plan = functools.lru_cache(maxsize=2)(self._batches)
         self.steps = -(-len(rows) // batch_size)  # in one epoch
 
-    def batch(self, done: int) -> Batch:
+    def batch(self, done: int, rows: np.ndarray | None = None) -> Batch:
+        """An epoch's last batch may be short: `rows` past its end are left out."""
         indices = self._plan(done // self.steps)[done % self.steps]
-        return collate([self._rows[index] for index in indices], int(self._lengths[indices].max()))
+        own = indices if rows is None else indices[rows[rows < len(indices)]]
+        batch = collate([self._rows[index] for index in (*own, indices[0])], int(self._lengths[indices].max()))
+        return {name: array[:-1] for name, array in batch.items()}  # the extra row gives an empty batch its shapes
 
     def _batches(self, epoch: int) -> list[np.ndarray]:
         order = shuffled(np.arange(len(self._rows)), len(self._rows), hashed(self._seed, "examples", epoch))

@@ -5,10 +5,11 @@ from typing import Self
 
 import numpy as np
 
+from gptbert.devices.sharding import on_mesh
 from gptbert.errors import require
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import Network, parameter_shapes
-from gptbert.store.weights import Params, flatten, unflatten
+from gptbert.store.weights import Params, flatten, on_host, unflatten
 from gptbert.tasks.protocol import Task
 from gptbert.text.tokenizer import Tokenizer
 
@@ -23,10 +24,16 @@ class ModelParts:
     task: Task | None = None  # the owner of the `head` parameters
     seq_len: int | None = None  # where fine-tuning cut its inputs, so that prediction does the same
     stored_as: str = "float32"  # the type that released weights came in, which `export` gives back
+    execution: Execution = dataclasses.field(default=Execution(), repr=False)
 
-    def network(self, execution: Execution = Execution()) -> Network:  # noqa: B008 (it is frozen)
+    def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""
-        return Network(self.config, self.task.head(self.config) if self.task else None, execution)
+        return Network(self.config, self.task.head(self.config) if self.task else None, execution or self.execution)
+
+    def executed(self, execution: Execution) -> Self:
+        """A copy that is computed so, with its parameters on that mesh."""
+        assert execution.mesh is not None
+        return dataclasses.replace(self, params=on_mesh(self.params, execution.mesh), execution=execution)
 
     def require_output_layer(self) -> None:
         require(
@@ -53,7 +60,7 @@ class ModelParts:
         flat, draws, known = flatten(self.params), np.random.default_rng(seed), len(self.tokenizer)
         size = max(len(tokenizer), self.config.vocab_size)
         for name in filter(flat.__contains__, _BY_TOKEN):
-            old = np.asarray(flat[name])
+            old = on_host(flat[name])
             # Round the mean, not zero: a trained model's logits can all be far below zero, and new tokens would win.
             noise = draws.normal(0, self.config.init_std * (old.ndim > 1), (len(tokenizer) - known, *old.shape[1:]))
             new = (old[:known].mean(axis=0) + noise).astype(old.dtype)

@@ -1,5 +1,6 @@
 """Opening a vocabulary: one of ours, one in the Hugging Face layout, or a lone file."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -86,7 +87,7 @@ def _read_backend(path: Path, options: dict[str, Any]) -> Backend:
 
 
 def _read_wordpiece(path: Path, options: dict[str, Any]) -> Tokenizers:
-    tokens = path.read_text("utf-8-sig").rstrip("\n").split("\n")
+    tokens = path.read_bytes().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n").split("\n")
     unknown = next((token for token in (options.get("unk_token"), "[UNK]", "<unk>") if token in tokens), None)
     require(unknown, "a WordPiece vocabulary has a token on each line, [UNK] among them.")
     cased = any(re.fullmatch("[A-Z][a-z]+", token) for token in tokens)
@@ -99,6 +100,8 @@ def _read_wordpiece(path: Path, options: dict[str, Any]) -> Tokenizers:
 
 
 def _read_bpe(path: Path) -> Tokenizers:
-    inner = byte_level(models.BPE.from_file(str(path), str(path.with_name("merges.txt"))))
+    lines = path.with_name("merges.txt").read_bytes().decode().splitlines()
+    merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
+    inner = byte_level(models.BPE(json.loads(path.read_bytes()), merges))
     require(inner.token_to_id("Ġ") is not None, "it is not byte-level BPE; give its tokenizer.json.")
     return Tokenizers(inner.to_str().encode())

@@ -81,7 +81,7 @@ class WordList:
     def read(cls, path: PathLike) -> "WordList":
         """A word at the start of each line, as in jieba's dictionaries."""
         try:
-            text = as_path(path).read_text("utf-8-sig")
+            text = as_path(path).read_bytes().decode("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise UsageError(
                 f"Cannot read the word list {path} ({error}); give a UTF-8 file, a word a line."

@@ -8,6 +8,7 @@ from typing import Any
 
 from gptbert.data.source import Source, is_location, named_locations
 from gptbert.data.tfds import dev_splits, held_out_source, is_whole_data_set
+from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.store.files import write_json_lines
@@ -71,4 +72,4 @@ def validate(predictor: Predictor, sets: list[DevSet]) -> Validation:
 def write_predictions(folder: Path, sets: list[DevSet], validation: Validation) -> None:
     for number, (each, predictions) in enumerate(zip(sets, validation.predictions, strict=True)):
         ending = f"-{number + 1}-{re.sub(r'[^0-9A-Za-z_]+', '-', each.name)}" if number else ""
-        write_json_lines(folder / f"predictions{ending}.jsonl", each.encoded.records(predictions))
+        hosts.by_leader(write_json_lines, folder / f"predictions{ending}.jsonl", each.encoded.records(predictions))

@@ -1,57 +1,74 @@
 """Choosing how a run is computed on the devices at hand."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from gptbert.console import note
+from gptbert.devices.chips import memory_of
 from gptbert.devices.mesh import make_mesh, platform_of, row_shards
 from gptbert.errors import require
 from gptbert.nn.attention import choose_kernel
 from gptbert.nn.config import Config, Execution
-from gptbert.training.recipes import Recipe
+from gptbert.nn.network import count_parameters
+from gptbert.training.job import Job
 from gptbert.training.settings import Training
+from gptbert.training.step import Program
 
 _LOGITS_MIB = {"cpu": 8, "gpu": 4096, "tpu": 1024}
-_CPU_BYTES = 12 * 2**30  # a CPU reports no limit
+_STATE_BYTES = 16  # for a parameter: its value, its gradient and two moments
+_MOST_UNROLLED = 24  # layers
 
 
-def choose_execution(settings: Training, config: Config) -> Execution:
-    mesh = make_mesh(settings.mesh)
+def make_program(settings: Training, job: Job, devices: Sequence[Any] | None = None) -> Program:
+    require(job.task.__hash__, f"Make {type(job.task).__name__} a frozen dataclass: a compiled step is kept under it.")
+    config, batch_size, row_shape = job.start.config, job.recipe.batch_size, job.row_shape
+    execution = choose_execution(settings, config, devices)
+    if settings.remat is None and not config.backbone and not _rows_that_fit(config, execution, row_shape):
+        execution = dataclasses.replace(execution, remat=True)
+    require(
+        (settings.microbatches or 1) <= batch_size,
+        f"{settings.microbatches} micro-batches are more than the batch's {batch_size} rows; ask for fewer.",
+    )
+    rows, most = math.ceil(batch_size / row_shards(execution.mesh)), _rows_that_fit(config, execution, row_shape)
+    # The fewest that fit and leave little of the last one empty.
+    fewest = (k for k in range(1, rows) if math.ceil(rows / k) <= most and -rows % k <= rows / 32)
+    microbatches = settings.microbatches or next(fewest, rows)
+    return Program(job.start.network(execution), job.task, job.recipe.make_optimizer(), microbatches, job.frozen)
+
+
+def choose_execution(settings: Training, config: Config, devices: Sequence[Any] | None = None) -> Execution:
+    mesh = make_mesh(settings.mesh, _STATE_BYTES * count_parameters(config), config.width, devices)
     platform = platform_of(mesh)
     dtype = jnp.dtype(settings.precision or ("float32" if platform == "cpu" else "bfloat16"))
     kernel, reason = choose_kernel(settings.kernel, config, Execution(dtype=dtype, mesh=mesh))
     if reason:
         note(reason)
-    require(not (settings.scan and config.backbone), "scan applies to the built-in backbone's blocks; leave it out.")
+    require(
+        not ((settings.scan or settings.remat) and config.backbone),
+        "scan and remat apply to the built-in backbone's blocks; leave them out.",
+    )
+    scan = config.layers > _MOST_UNROLLED and not config.backbone if settings.scan is None else settings.scan
     # Each piece of the logits passes over the output table's gradient, so much smaller pieces than that only cost time.
     logits_bytes = max(2**20 * _LOGITS_MIB[platform], 8 * config.vocab_size * config.width)
     if settings.logits_mib is not None:
         logits_bytes = int(2**20 * settings.logits_mib)
     return Execution(
-        dtype=dtype, kernel=kernel, scan=settings.scan, remat=settings.remat, logits_bytes=logits_bytes, mesh=mesh
+        dtype=dtype, kernel=kernel, scan=scan, remat=bool(settings.remat), logits_bytes=logits_bytes, mesh=mesh
     )
 
 
-def choose_microbatches(
-    settings: Training, recipe: Recipe, config: Config, execution: Execution, row_shape: tuple[int, int]
-) -> int:
-    """By default the fewest at which a rough count of the saved activations fills under half of a device."""
-    if settings.microbatches:
-        require(
-            settings.microbatches <= recipe.batch_size,
-            f"{settings.microbatches} micro-batches are more than the batch's {recipe.batch_size} rows; ask for fewer.",
-        )
-        return settings.microbatches
+def _rows_that_fit(config: Config, execution: Execution, row_shape: tuple[int, int]) -> int:
+    """On one device: as many as a rough count of their saved activations puts in half of what the state leaves."""
     assert execution.mesh is not None
-    size = execution.dtype.itemsize
-    layer = size * (8 * config.width + 2 * config.inner_width)
+    size, (_, fsdp, tensor) = execution.dtype.itemsize, execution.mesh.shape.values()
+    divided = size * (4 * config.width + 2 * config.inner_width)
     if execution.kernel == "plain":
-        layer += (4 + size) * config.heads * row_shape[1]
+        divided += (4 + size) * config.heads * row_shape[1]
+    layer = 4 * size * config.width + divided / tensor
     token = 2 * layer + config.layers * (size * config.width if execution.remat else layer)
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _CPU_BYTES)
-    rows = math.ceil(recipe.batch_size / row_shards(execution.mesh))
-    return next(
-        (k for k in range(1, rows) if rows % k == 0 and rows // k * math.prod(row_shape) * token < memory / 2), rows
-    )
+    free = memory_of(execution.mesh.devices.flat[0]) - _STATE_BYTES * count_parameters(config) / (fsdp * tensor)
+    return max(0, int(free / 2 / (token * math.prod(row_shape))))

@@ -29,7 +29,7 @@ from gptbert.training.dev_sets import DevSet
 from gptbert.training.job import Job, Result, Validation
 from gptbert.training.recipes import finetuning_recipe
 from gptbert.training.run_folder import RunFolder
-from gptbert.training.running import run_job
+from gptbert.training.running import train
 from gptbert.training.settings import Finetune
 from gptbert.training.start import check_coverage, starting_model
 from gptbert.training.step import Program
@@ -38,11 +38,7 @@ from gptbert.training.transfer import frozen_paths, transferred, with_features
 
 def finetune(settings: Finetune) -> Result:
     """Trains, or resumes, the run in `settings.out`."""
-    folder = RunFolder(settings.out)
-    job = finetuning_job(settings, folder)
-    if (settings.keep == "best" or settings.patience) and settings.keep_best is None:
-        settings = dataclasses.replace(settings, keep_best=f"max:validation_{task_of(job.start).main_metric}")
-    return run_job(settings, job, folder)
+    return train(settings, finetuning_job)
 
 
 def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
@@ -59,15 +55,15 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
     with_marks = with_known_marks if settings.freeze_backbone else task.vocabulary
     model = model.with_vocabulary(with_marks(model.tokenizer, config), settings.seed)
     model = dataclasses.replace(transferred(model, settings), task=task, seq_len=recipe.seq_len)
-    train = Encoded.of(model, examples, "training examples", training=True)
-    require(train.rows, f"{source.name} has nothing to train on.")
+    taught = Encoded.of(model, examples, "training examples", training=True)
+    require(taught.rows, f"{source.name} has nothing to train on.")
     model = dataclasses.replace(
-        model, task=task.sized(train.rows, Layout(model.config, model.tokenizer, recipe.seq_len))
+        model, task=task.sized(taught.rows, Layout(model.config, model.tokenizer, recipe.seq_len))
     )
     dev = [
         DevSet(name, sources[name].name, Encoded.of(model, each, "dev examples")) for name, each in dev_examples.items()
     ]
-    check_coverage(model.tokenizer, np.concatenate([_real_tokens(row) for row in train.rows]), source.name)
+    check_coverage(model.tokenizer, np.concatenate([_real_tokens(row) for row in taught.rows]), source.name)
     if empty := [example for example in examples if not any(example.texts) or not example.texts[-1]]:
         note(f"{empty[0].where} has an empty text, as do {len(empty) - 1:,} other training examples.")
 
@@ -80,12 +76,12 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
                 else encoded
             )
 
-        epochs = Epochs(ready(train).rows, recipe.seq_len, recipe.batch_size, settings.seed, settings.by_length)
+        epochs = Epochs(ready(taught).rows, recipe.seq_len, recipe.batch_size, settings.seed, settings.by_length)
         return epochs, [dataclasses.replace(each, encoded=ready(each.encoded)) for each in dev]
 
     def validate(program: Program, params: Params, start: Model = model) -> Validation:
-        trained = dataclasses.replace(start, params=start.params | params)
-        return dev_sets.validate(Predictor(trained, None, program.network.execution), prepared()[1])
+        trained = dataclasses.replace(start, params=params, execution=program.network.execution)
+        return dev_sets.validate(Predictor(trained), prepared()[1])
 
     def conclude(program: Program, trained: Model, validation: Validation) -> tuple[Model, Validation]:
         if (
@@ -94,11 +90,11 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
             != trained.task
         ):
             trained = dataclasses.replace(trained, task=tuned)
-            validation = validate(program, {}, trained)
+            validation = validate(program, trained.params, trained)
         dev_sets.write_predictions(folder.path, dev, validation)
         return trained, validation
 
-    steps_per_epoch = math.ceil(len(train.rows) / recipe.batch_size)
+    steps_per_epoch = math.ceil(len(taught.rows) / recipe.batch_size)
     chosen = [
         "epochs",
         "by_length",
@@ -109,21 +105,22 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
         "keep",
         "patience",
     ]
-    identity |= {name: getattr(settings, name) for name in chosen} | {"train": _fingerprint(train.rows)}
+    identity |= {name: getattr(settings, name) for name in chosen} | {"train": _fingerprint(taught.rows)}
     labels = [digest([example.label for example in each.encoded.examples]) for each in dev]
     return Job(
         start=model,
         task=task_of(model),
         recipe=recipe,
         steps=max(1, round(settings.epochs * steps_per_epoch)),
-        batch=lambda done: prepared()[0].batch(done),
-        row_shape=(math.prod(train.rows[0].arrays["tokens"].shape[:-1]), max(row_lengths(train.rows))),
+        batch=lambda done, rows=None: prepared()[0].batch(done, rows),
+        row_shape=(math.prod(taught.rows[0].arrays["tokens"].shape[:-1]), max(row_lengths(taught.rows))),
         validate=validate,
         validate_every=steps_per_epoch,
         identity=identity
         | {"dev": [_fingerprint(each.encoded.rows) | {"labels": own} for each, own in zip(dev, labels, strict=True)]},
         frozen=frozen_paths(config, settings),
         patience=settings.patience,
+        keep_best=f"max:validation_{task.main_metric}" if settings.keep == "best" or settings.patience else None,
         keeps_best=settings.keep == "best",
         conclude=conclude,
     )

@@ -28,14 +28,16 @@ class Job:
     task: Task
     recipe: Recipe
     steps: int
-    batch: Callable[[int], Batch]  # after that many updates; a pure function
+    batch: Callable[..., Batch]  # after that many updates, whole or only the rows numbered; a pure function
     row_shape: tuple[int, int]  # sequences in a row, and the most tokens in one
-    validate: Callable[[Program, Params], Validation]
-    validate_every: int  # unless the settings say otherwise
-    identity: dict[str, Any]  # what else decides the results: fingerprints of the data and the initial weights
+    validate: Callable[[Program, Params], Validation] = lambda program, params: Validation()
+    validate_every: int = 0  # unless the settings say otherwise
+    # What else decides the results: fingerprints of the data and the initial weights.
+    identity: dict[str, Any] = dataclasses.field(default_factory=dict)
     frozen: str | None = None  # a pattern for the paths of parameters that are used but not trained
     patience: int | None = None
-    keeps_best: bool = False
+    keep_best: str | None = None  # unless the settings say otherwise
+    keeps_best: bool = False  # as the finished model
     conclude: Callable[[Program, Model, Validation], tuple[Model, Validation]] | None = None  # on the model to be kept
 
 

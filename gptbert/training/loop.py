@@ -13,13 +13,17 @@ import numpy as np
 
 from gptbert.console import note, progress
 from gptbert.data.prefetch import map_ahead
+from gptbert.devices import hosts
 from gptbert.devices.mesh import platform_of
-from gptbert.errors import DivergedError, require
+from gptbert.errors import DivergedError, Interrupted, require
 from gptbert.model import Model
+from gptbert.nn.config import Execution
 from gptbert.store.checkpoints import Checkpoints
+from gptbert.store.weights import on_host
 from gptbert.tasks.protocol import Batch
+from gptbert.training.clocks import Speedometer, Vote
 from gptbert.training.job import Job, Validation
-from gptbert.training.logs import MetricsLog, Speedometer
+from gptbert.training.logs import Log
 from gptbert.training.settings import Training
 from gptbert.training.step import Knobs, Program, State, train_step
 
@@ -43,7 +47,6 @@ class _Launched(NamedTuple):
 
     metrics: dict[str, jax.Array]
     lr: float
-    real_tokens: int
     padded_tokens: int
 
 
@@ -56,7 +59,7 @@ class Loop:
     carried: dict[str, Any]  # parts of the model that the loss does not use; they stay as they are
     progress: Progress
     checkpoints: Checkpoints
-    log: MetricsLog
+    log: Log
     validation: Validation | None = None
 
     def __post_init__(self) -> None:
@@ -69,6 +72,12 @@ class Loop:
             "callback": settings.callback_every,
         }
         self._every = {duty: defaults[duty] if every is None else every for duty, every in given.items()}
+        minutes = (
+            30 * (settings.checkpoint_every is None)
+            if settings.checkpoint_minutes is None
+            else settings.checkpoint_minutes
+        )
+        self._vote, self._own_rows = Vote(minutes), self.program.own_rows(self.job.recipe.batch_size)
 
     def run(self) -> Validation:
         if self.settings.keep_best:  # a misspelt name must not surface hours later
@@ -85,7 +94,7 @@ class Loop:
 
     def model(self) -> Model:
         params = self.carried | jax.tree.map(jnp.copy, self.state["params"])  # the next step reuses the buffers
-        return dataclasses.replace(self.job.start, params=params)
+        return dataclasses.replace(self.job.start, params=params, execution=Execution(mesh=self.program.mesh))
 
     def _take_steps(self, show: Callable[[float, str], None]) -> None:
         job, schedule = self.job, self.job.recipe.make_schedule(self.job.steps)
@@ -94,13 +103,15 @@ class Loop:
         on_cpu = platform_of(self.program.mesh) == "cpu"  # there a launch may block, which would misplace the timings
         remaining = range(self.progress.step, job.steps)
         with closing(map_ahead(self._prepare, remaining, threads=min(4, (os.cpu_count() or 1) // 4 + 1))) as batches:
-            for done, (batch, real_tokens) in zip(remaining, batches, strict=True):
+            for done, batch in zip(remaining, batches, strict=True):
                 if self._out_of_patience:
                     break
+                stop, save = self._vote.take(done)
+                if stop or save:
+                    launched = launched and self._finish(launched)
+                    self._save_between_steps(stop)
                 lr = schedule(done)
-                knobs = Knobs(
-                    np.uint32(self.settings.seed), np.uint32(done), np.float32(lr), np.float32(job.recipe.weight_decay)
-                )
+                knobs = Knobs.of(self.settings.seed, done, lr, job.recipe.weight_decay)
                 shape = tuple(array.shape for array in batch.values())
                 if shape not in compiled:
                     launched = launched and self._finish(launched)
@@ -110,7 +121,7 @@ class Loop:
                 self.state, metrics = compiled[shape](self.state, batch, knobs)
                 # Metrics are read a step late, so that the devices always have the next step to work on.
                 launched = launched and self._finish(launched)
-                launched = _Launched(metrics, lr, real_tokens, batch["tokens"].size)
+                launched = _Launched(metrics, lr, batch["tokens"].size)
                 if on_cpu or any(self._due(duty, done + 1) for duty in self._every):
                     launched = self._finish(launched)
                 show(done + 1, f"step {done + 1:,} of {job.steps:,}{self._status}")
@@ -119,9 +130,8 @@ class Loop:
     def _out_of_patience(self) -> bool:
         return self.job.patience is not None and self.progress.since_best >= self.job.patience
 
-    def _prepare(self, done: int) -> tuple[Batch, int]:
-        batch = self.job.batch(done)
-        return self.program.place(batch, self.job.recipe.batch_size), int(batch["lengths"].sum())
+    def _prepare(self, done: int) -> Batch:
+        return self.program.place(self.job.batch(done, self._own_rows), self.job.recipe.batch_size)
 
     def _due(self, duty: str, step: int) -> bool:
         every = self._every[duty]
@@ -132,10 +142,10 @@ class Loop:
 
     def _finish(self, launched: _Launched) -> Any:
         """Waits for a step, and does what is due after it. Returns None, for nothing is then in flight."""
-        metrics = {name: float(value) for name, value in jax.device_get(launched.metrics).items()}
-        self._speed.count(launched.real_tokens, launched.padded_tokens)
+        metrics = {name: float(value) for name, value in on_host(launched.metrics).items()}
+        self._speed.count(real_tokens := int(metrics.pop("tokens")), launched.padded_tokens)
         self.progress.step = step = self.progress.step + 1
-        self.progress.tokens += launched.real_tokens
+        self.progress.tokens += real_tokens
         self.progress.loss = metrics["loss"]
         skipped = not math.isfinite(metrics["loss"] + metrics["gradient_norm"])
         validate, call, save = (self._due(duty, step) for duty in ("validate", "callback", "checkpoint"))
@@ -155,6 +165,7 @@ class Loop:
                 entry |= {name: np.asarray(value).tolist() for name, value in returned.items()}
             if logged:
                 self.log.write(entry)
+                self.checkpoints.check()
             # The weights behind a bad step may be its cause: they must not push out the last good checkpoint.
             if save and (not skipped or step == self.job.steps or step in self.progress.kept_steps):
                 self._save()
@@ -191,7 +202,18 @@ class Loop:
             raise self._diverged(f"After step {self.progress.step} the weights are not finite")
         params, progress = self.carried | self.state["params"], dataclasses.asdict(self.progress)
         kept = [*self.progress.kept_steps, self.progress.best_step]
+        hosts.by_leader(self.log.flush)  # a checkpoint is never ahead of the log
         self.checkpoints.save(self.progress.step, params, self.state["optimizer"], progress, kept)
+        self._vote.saved()
+
+    def _save_between_steps(self, stop: bool) -> None:
+        step = self.progress.step
+        if self.checkpoints.latest() != step and step not in self.progress.skipped_steps[-1:]:
+            with self._speed.paused():
+                self._save()
+        if stop:
+            saved = self.checkpoints.latest() or 0
+            raise Interrupted(f"Stopped; the same command goes on from the saved step {saved:,}.")
 
     def _diverged(self, fault: str) -> DivergedError:
         latest = self.checkpoints.latest()

@@ -9,7 +9,10 @@ import numpy as np
 from gptbert.console import note
 from gptbert.data.building import vocabulary_for
 from gptbert.data.stream import Stream
+from gptbert.devices import hosts, stopping
+from gptbert.devices.connecting import connect
 from gptbert.errors import require
+from gptbert.model import Model
 from gptbert.nn.config import Config
 from gptbert.store.files import cache_root
 from gptbert.store.records import describe
@@ -19,27 +22,29 @@ from gptbert.tasks.masked import Masked
 from gptbert.tasks.protocol import Batch, Layout, Objective
 from gptbert.training.corpora import open_streams, training_corpora
 from gptbert.training.job import Job, Result, Validation
-from gptbert.training.recipes import pretraining_recipe
+from gptbert.training.recipes import Recipe, pretraining_recipe
 from gptbert.training.rows import Rows
 from gptbert.training.run_folder import RunFolder
-from gptbert.training.running import run_job
+from gptbert.training.running import train
 from gptbert.training.settings import Pretrain
 from gptbert.training.start import starting_model
 from gptbert.training.step import Program
 from gptbert.training.validating import mean_losses
 
 _VALIDATION_TOKENS = 2**18
+_FIRST = np.zeros(1, np.int64)  # gives its shapes to a host that has no row
 
 
 def pretrain(settings: Pretrain) -> Result:
     """Trains, or resumes, the run in `settings.out`. On a finished run it only returns the result."""
-    folder = RunFolder(settings.out)
-    return run_job(settings, pretraining_job(settings, folder), folder)
+    return train(settings, pretraining_job)
 
 
 def prepare(settings: Pretrain) -> dict[str, Any]:
     """Builds the vocabulary and the token caches that the run will need, and describes them."""
-    job = pretraining_job(settings)
+    connect()
+    with hosts.together(), stopping.listening():
+        job = pretraining_job(settings)
     return {"vocabulary": len(job.start.tokenizer), **{name: job.identity[name] for name in ("data", "validation")}}
 
 
@@ -67,21 +72,28 @@ def usual_objective(config: Config) -> type[Objective]:
     return Masked if config.attention == "bidirectional" else Causal
 
 
-def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
-    corpora, root = training_corpora(settings), cache_root(settings.cache)
-    model, identity = starting_model(settings, functools.partial(vocabulary_for, corpora, root=root), folder)
+def pretraining_parts(settings: Pretrain, model: Model) -> tuple[Model, Objective, Recipe]:
+    """The model keeps a head only if it is the objective's own."""
     config = model.config
     objective = settings.objective or usual_objective(config)()
-    recipe = pretraining_recipe(config).overridden(settings, config)
     same_head = describe(model.task) == describe(objective)
     params = {name: part for name, part in model.params.items() if name != "head" or same_head}
     model = dataclasses.replace(model, params=params, task=objective if objective.head(config) else None, seq_len=None)
-    rows = Rows(objective, Layout(config, model.tokenizer, recipe.seq_len))
+    return model, objective, pretraining_recipe(config).overridden(settings, config)
+
+
+def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
+    corpora, root = training_corpora(settings), cache_root(settings.cache)
+    model, identity = starting_model(settings, functools.partial(vocabulary_for, corpora, root=root), folder)
+    model, objective, recipe = pretraining_parts(settings, model)
+    rows = Rows(objective, Layout(model.config, model.tokenizer, recipe.seq_len))
     training, held_out = open_streams(settings, corpora, rows)
     mixture, most_tokens = list(training.values()), settings.validation_tokens or _VALIDATION_TOKENS
 
-    def batch(done: int) -> Batch:
-        return rows.training(mixture, settings.seed, done * recipe.batch_size + np.arange(recipe.batch_size))
+    def batch(done: int, numbers: np.ndarray | None = None) -> Batch:
+        numbers = np.arange(recipe.batch_size) if numbers is None else numbers[numbers < recipe.batch_size]
+        found = rows.training(mixture, settings.seed, done * recipe.batch_size + (numbers if len(numbers) else _FIRST))
+        return {name: array[: len(numbers)] for name, array in found.items()}
 
     for name, (stream, weight) in training.items():
         epochs = settings.steps * recipe.batch_size * rows.stride * weight / len(stream)

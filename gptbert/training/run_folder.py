@@ -4,16 +4,18 @@ import datetime
 import importlib.metadata
 import math
 import platform
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from gptbert.console import note
+from gptbert.devices import hosts
 from gptbert.errors import UsageError, require
-from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned
+from gptbert.store.files import PathLike, as_folder, is_remote, read_versioned, write_versioned, write_whole
 from gptbert.store.records import differences
 
 _PACKAGES = ("gptbert", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sentencepiece", "numpy")
@@ -27,6 +29,7 @@ class RunFolder:
         self.path: Path = as_folder(out)  # type: ignore[arg-type]
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
         self._record, self._result = self.path / "run.json", self.path / "result.json"
+        self._token = uuid.uuid4().hex.encode()
         # A start that died before its record was whole leaves at most a partial record and an empty folder.
         content = (path for path in self.path.glob("[!.]*") if path != self.checkpoints or any(path.iterdir()))
         require(
@@ -36,16 +39,30 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """The system drops the lock when a process dies, so a killed run never blocks its restart."""
+        """A killed run never blocks its restart: a lock on a disk dies with it, and on a bucket the newer one wins."""
+        with ExitStack() as held:
+            hosts.by_leader(self._claim, held)
+            yield
+
+    def _claim(self, held: ExitStack) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            claim = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+            if is_remote(self.path):
+                write_whole(self.path / ".claim", self._token)
+            else:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(filelock.FileLock(self.path / ".lock").acquire(blocking=False))
         except filelock.Timeout as error:
             raise UsageError(f"Another run is using {self.path}; stop it, or choose another folder.") from error
         except OSError as error:
-            raise UsageError(f"Cannot write to {self.path} ({error.strerror}); choose another folder.") from error
-        with claim:
-            yield
+            raise UsageError(
+                f"Cannot write to {self.path} ({error.strerror or error}); choose another folder."
+            ) from error
+
+    def check_claim(self) -> None:
+        require(
+            not is_remote(self.path) or (self.path / ".claim").read_bytes() == self._token,
+            f"A newer run has taken over {self.path}, so this one has stopped without saving.",
+        )
 
     def record(self) -> dict[str, Any]:
         return read_versioned(self._record, "run") if self._record.exists() else {"configuration": {}, "attempts": []}

@@ -1,47 +1,72 @@
 """Taking a job from its folder's last checkpoint, or from the start, to a saved model."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from gptbert.console import note
 from gptbert.data.source import is_location
+from gptbert.devices import hosts, stopping
 from gptbert.devices.compilation import use_compilation_cache
-from gptbert.devices.mesh import state_shardings
+from gptbert.devices.connecting import all_devices
+from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import require
 from gptbert.model import Model, load
 from gptbert.saved import save_description
-from gptbert.store.checkpoints import Checkpoints, read_params, saved_steps
-from gptbert.store.files import finite_or_none
-from gptbert.store.records import describe
-from gptbert.training.execution import choose_execution, choose_microbatches
+from gptbert.store.checkpoints import NO_ROOM, Checkpoints, read_params, saved_steps
+from gptbert.store.files import cache_root, finite_or_none
+from gptbert.store.records import describe, differences
+from gptbert.training.execution import make_program
 from gptbert.training.job import Job, Result, Validation
-from gptbert.training.logs import MetricsLog
+from gptbert.training.logs import open_log
 from gptbert.training.loop import Loop, Progress
 from gptbert.training.run_folder import RunFolder
 from gptbert.training.settings import Training
 from gptbert.training.state import abstract_state, initial_state, row_shapes, with_shardings
 from gptbert.training.step import Program
 
-
-def make_program(settings: Training, job: Job) -> Program:
-    config = job.start.config
-    execution = choose_execution(settings, config)
-    microbatches = choose_microbatches(settings, job.recipe, config, execution, job.row_shape)
-    require(job.task.__hash__, f"Make {type(job.task).__name__} a frozen dataclass: a compiled step is kept under it.")
-    return Program(job.start.network(execution), job.task, job.recipe.make_optimizer(), microbatches, job.frozen)
+S = TypeVar("S", bound=Training)
 
 
-def run_job(settings: Training, job: Job, folder: RunFolder) -> Result:
+def train(settings: S, make_job: Callable[[S, RunFolder], Job]) -> Result:
+    all_devices()  # joins the other hosts, and finds a missing accelerator, before any long work
+    with hosts.together(), stopping.listening():
+        folder = RunFolder(settings.out)
+        require(
+            hosts.share(folder.path),
+            f"The hosts do not share {folder.path}; give a folder on gs:// or on a disk that all of them mount.",
+        )
+        if settings.cache is None and not hosts.share(cache_root()):
+            settings = dataclasses.replace(settings, cache=folder.path / ".cache")
+            note(f"The hosts do not share a cache, so they keep one in {settings.cache}; --cache names another.")
+        job = make_job(settings, folder)
+        try:
+            return _run(dataclasses.replace(settings, keep_best=settings.keep_best or job.keep_best), job, folder)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            steps = saved_steps(folder.checkpoints)
+            whole = f"The checkpoint of step {steps[-1]:,} is whole" if steps else "No checkpoint was saved"
+            error.strerror = (
+                f"{error.strerror}, so the run in {folder.path} has stopped. {whole}; make room and run again."
+            )
+            raise
+
+
+def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
     late = [step for step in settings.keep_steps if step > job.steps]
     require(not late, f"keep_steps has {late}, but the run ends at step {job.steps}.")
     use_compilation_cache(settings.cache)
     program = make_program(settings, job)
     layout: dict[str, Any] = {"mesh": dict(program.mesh.shape), "microbatches": program.microbatches}
     configuration = _configuration(settings, job)
+    descriptions = hosts.exchange(configuration | layout | _duties(settings))
+    unequal = next(filter(None, (differences(descriptions[0], other) for other in descriptions)), [])
+    require(not unequal, f"The hosts were given different runs ({'; '.join(unequal)}); start the same command on all.")
     with folder.claimed():
         steps = saved_steps(folder.checkpoints)
         saved = max(steps, default=None)
@@ -51,28 +76,33 @@ def run_job(settings: Training, job: Job, folder: RunFolder) -> Result:
         if result and configuration == folder.record()["configuration"]:
             note(f"The run in {folder.path} is already finished.")
             config = job.start.config
-            model = load(folder.path, block=config.block, backbone=config.backbone, task=job.start.task)
+            model = load(
+                folder.path, block=config.block, backbone=config.backbone, task=job.start.task, mesh=layout["mesh"]
+            )
             return Result(model=model, out=folder.path, **result | {"resumed_from": result["step"]})
         require(steps or not result, f"{folder.path} holds a finished run of other settings; use another folder.")
         changes = folder.changes(configuration, saved, settings.allow_changes)
+        hosts.exchange()  # all have read the folder before one changes it
+        stopping.defer()
         with closing(Checkpoints(folder.checkpoints, settings.keep_last)) as checkpoints:
             state, carried, progress = _restore_or_start(settings, job, program, checkpoints)
             progress.kept_steps = sorted({*progress.kept_steps, *settings.keep_steps})
             if any(line.startswith(("keep_best", "validation", "dev")) for line in changes):
                 progress.best_step, progress.best_value, progress.since_best = None, None, 0
             attempt = {"from_step": progress.step, "changes": changes, **layout, **_surroundings(settings, program)}
-            folder.begin(configuration, attempt)
-            save_description(job.start, folder.model)
-            with closing(MetricsLog(folder.path, progress.step)) as log:
+            hosts.by_leader(folder.begin, configuration, attempt)
+            hosts.by_leader(save_description, job.start, folder.model)
+            with closing(open_log(folder.path, progress.step, folder.check_claim)) as log:
                 loop = Loop(settings, job, program, state, carried, progress, checkpoints, log)
                 validation = loop.run()
         model, validation, model_step = _kept_model(loop, validation, folder)
+        hosts.by_leader(folder.check_claim)
         model.save(folder.model)
         result = (
             dataclasses.asdict(progress) | vars(validation) | layout | {"resumed_from": saved, "model_step": model_step}
         )
         del result["best_value"], result["kept_steps"], result["since_best"], result["predictions"]
-        folder.finish(finite_or_none(result))
+        hosts.by_leader(folder.finish, finite_or_none(result))
         return Result(model=model, out=folder.path, **result)
 
 
@@ -82,11 +112,8 @@ def _kept_model(loop: Loop, validation: Validation, folder: RunFolder) -> tuple[
     if job.keeps_best and (best := loop.progress.best_step) is not None:
         which = f"the model of step {best:,} of {step:,}, chosen by {loop.settings.keep_best}, which that flatters"
         if best != step:
-            params = read_params(folder.checkpoints, best)
-            model, step = (
-                dataclasses.replace(model, params=jax.device_put(params, state_shardings(params, loop.program.mesh))),
-                best,
-            )
+            params = read_params(folder.checkpoints, best, lambda tree: state_shardings(tree, loop.program.mesh))
+            model, step = dataclasses.replace(model, params=params), best
             validation = job.validate(loop.program, model.params)
     if job.conclude:
         model, validation = job.conclude(loop.program, model, validation)
@@ -97,9 +124,10 @@ def _kept_model(loop: Loop, validation: Validation, folder: RunFolder) -> tuple[
 def _restore_or_start(
     settings: Training, job: Job, program: Program, checkpoints: Checkpoints
 ) -> tuple[Any, Any, Progress]:
-    shapes = row_shapes(job.batch(step := checkpoints.latest() or 0))
+    shapes = row_shapes(job.batch(step := checkpoints.latest() or 0, np.arange(1)))
     wanted = abstract_state(program, shapes)
     carried = {name: part for name, part in job.start.params.items() if name not in wanted["params"]}
+    carried = on_mesh(carried, program.mesh)
     size = sum(leaf.size for leaf in jax.tree.leaves(program.split(wanted["params"])[0]))
     devices = f"{program.mesh.size} x {program.mesh.devices.flat[0].device_kind}"
     recipe = job.recipe
@@ -130,6 +158,21 @@ def _configuration(settings: Training, job: Job) -> dict[str, Any]:
     return describe(resolved | chosen | job.identity)
 
 
+def _duties(settings: Training) -> dict[str, Any]:
+    """What hosts would hang over if it differed between them."""
+    names = (
+        "validate_every",
+        "checkpoint_every",
+        "callback_every",
+        "keep_last",
+        "keep_steps",
+        "scan",
+        "remat",
+        "kernel",
+    )
+    return {name: getattr(settings, name) for name in names}
+
+
 def _surroundings(settings: Training, program: Program) -> dict[str, Any]:
     execution = program.network.execution
     # Models and tokenizers given as objects are covered by the configuration's fingerprints.
@@ -138,6 +181,9 @@ def _surroundings(settings: Training, program: Program) -> dict[str, Any]:
     given |= {name: "examples in memory" for name in ("train", "dev") if _holds_examples(given.get(name))}
     return {
         "devices": [device.device_kind for device in program.mesh.devices.flat],
+        "hosts": hosts.count(),
+        "scan": execution.scan,
+        "remat": execution.remat,
         "compute": str(execution.dtype),
         "kernel": execution.kernel,
         "settings": describe(given),

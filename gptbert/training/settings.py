@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from gptbert.devices.mesh import MeshShape
 from gptbert.errors import require
 from gptbert.model import Model
-from gptbert.nn.config import Config, Kernel
+from gptbert.nn.config import Config, Kernel, Precision
 from gptbert.settings import check_fields, setting
 from gptbert.store.files import PathLike
 from gptbert.tasks.classify import Classify
@@ -53,16 +54,12 @@ class Training:
     decay_steps: int | None = setting(None, "The step at which the decay ends; by default the last.", low=1)
     max_skipped: int = setting(3, "Non-finite steps in a row that are skipped before the run stops.", low=0)
 
-    precision: Literal["bfloat16", "float32"] | None = setting(
-        None, "Of compute; by default bfloat16, but not on a CPU."
-    )
-    mesh: str | Mapping[str, int] | None = setting(
-        None, "Such as data=2,fsdp=2,tensor=2; by default all data.", parse=str
-    )
+    precision: Precision | None = setting(None, "Of compute; by default bfloat16, but not on a CPU.")
+    mesh: MeshShape | None = setting(None, "Such as data=2,fsdp=2,tensor=2; by default as the size needs.", parse=str)
     microbatches: int | None = setting(None, "Parts a batch is computed in; by default as memory requires.", low=1)
     kernel: Kernel | None = setting(None, "Attention kernel; by default the platform's fused one where it can serve.")
-    scan: bool = setting(False, "Compile one layer and loop over it: quicker to compile, a little slower to run.")
-    remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
+    scan: bool | None = setting(None, "Compile one layer and loop over it; by default above 24 layers.")
+    remat: bool | None = setting(None, "Recompute each layer in the backward pass; by default if memory requires.")
     logits_mib: float | None = setting(None, "Memory for logits on a device, past which they come in pieces.", low=0)
     cache: str | PathLike | None = setting(
         None, "For token caches; by default GPTBERT_CACHE or ~/.cache/gptbert.", parse=str
@@ -71,6 +68,9 @@ class Training:
     log_every: int = setting(10, "Steps between lines of metrics.jsonl.", low=1)
     validate_every: int | None = setting(None, "Steps between validations; 0 for only at the end.", low=0)
     checkpoint_every: int | None = setting(None, "Steps between checkpoints; 0 for only at the end.", low=0)
+    checkpoint_minutes: float | None = setting(
+        None, "Also save this long after the last one; by default 30, unless checkpoint_every is given.", low=0
+    )
     keep_last: int = setting(2, "How many of the newest checkpoints to keep.", low=1)
     keep_steps: tuple[int, ...] = setting((), "Steps to save and keep for good; 0 is the initial weights.", low=0)
     keep_best: str | None = setting(
@@ -101,7 +101,7 @@ class Training:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pretrain(Training):
     data: str | Sources | Mapping[PathLike, float] = setting(
-        help="Files, folders, globs or tfds:NAME[:SPLIT].", parse=tuple[str, ...]
+        (), "Files, folders, globs or tfds:NAME[:SPLIT].", parse=tuple[str, ...]
     )
     weights: tuple[float, ...] = setting((), "Each source's share of the rows; without, the sources are joined.", low=0)
     objective: Objective | None = setting(None)  # by default masked under bidirectional attention, else causal

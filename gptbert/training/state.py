@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gptbert.console import note
-from gptbert.devices.mesh import state_shardings
+from gptbert.devices.sharding import put, state_shardings
 from gptbert.errors import require
 from gptbert.nn.network import Network
-from gptbert.store.weights import Params, check_shapes
+from gptbert.store.weights import Params, check_shapes, on_host
 from gptbert.tasks.protocol import Batch, Task
 from gptbert.training.step import Program, State
 
@@ -76,13 +76,13 @@ def initial_state(program: Program, shapes: Shapes, trained: Params, seed: int) 
             )
     given = {
         name: jax.tree.map(
-            lambda leaf, want: jax.device_put(np.array(leaf, want.dtype), want.sharding), trained[name], part
+            lambda leaf, want: put(np.array(on_host(leaf), want.dtype), want.sharding), trained[name], part
         )
         for name, part in wanted.items()
         if name not in fresh
     }
     state, filler_counts = _complete(program, shapes, given, np.uint32(seed))
-    _check_filler(program.task, jax.device_get(filler_counts))
+    _check_filler(program.task, on_host(filler_counts))
     return state
 
 

@@ -12,7 +12,8 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gptbert.devices.mesh import ROWS, row_shards, state_shardings
+from gptbert.devices.mesh import ROWS, row_shards
+from gptbert.devices.sharding import state_shardings
 from gptbert.nn.network import Network
 from gptbert.nn.noise import Noise
 from gptbert.store.weights import Params, flatten, unflatten
@@ -46,12 +47,27 @@ class Program:
         assert self.network.execution.mesh is not None
         return self.network.execution.mesh
 
-    def place(self, batch: Batch, rows: int) -> Batch:
-        """Puts a batch of at most `rows` on the devices, as [micro-batch, row, ...]."""
-        multiple = self.microbatches * row_shards(self.mesh)
-        batch = fill_rows(batch, -(-rows // multiple) * multiple)
-        parts = {name: array.reshape(self.microbatches, -1, *array.shape[1:]) for name, array in batch.items()}
-        return jax.device_put(parts, NamedSharding(self.mesh, PartitionSpec(None, ROWS)))
+    def batch_layout(self, rows: int) -> tuple[tuple[int, int], NamedSharding]:
+        """A batch lies on the devices as [micro-batch, row, ...], filled up with rows of zeros."""
+        shards = row_shards(self.mesh)
+        shape = (self.microbatches, -(-rows // (self.microbatches * shards)) * shards)
+        return shape, NamedSharding(self.mesh, PartitionSpec(None, ROWS))
+
+    def own_rows(self, rows: int) -> np.ndarray:
+        """The numbers of the rows that this host's devices hold, ascending, those past the batch's end included."""
+        shape, sharding = self.batch_layout(rows)
+        numbers = np.arange(shape[0] * shape[1]).reshape(shape)
+        return np.unique([numbers[index] for index in sharding.addressable_devices_indices_map(shape).values()])
+
+    def place(self, own: Batch, rows: int) -> Batch:
+        """`own` holds those of this host's rows that the batch has."""
+        shape, sharding = self.batch_layout(rows)
+        return {
+            name: jax.make_array_from_process_local_data(
+                sharding, array.reshape(self.microbatches, -1, *array.shape[1:]), (*shape, *array.shape[1:])
+            )
+            for name, array in fill_rows(own, len(self.own_rows(rows))).items()
+        }
 
 
 class Knobs(NamedTuple):
@@ -61,6 +77,10 @@ class Knobs(NamedTuple):
     step: np.uint32
     lr: np.float32
     decay: np.float32
+
+    @classmethod
+    def of(cls, seed: int, step: int, lr: float, decay: float) -> "Knobs":
+        return cls(np.uint32(seed), np.uint32(step), np.float32(lr), np.float32(decay))
 
 
 def weighted_loss(terms: dict[str, Term], counts: dict[str, Any] | None = None) -> Any:
@@ -115,7 +135,8 @@ def train_step(program: Program, state: State, batch: Batch, knobs: Knobs) -> tu
         updates, moments = optimizer.update(gradients, state["optimizer"], trained)
     updated = {"params": _joined(optax.apply_updates(trained, updates), frozen), "optimizer": moments}
     state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(norm), updated, state)
-    metrics = {name: term.total / term.count for name, term in terms.items()} | {"loss": loss, "gradient_norm": norm}
+    metrics = {name: term.total / term.count for name, term in terms.items()}
+    metrics |= {"loss": loss, "gradient_norm": norm, "tokens": batch["lengths"].sum()}
     return jax.lax.with_sharding_constraint(state, state_shardings(state, program.mesh)), metrics
 
 

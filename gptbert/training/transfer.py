@@ -15,7 +15,7 @@ from gptbert.inference.runner import Runner
 from gptbert.model import Model
 from gptbert.nn.config import Config
 from gptbert.nn.network import Network
-from gptbert.store.files import cache_root
+from gptbert.store.files import local_cache_root
 from gptbert.store.weights import Params
 from gptbert.tasks.headed import Headed
 from gptbert.tasks.protocol import Row
@@ -61,9 +61,9 @@ def frozen_paths(config: Config, settings: Finetune) -> str | None:
 def with_features(model: Model, rows: Sequence[Row], settings: Finetune) -> list[Row]:
     """The rows with what a frozen backbone makes of them, without dropout. It is kept in a file, not in memory."""
     assert isinstance(model.task, Headed)
-    runner = Runner(model, None, choose_execution(settings, model.config))
+    runner = Runner(model.executed(choose_execution(settings, model.config)))
     per_position, places, end = model.task.reads_positions, {}, 0
-    (root := cache_root(settings.cache)).mkdir(parents=True, exist_ok=True)
+    (root := local_cache_root(settings.cache)).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=root) as file:
         for index, features in runner.each_output(model.task.features, rows):
             features = features[..., : rows[index].arrays["tokens"].shape[-1]] if per_position else features

@@ -1,0 +1,127 @@
+"""Finding the other hosts and the accelerator."""
+
+import dataclasses
+import os
+import re
+import threading
+from concurrent.futures import Future
+from typing import Any, Literal
+
+import jax
+from jax._src import clusters, xla_bridge
+
+from gptbert.console import note
+from gptbert.devices import hosts as joined
+from gptbert.errors import UsageError, require
+from gptbert.settings import check_fields, setting
+
+Platform = Literal["cpu", "gpu", "tpu"]
+
+_BACKENDS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
+_REMEDY = "Check that the machine has it, that no other process holds it, and that the tpu or cuda extra is installed."
+_settled = False  # whether the number of hosts is
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Connection:
+    platform: Platform | None = setting(None, "Stop unless the devices are of this kind.")
+    coordinator: str | None = setting(None, "HOST:PORT of host 0; on TPU VMs and Slurm it is found by itself.")
+    hosts: int | None = setting(None, "How many processes run this command; 1 looks for no others.", low=1)
+    host_index: int | None = setting(None, "Which of them this is, from 0.", low=0)
+    join_seconds: int = setting(300, "How long to wait for them.", low=1)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        given = [self.coordinator is not None, (self.hosts or 1) > 1, self.host_index is not None]
+        require(all(given) or not any(given), "Give coordinator, hosts (2 or more) and host_index together, or none.")
+        require(
+            self.coordinator is None or re.fullmatch(r"\S+:\d{1,5}", self.coordinator),
+            f"coordinator is {self.coordinator!r}; give HOST:PORT, such as 10.0.0.2:8476.",
+        )
+        require(
+            (self.host_index or 0) < (self.hosts or 1),
+            f"host_index is {self.host_index}; with {self.hosts} hosts it runs from 0 to {(self.hosts or 1) - 1}.",
+        )
+
+
+def connect(
+    *,
+    platform: Platform | None = None,
+    coordinator: str | None = None,
+    hosts: int | None = None,
+    host_index: int | None = None,
+    join_seconds: int = 300,
+) -> None:
+    """Joins the other hosts, and insists on a `platform`. Call it before anything uses JAX.
+
+    `load`, `pretrain`, `finetune` and `evaluate` call it without arguments, which is enough on TPU VMs and Slurm.
+    """
+    global _settled
+    Connection(
+        platform=platform, coordinator=coordinator, hosts=hosts, host_index=host_index, join_seconds=join_seconds
+    )
+    if jax.distributed.is_initialized():
+        require(hosts in (None, joined.count()), f"This process has already joined {joined.count()} host(s).")
+    elif coordinator:
+        # On loopback, listen there alone.
+        listen = coordinator if coordinator.startswith(("127.", "localhost:")) else None
+        addresses = {"coordinator_address": coordinator, "coordinator_bind_address": listen}
+        _join(hosts, join_seconds, "deactivate", num_processes=hosts, process_id=host_index, **addresses)
+    elif not (_settled or hosts == 1) and (cluster := _cluster()):
+        _join(cluster.get_process_count(), join_seconds, cluster.name)
+    _settled = True
+    if platform:
+        if not xla_bridge.backends_are_initialized():
+            jax.config.update("jax_platforms", _BACKENDS[platform])
+        found = all_devices()[0].platform
+        require(found == platform, f"A {platform} was asked for, but JAX sees only a {found}. {_REMEDY}")
+
+
+def all_devices() -> list[Any]:
+    connect()
+    try:
+        return jax.devices()
+    except (RuntimeError, AssertionError) as error:  # the second, if no back end was found at all
+        asked = jax.config.jax_platforms  # type: ignore[attr-defined]
+        cause = str(error).partition(" (set JAX_PLATFORMS")[0][:300]
+        raise UsageError(f"JAX cannot start on {asked} ({cause or 'no such device'}). {_REMEDY}") from error
+
+
+def _cluster() -> Any:
+    """JAX asks a TPU VM's metadata only where it finds the chips. A single host joins nothing, so it never waits."""
+    if os.environ.get("SLURM_STEP_NUM_TASKS") == "1":
+        return None
+    kinds = (clusters.SlurmCluster, clusters.GkeTpuCluster, clusters.GceTpuCluster)
+    return next((kind for kind in kinds if kind.is_env_present() and kind.get_process_count() > 1), None)
+
+
+def _join(count: int | None, seconds: int, method: str, **addresses: Any) -> None:
+    require(
+        not xla_bridge.backends_are_initialized(),
+        f"JAX was used before the {count} hosts had joined; call gptbert.connect() first.",
+    )
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    note(f"Waiting up to {seconds} s for all {count} hosts.")
+    outcome: Future[None] = Future()
+
+    def join() -> None:
+        try:
+            # JAX aborts the process when its own limit passes, so ours comes first.
+            jax.distributed.initialize(
+                cluster_detection_method=method, initialization_timeout=seconds + 60, **addresses
+            )
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=join, daemon=True).start()
+    try:
+        outcome.result(seconds)
+    except Exception as error:
+        joined.leave_at_exit(2)
+        where = addresses.get("coordinator_address", "the first host")
+        fault = f"did not all reach {where} in {seconds} s" if isinstance(error, TimeoutError) else f"failed: {error}"
+        raise UsageError(
+            f"The {count} hosts {fault}. Start the same command on every one (with gcloud, --worker=all), "
+            "or pass --hosts 1 to work alone."
+        ) from None

@@ -1,0 +1,164 @@
+"""Two processes: what each reads and writes, and what they decide together."""
+
+import contextlib
+import json
+import os
+import signal
+import time
+from unittest import mock
+
+import numpy as np
+import pytest
+import texts
+import tiny
+from processes import Hosts
+
+import gptbert as gb
+from gptbert.data import building
+from gptbert.devices import hosts
+from gptbert.store.checkpoints import saved_steps
+from gptbert.training import clocks, logs, loop, pretraining
+from gptbert.training.rows import Rows
+
+
+@pytest.fixture(scope="module")
+def pair():
+    with contextlib.closing(Hosts(2, 1)) as both:
+        yield both
+
+
+def pretrain(corpus, out, **changes):
+    """A change given as a list has a value for each host."""
+    own = {name: value[hosts.index()] if isinstance(value, list) else value for name, value in changes.items()}
+    settings = tiny.settings("gpt", own.pop("data", corpus), own.pop("folder", out), **{"steps": 12} | own)
+    return gb.pretrain(settings).summary()
+
+
+@pytest.fixture(scope="module")
+def unbroken(pair, corpus, tmp_path_factory):
+    pair.run(pretrain, corpus, out := tmp_path_factory.mktemp("unbroken"))
+    return out
+
+
+def spied(owner, name, note):
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **options: (note(*args), original(*args, **options))[1])
+
+
+def rows_and_lines(corpus, out):
+    rows, lines = [], []
+    with (
+        spied(Rows, "training", lambda self, mixture, seed, numbers: rows.extend(numbers) if seed else None),
+        spied(logs, "_lines", lines.extend),
+    ):
+        pretrain(corpus, out, seed=1)
+    return sorted(rows), len(lines)
+
+
+def test_hosts_read_disjoint_rows_and_one_writes_the_log(pair, corpus, tmp_path):
+    (first, written), (second, silent) = pair.run(rows_and_lines, corpus, tmp_path)
+    assert (written, silent) == (12, 0) and len(first) == len(second)
+    assert sorted(first[1:] + second[1:]) == list(range(12 * 4))  # each also reads row 0, for its shapes
+    assert json.loads((tmp_path / "run.json").read_text())["attempts"][0]["hosts"] == 2
+
+
+def tokenise(corpus, cache):
+    shards = []
+    with (
+        mock.patch.multiple(building, _BATCH_CHARACTERS=2000, _BATCHES_PER_SHARD=2),
+        spied(building, "_write_shard", lambda folder, index, batches: shards.append(index)),
+    ):
+        return gb.prepare(tiny.settings("bert", corpus, cache=cache, tokenizer=None)), shards
+
+
+def test_hosts_share_the_building_of_the_token_cache(pair, corpus, tmp_path):
+    expected, shards = tokenise(corpus, tmp_path / "one")
+    assert len(shards) > 3
+    assert pair.run(tokenise, corpus, tmp_path / "two") == [(expected, shards[::2]), (expected, shards[1::2])]
+
+
+def on_a_bucket(corpus, root):
+    with mock.patch.dict(os.environ, STAND_IN_BUCKETS=str(root), GPTBERT_CACHE=str(root / f"disk{hosts.index()}")):
+        compiled = mock.patch("gptbert.training.running.use_compilation_cache")
+        with compiled:
+            return pretrain(corpus, "gs://b/run")
+
+
+def test_hosts_with_only_a_bucket_in_common(pair, unbroken, corpus, tmp_path):
+    (tmp_path / "b").mkdir()
+    pair.run(on_a_bucket, corpus, tmp_path)
+    assert tiny.losses(tmp_path / "b/run") == tiny.losses(unbroken)
+    assert list(tmp_path.glob("b/run/.cache/tokens/*/*.tokens")) and not list(tmp_path.glob("disk*/tokens"))
+
+
+def test_what_differs_between_hosts_is_refused_on_both_before_a_step(pair, corpus, tmp_path):
+    other = texts.write_documents(tmp_path / "other", 12, 50)
+    cases = {
+        "do not share": {"folder": [tmp_path / "a", tmp_path / "b"]},
+        "different runs (seed: 0 -> 1)": {"seed": [0, 1]},
+        "different runs (checkpoint_every": {"checkpoint_every": [2, 3]},
+        "different files": {"data": [corpus, other]},
+        "absent does not exist": {"data": [corpus, tmp_path / "absent"]},
+    }
+    for message, changes in cases.items():
+        for outcome in pair.outcomes(pretrain, corpus, tmp_path / "run", **changes):
+            assert isinstance(outcome, gb.UsageError) and message in str(outcome)
+    assert not list(tmp_path.rglob("run.json"))
+
+
+def with_a_fast_clock(host, corpus, out):
+    clock = mock.Mock(wraps=time, monotonic=lambda: time.monotonic() * (1e9 if hosts.index() == host else 1))
+    with mock.patch.object(clocks, "time", clock):
+        return pretrain(corpus, out, checkpoint_minutes=10, keep_last=99)
+
+
+@pytest.mark.parametrize(("host", "saved"), [(0, list(range(13))), (1, [12])])
+def test_one_clock_decides_when_to_save(host, saved, pair, corpus, tmp_path):
+    pair.run(with_a_fast_clock, host, corpus, tmp_path)
+    assert saved_steps(tmp_path / "checkpoints") == saved
+
+
+PHASES = {
+    "tokenising": (building, "_build"),
+    "compiling": (loop, "train_step"),
+    "validating": (pretraining, "mean_losses"),
+    "saving": (loop, "_all_finite"),
+    "ending": (gb.Model, "save"),
+}
+
+
+def signalled(phase, host, number, corpus, out):
+    sent = []
+
+    def send(*args):
+        if hosts.index() == host and not sent:
+            sent.append(os.kill(os.getpid(), number))
+
+    owner, name = PHASES[phase]
+    if phase == "compiling":
+        patch = mock.patch.object(
+            loop, name, mock.Mock(lower=lambda *args, f=loop.train_step: send() or f.lower(*args))
+        )
+    else:
+        patch = spied(owner, name, send)
+    with patch, mock.patch.object(clocks, "_SECONDS_BETWEEN_VOTES", 0):
+        pretrain(corpus, out, validate_every=3, checkpoint_every=5)
+
+
+@pytest.mark.parametrize(
+    ("phase", "host", "number", "step"),
+    [
+        ("tokenising", 1, signal.SIGTERM, None),
+        ("compiling", 1, signal.SIGTERM, 1),
+        ("validating", 0, signal.SIGINT, 3),
+        ("saving", 1, signal.SIGINT, 5),
+        ("ending", 0, signal.SIGTERM, 12),
+    ],
+)
+def test_a_signal_to_one_host_in_any_phase_stops_both_at_one_step(phase, host, number, step, pair, unbroken, tmp_path):
+    corpus, out = texts.write_documents(tmp_path / "text", 12, 60), tmp_path / "run"
+    first, second = pair.outcomes(signalled, phase, host, number, corpus, out)
+    assert isinstance(first, gb.Interrupted) and isinstance(second, gb.Interrupted) and str(first) == str(second)
+    assert [each["resumed_from"] for each in pair.run(pretrain, corpus, out)] == [step, step]
+    np.testing.assert_array_equal(tiny.losses(out), tiny.losses(unbroken))
+    tiny.assert_trees_equal(gb.load(out).params, gb.load(unbroken).params)

@@ -1,0 +1,131 @@
+"""Runs, corpora and caches on gs://, against a stand-in that can do only what a bucket can."""
+
+import collections
+import gzip
+import json
+import shutil
+
+import jax
+import numpy as np
+import pyarrow.parquet
+import pytest
+import stand_in_bucket
+import texts
+import tiny
+from jax.experimental.compilation_cache import compilation_cache
+from stand_in_bucket import StandIn
+from test_resuming import interrupt, without_speeds
+
+import gptbert as gb
+from gptbert.data import building
+from gptbert.store.files import as_path
+from gptbert.training import logs
+
+
+@pytest.fixture
+def bucket(tmp_path, corpus, monkeypatch):
+    """The folder behind gs://b, with the corpus in it."""
+    monkeypatch.setenv("STAND_IN_BUCKETS", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    stand_in_bucket.keep_orbax_away(monkeypatch.setattr)
+    shutil.copytree(corpus, tmp_path / "b/text")
+    StandIn.written.clear()
+    StandIn.read.clear()
+    compiled = jax.config.jax_compilation_cache_dir
+    yield tmp_path / "b"
+    compilation_cache.reset_cache()
+    jax.config.update("jax_compilation_cache_dir", compiled)
+    assert not (tmp_path / "gs:").exists()
+
+
+def test_a_run_wholly_on_a_bucket_resumes_and_equals_one_on_a_disk(bucket, corpus, tmp_path):
+    local = gb.pretrain(tiny.settings("gpt", corpus, tmp_path / "local"))
+    settings = tiny.settings("gpt", "gs://b/text", "gs://b/run", cache="gs://b/cache", checkpoint_every=2)
+    interrupt(settings, 5)
+    result = gb.pretrain(settings)
+    assert result.resumed_from == 4 and str(result.out) == "gs://b/run"
+    assert without_speeds(bucket / "run") == without_speeds(local.out)
+    assert list((bucket / "run/tensorboard").iterdir()) and not list((bucket / "run/metrics-parts").iterdir())
+    for step in (None, 6):
+        tiny.assert_trees_equal(gb.load(result.out, step=step).params, local.model.params)
+    assert gb.pretrain(settings).resumed_from == 6
+    result.model.export("gs://b/exported")
+    assert gb.load("gs://b/exported").tokenizer.encode("fox") == list(b"fox")
+
+
+def test_every_format_and_pattern_reads_as_from_a_disk(bucket):
+    folder = bucket / "mixed"
+    (folder / "deep").mkdir(parents=True)
+    (folder / "a.txt.gz").write_bytes(gzip.compress(texts.document(0, 9).encode()))
+    (folder / "deep/b.jsonl").write_text(json.dumps({"text": texts.document(1, 9)}) + "\n")
+    (folder / "deep/.hidden.txt").write_text("never read")
+    pyarrow.parquet.write_table(pyarrow.table({"text": [texts.document(2, 9)]}), folder / "c.parquet")
+    with pyarrow.output_stream(folder / "d.txt.zst") as file:
+        file.write(texts.document(3, 9).encode())
+    for ending, documents in {"": 4, "/": 4, "/**/*.jsonl": 1, "/[ac]*": 2, "/c.parquet": 1}.items():
+        here, there = (
+            gb.prepare(tiny.settings("gpt", f"{top}{ending}", holdout=0)) for top in (folder, "gs://b/mixed")
+        )
+        assert here == there and there["data"][0]["documents"] == documents
+
+
+def test_a_prepared_cache_is_used_without_reading_the_corpus_until_that_changes(bucket):
+    settings = tiny.settings("bert", "gs://b/text", cache="gs://b/cache", tokenizer=None)
+    first = gb.prepare(settings)
+    StandIn.read.clear()
+    assert gb.prepare(settings) == first and not [name for name, _ in StandIn.read if "/text/" in name]
+    (file := bucket / "text/000.txt").write_text(file.read_text().replace("dog", "fox"))
+    assert gb.prepare(settings)["data"] != first["data"]
+
+
+def test_a_cache_larger_than_the_disk_is_read_by_range(bucket, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "_BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(building, "_BATCHES_PER_SHARD", 2)
+    monkeypatch.setenv("GPTBERT_CACHE", str(tmp_path / "disk"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(1000))
+    remote, local = tiny.job("bert", "gs://b/text", cache="gs://b/cache"), tiny.job("bert", corpus)
+    assert len(list(bucket.rglob("*.tokens"))) > 3 and not list((tmp_path / "disk/copies").rglob("*.tokens"))
+    StandIn.read.clear()
+    for step in range(50):
+        tiny.assert_trees_equal(remote.batch(step), local.batch(step))
+    assert 0 < sum(size for _, size in StandIn.read) <= 50 * 4 * 2 * 3 * 16 * 3  # rows, passages, tokens, bytes
+    next(bucket.rglob("*.tokens")).write_bytes(b"short")
+    with pytest.raises(gb.UsageError, match="damaged"):
+        tiny.job("bert", "gs://b/text", cache="gs://b/cache")
+
+
+def test_what_a_long_log_writes_grows_only_as_fast_as_the_log(bucket):
+    log = logs.open_log(as_path("gs://b/run"), 0, lambda: None)
+    for step in range(1, 3001):
+        log.write({"step": step, "loss": 1 / step})
+        if step % 100 == 0:
+            log.flush()
+    assert [entry["step"] for entry in logs.read_log(as_path("gs://b/run"))] == list(range(1, 3001))
+    logs.open_log(as_path("gs://b/run"), 2550, lambda: None).close()  # as after a kill
+    assert [entry["step"] for entry in tiny.log(bucket / "run")] == list(range(1, 2551))
+    written = sum(size for name, size in StandIn.written if name.endswith(".jsonl"))
+    assert written < 4 * (bucket / "run/metrics.jsonl").stat().st_size
+
+
+def test_the_newer_claim_wins_and_the_older_run_writes_no_more(bucket, corpus):
+    def newer_run(model, step):
+        if step == 3:
+            (bucket / "run/.claim").write_text("another")
+            StandIn.written.clear()
+
+    older = tiny.settings("gpt", corpus, "gs://b/run", checkpoint_every=2, callback=newer_run, callback_every=1)
+    with pytest.raises(gb.UsageError, match="newer run has taken over"):
+        gb.pretrain(older)
+    assert not StandIn.written and [path.name for path in (bucket / "run/checkpoints").iterdir()] == ["2"]
+    result = gb.pretrain(tiny.settings("gpt", corpus, "gs://b/run"))
+    assert result.resumed_from == 2 and np.isfinite(tiny.losses(bucket / "run")).sum() == 6
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [("gs://absent/text", "Cannot list gs://absent"), ("gs://b/none", "does not exist"), ("gs:///text", "no bucket"),
+     ("gs:/b/text", "lost a slash")],
+)  # fmt: skip
+def test_a_wrong_address_is_named(data, message, bucket):
+    with pytest.raises(gb.UsageError, match=message):
+        gb.prepare(tiny.settings("gpt", data))
