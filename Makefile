@@ -30,8 +30,7 @@ lint: .venv/.test
 	$(BIN)/lint-imports
 
 benchmark: .venv/.peers
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/preparing.py
+	$(BIN)/python -m benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

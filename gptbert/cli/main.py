@@ -6,8 +6,9 @@ import difflib
 import importlib
 import io
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from gptbert.cli.flags import add_flags, take
@@ -38,6 +39,19 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see `{self.prog} --help`.")
 
 
+@contextlib.contextmanager
+def _all_to_stderr() -> Iterator[None]:
+    """Whatever a library prints is not the result. Gloo prints from C++."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def run(argv: Sequence[str]) -> None:
     listing = "\n".join(f"  {name:<11}{summary}" for name, (_, summary) in _COMMANDS.items())
     if not argv or argv[0] in ("-h", "--help"):
@@ -63,7 +77,7 @@ def run(argv: Sequence[str]) -> None:
     flags = vars(namespace)
     as_json = flags.pop("json")
     del flags["arguments"]
-    with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints is not the result
+    with _all_to_stderr():
         if connection := take(flags, Connection):
             connect(**connection)
         result, text = act(flags)

@@ -70,6 +70,8 @@ def connect(
     elif not (_settled or hosts == 1) and (cluster := _cluster()):
         _join(cluster.get_process_count(), join_seconds, cluster.name)
     _settled = True
+    # A lone CPU then computes on the calling thread, whose memory alone `reusing_memory` can keep.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     if platform:
         if not xla_bridge.backends_are_initialized():
             jax.config.update("jax_platforms", _BACKENDS[platform])

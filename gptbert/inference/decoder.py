@@ -1,7 +1,9 @@
 """A batch of sequences that grow by a token at a time."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from jax import Array
 
 from gptbert.inference.caching import Cache, Ids, advance, fitted
 from gptbert.nn.network import Network
-from gptbert.store.weights import Params
+from gptbert.store.weights import Params, flatten, on_host, unflatten
 from gptbert.tasks.batching import padded_length
 from gptbert.tasks.parts import ModelParts
 
@@ -51,6 +53,20 @@ def _rows_of(tree: Cache, rows_B: Array) -> Cache:
     return jax.tree.map(lambda x: x[rows_B], tree)
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _cast(params: Params, dtype: Any) -> Params:
+    return jax.tree.map(lambda x: x.astype(dtype), params)
+
+
+def rounded(model: ModelParts) -> ModelParts:
+    """With the blocks' matrices in the type they are multiplied in. A step's time goes to reading them."""
+    if model.execution.dtype == jnp.float32 or model.config.block or model.config.backbone:
+        return model
+    flat = flatten(model.params)
+    kernels = {name: leaf for name, leaf in flat.items() if name.startswith("backbone/") and name.endswith("/kernel")}
+    return dataclasses.replace(model, params=unflatten(flat | _cast(kernels, model.execution.dtype)))
+
+
 class Decoder:
     """`logits_BV` are always those of each row's next token, over the tokenizer's ids alone."""
 
@@ -70,11 +86,11 @@ class Decoder:
         inputs = (self._params, cache, rest_BT, np.int32(shared), last_B - shared)
         self.logits_BV, self._cache = _begin(*self._call, places, *inputs)
 
-    def append(self, tokens_B: np.ndarray) -> None:
+    def append(self, tokens_B: np.ndarray | Array) -> None:
         at_B, self._lengths_B = self._lengths_B, self._lengths_B + 1
         if self._cache is None:
             self._tokens_BT = np.where(
-                np.arange(self._tokens_BT.shape[1]) == at_B[:, None], tokens_B[:, None], self._tokens_BT
+                np.arange(self._tokens_BT.shape[1]) == at_B[:, None], on_host(tokens_B)[:, None], self._tokens_BT
             )
             self.logits_BV = _recompute(*self._call, self._params, self._tokens_BT, at_B)
         else:

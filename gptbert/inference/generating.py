@@ -13,7 +13,7 @@ from gptbert.console import progress
 from gptbert.devices.mesh import platform_of, row_shards
 from gptbert.errors import require
 from gptbert.inference.caching import Ids, by_shared_prefix, cache_of, can_cache, require_causal
-from gptbert.inference.decoder import Decoder
+from gptbert.inference.decoder import Decoder, rounded
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding, choose
 from gptbert.store.weights import on_host
@@ -29,11 +29,14 @@ _LEAD = 8  # tokens of the prompt that are decoded with the new ones, whose spac
 class _Continuation:
     def __init__(self, tokenizer: Tokenizer, prompt: Ids, stop: Sequence[str]) -> None:
         self._tokenizer, self._lead, self._stop = tokenizer, prompt[-_LEAD:], stop
-        self._before = tokenizer.decode(self._lead)
+        self._before, self._end = tokenizer.decode(self._lead), tokenizer.specials.get("end")
+
+    def may_end(self, token: int) -> bool:
+        return token == self._end or bool(self._stop)
 
     def read(self, new: Ids) -> tuple[str, bool]:
         """The text of these new tokens, and whether it has ended."""
-        ended = new[-1] == self._tokenizer.specials.get("end")
+        ended = new[-1] == self._end
         text = self._tokenizer.decode(self._lead + new[: len(new) - ended])[len(self._before) :]
         cut = min((text.index(stop) for stop in self._stop if stop in text), default=None)
         return text[:cut], ended or cut is not None
@@ -87,7 +90,7 @@ def _decoders(
     model: ModelParts, prompts: Sequence[Ids], new_tokens: int, size: int
 ) -> Iterator[tuple[list[int], list[int], Decoder]]:
     """Prompts of like length share a batch, which is filled up with copies."""
-    caches = can_cache(model)
+    caches, model = can_cache(model), rounded(model)
     for prefix, group in by_shared_prefix(prompts) if caches else [((), list(range(len(prompts))))]:
         cache = cache_of(model.network(), model.params, prefix) if caches else None
         group.sort(key=lambda number: -len(prompts[number]))
@@ -109,12 +112,15 @@ def _sample(
     live: dict[int, Ids] = dict.fromkeys(range(len(readers)), ())
     given = [0] * len(readers)
     for step in range(1, decoding.max_new_tokens + 1):
-        tokens_B = on_host(choose(candidates, decoder.logits_BV, *knobs, np.uint32(step)))
+        chosen_B = choose(candidates, decoder.logits_BV, *knobs, np.uint32(step))
         last = step == decoding.max_new_tokens
         if not last:  # the device works on the next step while the host reads this one
-            decoder.append(tokens_B)
+            decoder.append(chosen_B)
+        tokens_B = on_host(chosen_B).tolist()
         for row in list(live):
-            live[row] += (int(tokens_B[row]),)
+            live[row] += (tokens_B[row],)
+            if not (eager or last or readers[row].may_end(tokens_B[row])):
+                continue
             text, ended = readers[row].read(live[row])
             if ended or last:
                 del live[row]

@@ -1,9 +1,13 @@
 """Scores of classification."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from gptbert.console import note
+from gptbert.metrics.scores import Scores
 
 _MOST_CLASSES_SHOWN = 200
 
@@ -14,6 +18,17 @@ def confusion(gold: Sequence[int], predicted: Sequence[int], labels: Sequence[st
         return {}
     cells = np.bincount(np.multiply(gold, len(labels)) + predicted, minlength=len(labels) ** 2)
     return {"confusion": {"labels": list(labels), "counts": cells.reshape(len(labels), -1).tolist()}}
+
+
+def checked_for_collapse(scores: Scores, predicted: Sequence[str]) -> Scores:
+    """Warns if all the predictions are one, and marks the scores so that a table can."""
+    if not len(set(predicted)) == 1 < len(predicted):
+        return scores
+    fault = f"every prediction is {predicted[0]}"
+    note(f"Warning: {fault}.")
+    return dataclasses.replace(
+        scores, protocol=f"{scores.protocol}; {fault}", details=scores.details | {"collapsed": True}
+    )
 
 
 def matthews(true_negative: Any, false_positive: Any, false_negative: Any, true_positive: Any) -> Any:

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
-from gptbert.devices.mesh import row_shards
+from gptbert.devices.mesh import ROWS, platform_of, row_shards
 from gptbert.nn.config import Execution
 
 _VOCABULARY_TILE = 128  # matrix units run at full speed only on multiples of this
@@ -20,25 +21,50 @@ def token_losses(
     states_BTD: Array, table_VD: Array, bias_V: Array | None, targets_BT: Array, weights_BT: Array, execution: Execution
 ) -> tuple[Array, Array]:
     """The weighted sum of the losses, and each position's loss. Only the sum has a gradient."""
-    spare = -len(table_VD) % _VOCABULARY_TILE
+    mesh, (rows, length) = execution.mesh, targets_BT.shape
+    output = (table_VD.astype(states_BTD.dtype), bias_V)
+    if mesh is None or mesh.size == 1 or rows % row_shards(mesh):
+        total_11, losses_BT = _in_pieces(execution, states_BTD, output, targets_BT, weights_BT)
+    else:  # left to itself, XLA would gather the table and exchange its gradient for every piece
+        own, whole = PartitionSpec(ROWS, "tensor"), PartitionSpec()
+        states_BTD, targets_BT, weights_BT = (
+            _padded(x, mesh.shape["tensor"]) for x in (states_BTD, targets_BT, weights_BT)
+        )
+        total_11, losses_BT = jax.shard_map(
+            functools.partial(_in_pieces, execution),
+            mesh=mesh,
+            in_specs=(own, whole, own, own),
+            out_specs=own,
+            check_vma=False,
+        )(states_BTD, output, targets_BT, weights_BT)
+    return total_11.sum(), jax.lax.stop_gradient(losses_BT[:, :length])
+
+
+def _padded(x_BT: Array, multiple: int) -> Array:
+    return jnp.pad(x_BT, [(0, 0), (0, -x_BT.shape[1] % multiple)] + [(0, 0)] * (x_BT.ndim - 2))
+
+
+def _in_pieces(
+    execution: Execution, states_BTD: Array, output: Any, targets_BT: Array, weights_BT: Array
+) -> tuple[Array, Array]:
+    table_VD, bias_V = output
+    spare = 0 if platform_of(execution.mesh) == "cpu" else -len(table_VD) % _VOCABULARY_TILE
     rows, length = targets_BT.shape
-    rows_per_device = -(-rows // row_shards(execution.mesh))
-    fitting = max(1, execution.logits_bytes // (4 * rows_per_device * (len(table_VD) + spare)))
+    fitting = max(1, execution.logits_bytes // (4 * rows * (len(table_VD) + spare)))
     pieces = -(-length // fitting)
 
-    def cut(x: Array) -> Array:  # along positions, which leaves each row on its device
-        x = jnp.pad(x, [(0, 0), (0, -length % pieces)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(rows, pieces, -1, *x.shape[2:]).swapaxes(0, 1)
+    def cut(x_BT: Array) -> Array:
+        return _padded(x_BT, pieces).reshape(rows, pieces, -1, *x_BT.shape[2:]).swapaxes(0, 1)
 
     output = (jnp.pad(table_VD, ((0, spare), (0, 0))), None if bias_V is None else jnp.pad(bias_V, (0, spare)))
     total, losses_NBT = _losses(len(table_VD), cut(states_BTD), output, cut(targets_BT), cut(weights_BT))
-    return total, jax.lax.stop_gradient(losses_NBT.swapaxes(0, 1).reshape(rows, -1)[:, :length])
+    return total.reshape(1, 1), losses_NBT.swapaxes(0, 1).reshape(rows, -1)[:, :length]
 
 
 def _piece(vocabulary: int, states_BTD: Array, output: Any, targets_BT: Array, dtype: Any) -> tuple[Array, Array]:
     """Each position's loss, and its gradient with respect to the logits."""
     table_VD, bias_V = output
-    logits_BTV = jnp.einsum("btd,vd->btv", states_BTD, table_VD.astype(states_BTD.dtype), preferred_element_type=dtype)
+    logits_BTV = jnp.einsum("btd,vd->btv", states_BTD, table_VD, preferred_element_type=dtype)
     logits_BTV = logits_BTV.astype(jnp.float32) + (0 if bias_V is None else bias_V)
     ids_V = jnp.arange(len(table_VD))
     target_BT = jnp.take_along_axis(logits_BTV, targets_BT[..., None], axis=-1)[..., 0]
@@ -70,11 +96,12 @@ def _losses_forward(vocabulary: int, states_NBTD: Array, output: Any, targets_NB
             states_BTD, slopes_BTV, dimension_numbers=(((0, 1), (0, 1)), ((), ())), preferred_element_type=jnp.float32
         )
         bias_V = None if sums[1] is None else sums[1] + slopes_BTV.sum(axis=(0, 1), dtype=jnp.float32)
-        return (table_DV, bias_V), (losses_BT, slopes_BTV @ output[0].astype(dtype))
+        return (table_DV, bias_V), (losses_BT, slopes_BTV @ output[0])
 
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(x.T), output)
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x.T, jnp.float32), output)
     to_output, (losses_NBT, to_states) = jax.lax.scan(add_piece, zeros, (states_NBTD, targets_NBT, weights_NBT))
-    return (jnp.sum(losses_NBT * weights_NBT), losses_NBT), (to_states, (to_output[0].T, to_output[1]), losses_NBT)
+    to_output = (to_output[0].T.astype(dtype), to_output[1])
+    return (jnp.sum(losses_NBT * weights_NBT), losses_NBT), (to_states, to_output, losses_NBT)
 
 
 def _losses_backward(vocabulary: int, gradients: Any, upstream: tuple[Array, Array]) -> Any:

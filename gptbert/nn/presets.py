@@ -47,9 +47,19 @@ def _laptop(base: Config, layers: int, width: int, heads: int, vocab_size: int, 
     )
 
 
+def _modern(base: Config) -> Config:
+    """What has been found since the papers. Without dropout, the fused kernels serve."""
+    block: dict[str, Any] = {"norm": "rms", "norm_position": "pre", "norm_eps": 1e-6, "activation": "swiglu"}
+    return replace(
+        base, **block, positions="rope", bias=False, init_depth_scaled=True, dropout=0.0, attention_dropout=0.0
+    )
+
+
 PRESETS = {
     "gpt-tiny": _laptop(_GPT2, 2, 128, 4, 4096, 128),
     "gpt-small": _laptop(_GPT2, 4, 256, 4, 8192, 256),
+    "gpt-modern-tiny": _modern(_laptop(_GPT2, 2, 128, 4, 4096, 128)),
+    "gpt-modern": _modern(_GPT2),
     "gpt1": _GPT1,
     "gpt2-small": _GPT2,
     "gpt2-medium": _sized(_GPT2, 24, 1024, 16),
@@ -65,6 +75,8 @@ PRESETS = {
     "gpt3-175b": _sized(_GPT3, 96, 12288, 96),
     "bert-tiny": _laptop(_BERT, 2, 128, 4, 8192, 128),
     "bert-small": _laptop(_BERT, 4, 256, 4, 16384, 256),
+    "bert-modern-tiny": _modern(_laptop(_BERT, 2, 128, 4, 8192, 128)),
+    "bert-modern": _modern(_BERT),
     "bert-base": _BERT,
     "bert-large": _sized(_BERT, 24, 1024, 16),
 }

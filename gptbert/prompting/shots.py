@@ -14,7 +14,7 @@ from gptbert.data.order import hashed, shuffled
 from gptbert.data.source import Source
 from gptbert.errors import require
 from gptbert.prompting.engine import Benchmark, Trial
-from gptbert.tasks.prompts import Encoded, encode_pair, spaced
+from gptbert.tasks.prompts import Request, encode_pair, spaced
 from gptbert.text.tokenizer import Tokenizer
 
 _TFDS_POOL = 10_000  # its examples are shuffled, and may be millions
@@ -36,7 +36,7 @@ class Posed(NamedTuple):
     item: Item
     examples: str  # what comes before its prompt
     shots: int
-    encoded: list[Encoded]
+    encoded: list[Request]
 
     def prompts(self, tokenizer: Tokenizer) -> list[str]:
         """As the model read them."""

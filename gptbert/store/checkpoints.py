@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ def saved_steps(folder: Path) -> list[int]:
 
 class Checkpoints:
     def __init__(self, folder: Path, keep_last: int) -> None:
+        logging.getLogger("absl").addFilter(_is_news)
         self._retention = _Retention(keep_last)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
         self._folder, self._manager = folder, ocp.CheckpointManager(orbax_path(folder), options=options)
@@ -100,13 +102,22 @@ def _shapes(path: Path) -> Params:
     return ocp.PyTreeCheckpointHandler().metadata(orbax_path(path)).tree if path.exists() else {}
 
 
+def _lack_of_room(message: str) -> int | None:
+    return next((code for code in NO_ROOM if os.strerror(code) in message), None)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a full disk with a traceback, before the caller is told of it once."""
+    return record.levelno < logging.WARNING or not _lack_of_room(f"{record.getMessage()} {record.exc_info}")
+
+
 @contextmanager
 def _writable() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # TensorStore gives the system's error only as text
-        if codes := [code for code in NO_ROOM if os.strerror(code) in str(error)]:
-            raise OSError(codes[0], os.strerror(codes[0])) from error
+        if code := _lack_of_room(str(error)):
+            raise OSError(code, os.strerror(code)) from error
         raise
 
 

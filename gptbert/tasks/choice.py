@@ -10,12 +10,11 @@ import optax
 from jax import Array
 from scipy.special import softmax
 
-from gptbert.console import note
 from gptbert.data.choices import read_choices
 from gptbert.data.examples import Example
 from gptbert.data.source import Source
 from gptbert.errors import require
-from gptbert.metrics.classes import confusion
+from gptbert.metrics.classes import checked_for_collapse, confusion
 from gptbert.metrics.scores import Scores, means
 from gptbert.nn.network import Network
 from gptbert.settings import setting
@@ -86,8 +85,6 @@ class Choice(Headed):
         gold, predicted = [example.label for example in examples], [each["choice"] for each in predictions]
         counts = [len(example.texts) - 2 for example in examples]
         protocol = f"chance is {np.mean(np.divide(1, counts)):.3f}"
-        if len(set(predicted)) == 1 < len(predicted):
-            protocol += f"; every prediction is candidate {predicted[0]}"
-            note(f"Warning: every prediction is candidate {predicted[0]}.")
         scores = means({"accuracy": np.equal(gold, predicted).tolist()}, protocol)
-        return dataclasses.replace(scores, details=confusion(gold, predicted, list(map(str, range(max(counts))))))
+        scores.details.update(confusion(gold, predicted, list(map(str, range(max(counts))))))
+        return checked_for_collapse(scores, [f"candidate {index}" for index in predicted])

@@ -14,7 +14,7 @@ from scipy.special import softmax
 from gptbert.console import note
 from gptbert.data.examples import Example
 from gptbert.errors import require
-from gptbert.metrics.classes import confusion
+from gptbert.metrics.classes import checked_for_collapse, confusion
 from gptbert.metrics.scores import Scores, means
 from gptbert.nn.config import Config
 from gptbert.settings import setting
@@ -81,13 +81,11 @@ class Classify(WholeText):
             kind = "the data set's classes" if examples[0].classes else "integer labels"
             note(by_index := f"{kind} were read as indices into {', '.join(self.labels)}")
             protocol += f"; {by_index}"
-        if len(set(predicted)) == 1 < len(predicted):
-            protocol += f"; every prediction is {self.labels[predicted[0]]!r}"
-            note(f"Warning: every prediction is {self.labels[predicted[0]]!r}.")
         scores = means({"accuracy": np.equal(gold, predicted).tolist()}, protocol)
-        with warnings.catch_warnings(action="ignore"):  # of a single class, which is reported above
+        with warnings.catch_warnings(action="ignore"):  # of a single class, which is reported below
             scores.metrics["f1"] = float(
                 metrics.f1_score(gold, predicted, labels=scored, average="macro", zero_division=0)
             )
             scores.metrics["matthews"] = float(metrics.matthews_corrcoef(gold, predicted))
-        return dataclasses.replace(scores, details=confusion(gold, predicted, self.labels))
+        scores.details.update(confusion(gold, predicted, self.labels))
+        return checked_for_collapse(scores, [repr(self.labels[index]) for index in predicted])

@@ -10,7 +10,7 @@ from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.words import UNSPACED
 
 
-class Encoded(NamedTuple):
+class Request(NamedTuple):
     context: tuple[int, ...]
     continuation: tuple[int, ...]
     truncated: bool = False
@@ -31,7 +31,7 @@ def encode_pair(
     room: int | None = None,
     cut: int = 0,
     opened: bool = True,
-) -> Encoded:
+) -> Request:
     """The two are tokenised as one text, and a token that spans the join goes to the continuation.
 
     Past `room` tokens, the context loses those before character `cut`, and then its first.
@@ -44,8 +44,8 @@ def encode_pair(
         require("end" in tokenizer.specials, "This model has no token that opens a text; give it a context.")
     before, after = ids[:join].tolist() or [tokenizer.special("end") for _ in range(opened)], tuple(ids[join:].tolist())
     if room is None or (over := len(before) + len(after) - room) <= 0:
-        return Encoded(tuple(before), after)
+        return Request(tuple(before), after)
     require(over < len(before), f"{continuation!r:.50} leaves no room for its context in {room:,} tokens; shorten it.")
     stop = min(int(np.sum(offsets[:join, 1] <= cut)), len(before)) if cut else 0
     del before[max(0, stop - over) : stop]
-    return Encoded(tuple(before[len(after) - room :]), after, True)
+    return Request(tuple(before[len(after) - room :]), after, True)

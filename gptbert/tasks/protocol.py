@@ -150,6 +150,10 @@ class Supervised(Task):
         """The task with whatever it tunes on the dev set after training, such as a threshold."""
         return self
 
+    def adjusted(self, changes: Mapping[str, Any], trains_on: bool) -> Self:
+        """A trained task with some fields changed. If it `trains_on`, what was calibrated no longer holds."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
 
 def changed_fields(own: Any, given: Any) -> dict[str, Any]:
     """Where `given` departs both from its defaults and from a model's own task."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -57,6 +57,10 @@ class Span(Headed):
             self.unanswerable is not False or self.null_threshold is None or self.tuned,
             "null_threshold has no effect on a model that always answers; leave it out, or set unanswerable.",
         )
+
+    def adjusted(self, changes: Mapping[str, Any], trains_on: bool) -> Self:
+        stale = self.tuned and (trains_on or "null_threshold" in changes)
+        return super().adjusted({**({"null_threshold": None, "tuned": False} if stale else {}), **changes}, trains_on)
 
     @property
     def main_metric(self) -> str:

@@ -16,7 +16,7 @@ from gptbert.data.examples import Example
 from gptbert.data.source import Source
 from gptbert.data.tagged import read_tagged, sentence
 from gptbert.errors import UsageError, require
-from gptbert.metrics.classes import confusion
+from gptbert.metrics.classes import checked_for_collapse, confusion
 from gptbert.metrics.entities import SCHEME_TAG, entities_in, score_entities
 from gptbert.metrics.scores import Scores, of_sums
 from gptbert.nn.config import Config
@@ -181,10 +181,7 @@ class Tag(Headed):
         indices = {name: index for index, name in enumerate(names)}
         scores.details.update(confusion([indices[tag] for tag in flat[0]], [indices[tag] for tag in flat[1]], names))
         protocol = scores.protocol + "; with document context" * bool(self.document_context)
-        if len(set(flat[1])) == 1 < len(flat[1]):
-            protocol += f"; every prediction is {flat[1][0]!r}"
-            note(f"Warning: every prediction is {flat[1][0]!r}.")
-        return dataclasses.replace(scores, protocol=protocol)
+        return checked_for_collapse(dataclasses.replace(scores, protocol=protocol), list(map(repr, flat[1])))
 
 
 def _windows(

@@ -37,7 +37,8 @@ def make_program(settings: Training, job: Job, devices: Sequence[Any] | None = N
     # The fewest that fit and leave little of the last one empty.
     fewest = (k for k in range(1, rows) if math.ceil(rows / k) <= most and -rows % k <= rows / 32)
     microbatches = settings.microbatches or next(fewest, rows)
-    return Program(job.start.network(execution), job.task, job.recipe.make_optimizer(), microbatches, job.frozen)
+    optimizer = job.recipe.make_optimizer(execution)
+    return Program(job.start.network(execution), job.task, optimizer, microbatches, job.frozen)
 
 
 def choose_execution(settings: Training, config: Config, devices: Sequence[Any] | None = None) -> Execution:

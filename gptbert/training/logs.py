@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -39,8 +40,12 @@ def _join(folder: Path, last_step: float = math.inf) -> None:
 
 
 def _board(folder: Path | str, first_step: int, suffix: str = "") -> Any:
-    from tensorboardX import SummaryWriter
-
+    torch = sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    try:  # it would spend seconds importing PyTorch, for a type hint
+        from tensorboardX import SummaryWriter
+    finally:
+        if torch is None:
+            del sys.modules["torch"]
     return SummaryWriter(str(folder), purge_step=first_step, flush_secs=10, filename_suffix=suffix)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from gptbert.console import note, progress
 from gptbert.data.prefetch import map_ahead
 from gptbert.devices import hosts
+from gptbert.devices.memory import reusing_memory
 from gptbert.devices.mesh import platform_of
 from gptbert.errors import DivergedError, Interrupted, require
 from gptbert.model import Model
@@ -24,6 +25,7 @@ from gptbert.tasks.protocol import Batch
 from gptbert.training.clocks import Speedometer, Vote
 from gptbert.training.job import Job, Validation
 from gptbert.training.logs import Log
+from gptbert.training.profiling import Tracer
 from gptbert.training.settings import Training
 from gptbert.training.step import Knobs, Program, State, train_step
 
@@ -78,6 +80,7 @@ class Loop:
             else settings.checkpoint_minutes
         )
         self._vote, self._own_rows = Vote(minutes), self.program.own_rows(self.job.recipe.batch_size)
+        self._tracer = Tracer(settings.out if settings.profile else None, range(self.progress.step, self.job.steps))
 
     def run(self) -> Validation:
         if self.settings.keep_best:  # a misspelt name must not surface hours later
@@ -88,7 +91,8 @@ class Loop:
             require(self.settings.keep_best[4:] in names, f"keep_best must name one of {', '.join(names)}.")
         if self.checkpoints.latest() is None and 0 in self.progress.kept_steps:
             self._save()
-        with progress("Training", self.job.steps, self.progress.step) as show:
+        allocator = reusing_memory() if platform_of(self.program.mesh) == "cpu" else nullcontext()
+        with allocator, closing(self._tracer), progress("Training", self.job.steps, self.progress.step) as show:
             self._take_steps(show)
         return self.validation or self.job.validate(self.program, self.state["params"])
 
@@ -118,6 +122,10 @@ class Loop:
                     with self._speed.paused():
                         show(done, "compiling")
                         compiled[shape] = train_step.lower(self.program, self.state, batch, knobs).compile()
+                if self._tracer.switches_at(done):
+                    launched = launched and self._finish(launched)
+                    with self._speed.paused():
+                        self._tracer.switch()
                 self.state, metrics = compiled[shape](self.state, batch, knobs)
                 # Metrics are read a step late, so that the devices always have the next step to work on.
                 launched = launched and self._finish(launched)

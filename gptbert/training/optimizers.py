@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from gptbert.nn.config import Execution
 from gptbert.store.weights import Params
+from gptbert.training.muon import muon
 
 OptimizerName = Literal["adamw", "bert-adam", "lamb", "muon"]
 # A finished transformation, or a function from the step's learning rate to one.
@@ -25,6 +27,7 @@ class Optimizer:
     betas: tuple[float, ...]
     eps: float
     clip: float
+    execution: Execution = Execution()
 
     def build(self, lr: Array | float, decay: Array | float) -> optax.GradientTransformation:
         if isinstance(self.kind, optax.GradientTransformation):
@@ -39,11 +42,8 @@ class Optimizer:
         if self.kind == "bert-adam":
             decaying = optax.add_decayed_weights(decay, _decayed)
             return optax.chain(_uncorrected_adam(b1, b2, eps), decaying, optax.scale_by_learning_rate(lr))
-        # Scaled to the size of AdamW's updates (Liu et al. 2025), so that one rate serves both.
-        muon = optax.contrib.muon(lr, weight_decay=decay, consistent_rms=0.2)
-        return optax.partition(
-            {"muon": muon, "adamw": optax.adamw(lr, b1, b2, eps, weight_decay=decay, mask=_decayed)}, _by_muon
-        )
+        adamw = optax.adamw(lr, b1, b2, eps, weight_decay=decay, mask=_decayed)
+        return optax.partition({"muon": muon(lr, decay, self.execution), "adamw": adamw}, _by_muon)
 
 
 def _matching(pattern: str, params: Params, rank: Callable[[int], bool]) -> Params:

@@ -34,7 +34,9 @@ from gptbert.training.start import starting_model
 from gptbert.training.state import abstract_state, row_shapes
 from gptbert.training.step import Knobs, Program, train_step
 
-_COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
+_COLLECTIVE = re.compile(
+    r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(.*?channel_id=(\d+)"
+)
 _USED = re.compile(
     r"[Uu]sed ([\d.]+)([KMGT]?)\w* of .{0,12} hbm|temporaries \(([\d.]+)([KMGT]?)|\(size=(\d+)()\) would"
 )
@@ -108,7 +110,8 @@ def plan(settings: Pretrain, target: str | None = None, *, slices: int = 1, util
         attention=execution.kernel,
         bytes_per_device=needed,
         bytes_available=available,
-        collectives=dict(collections.Counter(_COLLECTIVE.findall(text))),
+        # A transfer that overlaps with computing is printed once for each of its stages.
+        collectives=dict(collections.Counter(kind for kind, _ in sorted(set(_COLLECTIVE.findall(text))))),
         flops_per_step=flops,
         steps=settings.steps,
         peak_flops=peak,

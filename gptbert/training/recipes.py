@@ -7,7 +7,7 @@ from typing import Any
 import optax
 
 from gptbert.errors import require
-from gptbert.nn.config import Config
+from gptbert.nn.config import Config, Execution
 from gptbert.nn.presets import PRESETS
 from gptbert.tasks.protocol import Supervised
 from gptbert.training.optimizers import Optimizer
@@ -15,6 +15,7 @@ from gptbert.training.schedules import Schedule, ScheduleName
 from gptbert.training.settings import Training
 
 _SMALL_WIDTH = 256
+_MODERN_TINY_RATES = {"gpt": 1.4e-2, "bert": 1e-2}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,8 +61,8 @@ class Recipe:
     def follows_schedule(self) -> bool:
         return not isinstance(self.optimizer, optax.GradientTransformation)
 
-    def make_optimizer(self) -> Optimizer:
-        return Optimizer(self.optimizer, self.betas, self.eps, self.clip)
+    def make_optimizer(self, execution: Execution) -> Optimizer:
+        return Optimizer(self.optimizer, self.betas, self.eps, self.clip, execution)
 
     def make_schedule(self, steps: int) -> Schedule:
         warmup = self.warmup * steps if self.warmup < 1 else self.warmup
@@ -102,6 +103,10 @@ def pretraining_recipe(config: Config) -> Recipe:
         rows = 512 if config.name.startswith("gpt2-") else round(millions * 512)
         decay: dict[str, Any] = {"schedule": "cosine", "warmup": 0.01, "final_lr_ratio": 0.1, "weight_decay": 0.1}
         return Recipe(lr=lr, batch_size=rows, seq_len=length, betas=(0.9, 0.95), **decay)
+    if "-modern" in config.name:
+        lr, rows = (_MODERN_TINY_RATES[config.family], 32) if _is_small(config) else (1.5e-3, 256)
+        shape: dict[str, Any] = {"batch_size": rows, "seq_len": min(length, 64) if _is_small(config) else length}
+        return Recipe(lr=lr, optimizer="muon", betas=(0.9, 0.95), weight_decay=0.1, warmup=0.02, **shape)
     if _is_small(config):
         lr = {"gpt": 0.4, "bert": 0.25}[config.family] / max(width, 128)
         return Recipe(lr=lr, seq_len=min(config.context, max(64, width // 2)), betas=(0.9, 0.98), warmup=0.05)

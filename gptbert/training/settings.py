@@ -66,6 +66,7 @@ class Training:
     )
 
     log_every: int = setting(10, "Steps between lines of metrics.jsonl.", low=1)
+    profile: bool = setting(False, "Write a JAX trace of three steps into the run's profile/ folder.")
     validate_every: int | None = setting(None, "Steps between validations; 0 for only at the end.", low=0)
     checkpoint_every: int | None = setting(None, "Steps between checkpoints; 0 for only at the end.", low=0)
     checkpoint_minutes: float | None = setting(

@@ -100,10 +100,10 @@ def test_a_host_outlives_its_dead_partner_by_a_bounded_time(corpus, tmp_path):
     assert statuses([first], 180)[0] not in (None, 0, 75)
 
 
-def with_no_room(argv, most):
+def with_no_room(argv, most, pipe):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
-    sys.stderr = open(f"{argv[argv.index('--out') + 1]}.err", "w")  # noqa: SIM115
+    os.dup2(pipe.fileno(), 2)
     main(argv)
 
 
@@ -112,9 +112,12 @@ def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(corpus, tmp_pa
     out, more = tmp_path / "run", ["--checkpoint-every", 2, "--keep-last", 1]
     assert statuses(start(command(corpus, out, 4, *more), 1)) == [0]
     before = gb.load(out).params
-    (process := FORKS.Process(target=with_no_room, args=(command(corpus, out, 12, *more), 20_000))).start()
+    ours, theirs = FORKS.Pipe(duplex=False)
+    (process := FORKS.Process(target=with_no_room, args=(command(corpus, out, 12, *more), 20_000, theirs))).start()
+    theirs.close()
+    with open(ours.fileno(), closefd=False) as messages:
+        assert "The checkpoint of step 4 is whole" in messages.readlines()[-1]
     assert statuses([process]) == [1]
-    assert "The checkpoint of step 4 is whole" in (tmp_path / "run.err").read_text().splitlines()[-1]
     tiny.assert_trees_equal(gb.load(out, step=4).params, before)
     assert statuses(start(command(corpus, out, 12, *more), 1)) == [0]
     assert os.listdir(out / "checkpoints") == ["12"]

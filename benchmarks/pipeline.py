@@ -1,0 +1,90 @@
+"""The input pipeline: building the token cache, and making masked batches with sentence pairs."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+from benchmarks.sides import Inputs, Row, Turns
+
+_BERT, _ROWS, _LENGTH = "google-bert/bert-base-uncased", 256, 128
+
+
+def _novels(inputs: Inputs) -> list[str]:
+    return [path.read_text("utf-8-sig") for path in sorted((inputs.data / "english_novels").glob("*.txt"))]
+
+
+def _settings(inputs: Inputs, **more: Any) -> Any:
+    import gptbert as gb
+
+    tokenizer = gb.load_tokenizer(inputs.model(_BERT))
+    return gb.Pretrain(arch="bert-base", tokenizer=tokenizer, data=inputs.data / "english_novels", holdout=0, **more)
+
+
+def our_cache(inputs: Inputs, turns: Turns) -> None:
+    import gptbert as gb
+
+    for turn in itertools.count():
+        settings = _settings(inputs, cache=inputs.scratch / f"cache-{turn}")
+        turns.begin()
+        built = gb.prepare(settings)["data"][0]
+        turns.end(tokens := built["tokens"] - built["documents"], tokens)  # without each document's end token
+
+
+def bare_tokenizer(inputs: Inputs, turns: Turns) -> None:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(inputs.model(_BERT)).backend_tokenizer
+    novels = [text.splitlines() for text in _novels(inputs)]
+    turns.begin()
+    while True:
+        encoded = (tokenizer.encode_batch(lines, add_special_tokens=False) for lines in novels)
+        turns.end(tokens := sum(len(line.ids) for novel in encoded for line in novel), tokens)
+
+
+PREPARING = Row(
+    work="The novels (19 MB) into the token cache; the peer is the bare tokenizer",
+    target=0.7,
+    sides={"ours": our_cache, "eager": bare_tokenizer},
+    agree=lambda one, other: one == other,
+    turns=3,
+)
+
+
+def our_batches(unit: Any, inputs: Inputs, turns: Turns) -> None:
+    import gptbert as gb
+    from gptbert.training.pretraining import pretraining_job
+
+    job = pretraining_job(_settings(inputs, objective=gb.Masked(unit=unit), limit=6))
+    turns.begin()
+    for first in itertools.count(0, 40):
+        batches = [job.batch(step) for step in range(first, first + 40)]
+        tokens, chosen = (sum(int(batch[name].sum()) for batch in batches) for name in ("lengths", "scored"))
+        turns.end(tokens, chosen / tokens)
+
+
+def whole_word_collator(inputs: Inputs, turns: Turns) -> None:
+    """It is handed pairs that are already drawn and tokenised."""
+    import transformers
+
+    tokenizer, words = transformers.AutoTokenizer.from_pretrained(inputs.model(_BERT)), _novels(inputs)[0].split()
+    texts = [" ".join(words[start : start + 50]) for start in range(0, 100 * _ROWS, 50)]
+    wanted = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
+    pairs = [
+        tokenizer(*pair, truncation=True, max_length=_LENGTH, padding="max_length", **wanted)
+        for pair in zip(texts[::2], texts[1::2], strict=True)
+    ]
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, whole_word_mask=True, return_tensors="np")
+    turns.begin()
+    while True:
+        batches = [collator(pairs) for _ in range(4)]
+        tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
+        turns.end(tokens, sum(int((batch["labels"] >= 0).sum()) for batch in batches) / tokens)
+
+
+def masking_row(unit: str) -> Row:
+    return Row(
+        work=f"{_ROWS} × {_LENGTH} with pairs, by {unit}, one thread",
+        target=10,
+        sides={"ours": partial(our_batches, unit), "eager": whole_word_collator},
+        agree=lambda our_rate, rate: abs(our_rate - rate) < 0.01,
+    )
