@@ -76,3 +76,16 @@ def test_under_zero_gradients_only_matrices_and_embeddings_decay(kind):
 )
 def test_schedules_at_the_start_the_peak_the_end_and_beyond(schedule, rates):
     assert {done: schedule(done) for done in rates} == pytest.approx(rates)
+
+
+def test_muon_takes_optaxs_first_step_and_then_nesterovs():
+    draws, shapes = np.random.default_rng(0), {"a": (6, 4), "b": (6, 4), "c": (4, 9)}
+    params, first, second = (
+        {"backbone": {name: {"kernel": draws.normal(size=shape).astype("f")} for name, shape in shapes.items()}}
+        for _ in range(3)
+    )
+    reference = optax.contrib.muon(0.1, weight_decay=0.5, consistent_rms=0.2)
+    wanted = stepped(reference, params, [first])
+    tiny.assert_trees_close(stepped("muon", params, [first], decay=0.5), wanted)
+    ahead = jax.tree.map(lambda one, two: two + 0.95 * (two + 0.95 * one), first, second)
+    tiny.assert_trees_close(stepped("muon", params, [first, second], decay=0.5), stepped(reference, wanted, [ahead]))

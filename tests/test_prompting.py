@@ -280,3 +280,14 @@ def test_summaries_by_instruction_are_greedy_and_seq_len_bounds_the_prompt(model
         run(model, task, [("Dogs run.", "A dog.")], seq_len=seq_len)
     assert [prompt for prompt, _ in asked] == ["summarize: Dogs run.\nsummary:", "summarize: Dog\nsummary:"]
     assert asked[0][1].heat == 0
+
+
+def test_documents_divide_the_text_and_beams_reach_the_search(model, answering, tmp_path):
+    (tmp_path / "a.txt").write_text("a b\nc d\n\ne f\n")
+    counts = [
+        run(model, prompting.Perplexity(documents=unit), tmp_path / "a.txt").count for unit in ("paragraph", "line")
+    ]
+    assert counts == [2, 3]
+    asked = answering(" x")
+    run(model, prompting.OpenQa(beams=3, length_penalty=0.6), [{"question": "who", "answer": "x"}])
+    assert (asked[0][1].beams, asked[0][1].length_penalty) == (3, 0.6)

@@ -129,3 +129,11 @@ def test_masked_evaluation_follows_the_unit_and_the_seed_and_not_the_batch_size(
     assert len({usual.metrics["loss"], loss(seed=1).metrics["loss"], loss("word").metrics["loss"]}) == 3
     assert usual.details["counts"]["token_loss"] == pytest.approx(0.15 * (corpus / "000.txt").stat().st_size, rel=0.05)
     assert 0 < usual.standard_errors["loss"] < 0.2 and "unit token" in usual.protocol and "seed 0" in usual.protocol
+
+
+def test_cls_and_pooler_pooling_by_hand():
+    model = tiny.random_model("bert")
+    first, pooler = model.embed(["a dog"], pooling="token").vectors[0][0], model.params["pooler"]
+    np.testing.assert_allclose(model.embed(["a dog"], pooling="cls").vectors[0], first, atol=1e-5)
+    pooled = np.tanh(first @ pooler["kernel"] + pooler["bias"])
+    np.testing.assert_allclose(model.embed(["a dog"], pooling="pooler").vectors[0], pooled, atol=1e-5)

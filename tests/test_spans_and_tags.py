@@ -156,3 +156,21 @@ def test_tags_that_are_not_entities_are_scored_by_accuracy_and_strays_are_refuse
         dataclasses.replace(task, labels=("O", "B-PER")).encode(
             [examples[0]._replace(label=("S-per", "B-LOC", "O"))], LAYOUTS["bert"], False
         )
+
+
+def test_n_best_bounds_the_search_and_scoring_chooses_the_rules():
+    examples = gb.Span().read(Source.of([("Who?", "abcdefgh", "abcd")]))
+    (row,) = gb.Span().encode(examples, LAYOUTS["bert"], False)
+    logits = peaks(row, 12, 7, 9) + peaks(row, 6, 13, 8)  # the best start lies after the best end
+    found = [gb.Span(n_best=n_best).decode([logits], [row], examples)[0] for n_best in (2, 5)]
+    assert [len(each["candidates"]) for each in found] == [2, 5]
+    examples = gb.Span().read(Source.of([("Q", "北京大学", "北京大学")]))
+    scores = [gb.Span(scoring=rules).score([{"answer": "北京"}], examples).metrics["f1"] for rules in ("squad", "cmrc")]
+    assert scores == pytest.approx([0, 2 / 3])
+
+
+def test_a_tuned_threshold_is_forgotten_when_training_goes_on_or_another_is_given():
+    tuned = gb.Span(unanswerable=True, null_threshold=-2.0, tuned=True)
+    assert tuned.adjusted({"n_best": 3}, trains_on=False) == dataclasses.replace(tuned, n_best=3)
+    assert tuned.adjusted({}, trains_on=True) == gb.Span(unanswerable=True)
+    assert tuned.adjusted({"null_threshold": 1}, trains_on=False) == gb.Span(unanswerable=True, null_threshold=1)

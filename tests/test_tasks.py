@@ -300,3 +300,13 @@ def test_a_setting_for_prediction_can_be_turned_off_again():
         False,
     ]
     assert gb.Choice().example(("passage", "why?", ["a", "b"]), "").texts == ("passage", "why?", "a", "b")
+
+
+def test_candidates_name_their_columns_and_lstm_width_sizes_the_head():
+    rows = [{"question": "q", "one": "a", "two": "b", "label": 0}]
+    for names, wanted in {("one", "two"): ("a", "b"), ("two", "one"): ("b", "a")}.items():
+        assert gb.Choice(candidates=names).read(Source.of(rows))[0].texts[2:] == wanted
+    task, model, _, rows = encoded("classify", "bert", head_kind="bilstm", lstm_width=3)
+    network = gb.nn.Network(model.config, task.head(model.config))
+    shapes = jax.eval_shape(lambda: network.initial_params(0, task.loss, collate(rows, 24)))
+    assert shapes["head"]["linear"]["kernel"].shape == (2 * 3, 2)

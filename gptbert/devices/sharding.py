@@ -51,12 +51,13 @@ def on_mesh(params: Any, mesh: Mesh) -> Any:
 def by_rows(array: jax.Array, mesh: Mesh | None, heads: bool = False) -> jax.Array:
     """Keeps an activation divided like its batch, so that XLA moves weights to rows and not rows to weights.
 
-    With `heads` it is [rows, positions, heads, features]. A batch that the mesh does not divide is left to XLA.
+    With `heads` it is [rows, heads, ...]. A batch that the mesh does not divide is left to XLA.
     """
     if mesh is None or mesh.size == 1 or len(array) % row_shards(mesh):
         return array
-    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, heads_spec(array, mesh) if heads else BY_ROWS))
+    spec = PartitionSpec(ROWS, heads_axis(array.shape[1], mesh)) if heads else BY_ROWS
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
 
-def heads_spec(x_BTHE: jax.Array, mesh: Mesh) -> PartitionSpec:
-    return PartitionSpec(ROWS, None, "tensor" if x_BTHE.shape[2] % mesh.shape["tensor"] == 0 else None)
+def heads_axis(heads: int, mesh: Mesh) -> str | None:
+    return "tensor" if heads % mesh.shape["tensor"] == 0 else None

@@ -105,5 +105,4 @@ def with_task(model: Model, given: Any) -> Model:
     changes = changed_fields(model.task, given)
     fixed = changes.keys() - set(task_of(model).adjustable)
     require(not fixed, f"{', '.join(sorted(fixed))}: set when the model was fine-tuned; leave it out.")
-    changes |= {"tuned": False} if "null_threshold" in changes else {}
-    return dataclasses.replace(model, task=dataclasses.replace(model.task, **changes))  # type: ignore[type-var]
+    return dataclasses.replace(model, task=task_of(model).adjusted(changes, trains_on=False))

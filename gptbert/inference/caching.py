@@ -16,7 +16,7 @@ from gptbert.store.weights import Params
 from gptbert.tasks.batching import padded_length
 from gptbert.tasks.parts import ModelParts
 
-Cache = Any  # arrays of [rows, places, heads, head size]; empty before the first call
+Cache = Any  # arrays of [rows, heads, places, head size]; empty before the first call
 Ids = tuple[int, ...]
 
 _SHORTEST_PREFIX = 32  # below this, a pass of its own costs more than it saves
@@ -47,7 +47,7 @@ def fitted(cache: Cache, rows: int, places: int) -> Cache:
     """A cache of one row, or of `rows`, as `rows` of `places` each."""
 
     def fit(x: Array) -> Array:
-        x = jnp.pad(x[:, :places], ((0, 0), (0, max(0, places - x.shape[1])), (0, 0), (0, 0)))
+        x = jnp.pad(x[:, :, :places], ((0, 0), (0, 0), (0, max(0, places - x.shape[2])), (0, 0)))
         return jnp.broadcast_to(x, (rows, *x.shape[1:]))
 
     return jax.tree.map(fit, cache)

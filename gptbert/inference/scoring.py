@@ -99,7 +99,7 @@ def score(runner: Runner, requests: Sequence[tuple[Ids, Ids]]) -> list[Likelihoo
             tries = list(_tries(inputs, config.width * shares, most))
             for indices, rows, length in runner.batches([len(trie.tokens) for trie in tries], most):
                 batch = [tries[index] for index in indices]
-                start = jax.tree.leaves(cache)[0].shape[1] if cache else 0
+                start = jax.tree.leaves(cache)[0].shape[2] if cache else 0
                 tokens_BT, tree = _as_arrays(batch, rows, length, len(prefix), start)
                 if shares:
                     states_BTD = _states(runner.network, start, params, cache, tokens_BT, tree)

@@ -7,9 +7,10 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from gptbert.devices.mesh import platform_of
-from gptbert.devices.sharding import BY_ROWS, heads_spec
+from gptbert.devices.sharding import BY_ROWS, heads_axis
 from gptbert.errors import require
 from gptbert.nn.config import Config, Direction, Execution, Kernel
 
@@ -85,7 +86,7 @@ def fused(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, exec
             padded_BT = jnp.pad(visible.documents_BT, ((0, 0), (0, extra)))
             visible = visible.replace(documents_BT=padded_BT)  # type: ignore[attr-defined]
     if mesh is not None and mesh.size > 1:  # XLA cannot divide a kernel, so each device runs it on its own part
-        heads = heads_spec(q_BTHE, mesh)
+        heads = PartitionSpec(*BY_ROWS, None, heads_axis(q_BTHE.shape[2], mesh))
         specs = (heads, heads, heads, BY_ROWS)
         kernel = jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
     return kernel(q_BTHE, k_BTHE, v_BTHE, visible)[:, :length]

@@ -1,4 +1,4 @@
-"""Cross-entropy over a vocabulary, without holding all the logits at once.
+"""The product with the vocabulary: all the logits, or their cross-entropy without holding them at once.
 
 Names end in their axes: N pieces, B rows, T positions, D width, V vocabulary.
 """
@@ -15,6 +15,17 @@ from gptbert.devices.mesh import ROWS, platform_of, row_shards
 from gptbert.nn.config import Execution
 
 _VOCABULARY_TILE = 128  # matrix units run at full speed only on multiples of this
+_FEW_ROWS = 64
+
+
+def all_logits(states_BTD: Array, table_VD: Array, bias_V: Array | None, execution: Execution) -> Array:
+    table_VD, kept = table_VD.astype(states_BTD.dtype), jax.lax.optimization_barrier
+    if states_BTD.ndim == 2 and len(states_BTD) <= _FEW_ROWS and platform_of(execution.mesh) == "cpu":
+        # A CPU copies a product's right-hand side, which for a few rows costs as much as multiplying.
+        logits_BTV = kept(jnp.dot(table_VD, kept(states_BTD.T), preferred_element_type=jnp.float32)).T
+    else:
+        logits_BTV = jnp.einsum("...d,vd->...v", states_BTD, table_VD, preferred_element_type=jnp.float32)
+    return logits_BTV if bias_V is None else logits_BTV + bias_V
 
 
 def token_losses(

@@ -15,7 +15,7 @@ from gptbert.errors import require
 from gptbert.nn.attention import Tree, Visibility
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.layers import dense, gelu, initializer, norm
-from gptbert.nn.logits import token_losses
+from gptbert.nn.logits import all_logits, token_losses
 from gptbert.nn.noise import Noise
 from gptbert.nn.transformer import Context, Transformer
 from gptbert.store.weights import Params, flatten
@@ -93,10 +93,7 @@ class Network(nn.Module):
 
     def logits(self, states_BTD: Array) -> Array:
         """All the logits, in float32. For a loss use `token_losses`, which is faster and smaller."""
-        states_BTD, table_VD, bias_V = self._output(states_BTD)
-        table_VD = table_VD.astype(states_BTD.dtype)
-        logits_BTV = jnp.einsum("...d,vd->...v", states_BTD, table_VD, preferred_element_type=jnp.float32)
-        return logits_BTV if bias_V is None else logits_BTV + bias_V
+        return all_logits(*self._output(states_BTD), self.execution)
 
     def token_losses(self, states_BTD: Array, targets_BT: Array, weights_BT: Array) -> tuple[Array, Array]:
         """The weighted sum of the cross-entropies, and each position's own. Only the sum has a gradient."""

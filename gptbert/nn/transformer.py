@@ -72,12 +72,14 @@ class Attention(nn.Module):
         return dense(config, mixed_BTHE.reshape(rows, length, -1), config.width, "output", residual=True)
 
     def _remember(self, name: str, new_BTHE: Array, places_BT: Array, context: Context) -> Array:
-        """Without a cache the new entries become one; otherwise they are written into it."""
+        """Without a cache the new entries become one. It has heads before places, as the products read it."""
+        cache_BHKE = new_BTHE.swapaxes(1, 2)
         if self.has_variable("cache", name):
-            rows_B1 = jnp.arange(len(new_BTHE))[:, None]
-            new_BTHE = self.get_variable("cache", name).at[rows_B1, places_BT].set(new_BTHE, mode="drop")
-        self.put_variable("cache", name, by_rows(new_BTHE, context.execution.mesh, heads=True))
-        return new_BTHE
+            write = jax.vmap(jax.vmap(lambda old_KE, places_T, new_TE: old_KE.at[places_T].set(new_TE, mode="drop")))
+            places_BHT = jnp.broadcast_to(places_BT[:, None], cache_BHKE.shape[:3])
+            cache_BHKE = write(self.get_variable("cache", name), places_BHT, cache_BHKE)
+        self.put_variable("cache", name, by_rows(cache_BHKE, context.execution.mesh, heads=True))
+        return cache_BHKE.swapaxes(1, 2)
 
 
 class MLP(nn.Module):

@@ -161,8 +161,7 @@ def _continued(own: Any, given: Any) -> Supervised:
     changes = changed_fields(own, given)
     fixed = changes.keys() - {*given.adjustable, "lm_weight"}
     require(not fixed, f"{', '.join(sorted(fixed))}: the kept head was trained with another value; leave it out.")
-    untuned = {"null_threshold": None, "tuned": False} if getattr(own, "tuned", False) else {}
-    return dataclasses.replace(own, **untuned | changes)
+    return own.adjusted(changes, trains_on=True)
 
 
 def _real_tokens(row: Row) -> np.ndarray:
