@@ -2,19 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-peers test-hosts test-tpu test-full lint benchmark
+.PHONY: demo test test-peers test-hosts test-tpu test-experiments test-full lint benchmark
 
 demo: .venv/.base
 	$(BIN)/gptbert demo --out runs/demo
 
 test: .venv/.test
-	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu -m "not slow"
+	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu --ignore tests/test_experiments.py -m "not slow"
 
 test-peers: .venv/.peers
 	$(BIN)/python -m pytest tests/peers -m "not slow"
 
 test-hosts: .venv/.test
-	$(BIN)/python -m pytest tests/hosts -m "not slow"
+	$(PYTEST) tests/hosts -m "not slow"
+
+test-experiments: .venv/.test
+	$(BIN)/python -m pytest -n 2 tests/test_experiments.py
 
 test-tpu: .venv-tpu/.tpu
 	.venv-tpu/bin/python -m pytest -n 2 tests/tpu -m "not slow"

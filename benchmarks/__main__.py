@@ -1,6 +1,6 @@
 """Every row of the speed table beside its peer, on the device that is present.
 
-GPTBERT_DATA=DATA python -m benchmarks [ROW ...] [--json FILE] [--models FOLDER]
+GPTBERT_DATA=DATA python -m benchmarks [ROW ...] [--eager] [--json FILE] [--models FOLDER]
 """
 
 import argparse
@@ -54,6 +54,7 @@ def line(name: str, row: Row, found: dict[str, dict[str, Any]], peak_flops: floa
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument("rows", nargs="*", help="By default all of this device's.")
+    parser.add_argument("--eager", action="store_true", help="On a CPU, leave out the peer under torch.compile.")
     parser.add_argument("--json", type=Path, help="A file to add every turn's figures to.")
     parser.add_argument("--models", default="", help="A folder that holds the models under their hub names.")
     flags = parser.parse_args()
@@ -69,7 +70,9 @@ def main() -> None:
     print("Cells: tokens a second; utilisation; compiling and warming up; peak memory.\n")
     print("| Row | Work | gptbert | Peer, eager | Peer, compiled | Ratio | Target |\n" + "|---" * 7 + "|", flush=True)
     for name in flags.rows or rows:
-        scratch = Path(tempfile.mkdtemp())
+        scratch, sides = Path(tempfile.mkdtemp()), rows[name].sides
+        if flags.eager and "eager" in sides:
+            sides.pop("compiled", None)
         try:
             found = compare(rows[name], Inputs(Path(os.environ["GPTBERT_DATA"]), flags.models, scratch, here["gpu"]))
         finally:

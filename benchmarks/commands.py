@@ -14,7 +14,7 @@ _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def _timed(words: list[Any], metric: str, inputs: Inputs, turns: Turns) -> None:
-    for seed in itertools.count():
+    for seed in itertools.count(1):
         folder = inputs.scratch / f"{os.getpid()}-{seed}"
         caches = {"GPTBERT_CACHE": str(folder / "cache"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
         command = [sys.executable, "-m", *map(str, [*words, "--seed", seed, "--out", folder / "out"])]

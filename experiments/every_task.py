@@ -6,14 +6,15 @@ Two CPU cores: about half an hour. The scores are far from what full data gives.
 """
 
 import collections
-import json
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import labelled
 import sacrebleu
+from scales import Scale
 
 import gptbert as gb
 
@@ -40,18 +41,10 @@ def whole_passage(records: Records) -> str:
     return f"the whole passage, exact match {exact:.3f}"
 
 
-def piqa() -> tuple[Any, Any]:
-    """Only its validation set is labelled here, so that is divided."""
-    rows = map(json.loads, (DATA / "piqa/valid.jsonl").read_text().splitlines())
-    labels = (DATA / "piqa/valid-labels.lst").read_text().split()
-    labelled = [row | {"label": label} for row, label in zip(rows, labels, strict=True)]
-    return labelled[:1400], labelled[1400:]
-
-
 SETS: dict[str, tuple[Any, Any, Callable[[Records], str]]] = {
     "sst2": (DATA / "sst2/train.tsv", DATA / "sst2/dev.tsv", commonest),
     "stsb": (DATA / "stsb/train.tsv", DATA / "stsb/dev.tsv", lambda _: "a constant 0"),
-    "piqa": (*piqa(), commonest),
+    "piqa": (*labelled.files(Scale("small", str(DATA), ""), "PIQA"), commonest),
     "squad": (DATA / "squad_v1/train-v1.1.head.json", DATA / "xquad/xquad.en.json", whole_passage),
     "wnut": (DATA / "wnut17/wnut17train.conll", DATA / "wnut17/emerging.dev.conll", lambda _: "no entities 0"),
     "multi30k": (DATA / "multi30k/train.*", DATA / "multi30k/val.*", copying),

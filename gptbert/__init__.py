@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from gptbert.nn.config import Config
     from gptbert.nn.network import count_parameters
     from gptbert.nn.presets import preset
+    from gptbert.study.reporting import report
+    from gptbert.study.sweeping import sweep
+    from gptbert.study.table import Table
     from gptbert.tasks.causal import Causal
     from gptbert.tasks.choice import Choice
     from gptbert.tasks.classify import Classify
@@ -40,6 +43,9 @@ _HOMES = {
     "nn.config": ["Config"],
     "nn.network": ["count_parameters"],
     "nn.presets": ["preset"],
+    "study.reporting": ["report"],
+    "study.sweeping": ["sweep"],
+    "study.table": ["Table"],
     "tasks.causal": ["Causal"],
     "tasks.choice": ["Choice"],
     "tasks.classify": ["Classify"],
@@ -61,9 +67,10 @@ _HOMES = {
 
 __all__ = [
     "Causal", "Choice", "Classify", "Complete", "Config", "DivergedError", "Evaluate", "Evaluation", "Finetune",
-    "Interrupted", "Masked", "Model", "Objective", "Plan", "Pretrain", "Regress", "Result", "Span", "Tag", "Term",
-    "Tokenizer", "UsageError", "connect", "count_parameters", "evaluate", "finetune", "glue", "inspect", "load",
-    "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain", "prompting", "train_tokenizer",
+    "Interrupted", "Masked", "Model", "Objective", "Plan", "Pretrain", "Regress", "Result", "Span", "Table", "Tag",
+    "Term", "Tokenizer", "UsageError", "connect", "count_parameters", "evaluate", "finetune", "glue", "inspect",
+    "load", "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain", "prompting", "report", "sweep",
+    "train_tokenizer",
 ]  # fmt: skip
 
 

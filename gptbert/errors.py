@@ -5,6 +5,10 @@ class UsageError(ValueError):
     """A mistake in settings or input. The message names the cause and the remedy."""
 
 
+class ChangedRunError(UsageError):
+    """The folder holds a run of other settings."""
+
+
 class DivergedError(RuntimeError):
     """Training stopped because the loss, the gradients or the weights were no longer finite."""
 
@@ -17,6 +21,6 @@ class Interrupted(SystemExit):
         self.code = 75  # EX_TEMPFAIL: try again
 
 
-def require(condition: object, message: str) -> None:
+def require(condition: object, message: str, error: type[UsageError] = UsageError) -> None:
     if not condition:
-        raise UsageError(message)
+        raise error(message)

@@ -114,3 +114,12 @@ def test_the_held_out_part_and_the_vocabulary_do_not_depend_on_the_seed(corpus, 
         for seed in (0, 1)
     )
     assert one == other
+
+
+def test_a_growing_batch_takes_the_same_rows_in_the_same_order(corpus, tmp_path):
+    whole, ramped = tiny.job("gpt", corpus), tiny.job("gpt", corpus, ramp_steps=3, ramp_from=1)
+    batches = [ramped.batch(done)["tokens"] for done in range(5)]
+    assert list(map(len, batches)) == [1, 2, 3, 4, 4]
+    rows = np.concatenate([whole.batch(done)["tokens"] for done in range(4)])
+    np.testing.assert_array_equal(np.concatenate(batches), rows[:14])
+    assert gb.pretrain(tiny.settings("gpt", corpus, tmp_path, ramp_steps=2, ramp_from=2)).tokens == 16 * (2 + 3 + 4 * 4)

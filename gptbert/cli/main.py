@@ -31,6 +31,7 @@ _COMMANDS = {
     "prepare": ("data", "Build a pretraining run's vocabulary and token cache beforehand."),
     "plan": ("planning", "Say whether a pretraining run fits its devices or a TPU, and what it costs."),
     "tokenizer": ("data", "Train a vocabulary."),
+    "report": ("reporting", "Draw runs or a sweep as one HTML page."),
 }
 
 

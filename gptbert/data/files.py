@@ -18,7 +18,7 @@ import pyarrow
 
 from gptbert.console import note
 from gptbert.errors import UsageError, require
-from gptbert.store import buckets
+from gptbert.store import buckets, witness
 from gptbert.store.files import PathLike, as_path, is_remote
 
 RECORD_LIMIT = 2**27  # characters in one line of JSON or one row of a table
@@ -49,7 +49,7 @@ def ending_of(path: Path) -> str:
 
 def find_files(source: PathLike, any_format: bool = False) -> list[Path]:
     """A file, the files that match a glob, or those of a known format under a folder; in order of name."""
-    path = as_path(source)
+    witness.saw_source(path := as_path(source))
     if path.is_file():
         return [path]
     if not path.is_dir():

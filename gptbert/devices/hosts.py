@@ -95,7 +95,13 @@ def _reporting() -> Iterator[None]:
                 _exchange({"error": str(error) if kind >= 0 else repr(error), "kind": kind}, _WAIT_TO_REPORT)
             except jax.errors.JaxRuntimeError:  # the others are inside a step; only this host's death frees them
                 leave_at_exit(1)
+                error.stranded = True  # type: ignore[union-attr]
         raise
+
+
+def is_stranded(error: BaseException) -> bool:
+    """Whether the other hosts could not be told of it, so that nothing more can be done together."""
+    return hasattr(error, "stranded")
 
 
 def _known_to_all(error: BaseException) -> BaseException:

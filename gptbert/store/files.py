@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from gptbert.errors import UsageError, require
 
-FORMATS = {"run": 1, "model": 1, "tokenizer": 1, "token cache": 1}
+FORMATS = {"run": 1, "model": 1, "tokenizer": 1, "token cache": 1, "sweep": 1}
 
 _USUAL_CACHE = "~/.cache/gptbert"
 

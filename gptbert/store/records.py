@@ -64,11 +64,11 @@ def _source_hash(code: Any) -> str:
         return digest(inspect.getsource(code))
     except (OSError, TypeError):  # defined at a prompt or in a notebook
         functions = filter(inspect.isfunction, [code, *vars(code).values()])
-        return digest([_instructions(inspect.unwrap(function).__code__) for function in functions])
+        return digest([instructions(inspect.unwrap(function).__code__) for function in functions])
 
 
-def _instructions(code: Any) -> list[Any]:
-    constants = [_instructions(item) if inspect.iscode(item) else describe(item) for item in code.co_consts]
+def instructions(code: Any) -> list[Any]:
+    constants = [instructions(item) if inspect.iscode(item) else describe(item) for item in code.co_consts]
     return [code.co_code.hex(), code.co_names, constants]
 
 

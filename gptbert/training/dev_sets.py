@@ -27,8 +27,11 @@ def dev_sources(settings: Finetune) -> dict[str, Source]:
         several = isinstance(listed, list | tuple) and listed and all(map(is_location, listed))
         dev = named_locations(listed, lambda location: Path(location).name) if several else {"dev": dev}
     require(all(isinstance(name, str) for name in dev), "dev must map names to examples.")
+    require(dev or settings.dev_limit is None, "dev_limit has no effect without a dev set; leave it out.")
     return {
-        name: Source.of(held_out_source(data), settings.text, settings.encoding, label=settings.label)
+        name: Source.of(
+            held_out_source(data), settings.text, settings.encoding, label=settings.label, limit=settings.dev_limit
+        )
         for name, data in dev.items()
     }
 

@@ -26,6 +26,7 @@ from gptbert.training.recipes import Recipe, pretraining_recipe
 from gptbert.training.rows import Rows
 from gptbert.training.run_folder import RunFolder
 from gptbert.training.running import train
+from gptbert.training.schedules import Ramp
 from gptbert.training.settings import Pretrain
 from gptbert.training.start import starting_model
 from gptbert.training.step import Program
@@ -86,17 +87,23 @@ def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
     corpora, root = training_corpora(settings), cache_root(settings.cache)
     model, identity = starting_model(settings, functools.partial(vocabulary_for, corpora, root=root), folder)
     model, objective, recipe = pretraining_parts(settings, model)
+    require(
+        settings.ramp_from is None or (settings.ramp_steps and settings.ramp_from < recipe.batch_size),
+        f"ramp_from needs ramp_steps, and must be below the batch's {recipe.batch_size} rows.",
+    )
+    ramp = Ramp(settings.ramp_from or 1, recipe.batch_size, settings.ramp_steps)
     rows = Rows(objective, Layout(model.config, model.tokenizer, recipe.seq_len))
     training, held_out = open_streams(settings, corpora, rows)
     mixture, most_tokens = list(training.values()), settings.validation_tokens or _VALIDATION_TOKENS
 
     def batch(done: int, numbers: np.ndarray | None = None) -> Batch:
-        numbers = np.arange(recipe.batch_size) if numbers is None else numbers[numbers < recipe.batch_size]
-        found = rows.training(mixture, settings.seed, done * recipe.batch_size + (numbers if len(numbers) else _FIRST))
+        first, size = ramp.rows_before(done), ramp.size(done)
+        numbers = np.arange(size) if numbers is None else numbers[numbers < size]
+        found = rows.training(mixture, settings.seed, first + (numbers if len(numbers) else _FIRST))
         return {name: array[: len(numbers)] for name, array in found.items()}
 
     for name, (stream, weight) in training.items():
-        epochs = settings.steps * recipe.batch_size * rows.stride * weight / len(stream)
+        epochs = ramp.rows_before(settings.steps) * rows.stride * weight / len(stream)
         note(f"{name}: {len(stream):,} tokens in {stream.documents:,} document(s), for {epochs:.3g} epochs.")
     if (filled := rows.training(mixture, 0, np.arange(256))["lengths"].mean() / recipe.seq_len) < 0.75:
         note(f"Documents are short, so rows are {filled:.0%} full and an epoch reads about that much; lower seq_len.")
@@ -129,7 +136,7 @@ def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
         row_shape=(1, recipe.seq_len),
         validate=validate,
         validate_every=min(1000, max(100, settings.steps // 10)),
-        identity=identity | {"validation_tokens": most_tokens},
+        identity=identity | {"validation_tokens": most_tokens, "ramp": [settings.ramp_steps, settings.ramp_from]},
     )
 
 

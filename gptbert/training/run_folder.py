@@ -14,9 +14,10 @@ import filelock
 
 from gptbert.console import note
 from gptbert.devices import hosts
-from gptbert.errors import UsageError, require
+from gptbert.errors import ChangedRunError, UsageError, require
 from gptbert.store.files import PathLike, as_folder, is_remote, read_versioned, write_versioned, write_whole
 from gptbert.store.records import differences
+from gptbert.store.witness import in_sweep
 
 _PACKAGES = ("gptbert", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sentencepiece", "numpy")
 _FIXED = ("vocabulary", "task.labels", "initial_weights", "freeze", "transfer_layers", "keep_head")
@@ -50,7 +51,14 @@ class RunFolder:
                 write_whole(self.path / ".claim", self._token)
             else:
                 self.path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(filelock.FileLock(self.path / ".lock").acquire(blocking=False))
+                lock = filelock.FileLock(self.path / ".lock")
+                try:
+                    held.enter_context(lock.acquire(blocking=False))
+                except filelock.Timeout:
+                    if not in_sweep():
+                        raise
+                    note(f"Waiting for another machine to finish {self.path}.")
+                    held.enter_context(lock.acquire())
         except filelock.Timeout as error:
             raise UsageError(f"Another run is using {self.path}; stop it, or choose another folder.") from error
         except OSError as error:
@@ -76,8 +84,10 @@ class RunFolder:
         require(
             configuration["steps"] >= saved_step,
             f"The run in {self.path} is already at step {saved_step}; ask for more, or use another folder.",
+            ChangedRunError,
         )
         longer, finished = configuration["steps"] > stored["steps"], configuration["steps"] == saved_step
+        longer &= allowed or not in_sweep()  # a table must not depend on what was run before
         refused = [line for line in changes if not (longer and line.startswith(("steps:", "epochs:")))]
         # A checkpoint's rows mean what its vocabulary and labels meant; and with no step left, no change can act.
         fixed = [line for line in refused if line.startswith(_FIXED) or (finished and not line.startswith(_SCORING))]
@@ -86,6 +96,7 @@ class RunFolder:
             not refused or (allowed and not fixed),
             f"The run in {self.path} was started with other settings:\n  " + "\n  ".join(refused) + "\n"
             f"Use another folder for a new run{remedy}",
+            ChangedRunError,
         )
         if changes:
             note(f"From step {saved_step} on, {'; '.join(changes)}. A fresh run with these settings would differ.")

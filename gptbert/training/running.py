@@ -14,9 +14,10 @@ from gptbert.devices import hosts, stopping
 from gptbert.devices.compilation import use_compilation_cache
 from gptbert.devices.connecting import all_devices
 from gptbert.devices.sharding import on_mesh, state_shardings
-from gptbert.errors import require
+from gptbert.errors import ChangedRunError, require
 from gptbert.model import Model, load
 from gptbert.saved import save_description
+from gptbert.store import witness
 from gptbert.store.checkpoints import NO_ROOM, Checkpoints, read_params, saved_steps
 from gptbert.store.files import cache_root, finite_or_none
 from gptbert.store.records import describe, differences
@@ -44,6 +45,8 @@ def train(settings: S, make_job: Callable[[S, RunFolder], Job]) -> Result:
             settings = dataclasses.replace(settings, cache=folder.path / ".cache")
             note(f"The hosts do not share a cache, so they keep one in {settings.cache}; --cache names another.")
         job = make_job(settings, folder)
+        witness.saw_run(folder.path)
+        witness.saw_files([folder.path / "result.json"])
         try:
             return _run(dataclasses.replace(settings, keep_best=settings.keep_best or job.keep_best), job, folder)
         except OSError as error:
@@ -71,7 +74,9 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
         steps = saved_steps(folder.checkpoints)
         saved = max(steps, default=None)
         passed = [step for step in settings.keep_steps if saved is not None and step < saved and step not in steps]
-        require(not passed, f"keep_steps has {passed}, but the run is past them and did not keep them.")
+        require(
+            not passed, f"keep_steps has {passed}, but the run is past them and did not keep them.", ChangedRunError
+        )
         result: Any = folder.result()
         if result and configuration == folder.record()["configuration"]:
             note(f"The run in {folder.path} is already finished.")
@@ -80,7 +85,11 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
                 folder.path, block=config.block, backbone=config.backbone, task=job.start.task, mesh=layout["mesh"]
             )
             return Result(model=model, out=folder.path, **result | {"resumed_from": result["step"]})
-        require(steps or not result, f"{folder.path} holds a finished run of other settings; use another folder.")
+        require(
+            steps or not result,
+            f"{folder.path} holds a finished run of other settings; use another folder.",
+            ChangedRunError,
+        )
         changes = folder.changes(configuration, saved, settings.allow_changes)
         hosts.exchange()  # all have read the folder before one changes it
         stopping.defer()

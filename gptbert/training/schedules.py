@@ -1,6 +1,8 @@
-"""Learning-rate schedules. They run on the host, so changing one compiles nothing."""
+"""Schedules of the learning rate and the batch's size. They run on the host, so changing one compiles nothing."""
 
 import dataclasses
+import functools
+import itertools
 import math
 from typing import Literal
 
@@ -28,3 +30,22 @@ class Schedule:
         gone = min(1, (done - warmup) / max(1, self.steps - warmup))
         height = {"cosine": (1 + math.cos(math.pi * gone)) / 2, "linear": 1 - gone, "constant": 1}[self.shape]
         return self.peak * (self.floor + (1 - self.floor) * height)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ramp:
+    """A batch that grows. Its shape does not: the rows that it lacks are zeros, and count for nothing."""
+
+    first: int
+    full: int
+    steps: int
+
+    def size(self, done: int) -> int:
+        return self.full if done >= self.steps else self.first + (self.full - self.first) * done // self.steps
+
+    def rows_before(self, done: int) -> int:
+        return self._totals[min(done, self.steps)] + max(0, done - self.steps) * self.full
+
+    @functools.cached_property
+    def _totals(self) -> list[int]:
+        return list(itertools.accumulate(map(self.size, range(self.steps)), initial=0))

@@ -107,6 +107,8 @@ class Pretrain(Training):
     weights: tuple[float, ...] = setting((), "Each source's share of the rows; without, the sources are joined.", low=0)
     objective: Objective | None = setting(None)  # by default masked under bidirectional attention, else causal
     steps: int = setting(1000, "Optimiser updates.", low=1)
+    ramp_steps: int = setting(0, "Steps over which the batch grows linearly to batch_size, as GPT-3's does.", low=0)
+    ramp_from: int | None = setting(None, "Rows in the first of them; by default 1.", low=1)
     text: str | None = setting(None, "The column that holds the text, in sources that have columns; by default text.")
     documents: Literal["file", "paragraph", "line"] = setting(
         "file", "A document is a whole file or record, a stretch between blank lines, or a line."
@@ -130,6 +132,7 @@ class Finetune(Training):
     dev: str | Any = setting(
         None, "Labelled examples to score; several sets are each SOURCE or NAME=SOURCE.", parse=tuple[str, ...]
     )
+    dev_limit: int | None = setting(None, "Score only the first N examples of each dev set.", low=1)
     task: Supervised = setting(Classify())
     text: str | tuple[str, ...] = setting((), "The column of the text, or the two of a pair.", parse=tuple[str, ...])
     label: str | None = setting(None, "The column of the label.")

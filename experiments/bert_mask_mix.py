@@ -1,0 +1,51 @@
+"""BERT (Devlin et al. 2019), Table 8: how often a chosen token is masked, kept or replaced.
+
+    python experiments/bert_mask_mix.py smoke|small|paper
+
+smoke: seconds. small: two cores, about 45 minutes. paper: a v5e-8, about three days with its six pretraining runs.
+"""
+
+from typing import Any
+
+import labelled
+from bert_features import entity_f1
+from bert_pretrain import pretrained
+from scales import Scale, published, tabulate
+
+import gptbert as gb
+
+COLUMNS = ["MNLI", "NER, fine-tuned", "NER, features"]
+PAPER = {  # masked/kept/random
+    "80/10/10": [84.2, 95.4, 94.9],
+    "100/0/0": [84.3, 94.9, 94.0],
+    "80/0/20": [84.1, 95.2, 94.6],
+    "80/20/0": [84.4, 95.2, 94.7],
+    "0/20/80": [83.7, 94.8, 94.6],
+    "0/0/100": [83.6, 94.9, 94.6],
+}
+
+
+def experiment(scale: Scale) -> gb.Table:
+    def trial(mix: str, task: str, **cell: Any) -> dict[str, float]:
+        masked, kept, random = (int(share) / 100 for share in mix.split("/"))
+        name = "bert" if mix == "80/10/10" else f"bert-{mix.replace('/', '-')}"
+        model = pretrained(scale, name, objective=gb.Masked(mix=(masked, random, kept))).model
+        if task.startswith("NER"):
+            return entity_f1(scale, model, "fine-tuned" if "tuned" in task else "the last four side by side", **cell)
+        return labelled.score(scale, task, model=model, **cell)
+
+    tasks = scale.pick(["SST-2", COLUMNS[1]], ["SST-2", *COLUMNS[1:]], COLUMNS)
+    table = scale.sweep("bert_mask_mix", trial, mix=list(PAPER)[: scale.pick(2, 6, 6)], task=tasks)
+    small = " SST-2 stands in for MNLI, and WNUT-17 for CoNLL-2003."
+    return (
+        table.show(across="task", title="BERT, Table 8")
+        .beside(published(COLUMNS, PAPER))
+        .noting(
+            "Masked/kept/random; accuracy and entity F1. One pretraining run for each row.",
+            labelled.differences(scale) + scale.pick("", small, ""),
+        )
+    )
+
+
+if __name__ == "__main__":
+    tabulate(experiment)

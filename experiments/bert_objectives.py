@@ -1,0 +1,42 @@
+"""BERT (Devlin et al. 2019), Table 5: without next-sentence prediction, and left to right.
+
+    python experiments/bert_objectives.py smoke|small|paper
+
+smoke: seconds. small: two cores, about 40 minutes. paper: a v5e-8, about two days with its three pretraining runs.
+"""
+
+from typing import Any
+
+import labelled
+from bert_pretrain import pretrained
+from scales import Scale, published, tabulate
+
+import gptbert as gb
+
+TASKS = ["MNLI", "QNLI", "MRPC", "SST-2", "SQuAD 1.1"]
+PAPER = {
+    "BERT": [84.4, 88.4, 86.7, 92.7, 88.5],
+    "no NSP": [83.9, 84.9, 86.5, 92.6, 87.9],
+    "left to right": [82.1, 84.3, 77.5, 92.1, 77.8],
+    "left to right + BiLSTM": [82.1, 84.1, 75.7, 91.6, 84.9],
+}
+RUNS: dict[str, dict[str, Any]] = {
+    "BERT": {},
+    "no NSP": {"name": "bert-no-nsp", "objective": gb.Masked(sentence_task="none")},
+    "left to right": {"name": "bert-left-to-right", "arch": {"attention": "causal"}},
+}
+
+
+def experiment(scale: Scale) -> gb.Table:
+    def trial(method: str, task: str, **cell: Any) -> dict[str, float]:
+        run, lstm, _ = method.partition(" + BiLSTM")
+        head, metric = {"head_kind": "bilstm" if lstm else "linear"}, "accuracy" if task == "MRPC" else None
+        return labelled.score(scale, task, metric, model=pretrained(scale, **RUNS[run]).model, task=head, **cell)
+
+    table = scale.sweep("bert_objectives", trial, method=list(PAPER), task=scale.pick(["SST-2"], TASKS[2:], TASKS))
+    table = table.show(across="task", title="BERT, Table 5").beside(published(TASKS, PAPER))
+    return table.noting("SQuAD: F1; otherwise accuracy. One pretraining run for each row.", labelled.differences(scale))
+
+
+if __name__ == "__main__":
+    tabulate(experiment)

@@ -1,0 +1,41 @@
+"""GPT-1 (Radford et al. 2018), Figure 2, right: the zero-shot heuristics over the course of pretraining.
+
+    python experiments/gpt1_zero_shot.py smoke|small|paper
+
+After gpt1_pretrain.py. smoke: seconds. small: two cores, about a minute. paper: a v5e-8, minutes.
+"""
+
+from typing import Any
+
+import gpt1_pretrain
+from scales import Scale, tabulate
+
+import gptbert as gb
+
+
+def experiment(scale: Scale) -> gb.Table:
+    benchmarks: dict[str, tuple[Any, str]] = {
+        "SST-2": ("sst2", "sst2/dev.tsv"),
+        "CoLA": ("cola", "cola/*_dev.tsv"),
+        "Winograd": ("winograd", "wsc"),
+        **({"RACE": (gb.prompting.Race(normalization="token"), "RACE/dev")} if scale.name == "paper" else {}),
+    }
+
+    def trial(step: int, task: str, **cell: Any) -> dict[str, float]:
+        model = gb.load(gb.pretrain(gpt1_pretrain.recipe(scale)).out, step=step)
+        benchmark, files = benchmarks[task]
+        settings = gb.Evaluate(
+            model=model, task=benchmark, data=f"{scale.data}/{files}", limit=scale.pick(2, None, None)
+        )
+        return {"score": gb.evaluate(settings).metrics["matthews" if task == "CoLA" else "accuracy"]}
+
+    tasks = scale.pick(["SST-2", "CoLA"], list(benchmarks), list(benchmarks))
+    table = scale.sweep("gpt1_zero_shot", trial, seeds=1, step=gpt1_pretrain.kept_steps(scale), task=tasks)
+    return table.show(across="task", title="GPT-1, Figure 2: zero-shot scores over pretraining").noting(
+        "CoLA: Matthews, at the median score; otherwise accuracy. The Winograd schemas stand in for DPRD.",
+        "The paper gives no figures, and rescales its rising curves from chance to the best model.",
+    )
+
+
+if __name__ == "__main__":
+    tabulate(experiment, plot=True)

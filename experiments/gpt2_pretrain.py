@@ -1,0 +1,33 @@
+"""GPT-2 (Radford et al. 2019), section 2: pretraining the largest model.
+
+    python experiments/gpt2_pretrain.py smoke|small|paper [--plan]
+
+smoke: seconds. small: two cores, about 6 minutes. paper: a v5e-16, about 10 days, on DATA/webtext.
+The paper gives neither its rates nor its number of steps: these are GPT-3's rate, and 105 billion tokens.
+"""
+
+from typing import Any
+
+from scales import Scale, pretrain_or_plan
+
+import gptbert as gb
+
+
+def recipe(scale: Scale, arch: str = "gpt2-xl") -> gb.Pretrain:
+    text = {"data": f"{scale.data}/webtext", "tokenizer": "openai-community/gpt2", "holdout": 0.001}
+    run: dict[str, Any] = {"arch": arch, "steps": 200_000, "dropout": 0.0, **text}
+    return gb.Pretrain(
+        **run if scale.name == "paper" else scale.pretraining("gpt"), out=f"{scale.out}/pretrained/{arch}"
+    )
+
+
+def models(scale: Scale) -> dict[str, Any]:
+    """The tables score the released weights; put a run's folder here to score your own."""
+    if scale.name == "smoke":
+        return {"tiny": gb.pretrain(recipe(scale)).out}
+    sizes = {"117M": "gpt2", "345M": "gpt2-medium", "762M": "gpt2-large", "1542M": "gpt2-xl"}
+    return {size: f"openai-community/{name}" for size, name in sizes.items() if scale.name == "paper" or size == "117M"}
+
+
+if __name__ == "__main__":
+    pretrain_or_plan(lambda scale: [recipe(scale)], "v5e-16")

@@ -1,0 +1,77 @@
+"""Plots of a table and of runs' logs."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gptbert.errors import require
+from gptbert.study.rendering import Sheet, one_line
+
+Curve = tuple[Sequence[float], Sequence[float]]
+
+_MOST_POINTS, _PER_ROW = 400, 3
+# Labels stay text: no mathematics is read in them, and the viewer's fonts draw them.
+_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
+
+
+def colour(index: int) -> str:
+    from matplotlib import colormaps, colors
+
+    return colors.to_hex(colormaps["tab20"]((2 * index + index // 10 % 2) % 20))
+
+
+@contextmanager
+def _panels(count: int, out: io.BytesIO, kind: str) -> Iterator[list[Any]]:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        if kind == "svg":
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+        rows, columns = math.ceil(count / _PER_ROW), min(count, _PER_ROW)
+        figure = Figure((4.2 * columns, 3 * rows), layout="constrained")
+        panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+        for panel in panels:
+            panel.grid(alpha=0.3)
+            panel.spines[["top", "right"]].set_visible(False)
+        yield panels
+        figure.savefig(out, format=kind, dpi=150, metadata={"Date": None} if kind == "svg" else None)
+
+
+def of_sheet(sheet: Sheet, kind: str) -> bytes:
+    """A panel for each column, the last axis along it, a line for each arm of the others, and a dot for each seed."""
+    require(sheet.axes, "The table has no axis to plot against.")
+    labels = list(dict.fromkeys(row[-1] for row in sheet.rows))
+    lines = list(dict.fromkeys(row[:-1] for row in sheet.rows))
+    columns = [name for name in sheet.columns if any(name in row for row in sheet.rows.values())]
+    with _panels(len(columns), out := io.BytesIO(), kind) as panels:
+        for panel, name in zip(panels, columns, strict=True):
+            handles = []
+            for index, line in enumerate(lines):
+                entries = [sheet.rows[(*line, label)][name] for label in labels]
+                handles += panel.plot([entry.centre for entry in entries], "o-", color=colour(index))
+                for place, entry in enumerate(entries):
+                    panel.plot([place] * len(entry.values), entry.values, ".", color=colour(index), alpha=0.4)
+            panel.set_xticks(range(len(labels)), list(map(one_line, labels)))
+            panel.set(title=one_line(name), xlabel=one_line(sheet.axes[-1]))
+        if len(lines) > 1:
+            panels[0].legend(handles, [one_line(", ".join(line)) for line in lines], title=", ".join(sheet.axes[:-1]))
+        panels[0].figure.suptitle(one_line(sheet.title))
+    return out.getvalue()
+
+
+def of_curves(title: str, curves: Mapping[int, Sequence[Curve]]) -> bytes:
+    """An SVG picture. Curves under one number have that `colour`. Long ones are averaged over neighbouring steps."""
+    with _panels(1, out := io.BytesIO(), "svg") as (panel,):
+        for index, alike in curves.items():
+            for curve in alike:
+                parts = np.array_split(np.array(curve, float), min(len(curve[0]), _MOST_POINTS), axis=1)
+                steps, values = np.array([part.mean(axis=1) for part in parts]).T
+                panel.plot(steps, values, marker="o" if len(steps) < 20 else "", ms=3, lw=1, color=colour(index))
+        panel.set(title=one_line(title), xlabel="step")
+    return out.getvalue()

@@ -1,0 +1,177 @@
+"""A table's text in each format. Labels and notes are the user's, and stay text in all of them."""
+
+import csv
+import dataclasses
+import html
+import io
+import math
+import re
+from collections.abc import Mapping
+
+import numpy as np
+from rich.cells import cell_len
+
+
+def one_line(text: str) -> str:
+    """Without the control characters that would break a row or steer a terminal."""
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One arm's scores by one metric."""
+
+    by_seed: dict[int, float | str]  # a number, or why there is none
+    collapsed: set[int]
+    statistic: str
+
+    @property
+    def values(self) -> list[float]:
+        return [value for value in self.by_seed.values() if not isinstance(value, str)]
+
+    @property
+    def centre(self) -> float:
+        return float(getattr(np, self.statistic)(self.values)) if self.values else math.nan
+
+    @property
+    def spread(self) -> float:
+        return float(np.std(self.values, ddof=1)) if len(self.values) > 1 else math.nan
+
+
+@dataclasses.dataclass(frozen=True)
+class Sheet:
+    title: str
+    axes: list[str]
+    columns: list[str]
+    rows: dict[tuple[str, ...], dict[str, Entry]]
+    references: Mapping[str, Mapping[str, float]]
+    notes: list[str]
+    statistic: str
+    digits: int
+    each_seed: bool
+
+    def lines(self) -> list[list[str]]:
+        """The heading, the arms and the references."""
+        width = max(len(self.axes), bool(self.references))
+
+        def line(labels: tuple[str, ...], texts: list[str]) -> list[str]:
+            return [one_line(each) for each in [*(*labels, *[""] * width)[:width], *texts]]
+
+        ours = [
+            line(labels or ("gptbert",), [self._text(row[name]) if name in row else "not run" for name in self.columns])
+            for labels, row in self.rows.items()
+        ]
+        theirs = [
+            line((label,), [f"{row[name]:g}" if name in row else "" for name in self.columns])
+            for label, row in self.references.items()
+        ]
+        return [line(tuple(self.axes), self.columns), *ours, *theirs]
+
+    def _text(self, entry: Entry) -> str:
+        each = [
+            (value if isinstance(value, str) else f"{value:.{self.digits}f}") + "†" * (seed in entry.collapsed)
+            for seed, value in entry.by_seed.items()
+        ]
+        if len(each) == 1 or not entry.values:
+            return ", ".join(dict.fromkeys(each))
+        text = f"{entry.centre:.{self.digits}f}" + f" ± {entry.spread:.{self.digits}f}" * (len(entry.values) > 1)
+        if self.each_seed:
+            return f"{text} ({', '.join(each)})"
+        return (
+            text
+            + "†" * bool(entry.collapsed)
+            + f" ({len(entry.values)} of {len(each)})" * (len(entry.values) < len(each))
+        )
+
+    def caption(self) -> list[str]:
+        entries = [entry for row in self.rows.values() for entry in row.values()]
+        seeds = list(entries[0].by_seed)
+        method = f"{self.statistic.capitalize()} ± standard deviation over seeds {', '.join(map(str, seeds))}"
+        method = f"{method}{', and each seed' * self.each_seed}." if len(seeds) > 1 else "One seed."
+        marks = ["† The run predicts a single class."] * any(entry.collapsed for entry in entries)
+        return [method, *marks, *(one_line(each) for each in self.notes)]
+
+
+def plain(sheet: Sheet) -> str:
+    lines = sheet.lines()
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    aligned = [
+        "  ".join(text + " " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
+        for line in lines
+    ]
+    return "\n".join([*filter(None, [one_line(sheet.title)]), *map(str.rstrip, aligned), *sheet.caption()])
+
+
+def markdown(sheet: Sheet) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*\[\]<>|~$&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
+
+    def block(text: str) -> str:  # nor may it open a list or a heading
+        return re.sub(r"^(\d*)([#+=-]|(?<=\d)[.)](?= ))", r"\1\\\2", escaped(text))
+
+    heading, *lines = (f"| {' | '.join(map(escaped, line))} |" for line in sheet.lines())
+    table = "\n".join([heading, "|---" * len(sheet.lines()[0]) + "|", *lines])
+    parts = [f"**{escaped(sheet.title)}**"] * bool(sheet.title) + [table, "\n".join(map(block, sheet.caption()))]
+    return "\n\n".join(parts) + "\n"
+
+
+_LATEX = {
+    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+    **{sign: f"{{{sign}}}" for sign in "[]*"},  # after a line's end they would be its arguments
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "†": r"$^\dagger$",
+}
+
+
+def latex(sheet: Sheet) -> str:
+    signs = str.maketrans(_LATEX)
+    heading, *lines = (" & ".join(text.translate(signs) for text in line) + r" \\" for line in sheet.lines())
+    caption = " ".join([*filter(None, [one_line(sheet.title)]), *sheet.caption()]).translate(signs)
+    ours, theirs = lines[: len(sheet.rows)], lines[len(sheet.rows) :]
+    body = [r"\toprule", heading, r"\midrule", *ours, *[r"\midrule"] * bool(theirs), *theirs, r"\bottomrule"]
+    tabular = [rf"\begin{{tabular}}{{{'l' * len(sheet.lines()[0])}}}", *body, r"\end{tabular}"]
+    return "\n".join([r"\begin{table}", r"\centering", *tabular, rf"\caption{{{caption}}}", r"\end{table}", ""])
+
+
+def csv_text(sheet: Sheet) -> str:
+    def inert(value: object) -> object:
+        """A spreadsheet would run text that begins like a formula."""
+        if isinstance(value, float) and not math.isfinite(value):
+            return "nan"
+        risky = isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value)
+        return f"'{value}" if risky and not re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?", str(value)) else value
+
+    axes = sheet.axes or ["source"] * bool(sheet.references)
+    seeds = list(next(entry for row in sheet.rows.values() for entry in row.values()).by_seed)
+    lines: list[list[object]] = [
+        [*axes, "metric", sheet.statistic, "sd", "collapsed", *(f"seed {seed}" for seed in seeds)]
+    ]
+    for labels, row in sheet.rows.items():
+        for name, entry in row.items():
+            summary = [entry.centre if entry.values else "", entry.spread if len(entry.values) > 1 else ""]
+            lines.append(
+                [*(labels or ["gptbert"] * len(axes)), name, *summary, len(entry.collapsed), *entry.by_seed.values()]
+            )
+    for label, figures in sheet.references.items():
+        lines += [
+            [label, *[""] * (len(axes) - 1), name, value, *[""] * (2 + len(seeds))] for name, value in figures.items()
+        ]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(inert, line) for line in lines)
+    return text.getvalue()
+
+
+def html_table(lines: list[list[str]]) -> str:
+    """The first line is the heading."""
+    rows = (
+        "<tr>" + "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in line) + "</tr>"
+        for tag, line in zip(["th", *["td"] * (len(lines) - 1)], lines, strict=True)
+    )
+    return '<div class="wide"><table>' + "\n".join(rows) + "</table></div>"

@@ -1,0 +1,192 @@
+"""A sweep's results: summarised over seeds, compared, and laid out as a paper's table."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+
+from gptbert.devices import hosts
+from gptbert.errors import require
+from gptbert.store.files import PathLike, as_folder, output_file, read_versioned, write_whole
+from gptbert.study import plotting, rendering
+from gptbert.study.cells import GRID, Cell, read_cells
+from gptbert.study.rendering import Entry, Sheet
+
+Arm = str | float | Mapping[str, object]  # each axis's label; with one axis, the label alone
+
+
+class Difference(NamedTuple):
+    mean: float
+    low: float
+    high: float
+    confidence: float
+    seeds: int
+
+    def __str__(self) -> str:
+        interval = f"{self.confidence:.0%} interval {self.low:+.4f} to {self.high:+.4f}"
+        return f"{self.mean:+.4f} ({interval}, paired over {self.seeds} seeds)"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Table:
+    """A row for each arm and a column for each metric. Methods that change it return a copy."""
+
+    cells: tuple[Cell, ...]
+    title: str = ""
+    notes: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ()  # those shown; by default all
+    across: str | None = None
+    statistic: Literal["mean", "median"] = "mean"
+    digits: int = 3
+    each_seed: bool = True
+    references: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: PathLike) -> Self:
+        """A sweep's table as its folder stands, without running anything."""
+        require((path := as_folder(folder) / GRID).exists(), f"{folder} is not a sweep's folder: it has no {GRID}.")
+        return cls(cells=tuple(read_cells(path.parent, **read_versioned(path, "sweep"))))
+
+    def show(
+        self,
+        *metrics: str,
+        across: str | None = None,
+        statistic: Literal["mean", "median"] | None = None,
+        digits: int | None = None,
+        each_seed: bool | None = None,
+        title: str | None = None,
+    ) -> Self:
+        """Only these metrics. The labels of the axis `across` become columns. What is left out stays as it is."""
+        for metric in metrics:
+            self._check_metric(metric)
+        require(across in (None, *self._axes), f"across is {across!r}; the axes are {', '.join(self._axes)}.")
+        require(statistic in (None, "mean", "median"), f"statistic is {statistic!r}; give mean or median.")
+        given = {"across": across, "statistic": statistic, "digits": digits, "each_seed": each_seed, "title": title}
+        changes = {name: value for name, value in given.items() if value is not None}
+        return dataclasses.replace(self, metrics=metrics or self.metrics, **changes)  # type: ignore[arg-type]
+
+    def beside(self, references: Mapping[str, Mapping[str, float]]) -> Self:
+        """With rows of other people's figures, each by column. A column that only they have says "not run"."""
+        return dataclasses.replace(self, references={**self.references, **references})
+
+    def noting(self, *notes: object) -> Self:
+        return dataclasses.replace(self, notes=(*self.notes, *filter(None, map(str, notes))))
+
+    def best(self, *axes: str, on: str) -> Self:
+        """For each arm of the other axes, the values of these that do best by a dev metric, such as max:accuracy."""
+        direction, _, metric = on.partition(":")
+        require(direction in ("max", "min") and metric, f"on is {on!r}; give max: or min: and a metric.")
+        require("test" not in re.split(r"[^a-z]+", metric.lower()), f"{metric} is a test score; choose on a dev set.")
+        require(axes and set(axes) <= set(self._axes), f"Name axes to choose among {', '.join(self._axes)}.")
+        self._check_metric(metric)
+        groups: dict[tuple[str, ...], list[list[Cell]]] = {}
+        for cells in self._arms().values():
+            groups.setdefault(tuple(label for name, label in cells[0].arm.items() if name not in axes), []).append(
+                cells
+            )
+
+        def merit(cells: list[Cell]) -> tuple[int, float]:  # a value that lacks a seed cannot win by luck
+            entry = self._entry(cells, metric)
+            finite = math.isfinite(entry.centre)
+            return len(entry.values) * finite, entry.centre * (1 if direction == "max" else -1) if finite else 0
+
+        winners = {rest: max(group, key=merit) for rest, group in groups.items()}
+        picks = [
+            ", ".join(cells[0].arm[name] for name in axes) + f" for {', '.join(rest)}" * bool(rest)
+            for rest, cells in winners.items()
+        ]
+        kept = [
+            dataclasses.replace(cell, arm={name: label for name, label in cell.arm.items() if name not in axes})
+            for cells in winners.values()
+            for cell in cells
+        ]
+        tried = " × ".join(str(len({cell.arm[name] for cell in self.cells})) for name in axes)
+        unfinished = sum(cell.state != "done" for cell in self.cells)
+        rule = f"{' and '.join(axes)}: the best of {tried} by the {self.statistic} of {metric}, which that flatters"
+        rule += f" ({unfinished} cell(s) had no result)" * bool(unfinished)
+        return dataclasses.replace(self, cells=tuple(kept)).noting(f"{rule}: {'; '.join(picks)}.")
+
+    def values(self, arm: Arm, metric: str) -> dict[int, float]:
+        """By seed, for the cells that have a result."""
+        self._check_metric(metric)
+        named = arm if isinstance(arm, Mapping) else dict.fromkeys(self._axes[:1], arm)
+        key = tuple(str(named.get(name)) for name in self._axes)
+        require(
+            named.keys() == set(self._axes) and key in self._arms(),
+            f"No arm is {arm!r}; give one like {self.cells[0].arm}.",
+        )
+        return {cell.seed: cell.metrics[metric] for cell in self._arms()[key] if metric in cell.metrics}
+
+    def difference(self, one: Arm, other: Arm, metric: str, confidence: float = 0.95) -> Difference:
+        """`one` less `other`, with Student's interval over the seeds that both have. It covers only their noise."""
+        from scipy import stats
+
+        require(0 < confidence < 1, f"confidence is {confidence}; give a share, such as 0.95.")
+        first, second = self.values(one, metric), self.values(other, metric)
+        gaps = [first[seed] - second[seed] for seed in first if seed in second]
+        require(len(gaps) > 1, f"The two arms share {len(gaps)} finished seed(s), and an interval needs two or more.")
+        mean, half = np.mean(gaps), stats.t.ppf((1 + confidence) / 2, len(gaps) - 1) * stats.sem(gaps)
+        return Difference(float(mean), float(mean - half), float(mean + half), confidence, len(gaps))
+
+    def markdown(self) -> str:
+        return rendering.markdown(self.sheet())
+
+    def latex(self) -> str:
+        """It needs the booktabs package."""
+        return rendering.latex(self.sheet())
+
+    def csv(self) -> str:
+        """A line for each arm and metric, unrounded."""
+        return rendering.csv_text(self.sheet())
+
+    def __repr__(self) -> str:
+        return rendering.plain(self.sheet())
+
+    def save(self, path: PathLike) -> None:
+        """As .md, .tex or .csv; or as .svg, .png or .pdf, a plot of each column against the last axis."""
+        texts = {".md": self.markdown, ".tex": self.latex, ".csv": self.csv}
+        ending = (file := output_file(path, [*texts, ".svg", ".png", ".pdf"])).suffix.lower()
+        content = texts[ending]().encode() if ending in texts else plotting.of_sheet(self.sheet(), ending[1:])
+        hosts.by_leader(write_whole, file, content)
+
+    def sheet(self) -> Sheet:
+        """What is shown, before it takes any format."""
+        axes, rows = [name for name in self._axes if name != self.across], {}
+        metrics, arms = self.metrics or self._known_metrics, list(self._arms().values())
+        shown: dict[str, list[str]] = {}  # for each label of `across`, its own metrics
+        for cells in arms:
+            own = shown.setdefault(cells[0].arm.get(self.across or "", ""), [])
+            own += [name for name in metrics if name not in own and any(name in cell.metrics for cell in cells)]
+        for cells in arms:
+            label, row = cells[0].arm.get(self.across or "", ""), tuple(cells[0].arm[name] for name in axes)
+            for metric in (shown[label] if self.across else metrics) or ["result"]:
+                column = label if self.across and len(shown[label]) < 2 else f"{label} {metric}".strip()
+                rows.setdefault(row, {})[column] = self._entry(cells, metric)
+        headings = [*dict.fromkeys(name for row in [*rows.values(), *self.references.values()] for name in row)]
+        style = (self.statistic, self.digits, self.each_seed)
+        return Sheet(self.title, axes, headings, rows, self.references, list(self.notes), *style)
+
+    @property
+    def _axes(self) -> list[str]:
+        return list(self.cells[0].arm)
+
+    @property
+    def _known_metrics(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for cell in self.cells for name in cell.metrics))
+
+    def _check_metric(self, metric: str) -> None:
+        known, complete = self._known_metrics, all(cell.state == "done" for cell in self.cells)
+        require(metric in known or not complete, f"No cell has the metric {metric!r}; choose from {', '.join(known)}.")
+
+    def _arms(self) -> dict[tuple[str, ...], list[Cell]]:
+        arms: dict[tuple[str, ...], list[Cell]] = {}
+        for cell in self.cells:
+            arms.setdefault(tuple(cell.arm.values()), []).append(cell)
+        return arms
+
+    def _entry(self, cells: list[Cell], metric: str) -> Entry:
+        found = {cell.seed: cell.metrics.get(metric, "" if cell.state == "done" else cell.state) for cell in cells}
+        return Entry(found, {cell.seed for cell in cells if metric in cell.collapsed}, self.statistic)

@@ -1,0 +1,132 @@
+"""Tables and reports: their arithmetic, and that users' text stays text."""
+
+import base64
+import csv
+import io
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+import tiny
+from markdown_it import MarkdownIt
+from scipy import stats
+
+import gptbert as gb
+from gptbert.cli.main import main
+from gptbert.study.cells import Cell
+
+NASTY = ["=1+1", "<script>a</script>", "a|b *c* _d_ `e` [f](g)", "$x^2$ \\end{table} 5% & #", "two\nlines\x1b[2J"]
+
+
+def table_of(scores, axes=("arm",)):
+    """None is a failed cell."""
+    cells = [
+        Cell(arm=dict(zip(axes, arm.split(";"), strict=True)), seed=seed, **outcome)
+        for arm, values in scores.items()
+        for seed, value in enumerate(values)
+        for outcome in [{"state": "failed"} if value is None else {"state": "done", "metrics": {"f1": value}}]
+    ]
+    return gb.Table(cells=tuple(cells))
+
+
+def texts_of(table):
+    return table.sheet().lines()
+
+
+def test_centre_spread_and_seeds_by_hand():
+    table = table_of({"a": [1, 2, 6], "b": [3, None, 5], "c": [None] * 3}).show(digits=1)
+    assert [line[1] for line in texts_of(table)[1:]] == [
+        "3.0 ± 2.6 (1.0, 2.0, 6.0)",
+        "4.0 ± 1.4 (3.0, failed, 5.0)",
+        "failed",
+    ]
+    brief = table.show(statistic="median", each_seed=False, title="T")
+    assert [line[1] for line in texts_of(brief)[1:3]] == ["2.0 ± 2.6", "4.0 ± 1.4 (2 of 3)"]
+    assert str(brief).startswith("T\narm  f1") and "Median ± standard deviation over seeds 0, 1, 2." in str(brief)
+    assert table.csv().splitlines()[2] == f"b,f1,4.0,{2**0.5},0,3,failed,5"
+
+
+@pytest.mark.parametrize("confidence", [0.95, 0.5])
+def test_the_interval_is_scipys_paired_one_over_the_seeds_that_both_have(confidence):
+    table = table_of({"a": [0.8, 0.7, 0.9, 0.1], "b": [0.7, 0.68, 0.75, None], "c": [1, None, None, None]})
+    found, wanted = (
+        table.difference("a", {"arm": "b"}, "f1", confidence),
+        stats.ttest_rel([0.8, 0.7, 0.9], [0.7, 0.68, 0.75]),
+    )
+    assert found[:3] == pytest.approx((0.09, *wanted.confidence_interval(confidence))) and found.seeds == 3
+    for other, metric, message in [("c", "f1", "share 1 finished"), ("d", "f1", "No arm is")]:
+        with pytest.raises(gb.UsageError, match=message):
+            table.difference("a", other, metric)
+
+
+def test_a_rate_is_chosen_for_each_task_by_the_mean_on_dev_and_not_by_a_lucky_seed():
+    scores = {
+        "x;1": [0.9, 0.1],
+        "x;2": [0.6, 0.6],
+        "x;3": [0.99, None],
+        "y;1": [0.7, 0.7],
+        "y;2": [0.2, 0.4],
+        "y;3": [float("nan"), 1],
+    }
+    table = table_of(scores, ("task", "lr")).show(digits=1, each_seed=False)
+    best = table.best("lr", on="max:f1").show(across="task").beside({"theirs": {"y": 0.75, "z": 0.5}})
+    assert texts_of(best) == [
+        ["", "x", "y", "z"],
+        ["gptbert", "0.6 ± 0.0", "0.7 ± 0.0", "not run"],
+        ["theirs", "", "0.75", "0.5"],
+    ]
+    assert "2 for x; 1 for y" in best.notes[0] and "1 for x; 2 for y" in table.best("lr", on="min:f1").notes[0]
+    with pytest.raises(gb.UsageError, match="choose on a dev set"):
+        table.best("lr", on="max:f1/test.tsv")
+    with pytest.raises(gb.UsageError, match="choose from f1"):
+        table_of({"a": [1]}).show("F1")
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts, self.sources = set(), [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_labels_stay_text_in_every_format(tmp_path):
+    table = table_of(dict.fromkeys(NASTY, (-1, 2))).noting("# 1. <b>").show(title="50% *")
+    page = Page(MarkdownIt("commonmark").enable("table").render(table.markdown()))
+    assert page.tags == {"p", "strong", "table", "thead", "tbody", "tr", "th", "td"} and set(NASTY[:4]) < set(
+        page.texts
+    )
+    rows = list(csv.reader(io.StringIO(table.csv())))
+    assert [row[0] for row in rows[1:]] == ["'=1+1", *NASTY[1:]] and rows[1][-2] == "-1"
+    assert r"\$x\textasciicircum{}2\$ \textbackslash{}end\{table\} 5\% \& \# & 0.500 $\pm$" in table.latex()
+    assert table.latex().count(r"\end{table}") == 1 and "\x1b" not in str(table)
+    for ending in ("md", "tex", "csv", "svg"):
+        table.save(tmp_path / f"t.{ending}")
+    assert (tmp_path / "t.tex").read_text() == table.latex()
+    assert set(NASTY[:4]) < set(ElementTree.parse(tmp_path / "t.svg").getroot().itertext())
+
+
+def test_a_report_holds_the_table_the_curves_and_only_the_settings_that_differ(corpus, tmp_path):
+    def trial(rate, seed, out):
+        return gb.pretrain(tiny.settings("gpt", corpus, out, lr=rate, seed=seed))
+
+    table = gb.sweep(trial, {"rate": {NASTY[1]: 0.01, "slow": 0.001, "wrong": -1}}, seeds=1, out=tmp_path / "all/s")
+    trial(0.01, 5, tmp_path / "all/lone")
+    main(["report", str(tmp_path / "all"), "--out", str(tmp_path / "r.html")])
+    page = Page((tmp_path / "r.html").read_text())
+    assert "script" not in page.tags and {NASTY[1], "slow, seed 0", "lone", "lr", "seed"} < set(page.texts)
+    assert "batch_size" not in page.texts and f"{table.cells[1].metrics['loss']:.4f}" in page.texts
+    assert any("wrong, seed 0 failed. UsageError: lr is -1" in text for text in page.texts)
+    pictures = [
+        base64.b64decode(each.removeprefix("data:image/svg+xml;base64,"), validate=True) for each in page.sources
+    ]
+    assert b">loss<" in pictures[0] and len(set(re.findall(rb"stroke: (#1f77b4|#ff7f0e|#2ca02c)", pictures[0]))) == 3
+    with pytest.raises(gb.UsageError, match="holds no run and no sweep"):
+        gb.report(corpus, tmp_path / "r.html")
