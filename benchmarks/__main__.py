@@ -8,17 +8,19 @@ import importlib.metadata
 import json
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from benchmarks import commands, generating, pipeline, prompting, training
-from benchmarks.sides import Inputs, Row, compare, in_new_process, machine
+from benchmarks.sides import Disagreement, Inputs, Row, compare, in_new_process, machine
 
 CPU_ROWS: dict[str, Row] = {
     "gpt2": training.row("gpt", 2, 512, dropout=0, attention_dropout=0, target=1.0),
     "bert": training.row("bert", 8, 128, dropout=0.1, attention_dropout=0.1, target=1.3),
-    "mrpc": commands.MRPC,
+    "mrpc": commands.mrpc_row("random", seed=1, target=1.5),
+    "mrpc-grouped": commands.mrpc_row("grouped", seed=2, target=None),
     "generate-1": generating.row(1, 32, target=1.2),
     "generate-16": generating.row(16, 32, target=1.5),
     "piqa": prompting.PIQA,
@@ -69,18 +71,24 @@ def main() -> None:
     print(f"{here['device']}, where a large product runs at {here['flops'] / 1e9:,.0f} GFLOP/s; {versions}")
     print("Cells: tokens a second; utilisation; compiling and warming up; peak memory.\n")
     print("| Row | Work | gptbert | Peer, eager | Peer, compiled | Ratio | Target |\n" + "|---" * 7 + "|", flush=True)
+    done = 0
     for name in flags.rows or rows:
         scratch, sides = Path(tempfile.mkdtemp()), rows[name].sides
         if flags.eager and "eager" in sides:
             sides.pop("compiled", None)
         try:
             found = compare(rows[name], Inputs(Path(os.environ["GPTBERT_DATA"]), flags.models, scratch, here["gpu"]))
+        except (Disagreement, EOFError) as error:  # the second, if a side has died
+            print(f"| `{name}` | failed: {error!r:.300} |", flush=True)
+            continue
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
         print(line(name, rows[name], found, here["flops"]), flush=True)
+        done += 1
         if flags.json:
             with flags.json.open("a") as file:
                 print(json.dumps({"row": name, **here, "versions": versions, "sides": found}), file=file)
+    sys.exit(done < len(flags.rows or rows))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from benchmarks.sides import Inputs, Row, Turns
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def _timed(words: list[Any], metric: str, inputs: Inputs, turns: Turns) -> None:
-    for seed in itertools.count(1):
+def _timed(words: list[Any], metric: str, inputs: Inputs, turns: Turns, first_seed: int = 1) -> None:
+    for seed in itertools.count(first_seed):
         folder = inputs.scratch / f"{os.getpid()}-{seed}"
         caches = {"GPTBERT_CACHE": str(folder / "cache"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
         command = [sys.executable, "-m", *map(str, [*words, "--seed", seed, "--out", folder / "out"])]
@@ -23,26 +23,29 @@ def _timed(words: list[Any], metric: str, inputs: Inputs, turns: Turns) -> None:
         turns.end(1, json.loads(printed.splitlines()[-1])["metrics"][metric])
 
 
-def our_mrpc(inputs: Inputs, turns: Turns) -> None:
+def our_mrpc(seed: int, inputs: Inputs, turns: Turns) -> None:
     files = ["--train", inputs.data / "mrpc/train.tsv", "--dev", inputs.data / "mrpc/dev.tsv"]
     recipe = "--optimizer adamw --eps 1e-8 --lr 5e-5 --validate-every 0 --checkpoint-every 0 --json"
-    _timed(
-        ["gptbert", "finetune", "--model", inputs.model(_MINILM), *files, *recipe.split()], "accuracy", inputs, turns
+    words = ["gptbert", "finetune", "--model", inputs.model(_MINILM), *files, *recipe.split()]
+    _timed(words, "accuracy", inputs, turns, seed)
+
+
+def peer_mrpc(seed: int, order: str, form: str, inputs: Inputs, turns: Turns) -> None:
+    words = ["benchmarks.peer_mrpc", inputs.model(_MINILM), inputs.data / "mrpc", order, form]
+    _timed(words, "accuracy", inputs, turns, seed)
+
+
+def mrpc_row(order: str, seed: int, target: float | None) -> Row:
+    """Ours always batches by length. The peer does so too, or keeps to its usual random batches."""
+    forms = {form: partial(peer_mrpc, seed, order, form) for form in ("eager", "compiled")}
+    return Row(
+        work=f"MiniLM fine-tuned on MRPC; the peer's batches {order}",
+        target=target,
+        sides={"ours": partial(our_mrpc, seed), **forms},
+        agree=lambda one, other: abs(one - other) < 0.04,  # two standard errors
+        unit="s",
+        turns=1,
     )
-
-
-def peer_mrpc(form: str, inputs: Inputs, turns: Turns) -> None:
-    _timed(["benchmarks.peer_mrpc", inputs.model(_MINILM), inputs.data / "mrpc", form], "accuracy", inputs, turns)
-
-
-MRPC = Row(
-    work="MiniLM fine-tuned on MRPC",
-    target=1.5,
-    sides={"ours": our_mrpc, "eager": partial(peer_mrpc, "eager"), "compiled": partial(peer_mrpc, "compiled")},
-    agree=lambda one, other: abs(one - other) < 0.04,  # two standard errors
-    unit="s",
-    turns=1,
-)
 
 
 def our_shakespeare(inputs: Inputs, turns: Turns) -> None:

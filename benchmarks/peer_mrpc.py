@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 
 def read(path: Path, tokenizer: Any) -> list[dict[str, Any]]:
@@ -14,12 +15,14 @@ def read(path: Path, tokenizer: Any) -> list[dict[str, Any]]:
     return [{**tokenizer(*row[3:5], truncation=True, max_length=128), "labels": int(row[0])} for row in rows]
 
 
-def main(name: str, data: Path, form: str, seed: int, out: str) -> None:
+def main(name: str, data: Path, order: str, form: str, seed: int, out: str) -> None:
     torch.manual_seed(seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name, attn_implementation="sdpa")
     collate = transformers.DataCollatorWithPadding(tokenizer)
-    train = torch.utils.data.DataLoader(read(data / "train.tsv", tokenizer), 32, shuffle=True, collate_fn=collate)
+    rows = read(data / "train.tsv", tokenizer)
+    sampler = LengthGroupedSampler(32, rows) if order == "grouped" else torch.utils.data.RandomSampler(rows)
+    train = torch.utils.data.DataLoader(rows, 32, sampler=sampler, collate_fn=collate)
     dev = torch.utils.data.DataLoader(read(data / "dev.tsv", tokenizer), 32, collate_fn=collate)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0.01, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 3 * len(train) // 10, 3 * len(train))
@@ -39,6 +42,6 @@ def main(name: str, data: Path, form: str, seed: int, out: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for argument, kind in {"name": str, "data": Path, "form": str, "--seed": int, "--out": str}.items():
+    for argument, kind in {"name": str, "data": Path, "order": str, "form": str, "--seed": int, "--out": str}.items():
         parser.add_argument(argument, type=kind)
     main(**vars(parser.parse_args()))

@@ -16,6 +16,10 @@ from typing import Any
 _SPAWN = multiprocessing.get_context("spawn")
 
 
+class Disagreement(Exception):
+    """The sides compute different things."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     data: Path
@@ -108,7 +112,7 @@ def compare(row: Row, inputs: Inputs) -> dict[str, dict[str, Any]]:
         turns = {name: [pipe.recv()] for name, pipe in pipes.items()}
         outcomes = {name: first["outcome"] for name, (first,) in turns.items()}
         if not all(row.agree(outcomes["ours"], outcome) for outcome in outcomes.values()):
-            raise SystemExit(f"The sides compute different things in {row.work!r}: {outcomes}")
+            raise Disagreement(outcomes)
         for _ in range(row.turns - (row.unit == "s")):
             for name, pipe in pipes.items():
                 pipe.send(True)

@@ -1,6 +1,7 @@
 """Pretraining steps. Both sides start from the same weights and read the same batches of the novels.
 
 Ours runs through `gptbert.pretrain`, input pipeline and logging included. The peer finds its batches on the device.
+Before any timing, both must give the first batch the same loss and the same norm of its gradient, without dropout.
 """
 
 import dataclasses
@@ -39,7 +40,7 @@ def row(
         work=f"{name}, {rows} × {length}, dropout {dropout:g} (attention {attention_dropout:g})",
         target=target,
         sides={"ours": partial(ours, work), **{form: partial(peer, work, form) for form in forms}},
-        agree=lambda our_loss, loss: abs(our_loss - loss) < (1e-2 if gpu else 1e-4),
+        agree=lambda one, other: np.allclose(one, other, rtol=[1e-3, 2e-2] if gpu else [1e-5, 1e-3]),
         prepare=partial(prepare, work),
     )
 
@@ -89,21 +90,32 @@ def _tokens(batches: list[dict[str, np.ndarray]]) -> int:
 
 
 def ours(work: Work, inputs: Inputs, turns: Turns) -> None:
+    import jax
+    import optax
+
     import gptbert as gb
     from gptbert.nn.network import training_flops
     from gptbert.training.execution import make_program
     from gptbert.training.pretraining import pretraining_job
-    from gptbert.training.validating import mean_losses
+    from gptbert.training.step import weighted_loss
 
     model, batches = gb.load(inputs.scratch / "model"), _batches(work, inputs)
     settings = _settings(work, inputs, model=model, out=inputs.scratch / "run", checkpoint_every=0, validate_every=0)
     program = make_program(settings, pretraining_job(settings))
-    loss = mean_losses(program, model.params, batches[:1], work.batch_size)[0]["loss"]
+
+    @jax.jit
+    def check(params: Any, batch: Any) -> Any:
+        loss, gradients = jax.value_and_grad(
+            lambda at: weighted_loss(program.network.run(at, program.task.loss, batch))
+        )(params)
+        return loss, optax.tree.norm(gradients)
+
+    first = list(map(float, check(model.params, batches[0])))
     flops = training_flops(model.config, work.seq_len, batches[0]["targets"].shape[1]) / work.seq_len
     settings = dataclasses.replace(
         settings,
         model=inputs.scratch / "model",
-        callback=lambda model, step: turns.end(_tokens(batches), loss, flops=flops),
+        callback=lambda model, step: turns.end(_tokens(batches), first, flops=flops),
         callback_every=work.steps,
     )
     del model
@@ -138,8 +150,9 @@ def peer(work: Work, form: str, inputs: Inputs, turns: Turns) -> None:
         with torch.autocast(device, torch.bfloat16, enabled=inputs.gpu):
             return model(**batch).loss
 
-    with torch.no_grad():
-        first_loss = loss_of(tensors[0]).item()
+    (loss := loss_of(tensors[0])).backward()
+    first = [loss.item(), sum(each.grad.double().square().sum().item() for each in model.parameters()) ** 0.5]
+    model.zero_grad()
     if inputs.gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -153,4 +166,4 @@ def peer(work: Work, form: str, inputs: Inputs, turns: Turns) -> None:
         optimizer.zero_grad()
         if step % work.steps == 0:
             loss.item()
-            turns.end(_tokens(batches), first_loss)
+            turns.end(_tokens(batches), first)

@@ -2,7 +2,8 @@
 
     python experiments/bert_features.py smoke|small|paper
 
-After bert_pretrain.py. smoke: seconds. small: two cores, about 15 minutes. paper: a v5e-8, some hours.
+After bert_pretrain.py. smoke: seconds. small: two cores, about 15 minutes. paper: a v5e-8, some hours,
+and 80 GB of disk for the features of all twelve layers.
 """
 
 from typing import Any
@@ -38,10 +39,11 @@ def entity_f1(scale: Scale, model: gb.Model, features: str, **cell: Any) -> dict
 
 def experiment(scale: Scale) -> gb.Table:
     def trial(**cell: Any) -> dict[str, float]:
-        return {"entity F1": entity_f1(scale, pretrained(scale).model, **cell)["score"]}
+        deep = {"name": "bert-4-128-4", "arch": {"layers": 4}}
+        return {"entity F1": entity_f1(scale, pretrained(scale, **scale.pick({}, deep, {})).model, **cell)["score"]}
 
     table = scale.sweep("bert_features", trial, features=scale.pick(["fine-tuned", "last"], list(PAPER), list(PAPER)))
-    small = " WNUT-17 stands in for CoNLL-2003, and the last four layers are all three."
+    small = " WNUT-17 stands in for CoNLL-2003, and the model has four layers, so the two mixes are one."
     return (
         table.show(title="BERT, Table 7")
         .beside(published(["entity F1"], PAPER))

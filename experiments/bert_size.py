@@ -40,7 +40,7 @@ def experiment(scale: Scale) -> gb.Table:
     paper = {
         name: {"perplexity": row[0], **own} for (name, own), row in zip(scores.items(), PAPER.values(), strict=True)
     }
-    notes = "Layers/width/heads; held-out perplexity of the one pretraining run for each row; accuracy."
+    notes = "Layers/width/heads; accuracy. A row has one pretraining run, so its held-out perplexity has no spread."
     return table.show(across="task", title="BERT, Table 6").beside(paper).noting(notes, labelled.differences(scale))
 
 

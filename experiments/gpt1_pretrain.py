@@ -4,6 +4,7 @@
 
 smoke: seconds. small: two cores, about 6 minutes. paper: a v5e-8, about 32 hours, on DATA/books (BooksCorpus).
 Its vocabulary is uncased byte-level BPE, where the paper's is BPE over spaCy's words.
+Below the paper's scale the model is gpt-tiny, which has GPT-2's norms.
 """
 
 from scales import Scale, pretrain_or_plan

@@ -43,7 +43,8 @@ def experiment(scale: Scale) -> gb.Table:
         table.show(across="task", title="GPT-2, Table 3")
         .beside(references)
         .noting(
-            "Perplexities are per word. The paper's LAMBADA accuracy is near the last token's.",
+            "Our rows are of the released weights. Perplexities are per word.",
+            "The paper's LAMBADA accuracy is near the last token's; at 1542M it is 0.5266 without its word filter.",
             "Raw WikiText-2 has WikiText-103's test set, for which the paper gives 37.50 at 117M.",
         )
     )

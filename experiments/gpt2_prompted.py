@@ -5,6 +5,7 @@
 smoke: seconds. small: two cores, about 10 minutes. paper: a v5e-8, some hours.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,13 @@ def summaries(scale: Scale) -> Any:
     """Below the paper's scale: a Wikipedia article's body, to be summarised by its first paragraph."""
     if scale.name == "paper":
         return "tfds:cnn_dailymail:test"
-    parts = Path(scale.data, "wikitext2_raw/wiki.test.raw").read_text().split(" \n \n = ")
-    articles = [[line for line in part.split("\n")[1:] if len(line) > 200] for part in parts]
-    bodies = [" ".join(line for each in articles[i + 1 : i + 4] for line in each)[:2000] for i in range(len(parts))]
-    return [
-        (body, each[0])
-        for part, each, body in zip(parts, articles, bodies, strict=True)
-        if part[0] != "=" and each and body
-    ]
+    text = Path(scale.data, "wikitext2_raw/wiki.test.raw").read_text()
+    pairs = []
+    for article in re.split(r"\n = [^=].* = \n \n", text):
+        lead, _, body = article.partition("\n = = ")
+        paragraphs = [line for line in body.split("\n") if len(line) > 200]
+        pairs += [("".join(paragraphs)[:2000], lead.split("\n")[0])] * bool(paragraphs)
+    return pairs
 
 
 def experiment(scale: Scale) -> gb.Table:
@@ -52,7 +52,8 @@ def experiment(scale: Scale) -> gb.Table:
         table.show(across="task", title="GPT-2, prompted")
         .beside(PAPER)
         .noting(
-            "BLEU on WMT14, exact match on Natural Questions, and ROUGE-1. Seeds draw the examples shown and the samples.",
+            "Our rows are of the released weights.",
+            "BLEU on WMT14, exact match on Natural Questions, and ROUGE-1. Seeds draw the shots and the samples.",
             scale.pick(
                 "",
                 "The first 32 items (128 questions). WikiText's opening paragraphs stand in for CNN/DM.",

@@ -24,7 +24,7 @@ def experiment(scale: Scale) -> gb.Table:
         if isinstance(shots, str):
             return labelled.score(scale, task, model=model, seed=seed, out=out)
         prompted = {
-            "task": SENTIMENT if task == "SST-2" else "piqa",
+            "task": SENTIMENT if task == "SST-2" else gb.prompting.Piqa(normalization="token"),
             "data": dev or train,
             "train": train if shots else None,
         }

@@ -22,8 +22,11 @@ _TASKS: dict[str, Any] = {
 
 def differences(scale: Scale) -> str:
     """Between our protocol and the papers'."""
-    tiny = "Tiny models, pretrained for 3,000 steps on 33 novels, and at most 2,500 training examples for each task"
-    return scale.pick("Four steps and 8 examples: the figures mean nothing.", f"{tiny}. Dev sets.", "Dev sets.")
+    small = (
+        "Tiny models, pretrained for 3,000 steps on 33 novels. At most 2,500 training examples (all of STS-B's) and "
+        "1,500 dev examples, cut to 64 tokens (spans: windows of 128)."
+    )
+    return scale.pick("Four steps and 8 examples: the figures mean nothing.", small, "Dev sets.")
 
 
 def tune(scale: Scale, name: str, task: dict[str, Any] | None = None, **settings: Any) -> gb.Result:
@@ -32,6 +35,7 @@ def tune(scale: Scale, name: str, task: dict[str, Any] | None = None, **settings
     spans = _TASKS.get(name) is gb.Span
     smoke = {"limit": 8, "dev_limit": 8, "batch_size": 8, "epochs": 1, "seq_len": 128 if spans else 32}
     small = {"limit": 2500, "dev_limit": 1500, "seq_len": 128 if spans else 64, "dropout": 0.1, "attention_dropout": 0}
+    small["limit"] *= 3 if name == "STS-B" else 1  # its file is sorted by genre
     options = (
         scale.pick(smoke, small, {}) | {"validate_every": 0, "checkpoint_every": scale.pick(0, 0, None)} | settings
     )
@@ -78,6 +82,11 @@ def _small_files(data: str, name: str) -> tuple[Any, Any]:
             for half in (articles[:10], articles[10:])
         )
         return train, dev
+    if name == "ChnSentiCorp":  # a quarter of its dev reviews are in its training set too
+        seen, dev = (Path(data, f"chnsenticorp/{split}.tsv").read_text().splitlines()[1:] for split in ("train", "dev"))
+        texts = {line.partition("\t")[2] for line in seen}
+        pairs = [line.split("\t", 1)[::-1] for line in dev]
+        return f"{data}/chnsenticorp/train.tsv", [(text, label) for text, label in pairs if text not in texts]
     named = {
         "CoLA": ("cola/in_domain_train.tsv", "cola/*_dev.tsv"),
         "SQuAD 1.1": ("squad_v1/train-v1.1.head.json", "xquad/xquad.en.json"),

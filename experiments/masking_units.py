@@ -34,7 +34,7 @@ def experiment(scale: Scale) -> gb.Table:
             paper = {"data": f"{scale.data}/wikipedia-zh", "tokenizer": "google-bert/bert-base-chinese"}
             corpus, unseen = (
                 scale.pick(reviews, reviews, paper),
-                {"data": f"{scale.data}/chnsenticorp/test.tsv", "text": "text_a"},
+                {"data": f"{scale.data}/afqmc/dev.json", "text": "sentence1"},
             )
             tasks = {
                 "accuracy": "ChnSentiCorp",
@@ -57,7 +57,7 @@ def experiment(scale: Scale) -> gb.Table:
         table.show(title="Masking units")
         .beside(PAPER)
         .noting(
-            "Each row is one pretraining run. Losses are in nats at [MASK], on LAMBADA's passages or unseen reviews.",
+            "One pretraining run a row. Losses at [MASK] are on LAMBADA's or AFQMC's texts; seeds draw their masks.",
             "Accuracy: SST-2, ChnSentiCorp. Entity F1: WNUT-17, People's Daily. Span F1: SQuAD 1.1, CMRC 2018.",
             labelled.differences(scale)
             + scale.pick("", " Chinese is pretrained on ChnSentiCorp's 9,600 training reviews.", ""),

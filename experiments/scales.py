@@ -2,7 +2,7 @@
 
     python experiments/NAME.py smoke|small|paper [--data DATA] [--out runs/experiments]
 
-DATA, by default GPTBERT_DATA, holds the public data sets that docs/experiments.md lists. Either may be on gs://.
+DATA, by default GPTBERT_DATA, holds the public data sets that docs/experiments.md lists. At `paper`, gs:// will do.
 Run a command again and it goes on, cell by cell. Experiments with one --out share their pretraining runs.
 """
 

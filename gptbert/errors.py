@@ -6,7 +6,7 @@ class UsageError(ValueError):
 
 
 class ChangedRunError(UsageError):
-    """The folder holds a run of other settings."""
+    """The folder holds another run than the one asked for."""
 
 
 class DivergedError(RuntimeError):

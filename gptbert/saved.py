@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from gptbert.console import note
 from gptbert.devices import hosts
 from gptbert.devices.sharding import on_mesh, state_shardings
-from gptbert.errors import require
+from gptbert.errors import ChangedRunError, require
 from gptbert.nn.config import Config
 from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.store.records import describe, differences
@@ -65,6 +65,8 @@ def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Ca
 
         steps = saved_steps(folder.parent / "checkpoints")
         problem = "is not finished; resume its run, or load" if step is None else f"has no step {step}; load"
-        require(step in steps, f"{folder.parent} {problem} one of its checkpoints, {steps}, with step=.")
+        require(
+            step in steps, f"{folder.parent} {problem} one of its checkpoints, {steps}, with step=.", ChangedRunError
+        )
         params = read_params(folder.parent / "checkpoints", step, lambda tree: state_shardings(tree, mesh))  # type: ignore[arg-type]
     return ModelParts(config, params, read_saved_tokenizer(folder), own["task"], description["seq_len"])

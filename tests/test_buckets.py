@@ -129,3 +129,13 @@ def test_the_newer_claim_wins_and_the_older_run_writes_no_more(bucket, corpus):
 def test_a_wrong_address_is_named(data, message, bucket):
     with pytest.raises(gb.UsageError, match=message):
         gb.prepare(tiny.settings("gpt", data))
+
+
+def test_a_command_that_is_refused_leaves_the_live_run_alone(bucket):
+    def intrude(model, step):
+        if step == 5:
+            with pytest.raises(gb.UsageError, match="other settings"):
+                gb.pretrain(tiny.settings("gpt", "gs://b/text", "gs://b/run", lr=0.5))
+
+    options = {"callback": intrude, "callback_every": 1, "checkpoint_every": 2}
+    assert gb.pretrain(tiny.settings("gpt", "gs://b/text", "gs://b/run", **options)).step == 6

@@ -1,12 +1,12 @@
 """Every experiment's command at its smallest scale. `make test-experiments` runs them."""
 
-import json
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
+import gptbert as gb
 from gptbert.training.schedules import Ramp
 
 FOLDER = Path(__file__).parent.parent / "experiments"
@@ -27,8 +27,7 @@ def test_smoke(name, real_data, out, monkeypatch, capsys):
     if name.endswith("_pretrain"):
         assert "token_loss" in printed
         return
-    records = [json.loads(path.read_text()) for path in (out / "smoke" / name).glob("*/seed-*.json")]
-    assert records and all(record["state"] == "done" and record["metrics"] for record in records)
+    assert {cell.state for cell in gb.Table.read(out / "smoke" / name).cells} == {"done"}
     assert "Scale: smoke." in printed and "|---|" in (out / f"smoke/results/{name}.md").read_text()
 
 

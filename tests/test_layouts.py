@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+from own_code import Sandwich
 
 import gptbert as gb
-from own_code import Sandwich
 
 INVARIANCE = """
 import json, sys, tiny, gptbert as gb
@@ -58,5 +58,3 @@ def test_devices_microbatches_and_scanning_leave_the_losses_unchanged(family, op
     sharded = gb.load(tmp_path / "4/0", step=5, **own)
     tiny.assert_trees_equal(sharded.params, gb.load(tmp_path / "4/0", **own).params)
     assert json.loads((tmp_path / "4/0/result.json").read_text())["mesh"] == {"data": 1, "fsdp": 2, "tensor": 2}
-
-

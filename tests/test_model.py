@@ -239,3 +239,16 @@ def test_adding_tokens_keeps_old_rows_and_old_logits(tied):
     np.testing.assert_array_equal(larger.params["tokens"]["embedding"][:259], model.params["tokens"]["embedding"])
     np.testing.assert_allclose(larger.logits(TOKENS)[..., :259], model.logits(TOKENS), atol=1e-5)
     assert ("table" in larger.params["lm"]) != tied and len(model.tokenizer) == 259
+
+
+def test_logits_far_from_zero_lose_no_precision_in_bfloat16():
+    """GPT-2's lie near -100."""
+    draws = np.random.default_rng(0)
+    states, table = (
+        jnp.asarray(draws.normal(1, 1, (2, 9, 16)), jnp.bfloat16),
+        draws.normal(-6, 0.3, (50, 16)).astype("f"),
+    )
+    targets, weights = draws.integers(0, 50, (2, 9)), np.ones((2, 9), "f")
+    loss = jax.value_and_grad(lambda x: token_losses(x, table, None, targets, weights, Execution()), has_aux=True)
+    ((_, rounded), _), ((_, exact), _) = map(jax.jit(loss), (states, states.astype("f")))
+    np.testing.assert_allclose(rounded, exact, atol=0.03)

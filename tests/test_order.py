@@ -100,7 +100,7 @@ def test_an_isolated_document_has_the_loss_that_it_would_have_alone(direction, t
 def test_a_late_step_reads_no_more_than_an_early_one(corpus, monkeypatch):
     job, reads, read = tiny.job("bert", corpus), [], TokenCache.read_into
     monkeypatch.setattr(
-        TokenCache, "read_into", lambda self, out, start: reads.append(len(out)) or read(self, out, start)
+        TokenCache, "read_into", lambda self, wanted: reads.extend(len(out) for out, _ in wanted) or read(self, wanted)
     )
     job.batch(0)
     early = sum(reads)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -81,3 +82,15 @@ def test_googles_names_for_slices():
     for name, message in {"v5e-12": "1, 4, 8, 16", "h100": "not a TPU type"}.items():
         with pytest.raises(gb.UsageError, match=message):
             topology_of(name)
+
+
+def test_a_run_keeps_no_second_copy_of_the_weights_that_it_loaded(corpus, tmp_path):
+    def count(model, step):
+        return {"copies": sum(array.shape == (16, 40) for array in jax.live_arrays())}
+
+    model = tiny.random_model("gpt", layers=1, mlp_width=40)
+    model.save(tmp_path / "model")
+    gb.pretrain(
+        tiny.settings("gpt", corpus, tmp_path / "run", model=tmp_path / "model", steps=1, holdout=0, callback=count)
+    )
+    assert tiny.log(tmp_path / "run")[-1]["copies"] == 4  # the weight, its two moments and the callback's own

@@ -1,8 +1,11 @@
 """Sweeps: what is run, skipped, retried and noticed."""
 
+import functools
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import texts
@@ -11,7 +14,8 @@ from test_buckets import bucket  # noqa: F401
 from test_resuming import Stop
 
 import gptbert as gb
-from gptbert.study.fingerprints import code_fingerprint
+from gptbert.data.files import find_files
+from gptbert.store.code import fingerprint
 
 
 class _Calls:
@@ -55,13 +59,15 @@ def test_finished_cells_are_skipped_failed_ones_retried_and_a_grid_may_grow(call
 
 
 SCRIPT = """
-import dataclasses, functools, os, numpy as np
+import argparse, dataclasses, functools, os, pathlib, types, numpy as np
 STEPS = {steps}
-@dataclasses.dataclass(frozen=True)
-class Options:
-    rate: float = {rate}
+ARGS = argparse.Namespace(data=pathlib.Path('{path}'), inner=types.SimpleNamespace(sizes=range({size})))
+class Base:
     def doubled(self):
-        return self.rate * {factor}
+        return self.rate * {factor} * len(ARGS.inner.sizes)
+@dataclasses.dataclass(frozen=True)
+class Options(Base):
+    rate: float = {rate}
 @functools.cache
 def helper(x, power={power}):
     return [STEPS * each ** power for each in x]  # {comment}
@@ -73,14 +79,16 @@ trial = make({offset})
 
 def test_a_fingerprint_follows_globals_helpers_classes_and_closures_but_not_comments():
     def of(**changes):
-        usual = {"steps": 1, "rate": 1.0, "factor": 2, "power": 2, "offset": 0, "comment": ""}
+        usual = {"steps": 1, "rate": 1.0, "factor": 2, "power": 2, "offset": 0, "path": 0, "size": 1, "comment": ""}
         exec(SCRIPT.format(**usual | changes), script := {"__name__": __name__})
-        return code_fingerprint(script["trial"])
+        return fingerprint(script["trial"])
 
     assert of() == of(comment="another")
-    assert len({of(), *(of(**{name: 7}) for name in ("steps", "rate", "factor", "power", "offset"))}) == 6
+    assert (
+        len({of(), *(of(**{name: 7}) for name in ("steps", "rate", "factor", "power", "offset", "path", "size"))}) == 8
+    )
     models = [tiny.random_model("gpt"), tiny.random_model("gpt"), tiny.random_model("gpt").add_tokens(["zzz"])]
-    assert len({code_fingerprint(lambda model=model: model) for model in models}) == 2
+    assert len({fingerprint(lambda model=model: model) for model in models}) == 2
 
 
 def test_changed_settings_or_data_give_what_a_fresh_sweep_gives(corpus, calls, tmp_path):
@@ -171,3 +179,52 @@ def test_mistakes(options, message, tmp_path):
 
 def test_a_trial_that_returns_nothing_fails(tmp_path):
     assert "return a result" in gb.sweep(lambda seed, out: None, seeds=1, out=tmp_path).cells[0].error
+
+
+def test_old_results_are_never_mixed_with_new_ones_and_come_back_when_a_change_is_undone(calls, tmp_path):
+    (file := tmp_path / "a.txt").write_text("1")
+
+    @functools.cache
+    def read():
+        return int(find_files(file)[0].read_text())
+
+    def swept(factor, **options):
+        read.cache_clear()
+        return gb.sweep(lambda seed, out: calls() or factor * read(), seeds=2, out=tmp_path / "s", **options)
+
+    first = swept(1)
+    assert states(swept(100, part=(0, 2))) == states(gb.Table.read(tmp_path / "s")) == ["done", "outdated"]
+    assert states(swept(None)) == ["failed"] * 2 and len(calls.take()) == 5
+    assert swept(1) == first and not calls.take()
+    file.write_text("22")
+    assert states(gb.Table.read(tmp_path / "s")) == ["outdated"] * 2  # the second cell read it from the cache
+    assert swept(1).values({}, "value") == {0: 22, 1: 22}
+
+
+STRIDE = 1
+
+
+def every_nth(tokens, words):
+    return words // STRIDE
+
+
+def test_a_run_notices_a_global_of_the_users_rule(corpus, tmp_path, monkeypatch):
+    def trial(seed, out):
+        return gb.pretrain(
+            tiny.settings("bert", corpus, out, objective=gb.Masked(unit=every_nth), steps=1, holdout=0)
+        ).loss
+
+    first = gb.sweep(trial, seeds=1, out=tmp_path).cells[0]
+    monkeypatch.setitem(globals(), "STRIDE", 2)
+    second = gb.sweep(trial, seeds=1, out=tmp_path).cells[0]
+    assert second.folder == f"{first.folder}.2" and first.metrics != second.metrics
+
+
+def test_a_fingerprint_is_the_same_in_another_process():
+    script = """if True:
+        import numpy as np, own_code, tiny
+        from gptbert.store.code import fingerprint
+        held = [np.array(["a" * 40, {"b", "c", "d"}], object), own_code.Sandwich, own_code.TwoViews(), tiny.settings]
+        print(fingerprint(lambda: held))"""
+    runs = [{"cwd": os.path.dirname(__file__), "env": os.environ | {"PYTHONHASHSEED": seed}} for seed in "12"]
+    assert len({subprocess.check_output([sys.executable, "-c", script], **each) for each in runs}) == 1

@@ -80,7 +80,7 @@ def test_a_rate_is_chosen_for_each_task_by_the_mean_on_dev_and_not_by_a_lucky_se
     with pytest.raises(gb.UsageError, match="choose on a dev set"):
         table.best("lr", on="max:f1/test.tsv")
     with pytest.raises(gb.UsageError, match="choose from f1"):
-        table_of({"a": [1]}).show("F1")
+        table.best("lr", on="max:F1")
 
 
 class Page(HTMLParser):

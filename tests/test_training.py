@@ -5,8 +5,6 @@ import gc
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -15,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 import tiny
-from own_code import RunningMean, Sandwich, TwoViews
+from own_code import RunningMean, TwoViews
 
 import gptbert as gb
 from gptbert.store.checkpoints import saved_steps

@@ -18,7 +18,7 @@ from gptbert.data.corpus import Corpus, Piece
 from gptbert.data.prefetch import map_ahead
 from gptbert.devices import hosts, stopping
 from gptbert.errors import require
-from gptbert.store.files import FORMATS, locked, read_json, whole_file, write_versioned, write_whole
+from gptbert.store.files import FORMATS, locked, read_json, refresh, whole_file, write_versioned, write_whole
 from gptbert.store.records import digest
 from gptbert.text.sentences import SentenceRule, sentence_starts
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
@@ -37,6 +37,9 @@ class _Team(NamedTuple):
     place: int
     size: int
 
+    def is_stopped(self) -> bool:
+        return any(hosts.exchange(stopping.asked())) if self.size > 1 else stopping.asked()
+
 
 @contextmanager
 def _team(parent: Path, key: Any, corpora: list[Corpus]) -> Iterator[_Team]:
@@ -46,9 +49,11 @@ def _team(parent: Path, key: Any, corpora: list[Corpus]) -> Iterator[_Team]:
     shared = hosts.share(parent)
     team = _Team(parent / keys[0], hosts.index(), hosts.count()) if shared else _Team(parent / digest(key), 0, 1)
     with nullcontext() if team.place else locked(team.folder):
-        hosts.exchange()
+        if shared:  # otherwise a neighbour may be waiting for this lock, and could not answer
+            hosts.exchange()
         yield team
     hosts.exchange()
+    refresh(team.folder)
 
 
 def vocabulary_for(
@@ -120,11 +125,12 @@ def cache_for(corpus: Corpus, annotator: Annotator, root: Path) -> TokenCache:
     with _team(root / "tokens", [corpus.identity(), rules], [corpus]) as team:
         built = (team.folder / MANIFEST).exists()
         count = 0 if built else _build(corpus, annotator, team)
-        stopping.stop_if_asked()
-        if team.place == 0 and not built:
+        if not team.is_stopped() and team.place == 0 and not built:
+            refresh(team.folder)
             shards = [read_json(shard_file(team.folder, index, "json")) for index in range(count)]
             manifest = {"source": corpus.name, "id_bytes": annotator.id_bytes, "fingerprint": digest(shards)}
             write_versioned(team.folder / MANIFEST, "token cache", manifest | {"shards": shards})
+    stopping.stop_if_asked()
     return TokenCache(team.folder)
 
 
@@ -147,7 +153,7 @@ def _build(corpus: Corpus, annotator: Annotator, team: _Team) -> int:
 
         # A shard's text is fixed by reading alone, so a finished shard is passed over without tokenising it again.
         for index, numbered in itertools.groupby(enumerate(batches()), lambda item: item[0] // _BATCHES_PER_SHARD):
-            if stopping.asked():
+            if index % team.size == 0 and team.is_stopped():
                 break
             receipt = shard_file(team.folder, index, "json")
             if index % team.size == team.place and not receipt.exists():

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from gptbert.data.files import checked_text, find_files, format_of, open_text, size_and_version
+from gptbert.data.files import checked_text, find_files, format_of, open_text
 from gptbert.data.records import Record, find_column, read_records
 from gptbert.data.tfds import TfdsSource, is_tfds
 from gptbert.errors import UsageError, require
-from gptbert.store.files import PathLike
+from gptbert.store.files import PathLike, size_and_version
 
 DocumentRule = Literal["file", "paragraph", "line"]
 

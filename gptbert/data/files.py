@@ -49,14 +49,17 @@ def ending_of(path: Path) -> str:
 
 def find_files(source: PathLike, any_format: bool = False) -> list[Path]:
     """A file, the files that match a glob, or those of a known format under a folder; in order of name."""
-    witness.saw_source(path := as_path(source))
+    path = as_path(source)
     if path.is_file():
+        witness.saw_files([path])
         return [path]
     if not path.is_dir():
         matches = _matching(str(path))
         require(matches, f"{source} does not exist; give a file, a folder, a glob or tfds:NAME.")
+        witness.saw_source(path, matches)
         return matches
     found = _matching(f"{glob.escape(str(path).rstrip('/'))}/**")
+    witness.saw_source(path, found)
     files = [file for file in found if any_format or format_of(file, unknown="")]
     require(files, f"{source} holds no text, JSON Lines, Parquet or table file; name other files with a glob.")
     if others := sorted(set(found) - set(files)):
@@ -69,14 +72,6 @@ def _matching(pattern: str) -> list[Path]:
     if not is_remote(pattern):
         return sorted(filter(Path.is_file, map(Path, glob.glob(pattern, recursive=True))))
     return sorted(file for file in buckets.matching_files(pattern) if str(file).count("/.") == pattern.count("/."))
-
-
-def size_and_version(path: Path) -> tuple[int, Any]:
-    """The version changes whenever the content might have."""
-    if is_remote(path):
-        return buckets.size_and_version(path)
-    status = path.stat()
-    return status.st_size, [status.st_mtime_ns, status.st_ctime_ns]
 
 
 def text_encoding(name: str) -> str:

@@ -9,12 +9,12 @@ from typing import Any
 
 from gptbert.console import note
 from gptbert.data.corpus import Corpus
-from gptbert.data.files import find_files, size_and_version
+from gptbert.data.files import find_files
 from gptbert.data.tfds import is_tfds
 from gptbert.demo.text import docstrings, manual_topics
 from gptbert.errors import require
 from gptbert.nn.presets import preset
-from gptbert.store.files import PathLike, as_folder, write_whole
+from gptbert.store.files import PathLike, as_folder, size_and_version, write_whole
 from gptbert.tasks.classify import Classify
 from gptbert.tasks.masked import Masked
 from gptbert.training.finetuning import finetune

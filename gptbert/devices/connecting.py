@@ -68,7 +68,7 @@ def connect(
         addresses = {"coordinator_address": coordinator, "coordinator_bind_address": listen}
         _join(hosts, join_seconds, "deactivate", num_processes=hosts, process_id=host_index, **addresses)
     elif not (_settled or hosts == 1) and (cluster := _cluster()):
-        _join(cluster.get_process_count(), join_seconds, cluster.name)
+        _join(cluster.get_process_count(), join_seconds, cluster.name, local_device_ids=_slurm_gpus())
     _settled = True
     # A lone CPU then computes on the calling thread, whose memory alone `reusing_memory` can keep.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -95,6 +95,13 @@ def _cluster() -> Any:
         return None
     kinds = (clusters.SlurmCluster, clusters.GkeTpuCluster, clusters.GceTpuCluster)
     return next((kind for kind in kinds if kind.is_env_present() and kind.get_process_count() > 1), None)
+
+
+def _slurm_gpus() -> list[int] | None:
+    """JAX gives a task the one GPU of its number on the node. A task that is alone with its GPUs takes them all."""
+    visible = list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+    alone = "SLURM_NTASKS" in os.environ and os.environ["SLURM_NTASKS"] == os.environ.get("SLURM_NNODES")
+    return list(range(len(visible))) if visible and (alone or len(visible) == 1) else None
 
 
 def _join(count: int | None, seconds: int, method: str, **addresses: Any) -> None:

@@ -15,7 +15,7 @@ import jax
 from jax._src.distributed import global_state  # JAX has no public way to its key-value store; Orbax does the same
 
 from gptbert.errors import DivergedError, UsageError
-from gptbert.store.files import write_whole
+from gptbert.store.files import refresh, write_whole
 
 T = TypeVar("T")
 
@@ -70,6 +70,7 @@ def share(folder: Path) -> bool:
         return True
     probe = folder / f".probe-{exchange(uuid.uuid4().hex)[0]}"
     by_leader(write_whole, probe, b"")
+    refresh(folder)
     seen = exchange(probe.exists())
     by_leader(probe.unlink)
     return all(seen)

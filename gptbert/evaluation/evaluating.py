@@ -15,6 +15,7 @@ from gptbert.inference.runner import Runner
 from gptbert.model import Model, as_model
 from gptbert.prompting import BENCHMARKS
 from gptbert.prompting.engine import Benchmark, Engine, Outcome, Trial
+from gptbert.store import witness
 from gptbert.store.files import output_file, write_json_lines
 from gptbert.tasks.builtin import OBJECTIVES, TASKS
 from gptbert.tasks.protocol import Objective, Supervised, changed_fields
@@ -51,6 +52,7 @@ def _evaluate(settings: Evaluate) -> Evaluation:
         outcome = _score_task(settings, with_task(model, task))
     if out:
         hosts.by_leader(write_json_lines, out, outcome.records)
+    witness.saw_scores(outcome.scores.metrics, outcome.scores.details)
     protocol = outcome.scores.protocol + "; computed in bfloat16" * (model.execution.dtype != "float32")
     return Evaluation(**vars(outcome.scores) | {"protocol": protocol}, count=outcome.count, records=outcome.records)
 

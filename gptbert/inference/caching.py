@@ -11,6 +11,7 @@ from jax import Array
 
 from gptbert.errors import require
 from gptbert.nn.attention import Tree
+from gptbert.nn.config import Execution
 from gptbert.nn.network import Network
 from gptbert.store.weights import Params
 from gptbert.tasks.batching import padded_length
@@ -84,7 +85,7 @@ def can_cache(model: ModelParts) -> bool:
     """Only if nothing but `Attention` mixes positions. A block of the user's own is tried."""
     if model.config.backbone or not model.config.block:
         return not model.config.backbone
-    return bool(_cache_agrees(model.network(), model.params))
+    return bool(_cache_agrees(model.network(Execution(mesh=model.execution.mesh)), model.params))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -11,7 +11,6 @@ from gptbert.inference.generating import generate
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.metrics.scores import Scores
-from gptbert.nn.config import Execution
 from gptbert.tasks.parts import ModelParts
 from gptbert.tasks.protocol import Layout, Row, Supervised
 
@@ -20,7 +19,9 @@ class Predictor(Runner):
     def complete(self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
         decoding = Decoding(max_new_tokens=max_new_tokens, temperature=0, stop=tuple(stop))
         # The key-value cache takes the plain path, whatever a training step takes.
-        plain = dataclasses.replace(self.model, execution=Execution(mesh=self.model.execution.mesh))
+        plain = dataclasses.replace(
+            self.model, execution=dataclasses.replace(self.model.execution, kernel="plain", scan=False, remat=False)
+        )
         return generate(Runner(plain, self.batch_size), [tuple(ids) for ids in prompts], decoding)
 
 

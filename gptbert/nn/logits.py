@@ -33,6 +33,9 @@ def token_losses(
 ) -> tuple[Array, Array]:
     """The weighted sum of the losses, and each position's loss. Only the sum has a gradient."""
     mesh, (rows, length) = execution.mesh, targets_BT.shape
+    if states_BTD.dtype != jnp.float32:
+        # GPT-2's logits all lie near -100, where bfloat16 has steps of 0.5. A common shift changes no softmax.
+        table_VD -= jax.lax.stop_gradient(table_VD.mean(axis=0))
     output = (table_VD.astype(states_BTD.dtype), bias_V)
     if mesh is None or mesh.size == 1 or rows % row_shards(mesh):
         total_11, losses_BT = _in_pieces(execution, states_BTD, output, targets_BT, weights_BT)

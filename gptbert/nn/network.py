@@ -77,7 +77,8 @@ class Network(nn.Module):
             positions_BT = jnp.arange(length)[None]
         visible = Visibility(attention or self.config.attention, None, lengths_B, documents_BT)
         context = Context(positions_BT, visible, self._noise(), self.execution, kept)
-        return self.backbone(by_rows(self.tokens(tokens_BT), self.execution.mesh), segments_BT, context)
+        mesh = self.execution.mesh
+        return by_rows(self.backbone(by_rows(self.tokens(tokens_BT), mesh), segments_BT, context), mesh)
 
     def layers(self, tokens_BT: Array, lengths_B: Array | None = None, segments_BT: Array | None = None) -> list[Array]:
         """The states of the embeddings, and then of each layer."""
@@ -97,7 +98,8 @@ class Network(nn.Module):
 
     def token_losses(self, states_BTD: Array, targets_BT: Array, weights_BT: Array) -> tuple[Array, Array]:
         """The weighted sum of the cross-entropies, and each position's own. Only the sum has a gradient."""
-        return token_losses(*self._output(states_BTD), targets_BT, weights_BT.astype(jnp.float32), self.execution)
+        output = self._output(by_rows(states_BTD, self.execution.mesh))
+        return token_losses(*output, targets_BT, weights_BT.astype(jnp.float32), self.execution)
 
     def pool(self, states_BTD: Array, lengths_B: Array) -> Array:
         """The state of the position that sees the whole text, through the pooler if there is one."""

@@ -9,7 +9,7 @@ from gptbert.data.choices import read_choices
 from gptbert.data.examples import read_examples
 from gptbert.data.source import Source
 from gptbert.errors import require
-from gptbert.metrics.classes import matthews
+from gptbert.metrics.classes import checked_for_collapse, matthews
 from gptbert.metrics.scores import means, of_sums
 from gptbert.prompting.engine import Benchmark, Outcome, Trial
 from gptbert.prompting.shots import FewShot, Item
@@ -69,9 +69,8 @@ class Ranking(FewShot):
         columns = {"accuracy": right[rule]} | {
             _RULES[name][0]: values for name, values in right.items() if len(posed[0].item.prompts) == 1
         }
-        return Outcome(
-            means(columns, f"{self.wording()}; {protocol}; accuracy ranks by {_RULES[rule][1]}"), len(posed), records
-        )
+        scores = means(columns, f"{self.wording()}; {protocol}; accuracy ranks by {_RULES[rule][1]}")
+        return Outcome(checked_for_collapse(scores, [f"choice {pick}" for pick in chosen[rule]]), len(posed), records)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

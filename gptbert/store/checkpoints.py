@@ -64,7 +64,9 @@ class Checkpoints:
     def check(self) -> None:
         """Raises if the save in the background has failed. It does not wait."""
         with _writable():
-            self._manager.check_for_errors()
+            # Not check_for_errors, which clears the error: Orbax would then prune as if the save had succeeded.
+            if not self._manager.is_saving_in_progress():
+                self._manager.wait_until_finished()
 
     def restore(self, step: int, params: Params, optimizer: Any) -> tuple[Params, Any, dict[str, Any]]:
         """`params` and `optimizer` give the shapes and shardings wanted."""

@@ -6,7 +6,7 @@ import math
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -58,6 +58,16 @@ def output_file(path: PathLike, endings: Sequence[str], *inputs: Any) -> Path:
     return file
 
 
+def size_and_version(path: Path) -> tuple[int, Any]:
+    """The version changes whenever the content might have."""
+    if is_remote(path):
+        from gptbert.store import buckets
+
+        return buckets.size_and_version(path)
+    status = path.stat()
+    return status.st_size, [status.st_mtime_ns, status.st_ctime_ns]
+
+
 def cache_root(folder: PathLike | None = None) -> Path:
     """Where vocabularies, token caches and compiled programs are kept between runs."""
     return as_folder(folder or os.environ.get("GPTBERT_CACHE") or _USUAL_CACHE)
@@ -66,6 +76,13 @@ def cache_root(folder: PathLike | None = None) -> Path:
 def local_cache_root(folder: PathLike | None = None) -> Path:
     """For what must be on this machine's own disk."""
     return next(root for root in map(cache_root, (folder, None, _USUAL_CACHE)) if not is_remote(root))
+
+
+def refresh(folder: Path) -> None:
+    """NFS remembers for a minute that a name was absent, unless the folder that holds it is opened again."""
+    for each in () if is_remote(folder) else (*reversed(folder.parents), folder):
+        with suppress(OSError):
+            os.scandir(each).close()
 
 
 def locked(folder: Path) -> Any:

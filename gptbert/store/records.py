@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from gptbert.store.code import fingerprint
+
 _LIBRARIES = ("gptbert", "optax", "jax", "flax", "numpy", "builtins")  # recorded by version, not by source
 
 
 def describe(value: Any, _within: tuple[int, ...] = ()) -> Any:
-    """Plain JSON for `value`. Code is recorded by qualified name and a hash of its source, and never imported back."""
+    """Plain JSON for `value`. Code is recorded by qualified name and its `fingerprint`, and never imported back."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, os.PathLike):
@@ -55,21 +57,7 @@ def _describe_code(code: Any) -> dict[str, str]:
     package = code.__module__.split(".")[0]
     if package in _LIBRARIES:
         return {"code": f"{package}.{code.__qualname__}"}
-    return {"code": code.__qualname__, "source": _source_hash(code)}
-
-
-@functools.cache
-def _source_hash(code: Any) -> str:
-    try:
-        return digest(inspect.getsource(code))
-    except (OSError, TypeError):  # defined at a prompt or in a notebook
-        functions = filter(inspect.isfunction, [code, *vars(code).values()])
-        return digest([instructions(inspect.unwrap(function).__code__) for function in functions])
-
-
-def instructions(code: Any) -> list[Any]:
-    constants = [instructions(item) if inspect.iscode(item) else describe(item) for item in code.co_consts]
-    return [code.co_code.hex(), code.co_names, constants]
+    return {"code": code.__qualname__, "source": fingerprint(code, package)}
 
 
 def digest(value: Any) -> str:

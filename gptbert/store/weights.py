@@ -1,5 +1,6 @@
 """Parameter trees on disk, as safetensors files, and checks of one tree against another."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,10 @@ def on_host(tree: Any) -> Any:
         return np.asarray(multihost_utils.process_allgather(leaf, tiled=True) if divided else leaf)
 
     return jax.tree.map(whole, tree)
+
+
+def checksums(params: Params) -> dict[str, int]:
+    return {name: zlib.crc32(np.ascontiguousarray(on_host(leaf)).data) for name, leaf in flatten(params).items()}
 
 
 def weight_files(params: Params, folder: Path) -> Iterator[tuple[Path, bytes]]:

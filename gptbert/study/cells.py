@@ -1,15 +1,18 @@
-"""A sweep's folder: sweep.json names the grid, and each cell has a record beside its own folder."""
+"""A sweep's folder. sweep.json lists the cells, and each cell has a record of its results beside its own folder."""
 
 import dataclasses
-import itertools
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from gptbert.store.files import as_path, read_versioned
+from gptbert.data.files import find_files
+from gptbert.errors import UsageError
+from gptbert.store.files import as_path, is_remote, read_versioned, write_versioned
 from gptbert.store.records import digest
+from gptbert.store.witness import version_of
 
 GRID = "sweep.json"
 
@@ -18,32 +21,89 @@ GRID = "sweep.json"
 class Cell:
     arm: dict[str, str]  # each axis's label
     seed: int
-    state: Literal["done", "failed", "not run"] = "not run"
+    state: Literal["done", "failed", "outdated", "not run"] = "not run"
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
-    collapsed: Sequence[str] = ()  # the metrics of a run that predicts a single class
+    collapsed: Sequence[str] = ()  # the metrics of a model that predicts a single class
     protocols: Sequence[str] = ()
-    runs: Sequence[str] = ()  # their folders
+    folder: str = ""  # the trial's `out`
+    runs: Sequence[str] = ()  # the folders of the runs that it trained or found finished
     error: str | None = None
 
 
-def cell_name(arm: Mapping[str, str], seed: int) -> str:
-    """Safe on any file system, and the same whatever the order of the axes or the rest of the grid."""
-    readable = "_".join(re.sub(r"[^0-9A-Za-z.+]+", "-", label).strip("-.") for _, label in sorted(arm.items()))
-    return f"{readable[:80]}_{digest(arm)[:6]}/seed-{seed}" if arm else f"seed-{seed}"
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """A cell's place in the sweep's folder."""
+
+    sweep: Path
+    arm: dict[str, str]
+    seed: int
+    identity: str  # of the trial's code and the arm's values
+
+    @property
+    def name(self) -> str:
+        """Safe on any file system, and the same whatever the order of the axes or the rest of the grid."""
+        labels = (re.sub(r"[^0-9A-Za-z.+]+", "-", label).strip("-.") for _, label in sorted(self.arm.items()))
+        return f"{'_'.join(labels)[:80]}_{digest(self.arm)[:6]}/" * bool(self.arm) + f"seed-{self.seed}"
+
+    def folder(self, start: int) -> Path:
+        return self.sweep / (f"{self.name}.{start}" if start > 1 else self.name)
+
+    def record(self) -> dict[str, Any]:
+        """`results` has one for each identity that has finished; `failure` is the last call's, if it failed."""
+        path = self.sweep / f"{self.name}.json"
+        return read_versioned(path, "sweep") if path.exists() else {"start": 1, "results": {}, "failure": None}
+
+    def write(self, record: dict[str, Any]) -> None:
+        write_versioned(self.sweep / f"{self.name}.json", "sweep", record)
+
+    def stored(self, run: str) -> str:
+        """Relative, so that the sweep can be moved or copied along with its shared runs."""
+        return (
+            run.removeprefix(f"{self.sweep}/")
+            if is_remote(run) or is_remote(self.sweep)
+            else os.path.relpath(run, self.sweep)
+        )
+
+    def cell(self) -> Cell:
+        record = self.record()
+        cell = Cell(arm=self.arm, seed=self.seed, folder=str(self.folder(record["start"])))
+        result, failure = record["results"].get(self.identity), record["failure"]
+        if result and not changed_files(result):
+            return dataclasses.replace(
+                cell,
+                state="done",
+                metrics={name: math.nan if value is None else value for name, value in result["metrics"].items()},
+                collapsed=result["collapsed"],
+                protocols=result["protocols"],
+                folder=str(self.folder(result["start"])),
+                runs=list(map(self._found, result["runs"])),
+            )
+        if failure and failure["identity"] == self.identity:
+            return dataclasses.replace(cell, state="failed", error=failure["error"])
+        return dataclasses.replace(cell, state="outdated" if record["results"] else "not run")
+
+    def _found(self, run: str) -> str:
+        if is_remote(run) or os.path.isabs(run):
+            return run
+        return str(self.sweep / run) if is_remote(self.sweep) else os.path.normpath(self.sweep / run)
 
 
-def read_cells(
-    folder: Path, axes: Mapping[str, Sequence[str]], seeds: Sequence[int], identities: Mapping[Path, str] | None = None
-) -> list[Cell]:
-    """With `identities`, a record that other code has left counts as not run."""
-    cells = []
-    for *labels, seed in itertools.product(*axes.values(), seeds):
-        arm = dict(zip(axes, map(str, labels), strict=True))
-        stem, cell = folder / cell_name(arm, seed), Cell(arm=arm, seed=seed)  # type: ignore[arg-type]
-        record = read_versioned(path, "sweep") if (path := as_path(f"{stem}.json")).exists() else {}
-        if record and (identities is None or record["identity"] == identities[stem]):
-            fields = {name: record[name] for name in vars(cell).keys() - {"arm"} if name in record}
-            metrics = {name: math.nan if value is None else value for name, value in fields.pop("metrics", {}).items()}
-            cell = dataclasses.replace(cell, **fields, metrics=metrics)
-        cells.append(cell)
-    return cells
+def changed_files(result: Mapping[str, Any]) -> list[str]:
+    """What is gone does not count: a result outlives the data and the models behind it."""
+    files = [name for name, version in result["files"].items() if version_of(as_path(name)) not in (None, version)]
+    return files + [name for name, listing in result["sources"].items() if _listing(name) not in (None, listing)]
+
+
+def _listing(source: str) -> str | None:
+    try:
+        return digest(find_files(source, any_format=True))
+    except UsageError:
+        return None
+
+
+def write_grid(folder: Path, slots: Sequence[Slot]) -> None:
+    write_versioned(folder / GRID, "sweep", {"cells": [[slot.arm, slot.seed, slot.identity] for slot in slots]})
+
+
+def read_grid(folder: Path) -> list[Slot]:
+    return [Slot(folder, *each) for each in read_versioned(folder / GRID, "sweep")["cells"]]

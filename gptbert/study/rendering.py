@@ -134,7 +134,8 @@ _LATEX = {
 def latex(sheet: Sheet) -> str:
     signs = str.maketrans(_LATEX)
     heading, *lines = (" & ".join(text.translate(signs) for text in line) + r" \\" for line in sheet.lines())
-    caption = " ".join([*filter(None, [one_line(sheet.title)]), *sheet.caption()]).translate(signs)
+    title = [one_line(sheet.title).removesuffix(".") + "."] * bool(sheet.title)
+    caption = " ".join([*title, *sheet.caption()]).translate(signs)
     ours, theirs = lines[: len(sheet.rows)], lines[len(sheet.rows) :]
     body = [r"\toprule", heading, r"\midrule", *ours, *[r"\midrule"] * bool(theirs), *theirs, r"\bottomrule"]
     tabular = [rf"\begin{{tabular}}{{{'l' * len(sheet.lines()[0])}}}", *body, r"\end{tabular}"]

@@ -53,7 +53,7 @@ def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
     elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
         yield from _leaves(dict(enumerate(value, 1)), name)
     else:
-        yield name, (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:80]
+        yield name, (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 def report(folders: PathLike | Sequence[PathLike], out: PathLike) -> Path:
@@ -71,12 +71,15 @@ def report(folders: PathLike | Sequence[PathLike], out: PathLike) -> Path:
         parts += _sweep_section(names[folder], table)
         for cell in table.cells:
             arm = ", ".join([names[folder]] * (len(sweeps) > 1) + list(cell.arm.values())) or names[folder]
-            for run in map(as_path, cell.runs):
-                if run not in runs and (run / "run.json").exists():
-                    own = str(run).startswith(f"{folder}/") and "/seed-" in str(run)[len(str(folder)) :]
-                    inner = str(run).rpartition("/seed-")[2].partition("/")[2]
-                    name = ", ".join(filter(None, [arm, f"seed {cell.seed}", inner])) if own else run.name
-                    runs[run] = _Run.read(run, name, arm if own else name)
+            for run in dict.fromkeys([*map(as_path, cell.runs), *_studies(as_path(cell.folder))]):
+                if not (run / "run.json").exists():
+                    parts.append(_tagged("p", f"The run in {run} is not there."))
+                elif f"{run}/".startswith(f"{cell.folder}/"):
+                    inner = str(run)[len(cell.folder) + 1 :]
+                    runs[run] = _Run.read(run, ", ".join(filter(None, [arm, f"seed {cell.seed}", inner])), arm)
+                elif run not in runs:
+                    name = str(run).removeprefix(f"{folder.parent}/")
+                    runs[run] = _Run.read(run, name, name)
     kinds: dict[str, list[_Run]] = {}
     for each in runs.values():
         kinds.setdefault(each.settings["task.code"].removeprefix("gptbert."), []).append(each)
@@ -125,7 +128,10 @@ def _runs_section(kind: str, runs: list[_Run]) -> list[str]:
         results.append([run.name, f"{step:,}", *scores, remark])
     names = dict.fromkeys(name for run in runs for name in run.settings)
     differing = [name for name in names if len({run.settings.get(name) for run in runs}) > 1]
-    settings = [["run", *differing], *([run.name, *(run.settings.get(name, "") for name in differing)] for run in runs)]
+    settings = [
+        ["run", *differing],
+        *([run.name, *(run.settings.get(name, "")[:80] for name in differing)] for run in runs),
+    ]
     protocols = dict.fromkeys(run.result["protocol"] for run in runs if run.result)
     return [
         _tagged("h2", f"{kind}: {len(runs)} run(s)"),

@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import itertools
 import numbers
-import re
 import shutil
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,11 +19,10 @@ from gptbert.devices import hosts
 from gptbert.devices.connecting import connect
 from gptbert.errors import ChangedRunError, require
 from gptbert.evaluation.settings import Evaluation
-from gptbert.store.files import PathLike, as_folder, as_path, is_remote, read_started, write_started
-from gptbert.store.records import digest
+from gptbert.store.code import fingerprint
+from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_remote
 from gptbert.store.witness import Witness, witnessed
-from gptbert.study.cells import GRID, cell_name, read_cells
-from gptbert.study.fingerprints import changed_files, code_fingerprint, file_fingerprints
+from gptbert.study.cells import Cell, Slot, changed_files, write_grid
 from gptbert.study.table import Table
 from gptbert.training.job import Result
 
@@ -55,23 +53,26 @@ def sweep(
     except TypeError as error:
         require(False, f"The trial must take {', '.join([*axes, 'seed', 'out'])} by name, each once ({error}).")
     connect()
-    folder, labels = as_folder(out), {name: list(values) for name, values in axes.items()}
+    folder, code = as_folder(out), fingerprint(trial)
     require(hosts.share(folder), f"The hosts do not share {folder}; give a folder on gs:// or on a common disk.")
-    hosts.by_leader(_begin, folder, labels, seeds)
     arms = [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
-    code, cells = code_fingerprint(trial), []
-    for seed, arm in itertools.product(seeds, arms):  # every arm has a result before any has two
-        values = {name: axes[name][label] for name, label in arm.items()}
-        identity = digest([code, code_fingerprint(values)])
-        cells.append(_Cell(folder / cell_name(arm, seed), arm, seed, values, identity))
+    values = [{name: axes[name][label] for name, label in sorted(arm.items())} for arm in arms]
+    identities = hosts.exchange([fingerprint([code, each]) for each in values])[0]  # a trial may hold a host's rank
+    slots = [
+        [Slot(folder, arm, seed, identity) for seed in seeds] for arm, identity in zip(arms, identities, strict=True)
+    ]
+    hosts.by_leader(_begin, folder, list(itertools.chain(*slots)))
+    worker = _Worker(trial, keep_checkpoints)
+    # Seed by seed, so that every arm has a result before any has two.
+    cells = [cell for alike in zip(*slots, strict=True) for cell in zip(alike, values, strict=True)]
     own = cells[part[0] :: part[1]] if part else cells
-    for cell in [cell for cell in own if not cell.attempt(trial, keep_checkpoints, wait=False)]:
-        note(f"{cell.title}: waiting for another machine.")
-        cell.attempt(trial, keep_checkpoints, wait=True)
-    found = read_cells(folder, labels, seeds, {cell.stem: cell.identity for cell in cells})
-    if failed := [cell for cell in found if cell.state == "failed"]:
+    for slot, each in [cell for cell in own if not worker.attempt(*cell, wait=False)]:
+        note(f"{_title(slot)}: waiting for another machine.")
+        worker.attempt(slot, each, wait=True)
+    found = hosts.by_leader(lambda: [vars(slot.cell()) for slot in itertools.chain(*slots)])
+    if failed := [cell for cell in found if cell["state"] == "failed"]:
         note(f"{len(failed)} of {len(found)} cells failed; the same sweep tries them again.")
-    return Table(cells=tuple(found))
+    return Table(cells=tuple(Cell(**cell) for cell in found))
 
 
 def _labelled(name: str, values: Any) -> dict[str, Any]:
@@ -94,120 +95,103 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-def _begin(folder: Path, labels: dict[str, list[str]], seeds: list[int]) -> None:
+def _begin(folder: Path, slots: list[Slot]) -> None:
     require(
         not (folder / "run.json").exists() and not (folder / "model.json").exists(),
         f"{folder} holds a run or a model; give the sweep a folder of its own.",
     )
-    write_started(folder / GRID, "sweep", {"axes": labels, "seeds": seeds})
+    write_grid(folder, slots)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Cell:
-    stem: Path  # its record is STEM.json, and the trial's folder STEM, or STEM.N from its N-th start
-    arm: dict[str, str]
-    seed: int
-    values: dict[str, Any]
-    identity: str
+def _title(slot: Slot) -> str:
+    return ", ".join(f"{name} {label}" for name, label in (slot.arm | {"seed": slot.seed}).items())
 
-    @property
-    def title(self) -> str:
-        return ", ".join(f"{name} {label}" for name, label in (self.arm | {"seed": self.seed}).items())
 
-    def attempt(self, trial: Trial, keep_checkpoints: bool, wait: bool) -> bool:
+@dataclasses.dataclass
+class _Worker:
+    trial: Trial
+    keep_checkpoints: bool
+    earlier: Witness = dataclasses.field(default_factory=Witness)  # a trial may have cached what earlier cells read
+
+    def attempt(self, slot: Slot, values: dict[str, Any], wait: bool) -> bool:
         """Returns False if another machine is at it."""
         with ExitStack() as held:
-            if not hosts.by_leader(self._claim, held, wait):
+            if not hosts.by_leader(_claim, slot, held, wait):
                 return False
-            record = hosts.by_leader(self._standing_record)
-            if record["state"] != "done":
-                note(f"Cell: {self.title}")
-                record = self._run(trial, record["start"])
-            if record["state"] == "done" and not keep_checkpoints:
-                hosts.by_leader(self._drop_checkpoints, record["runs"])
+            state, record = hosts.by_leader(lambda: (slot.cell().state, slot.record()))
+            if state == "outdated":
+                result = record["results"].get(slot.identity)
+                changed = [*(changed_files(result) if result else []), "the trial, or what it refers to,"][0]
+                note(f"{_title(slot)}: {changed} has changed. Runs that are the same are reused.")
+            if state != "done":
+                note(f"Cell: {_title(slot)}")
+                self._run(slot, values, record | {"failure": None})
+            if not self.keep_checkpoints:
+                hosts.by_leader(_drop_checkpoints, slot)
         return True
 
-    def _claim(self, held: ExitStack, wait: bool) -> bool:
-        if not is_remote(self.stem):
-            self.stem.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                held.enter_context(filelock.FileLock(self.stem.with_name(f".{self.stem.name}")).acquire(blocking=wait))
-            except filelock.Timeout:
-                return False
-        return True
-
-    def _standing_record(self) -> dict[str, Any]:
-        path = as_path(f"{self.stem}.json")
-        record = read_started(path, "sweep") if path.exists() else {"state": "not run", "start": 1}
-        if record["state"] != "done":
-            return record
-        changed = ["The trial or what it refers to"] * (record["identity"] != self.identity)
-        if changed := changed or changed_files(record["read"]):
-            note(f"{self.title}: {changed[0]} has changed, so it is called again. Runs that are the same are reused.")
-            return record | {"state": "not run"}
-        return record
-
-    def _folder(self, start: int) -> Path:
-        return as_path(f"{self.stem}.{start}") if start > 1 else self.stem
-
-    def _run(self, trial: Trial, start: int) -> dict[str, Any]:
-        record: dict[str, Any] = {"state": "not run", "start": start, "identity": self.identity}
-        hosts.by_leader(self._write, record)  # whatever happens next, an outdated result is not shown
-        folder = self._folder(start)
-        used = hosts.by_leader(folder.exists)
-        with witnessed() as witness:
-            try:
-                with hosts.together():
-                    record |= _scores(trial(**self.values, seed=self.seed, out=folder)) | {"state": "done"}
-            except Exception as error:
-                if hosts.is_stranded(error):
-                    raise
-                record |= {"state": "failed", "error": f"{type(error).__name__}: {error}"}
-                record["traceback"], outdated = traceback.format_exc(), isinstance(error, ChangedRunError)
-        if record["state"] == "failed":
-            if outdated and used and _within(witness.runs[-1], folder):
-                note(f"{self.title}: its runs had other settings. They stay in {folder}, and the cell starts afresh.")
-                return self._run(trial, start + 1)
-            note(f"{self.title} failed, and the sweep goes on. {record['error']}")
-        return hosts.by_leader(self._conclude, record, witness)
-
-    def _conclude(self, record: dict[str, Any], witness: Witness) -> dict[str, Any]:
-        if record["state"] == "done" and not record["protocols"]:  # bare numbers do not say which run they are from
-            results = [as_path(run) / "result.json" for run in witness.runs]
-            if any(read_started(each, "run")["details"].get("collapsed") for each in results if each.exists()):
-                record["collapsed"] = list(record["metrics"])
-        return self._write(record | {"runs": witness.runs, "read": file_fingerprints(witness)})
-
-    def _write(self, record: dict[str, Any]) -> dict[str, Any]:
-        write_started(as_path(f"{self.stem}.json"), "sweep", {"arm": self.arm, "seed": self.seed, **record})
-        return record
-
-    def _drop_checkpoints(self, runs: list[str]) -> None:
-        """Of the cell's own runs. Shared ones, elsewhere, stay whole."""
-        for run in runs:
-            own = re.match(rf"{re.escape(str(self.stem))}(\.\d+)?(/|$)", run)
-            if own and (folder := as_path(run) / "checkpoints").exists():
-                folder.rmtree() if is_remote(folder) else shutil.rmtree(folder)  # type: ignore[attr-defined]
+    def _run(self, slot: Slot, values: dict[str, Any], record: dict[str, Any]) -> None:
+        hosts.by_leader(slot.write, record)
+        used = hosts.by_leader((folder := slot.folder(record["start"])).exists)
+        try:
+            with witnessed() as witness, hosts.together():
+                scores = _scores(self.trial(**values, seed=slot.seed, out=folder), witness)
+        except Exception as error:
+            if hosts.is_stranded(error):
+                raise
+            if hosts.exchange(used and isinstance(error, ChangedRunError) and str(folder) in str(error))[0]:
+                note(f"{_title(slot)}: its runs had other settings. They stay in {folder}, and the cell starts afresh.")
+                return self._run(slot, values, record | {"start": record["start"] + 1})
+            failure = {"identity": slot.identity, "error": f"{type(error).__name__}: {error}"}
+            note(f"{_title(slot)} failed, and the sweep goes on. {failure['error']}")
+            return hosts.by_leader(slot.write, record | {"failure": failure | {"traceback": traceback.format_exc()}})
+        finally:
+            self.earlier.sources |= witness.sources
+            self.earlier.files |= {name: each for name, each in witness.files.items() if not _within(name, slot.sweep)}
+        read = {"files": self.earlier.files | witness.files, "sources": self.earlier.sources}
+        result = scores | read | {"start": record["start"], "runs": list(map(slot.stored, witness.runs))}
+        hosts.by_leader(slot.write, record | {"results": record["results"] | {slot.identity: result}})
 
 
-def _within(run: str, folder: Path) -> bool:
-    return f"{run}/".startswith(f"{folder}/")
+def _claim(slot: Slot, held: ExitStack, wait: bool) -> bool:
+    if not is_remote(folder := slot.folder(1)):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(filelock.FileLock(folder.with_name(f".{folder.name}")).acquire(blocking=wait))
+        except filelock.Timeout:
+            return False
+    return True
 
 
-def _scores(returned: Any) -> dict[str, Any]:
+def _within(path: str, folder: PathLike) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
+
+
+def _drop_checkpoints(slot: Slot) -> None:
+    """Of a finished cell's own runs. Shared ones, elsewhere, stay whole."""
+    for run in (cell := slot.cell()).runs:
+        if _within(run, cell.folder) and (folder := as_path(run) / "checkpoints").exists():
+            folder.rmtree() if is_remote(folder) else shutil.rmtree(folder)  # type: ignore[attr-defined]
+
+
+def _scores(returned: Any, witness: Witness) -> dict[str, Any]:
     """A result inside a dictionary gives its metrics under its key: `sst2 accuracy`."""
-    found: dict[str, Any] = {"metrics": {}, "collapsed": [], "protocols": []}
+    metrics: dict[str, float] = {}
+    collapsed, protocols, bare = [], [], []
     for key, each in (returned if isinstance(returned, Mapping) else {"": returned}).items():
         if isinstance(each, Result | Evaluation):
-            metrics = {f"{key} {name}".strip(): value for name, value in each.metrics.items()}
-            found["collapsed"] += list(metrics) if each.details.get("collapsed") else []
-            found["protocols"].append(each.protocol)
+            metrics |= (own := {f"{key} {name}".strip(): float(value) for name, value in each.metrics.items()})
+            collapsed += list(own) if each.details.get("collapsed") else []
+            protocols.append(each.protocol)
         else:
             require(
                 np.ndim(each) == 0 and np.asarray(each).dtype.kind in "biufV",
                 f"The trial returned {each!r:.60}; return a result, a number or a dictionary of those.",
             )
-            metrics = {str(key) or "value": each}
-        found["metrics"] |= {name: float(value) if np.isfinite(value) else None for name, value in metrics.items()}
-    require(found["metrics"], "The trial returned no metric; give its run validation data.")
-    return found
+            bare.append(str(key) or "value")
+            metrics[bare[-1]] = float(each)
+    require(metrics, "The trial returned no metric; give its run validation data.")
+    # A bare number does not say which model it is from: those that a collapsed one has are marked, or else all.
+    collapsed += [name for name in bare if metrics[name] in witness.collapsed]
+    collapsed = collapsed or bare * bool(witness.collapsed)
+    return {"metrics": finite_or_none(metrics), "collapsed": collapsed, "protocols": protocols}

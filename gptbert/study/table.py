@@ -10,9 +10,9 @@ import numpy as np
 
 from gptbert.devices import hosts
 from gptbert.errors import require
-from gptbert.store.files import PathLike, as_folder, output_file, read_versioned, write_whole
+from gptbert.store.files import PathLike, as_folder, output_file, write_whole
 from gptbert.study import plotting, rendering
-from gptbert.study.cells import GRID, Cell, read_cells
+from gptbert.study.cells import GRID, Cell, read_grid
 from gptbert.study.rendering import Entry, Sheet
 
 Arm = str | float | Mapping[str, object]  # each axis's label; with one axis, the label alone
@@ -26,7 +26,7 @@ class Difference(NamedTuple):
     seeds: int
 
     def __str__(self) -> str:
-        interval = f"{self.confidence:.0%} interval {self.low:+.4f} to {self.high:+.4f}"
+        interval = f"{100 * self.confidence:g}% interval {self.low:+.4f} to {self.high:+.4f}"
         return f"{self.mean:+.4f} ({interval}, paired over {self.seeds} seeds)"
 
 
@@ -48,7 +48,7 @@ class Table:
     def read(cls, folder: PathLike) -> Self:
         """A sweep's table as its folder stands, without running anything."""
         require((path := as_folder(folder) / GRID).exists(), f"{folder} is not a sweep's folder: it has no {GRID}.")
-        return cls(cells=tuple(read_cells(path.parent, **read_versioned(path, "sweep"))))
+        return cls(cells=tuple(slot.cell() for slot in read_grid(path.parent)))
 
     def show(
         self,
@@ -94,10 +94,10 @@ class Table:
             return len(entry.values) * finite, entry.centre * (1 if direction == "max" else -1) if finite else 0
 
         winners = {rest: max(group, key=merit) for rest, group in groups.items()}
-        picks = [
-            ", ".join(cells[0].arm[name] for name in axes) + f" for {', '.join(rest)}" * bool(rest)
-            for rest, cells in winners.items()
-        ]
+        picks = []
+        for rest, cells in winners.items():
+            pick = ", ".join(cells[0].arm[name] for name in axes) if merit(cells)[0] else "no finite score"
+            picks.append(f"{pick} for {', '.join(rest)}" if rest else pick)
         kept = [
             dataclasses.replace(cell, arm={name: label for name, label in cell.arm.items() if name not in axes})
             for cells in winners.values()
@@ -105,7 +105,7 @@ class Table:
         ]
         tried = " × ".join(str(len({cell.arm[name] for cell in self.cells})) for name in axes)
         unfinished = sum(cell.state != "done" for cell in self.cells)
-        rule = f"{' and '.join(axes)}: the best of {tried} by the {self.statistic} of {metric}, which that flatters"
+        rule = f"{' and '.join(axes)}: the best of {tried} by the {self.statistic} of {metric}, so that is optimistic"
         rule += f" ({unfinished} cell(s) had no result)" * bool(unfinished)
         return dataclasses.replace(self, cells=tuple(kept)).noting(f"{rule}: {'; '.join(picks)}.")
 
@@ -178,8 +178,8 @@ class Table:
         return tuple(dict.fromkeys(name for cell in self.cells for name in cell.metrics))
 
     def _check_metric(self, metric: str) -> None:
-        known, complete = self._known_metrics, all(cell.state == "done" for cell in self.cells)
-        require(metric in known or not complete, f"No cell has the metric {metric!r}; choose from {', '.join(known)}.")
+        known = self._known_metrics
+        require(metric in known or not known, f"No cell has the metric {metric!r}; choose from {', '.join(known)}.")
 
     def _arms(self) -> dict[tuple[str, ...], list[Cell]]:
         arms: dict[tuple[str, ...], list[Cell]] = {}

@@ -9,7 +9,8 @@ from gptbert.devices.sharding import on_mesh
 from gptbert.errors import require
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import Network, parameter_shapes
-from gptbert.store.weights import Params, flatten, on_host, unflatten
+from gptbert.store.records import digest
+from gptbert.store.weights import Params, checksums, flatten, on_host, unflatten
 from gptbert.tasks.protocol import Task
 from gptbert.text.tokenizer import Tokenizer
 
@@ -29,6 +30,20 @@ class ModelParts:
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""
         return Network(self.config, self.task.head(self.config) if self.task else None, execution or self.execution)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that decides what it computes."""
+        return digest(
+            [
+                self.config,
+                checksums(self.params),
+                self.tokenizer.fingerprint,
+                self.task,
+                self.seq_len,
+                str(self.execution.dtype),
+            ]
+        )
 
     def executed(self, execution: Execution) -> Self:
         """A copy that is computed so, with its parameters on that mesh."""

@@ -17,6 +17,7 @@ from gptbert.data.examples import Example
 from gptbert.data.source import Source
 from gptbert.errors import require
 from gptbert.metrics import answers
+from gptbert.metrics.classes import checked_for_collapse
 from gptbert.metrics.scores import Scores, means
 from gptbert.nn.config import Config
 from gptbert.settings import setting
@@ -201,7 +202,9 @@ class Span(Headed):
                 protocol += ", since the data has unanswerable questions (for predict, set unanswerable)"
         elif not answerable.all():
             protocol += f"; {np.sum(~answerable):,} questions have no answer, but this model always gives one"
-        return means(columns, protocol)
+        scores = means(columns, protocol)
+        silent = not any(each["answer"] for each in predictions)
+        return checked_for_collapse(scores, ["no answer"] * len(predictions)) if silent else scores
 
     def calibrated(self, predictions: Sequence[dict[str, Any]], examples: Sequence[Example]) -> Self:
         """The threshold with the highest F1, halfway between two questions' leads."""

@@ -9,19 +9,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gptbert.data.prefetch import map_ahead
 from gptbert.devices import hosts
 from gptbert.store.files import finite_or_none, is_remote, write_whole
 
 Entry = dict[str, Any]
 
 _LOG, _PARTS, _BOARD = "metrics.jsonl", "metrics-parts", "tensorboard"
-_SECONDS_IN_A_PART = 60
+_SECONDS_IN_A_PART, _THREADS = 300, 16
 
 
 def read_log(folder: Path) -> list[Entry]:
     """Each step once. A kill may have cut the last line short."""
-    files = [file for file in (folder / _LOG, *_parts(folder)) if file.exists()]
-    entries = (json.loads(line) for file in files for line in file.read_bytes().split(b"\n")[:-1])
+    files = [folder / _LOG] * (folder / _LOG).exists() + _parts(folder)
+    contents = map_ahead(lambda file: file.read_bytes(), files, _THREADS)
+    entries = (json.loads(line) for content in contents for line in content.split(b"\n")[:-1])
     return list({entry["step"]: entry for entry in entries}.values())
 
 
@@ -35,8 +37,7 @@ def _lines(entries: list[Entry]) -> bytes:
 
 def _join(folder: Path, last_step: float = math.inf) -> None:
     write_whole(folder / _LOG, _lines([entry for entry in read_log(folder) if entry["step"] <= last_step]))
-    for part in _parts(folder):
-        part.unlink()
+    list(map_ahead(lambda part: part.unlink(), _parts(folder), _THREADS))
 
 
 def _board(folder: Path | str, first_step: int, suffix: str = "") -> Any:
@@ -81,7 +82,7 @@ class _DiskLog(Log):
 
 
 class _BucketLog(Log):
-    """Nothing can be appended there, so each minute's lines are a new object. They are joined when the run stops."""
+    """Nothing can be appended there, so five minutes' lines are a new object. They are joined when the run stops."""
 
     def __init__(self, folder: Path, check_claim: Callable[[], None]) -> None:
         self._folder, self._check_claim, self._flushed = folder, check_claim, time.monotonic()

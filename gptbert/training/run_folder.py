@@ -36,6 +36,7 @@ class RunFolder:
         require(
             self._record.exists() or all(path.match("run.json.*.partial") for path in content),
             f"{out} holds other files and is not a run; give an empty or a new folder.",
+            ChangedRunError,
         )
 
     @contextmanager
@@ -98,8 +99,6 @@ class RunFolder:
             f"Use another folder for a new run{remedy}",
             ChangedRunError,
         )
-        if changes:
-            note(f"From step {saved_step} on, {'; '.join(changes)}. A fresh run with these settings would differ.")
         return changes
 
     def begin(self, configuration: dict[str, Any], attempt: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from gptbert.model import Model, load
 from gptbert.saved import save_description
 from gptbert.store import witness
 from gptbert.store.checkpoints import NO_ROOM, Checkpoints, read_params, saved_steps
-from gptbert.store.files import cache_root, finite_or_none
+from gptbert.store.files import cache_root, finite_or_none, is_remote
 from gptbert.store.records import describe, differences
 from gptbert.training.execution import make_program
 from gptbert.training.job import Job, Result, Validation
@@ -46,9 +46,8 @@ def train(settings: S, make_job: Callable[[S, RunFolder], Job]) -> Result:
             note(f"The hosts do not share a cache, so they keep one in {settings.cache}; --cache names another.")
         job = make_job(settings, folder)
         witness.saw_run(folder.path)
-        witness.saw_files([folder.path / "result.json"])
         try:
-            return _run(dataclasses.replace(settings, keep_best=settings.keep_best or job.keep_best), job, folder)
+            result = _run(dataclasses.replace(settings, keep_best=settings.keep_best or job.keep_best), job, folder)
         except OSError as error:
             if error.errno not in NO_ROOM:
                 raise
@@ -58,6 +57,9 @@ def train(settings: S, make_job: Callable[[S, RunFolder], Job]) -> Result:
                 f"{error.strerror}, so the run in {folder.path} has stopped. {whole}; make room and run again."
             )
             raise
+        witness.saw_files([folder.path / "result.json"])
+        witness.saw_scores(result.metrics, result.details)
+        return result
 
 
 def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
@@ -70,31 +72,28 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
     descriptions = hosts.exchange(configuration | layout | _duties(settings))
     unequal = next(filter(None, (differences(descriptions[0], other) for other in descriptions)), [])
     require(not unequal, f"The hosts were given different runs ({'; '.join(unequal)}); start the same command on all.")
+    if is_remote(folder.path):  # there a claim stops the run before it, so one that would be refused makes none
+        _standing(settings, folder, configuration)
+        hosts.exchange()
     with folder.claimed():
-        steps = saved_steps(folder.checkpoints)
-        saved = max(steps, default=None)
-        passed = [step for step in settings.keep_steps if saved is not None and step < saved and step not in steps]
-        require(
-            not passed, f"keep_steps has {passed}, but the run is past them and did not keep them.", ChangedRunError
-        )
-        result: Any = folder.result()
-        if result and configuration == folder.record()["configuration"]:
+        saved, result, changes = _standing(settings, folder, configuration)
+        if result:
             note(f"The run in {folder.path} is already finished.")
             config = job.start.config
             model = load(
                 folder.path, block=config.block, backbone=config.backbone, task=job.start.task, mesh=layout["mesh"]
             )
             return Result(model=model, out=folder.path, **result | {"resumed_from": result["step"]})
-        require(
-            steps or not result,
-            f"{folder.path} holds a finished run of other settings; use another folder.",
-            ChangedRunError,
-        )
-        changes = folder.changes(configuration, saved, settings.allow_changes)
+        if changes:
+            note(f"From step {saved} on, {'; '.join(changes)}. A fresh run with these settings would differ.")
         hosts.exchange()  # all have read the folder before one changes it
         stopping.defer()
         with closing(Checkpoints(folder.checkpoints, settings.keep_last)) as checkpoints:
             state, carried, progress = _restore_or_start(settings, job, program, checkpoints)
+            if not isinstance(settings.model, Model):  # the weights were loaded for this run alone, and are now copied
+                for leaf in jax.tree.leaves([job.start.params.get(name) for name in state["params"]]):
+                    if isinstance(leaf, jax.Array):
+                        leaf.delete()
             progress.kept_steps = sorted({*progress.kept_steps, *settings.keep_steps})
             if any(line.startswith(("keep_best", "validation", "dev")) for line in changes):
                 progress.best_step, progress.best_value, progress.since_best = None, None, 0
@@ -113,6 +112,26 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
         del result["best_value"], result["kept_steps"], result["since_best"], result["predictions"]
         hosts.by_leader(folder.finish, finite_or_none(result))
         return Result(model=model, out=folder.path, **result)
+
+
+def _standing(
+    settings: Training, folder: RunFolder, configuration: dict[str, Any]
+) -> tuple[int | None, Any, list[str]]:
+    """The last saved step; the result, if this very run has finished; and the changes that it may go on with."""
+    steps, result = saved_steps(folder.checkpoints), folder.result()
+    saved = max(steps, default=None)
+    passed = [step for step in settings.keep_steps if saved is not None and step < saved and step not in steps]
+    require(
+        not passed, f"keep_steps has {passed}, but {folder.path} is past them and did not keep them.", ChangedRunError
+    )
+    if result and configuration == folder.record()["configuration"]:
+        return saved, result, []
+    require(
+        steps or not result,
+        f"{folder.path} holds a finished run of other settings; use another folder.",
+        ChangedRunError,
+    )
+    return saved, None, folder.changes(configuration, saved, settings.allow_changes)
 
 
 def _kept_model(loop: Loop, validation: Validation, folder: RunFolder) -> tuple[Model, Validation, int]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import typing
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from gptbert.model import Model, as_model
 from gptbert.nn.config import Config
 from gptbert.nn.presets import PRESETS, preset
 from gptbert.store.records import digest
-from gptbert.store.weights import flatten, on_host
+from gptbert.store.weights import checksums
 from gptbert.text.loading import load_tokenizer
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
 from gptbert.text.training import VocabularyKind
@@ -31,10 +30,7 @@ def starting_model(
     identity: dict[str, Any] = {"vocabulary": None, "initial_weights": None}
     if settings.model is not None:
         model = as_model(settings.model)
-        checksums = {
-            name: zlib.crc32(np.ascontiguousarray(on_host(leaf)).data) for name, leaf in flatten(model.params).items()
-        }
-        identity["initial_weights"] = digest(checksums)
+        identity["initial_weights"] = digest(checksums(model.params))
     else:
         config = settings.arch if isinstance(settings.arch, Config) else preset(str(settings.arch))
         kind: Any = (

@@ -15,7 +15,7 @@ from processes import Hosts
 
 import gptbert as gb
 from gptbert.data import building
-from gptbert.devices import hosts
+from gptbert.devices import connecting, hosts
 from gptbert.store.checkpoints import saved_steps
 from gptbert.training import clocks, logs, loop, pretraining
 from gptbert.training.rows import Rows
@@ -162,3 +162,22 @@ def test_a_signal_to_one_host_in_any_phase_stops_both_at_one_step(phase, host, n
     assert [each["resumed_from"] for each in pair.run(pretrain, corpus, out)] == [step, step]
     np.testing.assert_array_equal(tiny.losses(out), tiny.losses(unbroken))
     tiny.assert_trees_equal(gb.load(out).params, gb.load(unbroken).params)
+
+
+def tokenise_on_nodes(corpus, root):
+    return gb.prepare(tiny.settings("gpt", corpus, cache=root / f"node{hosts.index() // 2}"))
+
+
+@pytest.mark.slow
+def test_hosts_of_which_only_some_share_a_cache(corpus, tmp_path):
+    with contextlib.closing(Hosts(3, 1)) as three:
+        first, *others = three.run(tokenise_on_nodes, corpus, tmp_path)
+    assert others == [first] * 2 and len(list(tmp_path.glob("node*/tokens/*/manifest.json"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("tasks", "visible", "wanted"), [("2", "0,1,2", [0, 1, 2]), ("6", "0,1,2", None), ("6", "2", [0]), ("2", "", None)]
+)
+def test_a_slurm_task_alone_with_its_gpus_takes_them_all(tasks, visible, wanted):
+    with mock.patch.dict(os.environ, SLURM_NNODES="2", SLURM_NTASKS=tasks, CUDA_VISIBLE_DEVICES=visible):
+        assert connecting._slurm_gpus() == wanted

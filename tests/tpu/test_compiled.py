@@ -18,9 +18,15 @@ ROWS, LENGTH, WIDTH, VOCABULARY = 2, 640, 256, 2176
 Instruction = collections.namedtuple("Instruction", "kind types shapes operands source")
 
 
-def small_plan(arch, target, mesh, slices=1):
-    config = gb.preset(arch, layers=1, width=WIDTH, heads=2, mlp_width=384, context=LENGTH, vocab_size=VOCABULARY)
-    options = {"batch_size": 4 * slices * ROWS, "seq_len": LENGTH, "attention_dropout": 0, "logits_mib": 1}
+def small_plan(arch, target, mesh, slices=1, layers=1):
+    config = gb.preset(arch, layers=layers, width=WIDTH, heads=2, mlp_width=384, context=LENGTH, vocab_size=VOCABULARY)
+    options = {
+        "batch_size": 4 * slices * ROWS,
+        "seq_len": LENGTH,
+        "attention_dropout": 0,
+        "logits_mib": 1,
+        "scan": layers > 1,
+    }
     return gb.plan(gb.Pretrain(arch=config, mesh=mesh, **options), target, slices=slices)
 
 
@@ -85,6 +91,15 @@ def test_the_fast_recipes_compile_to_lean_programs(arch, target, mesh):
         assert plan.collectives.keys() == {"all-reduce"}
         summed = sum(math.prod(shape) for each in moved for shape in each.shapes)
         assert 0.9 < summed / plan.parameters < 1.1 + VOCABULARY * WIDTH / plan.parameters  # a tied table has two uses
+
+
+@slow
+def test_a_scanned_model_is_gathered_a_layer_at_a_time():
+    """Any one kind of matrix, over all the layers, is larger than the table."""
+    found = instructions(small_plan("gpt-modern", "v5e-4", "fsdp=4", layers=12).program).values()
+    gathered = [each for each in found if each.kind == "all-gather"]
+    assert any("while/body" in each.source for each in gathered) and 12 * WIDTH**2 > VOCABULARY * WIDTH
+    assert not [each for each in gathered if math.prod(each.shapes[-1]) > VOCABULARY * WIDTH]
 
 
 @slow
