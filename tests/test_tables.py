@@ -121,7 +121,7 @@ def test_a_report_holds_the_table_the_curves_and_only_the_settings_that_differ(c
     trial(0.01, 5, tmp_path / "all/lone")
     main(["report", str(tmp_path / "all"), "--out", str(tmp_path / "r.html")])
     page = Page((tmp_path / "r.html").read_text())
-    assert "script" not in page.tags and {NASTY[1], "slow, seed 0", "lone", "lr", "seed"} < set(page.texts)
+    assert "script" not in page.tags and {NASTY[1], "rate slow, seed 0", "lone", "lr", "seed"} < set(page.texts)
     assert "batch_size" not in page.texts and f"{table.cells[1].metrics['loss']:.4f}" in page.texts
     assert any("wrong, seed 0 failed. UsageError: lr is -1" in text for text in page.texts)
     pictures = [

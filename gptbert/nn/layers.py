@@ -32,7 +32,7 @@ def dense(config: Config, x: Array, features: int, name: str, *, residual: bool 
     """Float32 weights, computed in the type of `x`. A `residual` layer writes into the residual stream."""
     scale = (2 * config.layers) ** -0.5 if residual and config.init_depth_scaled else 1.0
     layer = nn.Dense(features, config.bias, dtype=x.dtype, kernel_init=initializer(config, scale), name=name)
-    # A plain matrix, so that a GPU is free to add the bias inside the product.
+    # A plain matrix, to leave a GPU free to add the bias inside the product.
     return layer(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], features)
 
 

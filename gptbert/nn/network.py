@@ -114,6 +114,7 @@ class Network(nn.Module):
 
     def pooled(self, summary_BD: Array) -> Array:
         activation = {"tanh": jnp.tanh, "relu": jax.nn.relu}[self.config.pooler_activation]
+        summary_BD = by_rows(summary_BD, self.execution.mesh)
         return activation(self.pooler(summary_BD)) if self.config.pooler else summary_BD  # type: ignore[operator]
 
     def dropout(self, x: Array, rate: float, site: str) -> Array:

@@ -70,7 +70,9 @@ def report(folders: PathLike | Sequence[PathLike], out: PathLike) -> Path:
     for folder, table in sweeps.items():
         parts += _sweep_section(names[folder], table)
         for cell in table.cells:
-            arm = ", ".join([names[folder]] * (len(sweeps) > 1) + list(cell.arm.values())) or names[folder]
+            arm = (
+                ", ".join([names[folder]] * (len(sweeps) > 1) + list(map(" ".join, cell.arm.items()))) or names[folder]
+            )
             for run in dict.fromkeys([*map(as_path, cell.runs), *_studies(as_path(cell.folder))]):
                 if not (run / "run.json").exists():
                     parts.append(_tagged("p", f"The run in {run} is not there."))
@@ -150,14 +152,15 @@ def _curves(runs: list[_Run]) -> list[str]:
         f'<span class="key"><b style="color:{plotting.colour(index)}">━━</b> {html.escape(arm)}</span>'
         for index, arm in enumerate(arms)
     )
-    parts = [f"<p>{keys}</p>"]
+    parts, drawn = [f"<p>{keys}</p>"], []
     for name in sorted(logged, key=lambda name: (name != "loss", not name.startswith("validation"))):
         curves: dict[int, list[Any]] = {}
         for run in runs:
             points = [(entry["step"], entry[name]) for entry in run.log if isinstance(entry.get(name), int | float)]
             if points:
                 curves.setdefault(arms.index(run.arm), []).append(list(zip(*points, strict=True)))
-        if curves:
+        if curves and curves not in drawn:  # a loss may be its only term
+            drawn.append(curves)
             picture = base64.b64encode(plotting.of_curves(name, curves)).decode()
             parts.append(f'<img alt="{html.escape(name)} by step" src="data:image/svg+xml;base64,{picture}">')
     return parts

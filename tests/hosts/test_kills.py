@@ -65,7 +65,6 @@ def wait_for_a_new_step(out, processes):
     ("count", "kills"), [(1, 3), (2, 2), *(pytest.param(count, 25, marks=pytest.mark.slow) for count in (1, 2))]
 )
 def test_kills_lose_no_checkpoint_and_end_with_the_unbroken_weights(count, kills, corpus, tmp_path):
-    """Saving takes longer than two steps, so most moments fall within a save."""
     draws, steps, out, inside_saves = random.Random(100 * count + kills), 20 + 12 * kills, tmp_path / "killed", 0
     assert statuses(start(command(corpus, tmp_path / "whole", steps), count)) == [0] * count
     argv = command(corpus, out, steps, "--checkpoint-every", 2, "--keep-last", 1)
@@ -75,7 +74,10 @@ def test_kills_lose_no_checkpoint_and_end_with_the_unbroken_weights(count, kills
             time.sleep(draws.uniform(0.5, 4))
         else:
             wait_for_a_new_step(out, processes)
-            time.sleep(draws.uniform(0, 0.5))
+            time.sleep(draws.uniform(0, 0.5 if turn % 3 else 0.05))
+            while turn % 3 == 0 and not any(out.glob("checkpoints/*tmp*")):
+                assert all(process.is_alive() for process in processes)
+                time.sleep(0.001)
         committed = max(saved_steps(out / "checkpoints"), default=0)
         inside_saves += any(out.glob("checkpoints/*tmp*"))
         os.kill(draws.choice(processes).pid, number)

@@ -97,9 +97,9 @@ def test_the_fast_recipes_compile_to_lean_programs(arch, target, mesh):
 def test_a_scanned_model_is_gathered_a_layer_at_a_time():
     """Any one kind of matrix, over all the layers, is larger than the table."""
     found = instructions(small_plan("gpt-modern", "v5e-4", "fsdp=4", layers=12).program).values()
-    gathered = [each for each in found if each.kind == "all-gather"]
+    gathered = [each for each in found if each.kind in ("all-gather", "collective-permute")]
     assert any("while/body" in each.source for each in gathered) and 12 * WIDTH**2 > VOCABULARY * WIDTH
-    assert not [each for each in gathered if math.prod(each.shapes[-1]) > VOCABULARY * WIDTH]
+    assert not [each for each in gathered if max(map(math.prod, each.shapes)) > VOCABULARY * WIDTH]
 
 
 @slow
