@@ -26,8 +26,11 @@ class Block(nn.Module):
         self.up, self.down = matrix(WIDTH, 4 * WIDTH), matrix(4 * WIDTH, WIDTH, shrunk)
 
     def forward(self, x: Any) -> Any:
-        qkv = (self.norms[0](x) @ self.qkv).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        x = x + functional.scaled_dot_product_attention(*qkv, is_causal=True).transpose(1, 2).flatten(2) @ self.output
+        q, k, v = (self.norms[0](x) @ self.qkv).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        x = (
+            x
+            + functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2) @ self.output
+        )
         return x + functional.gelu(self.norms[1](x) @ self.up) @ self.down
 
 

@@ -16,7 +16,7 @@ import gptbert as gb
 def phases(scale: Scale, name: str = "bert", arch: dict[str, Any] | None = None, **changes: Any) -> list[gb.Pretrain]:
     """`arch` changes the architecture. An ablation gives its run a `name` of its own."""
     out, arch = f"{scale.out}/pretrained/{name}", arch or {}
-    paper = {
+    paper: dict[str, Any] = {
         "arch": gb.preset("bert-base", **arch),
         "tokenizer": "google-bert/bert-base-uncased",
         "data": [f"{scale.data}/books", f"{scale.data}/wikipedia"],

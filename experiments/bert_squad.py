@@ -21,7 +21,7 @@ PAPER = published(["SQuAD 1.1 exact_match", "SQuAD 1.1 f1"], {"BERT-base": [80.8
 
 def experiment(scale: Scale) -> gb.Table:
     def trial(task: str, **cell: Any) -> gb.Result:
-        recipe = {"epochs": 2, "batch_size": 48} if (scale.name, task) == ("paper", "SQuAD 2.0") else {}
+        recipe: dict[str, Any] = {"epochs": 2, "batch_size": 48} if (scale.name, task) == ("paper", "SQuAD 2.0") else {}
         return labelled.tune(scale, task, model=pretrained(scale).model, **recipe, **cell)
 
     table = scale.sweep("bert_squad", trial, task=["SQuAD 1.1", "SQuAD 2.0"])

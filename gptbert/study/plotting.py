@@ -16,7 +16,7 @@ Curve = tuple[Sequence[float], Sequence[float]]
 
 _MOST_POINTS, _PER_ROW = 400, 3
 # Labels stay text: no mathematics is read in them, and the viewer's fonts draw them.
-_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
+_STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
 
 
 def colour(index: int) -> str:

@@ -154,7 +154,8 @@ class Table:
 
     def sheet(self) -> Sheet:
         """What is shown, before it takes any format."""
-        axes, rows = [name for name in self._axes if name != self.across], {}
+        axes = [name for name in self._axes if name != self.across]
+        rows: dict[tuple[str, ...], dict[str, Entry]] = {}
         metrics, arms = self.metrics or self._known_metrics, list(self._arms().values())
         shown: dict[str, list[str]] = {}  # for each label of `across`, its own metrics
         for cells in arms:

@@ -108,7 +108,7 @@ TASKS = {
     "classify": ("bert", {"keep": "best", "patience": 1, "epochs": 9}),
     "frozen": ("bert", {"freeze_backbone": True}),
     "tag": ("gpt", {"task": gb.Tag(), "train": TAGGED, "dev": TAGGED[:3]}),
-    "complete": ("gpt", {"task": gb.Complete(), "text": "sentence", "label": "label"}),
+    "complete": ("gpt", {"task": gb.Complete(template="{sentence}", target="{label}")}),
 }
 
 
