@@ -1,33 +1,28 @@
-"""The modern tiny presets against the plain ones: held-out loss on the novels after 400 steps, and the time they take.
+"""The modern tiny presets after 250 steps against the plain ones after 500: held-out token loss on the novels.
 
     GPTBERT_DATA=... python experiments/modern_recipe.py runs/modern
 
-About 6 minutes on two CPU cores, which must be otherwise idle. The results are in docs/performance.md.
+About 5 minutes on two CPU cores. The results are in docs/performance.md.
 """
 
-import json
 import os
-import statistics
 import sys
 from pathlib import Path
+from typing import Any
 
 import gptbert as gb
 
-STEPS = 400
 
-
-def trial(family: str, recipe: tuple[str, float | None], seed: int, out: Path) -> dict[str, float]:
-    (kind, lr), novels = recipe, Path(os.environ["GPTBERT_DATA"], "english_novels")
-    arch = f"{family}-{kind}"
-    run = gb.pretrain(
-        gb.Pretrain(
-            arch=arch, data=novels, steps=STEPS, lr=lr, validate_every=0, validation_tokens=2**16, seed=seed, out=out
-        )
+def trial(family: str, recipe: dict[str, Any], **cell: Any) -> float:
+    arch, novels = (
+        f"{family}-modern-tiny" if "lr" in recipe else f"{family}-tiny",
+        Path(os.environ["GPTBERT_DATA"], "english_novels"),
     )
-    seconds = statistics.median(json.loads(line)["seconds"] for line in (out / "metrics.jsonl").open())
-    return {"loss": run.metrics["token_loss"], "seconds": STEPS * seconds}
+    settings = gb.Pretrain(arch=arch, data=novels, validate_every=0, validation_tokens=2**16, **recipe, **cell)
+    return gb.pretrain(settings).metrics["token_loss"]
 
 
 if __name__ == "__main__":
-    recipes = {"plain": ("tiny", None), **{f"modern at {lr}": ("modern-tiny", lr) for lr in (0.007, 0.014)}}
-    print(gb.sweep(trial, {"family": ["gpt", "bert"], "recipe": recipes}, seeds=1, out=sys.argv[1]).markdown())
+    recipes = {"plain": {"steps": 500}, **{f"modern at {lr}": {"steps": 250, "lr": lr} for lr in (0.007, 0.014)}}
+    table = gb.sweep(trial, {"recipe": recipes, "family": ["gpt", "bert"]}, seeds=1, out=sys.argv[1])
+    print(table.show(across="family").markdown())
