@@ -301,3 +301,9 @@ def test_test_splits_can_be_predicted_and_not_scored(name, count, real_data):
     assert [each.id for each in read_examples(Source.of(path, labelled=False))] == list(map(str, range(count)))
     with pytest.raises(gb.UsageError, match="unlabelled split is for predict"):
         read(path)
+
+
+def test_a_row_of_totals_under_pairs_is_refused(tmp_path):
+    (tmp_path / "a.tsv").write_text("sentence1\tsentence2\tscore\na\tb\t2\nc\t\t3\n\t\t5\n")
+    with pytest.raises(gb.UsageError, match="line 4, has neither text"):
+        gb.Regress().read(Source.of(tmp_path / "a.tsv"))

@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gptbert.cli.flags import add_flags, take
 from gptbert.errors import DivergedError, UsageError
@@ -85,9 +85,16 @@ def run(argv: Sequence[str]) -> None:
     print(json.dumps(finite_or_none(result), allow_nan=False) if as_json else text)
 
 
+def _unraisable(problem: Any, usual: Any = sys.unraisablehook) -> None:
+    """After one failed read or write, TensorStore's others each print a traceback that hides the message."""
+    if str(problem.exc_value) != "Event loop is closed":
+        usual(problem)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not know every script
+    sys.unraisablehook = _unraisable
     try:
         run(sys.argv[1:] if argv is None else argv)
     except (UsageError, DivergedError, OSError) as error:

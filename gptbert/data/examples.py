@@ -66,6 +66,10 @@ def _examples(records: Iterator[Record], text_options: list[Any], label_options:
             classes = record.classes.get(label, ())
             unordered = bool(_SIMILARITY & {texts[0].casefold(), *classes})
         cells = tuple(record.text(column).strip() for column in texts)
+        require(
+            any(cells) or len(cells) < 2 or not label,
+            f"{record.where} has neither text of its pair; if it is a row of totals or units, remove it.",
+        )
         yield Example(
             cells, label_in(record, label) if label else None, record.where, classes, id_of(record), unordered
         )

@@ -118,7 +118,8 @@ def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(corpus, tmp_pa
     (process := FORKS.Process(target=with_no_room, args=(command(corpus, out, 12, *more), 20_000, theirs))).start()
     theirs.close()
     with open(ours.fileno(), closefd=False) as messages:
-        assert "The checkpoint of step 4 is whole" in messages.readlines()[-1]
+        text = messages.read()
+    assert "The checkpoint of step 4 is whole" in text.splitlines()[-1] and "Traceback" not in text
     assert statuses([process]) == [1]
     tiny.assert_trees_equal(gb.load(out, step=4).params, before)
     assert statuses(start(command(corpus, out, 12, *more), 1)) == [0]
