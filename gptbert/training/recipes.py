@@ -15,7 +15,7 @@ from gptbert.training.schedules import Schedule, ScheduleName
 from gptbert.training.settings import Training
 
 _SMALL_WIDTH = 256
-_MODERN_TINY_RATES = {"gpt": 1.4e-2, "bert": 1e-2}
+_MODERN_TINY_RATES = {"gpt": 1.4e-2, "bert": 7e-3}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
