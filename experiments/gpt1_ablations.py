@@ -1,4 +1,4 @@
-"""GPT-1 (Radford et al. 2018), Table 5: without pretraining, and without the auxiliary language-model loss.
+"""GPT-1 (Radford et al. 2018), Table 5: without pretraining, without the auxiliary LM loss, and as an LSTM.
 
     python experiments/gpt1_ablations.py smoke|small|paper
 
@@ -19,16 +19,18 @@ PAPER = {
     "full": [45.4, 91.3, 82.3, 82.0, 70.3, 81.8, 88.1, 56.0],
     "no pretraining": [18.9, 84.0, 79.4, 30.9, 65.5, 75.7, 71.2, 53.8],
     "no auxiliary LM": [47.9, 92.0, 84.9, 83.2, 69.8, 81.1, 86.9, 54.4],
+    "LSTM": [30.3, 90.5, 83.2, 71.8, 68.1, 73.7, 81.1, 54.6],
 }
 
 
 def experiment(scale: Scale) -> gb.Table:
     def trial(method: str, task: str, **cell: Any) -> dict[str, float]:
-        model = gb.pretrain(gpt1_pretrain.recipe(scale)).model
+        model = gb.pretrain(gpt1_pretrain.recipe(scale, lstm=method == "LSTM")).model
         arms: dict[str, dict[str, Any]] = {
             "full": {"model": model},
             "no pretraining": {"arch": model.config, "tokenizer": model.tokenizer},
             "no auxiliary LM": {"model": model, "task": {"lm_weight": 0}},
+            "LSTM": {"model": model},
         }
         return gpt1_tasks.score(scale, task, **arms[method], **cell)
 

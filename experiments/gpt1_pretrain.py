@@ -17,16 +17,17 @@ def kept_steps(scale: Scale) -> tuple[int, ...]:
     return scale.pick((0, 4), (0, 100, 300, 1000, 3000), (0, 1000, 10_000, 100_000, 1_000_000, 3_000_000))
 
 
-def recipe(scale: Scale) -> gb.Pretrain:
+def recipe(scale: Scale, lstm: bool = False) -> gb.Pretrain:
     paper = {
-        "arch": "gpt1",
+        "arch": "lstm" if lstm else "gpt1",
         "data": f"{scale.data}/books",
         "lowercase": True,
         "steps": 3_000_000,  # 100 epochs of a billion tokens, in batches of 64 x 512
         "warmup": 2000,
     }
-    run = paper if scale.name == "paper" else scale.pretraining("gpt")
-    return gb.Pretrain(**run, keep_steps=kept_steps(scale), out=f"{scale.out}/pretrained/gpt1")  # type: ignore[arg-type]
+    run = paper if scale.name == "paper" else scale.pretraining("lstm" if lstm else "gpt")
+    out = f"{scale.out}/pretrained/{'lstm' if lstm else 'gpt1'}"
+    return gb.Pretrain(**run, keep_steps=kept_steps(scale), out=out)  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ After whole-word BERT and Cui et al.'s Chinese BERT-wwm. smoke: seconds. small: 
 paper: a v5e-8, about three days with its six pretraining runs; Chinese is read from DATA/wikipedia-zh.
 """
 
+import itertools
 from typing import Any
 
 import labelled
@@ -53,10 +54,18 @@ def experiment(scale: Scale) -> gb.Table:
     table = scale.sweep(
         "masking_units", trial, language=["English", "Chinese"], unit=scale.pick(["word"], UNITS, UNITS)
     )
+    gaps = [
+        f"{language}, {one} less {other}, accuracy: "
+        f"{table.difference(arm | {'unit': one}, arm | {'unit': other}, 'accuracy')}."
+        for language, arm in ((each, {"language": each}) for each in ("English", "Chinese"))
+        for other, one in itertools.pairwise(scale.pick([], UNITS, UNITS))
+        if all(cell.state == "done" for cell in table.cells)
+    ]
     return (
         table.show(title="Masking units")
         .beside(PAPER)
         .noting(
+            *gaps,
             "One pretraining run a row. Losses at [MASK] are on LAMBADA's or AFQMC's texts; seeds draw their masks.",
             "Accuracy: SST-2, ChnSentiCorp. Entity F1: WNUT-17, People's Daily. Span F1: SQuAD 1.1, CMRC 2018.",
             labelled.differences(scale)

@@ -33,7 +33,8 @@ class Scale:
     def pretraining(self, family: str, **changes: Any) -> dict[str, Any]:
         """Below the paper's scale: a tiny model with these changes, its text and its steps."""
         if self.name == "smoke":
-            sizes = {"layers": 1, "width": 16, "heads": 2, "context": 128} | changes
+            own = {"heads": 2} if family in ("gpt", "bert") else {"cells": 16}
+            sizes = {"layers": 1, "width": 16, "context": 128} | own | changes
             text = {"data": f"{self.data}/tinyshakespeare", "documents": "paragraph", "limit": 200}
             shape = {"steps": 4, "batch_size": 4, "seq_len": 32, "tokenizer": "bytes"}
             return {"arch": gb.preset(f"{family}-tiny", **sizes), **text, **shape}

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gptbert import glue, nn, prompting
+    from gptbert.data.order import Windows
     from gptbert.devices.connecting import connect
     from gptbert.errors import DivergedError, Interrupted, UsageError
     from gptbert.evaluation.evaluating import evaluate
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
     from gptbert.tasks.classify import Classify
     from gptbert.tasks.complete import Complete
     from gptbert.tasks.masked import Masked
-    from gptbert.tasks.protocol import Objective, Term
+    from gptbert.tasks.protocol import Layout, Objective, Term
     from gptbert.tasks.regress import Regress
     from gptbert.tasks.span import Span
     from gptbert.tasks.tag import Tag
+    from gptbert.tasks.translate import Translate
+    from gptbert.tasks.two_way import TwoWay
     from gptbert.text.loading import load_tokenizer
     from gptbert.text.tokenizer import Tokenizer
     from gptbert.training.corpora import train_tokenizer
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
     from gptbert.training.settings import Finetune, Pretrain
 
 _HOMES = {
+    "data.order": ["Windows"],
     "devices.connecting": ["connect"],
     "errors": ["DivergedError", "Interrupted", "UsageError"],
     "evaluation.evaluating": ["evaluate"],
@@ -51,10 +55,12 @@ _HOMES = {
     "tasks.classify": ["Classify"],
     "tasks.complete": ["Complete"],
     "tasks.masked": ["Masked"],
-    "tasks.protocol": ["Objective", "Term"],
+    "tasks.protocol": ["Layout", "Objective", "Term"],
     "tasks.regress": ["Regress"],
     "tasks.span": ["Span"],
     "tasks.tag": ["Tag"],
+    "tasks.translate": ["Translate"],
+    "tasks.two_way": ["TwoWay"],
     "text.loading": ["load_tokenizer"],
     "text.tokenizer": ["Tokenizer"],
     "training.corpora": ["train_tokenizer"],
@@ -67,10 +73,10 @@ _HOMES = {
 
 __all__ = [
     "Causal", "Choice", "Classify", "Complete", "Config", "DivergedError", "Evaluate", "Evaluation", "Finetune",
-    "Interrupted", "Masked", "Model", "Objective", "Plan", "Pretrain", "Regress", "Result", "Span", "Table", "Tag",
-    "Term", "Tokenizer", "UsageError", "connect", "count_parameters", "evaluate", "finetune", "glue", "inspect",
-    "load", "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain", "prompting", "report", "sweep",
-    "train_tokenizer",
+    "Interrupted", "Layout", "Masked", "Model", "Objective", "Plan", "Pretrain", "Regress", "Result", "Span", "Table",
+    "Tag", "Term", "Tokenizer", "Translate", "TwoWay", "UsageError", "Windows", "connect", "count_parameters",
+    "evaluate", "finetune", "glue", "inspect", "load", "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain",
+    "prompting", "report", "sweep", "train_tokenizer",
 ]  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from gptbert.devices import hosts
 from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import ChangedRunError, require
 from gptbert.nn.config import Config
+from gptbert.nn.recurrent import BACKBONES
 from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.store.records import describe, differences
 from gptbert.store.weights import load_weights, weight_files
@@ -19,6 +20,7 @@ from gptbert.tasks.parts import ModelParts
 from gptbert.text.tokenizer import read_saved_tokenizer
 
 DESCRIPTION = "model.json"
+_BACKBONES = {describe(backbone)["code"]: backbone for backbone in BACKBONES}
 _TASKS = {describe(task)["code"]: task for task in TASKS.values()}
 
 
@@ -48,7 +50,9 @@ def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Ca
         if role == "task" and recorded and recorded["code"] in _TASKS:
             own[role] = _TASKS[recorded["code"]](**{key: value for key, value in recorded.items() if key != "code"})
             continue
-        wanted, given = (recorded or {}).get("code"), (describe(own[role]) or {}).get("code")
+        wanted = (recorded or {}).get("code")
+        own[role] = own[role] or _BACKBONES.get(wanted)
+        given = (describe(own[role]) or {}).get("code")
         require(
             wanted == given,
             f"The model in {folder} was trained with the {role} {wanted or 'that is built in'}; "

@@ -55,6 +55,34 @@ def parallel_records(source: Source, expected: Sequence[str], positional: Sequen
             yield Record(f"{paths[0]}, line {number},", dict(zip(files, pair, strict=True)))
 
 
+def translation_records(source: Source) -> list[Record]:
+    expected = [*language_codes(), *source.text, source.label or "", "source", "target"]
+    expected = expected if source.labelled else ["source", *expected]  # the name of a plain line of text
+    return source.take(parallel_records(source, expected, ["source", "target"]))
+
+
+def translation_columns(source: Source, record: Record, languages: Sequence[str]) -> list[str]:
+    """From and to. Text that is only to be translated needs no second column, and may get an empty name."""
+    if source.text or source.label:
+        require(
+            len(source.text) == 1 and (source.label or not source.labelled),
+            "Name the source's column with text, and the target's with label.",
+        )
+        return [record.column(source.text[0]), record.column(source.label) if source.label else ""]
+    if record.find("source") and (record.find("target") or not source.labelled):
+        return [record.column("source"), record.find("target") or ""]
+    named = {language_name(column): column for column in record.fields if language_name(column)}
+    wanted = [language_name(language) for language in languages] or list(named) * (len(source.locations) == 2)
+    if not source.labelled and wanted and wanted[0] in named:
+        return [named[wanted[0]], ""]
+    require(
+        len(set(wanted)) == len(wanted) == 2 and set(wanted) <= named.keys(),
+        f"{record.where} has {', '.join(record.fields)}; say from which to which with --languages, "
+        "or with --text and --label.",
+    )
+    return [named[language] for language in wanted]
+
+
 def _segments(path: Path, encoding: str) -> list[str]:
     lines = [line.strip() for line in read_lines(path, encoding)]
     if lines and re.match(r"<(src|ref|tst)set\b", lines[0]):  # WMT's SGML

@@ -10,7 +10,7 @@ from jax import Array
 
 from gptbert.errors import require
 from gptbert.inference.runner import Runner
-from gptbert.nn.network import Network
+from gptbert.nn.network import Network, mean_state
 from gptbert.settings import check_fields, setting
 from gptbert.store.weights import flatten
 from gptbert.tasks.formats import Format
@@ -54,8 +54,7 @@ class Features:
             require(self.layers in ((-1,), (len(layers) - 1,)), "The pooler reads the last layer; leave layers out.")
             return network.pool(states_BTF, lengths_B), weights_BLHQK
         if self.pooling == "mean":
-            real_BT1 = jnp.arange(states_BTF.shape[1])[:, None] < lengths_B[:, None, None]
-            return (states_BTF * real_BT1).sum(axis=1) / jnp.maximum(lengths_B, 1)[:, None], weights_BLHQK
+            return mean_state(states_BTF, lengths_B), weights_BLHQK
         if self.pooling in ("cls", "last"):
             return states_BTF[jnp.arange(len(lengths_B)), (lengths_B - 1) * (self.pooling == "last")], weights_BLHQK
         return states_BTF, weights_BLHQK

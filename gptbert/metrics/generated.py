@@ -8,7 +8,7 @@ from typing import Literal
 
 from gptbert.metrics import answers
 from gptbert.metrics.scores import Scores, means, of_sums
-from gptbert.text.words import UNSPACED
+from gptbert.text.words import UNSPACED, word_slices
 
 TextMetric = Literal["exact_match", "bleu", "rouge"]
 
@@ -54,6 +54,17 @@ def _bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
 
     counts = [[one.sys_len, one.ref_len, *one.counts, *one.totals] for one in each]
     return of_sums(counts, bleu, f"sacreBLEU's cased corpus BLEU with tokenizer {splitter}, as a fraction")
+
+
+def uncased_words(text: str) -> list[str]:
+    return [text[start:end].lower() for start, end in word_slices(text)]
+
+
+def uncased_bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
+    """As CoVe's paper scores. Spaces round signs, which WordPiece does not keep, make no difference."""
+    spaced = [[" ".join(uncased_words(text)) for text in each] for each in (texts, *references)]
+    protocol = "corpus BLEU in lower case, with every sign a word of its own, as a fraction"
+    return dataclasses.replace(_bleu(spaced[0], spaced[1:]), protocol=protocol)
 
 
 def _rouge(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:

@@ -1,5 +1,6 @@
 """Attention kernels: the plain form, which is the reference, and the fused ones for GPUs and TPUs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -35,6 +36,7 @@ class Visibility:
     documents_BT: Array | None = None  # positions see only those with the same number
     places_BT: Array | None = None  # with a key-value cache: where in it the new tokens go
     tree: Tree | None = None
+    causal_B: Array | None = None  # rows that see nothing to their right, whatever the direction
 
     def reach(self) -> tuple[int | None, int | None]:
         """How far a query sees to its left and to its right; None for no limit."""
@@ -57,6 +59,8 @@ class Visibility:
             behind_BQK = jnp.take_along_axis(positions_BK, queries_BQ, 1)[:, :, None] - positions_BK[:, None]
             return (above_BQK & (ahead_BQK <= 0) & (behind_BQK <= left))[:, None]
         mask_BQK = (ahead_BQK >= -left) & (ahead_BQK <= right)
+        if self.causal_B is not None:
+            mask_BQK &= (ahead_BQK <= 0) | (self.causal_B == 0)[:, None, None]
         if (groups_BT := self.groups(keys)) is not None:
             mask_BQK &= groups_BT[:, :, None] == groups_BT[:, None, :]
         return mask_BQK[:, None]
@@ -74,6 +78,10 @@ def plain(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, mask_B1QK: Array, drop: C
 
 
 def fused(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, execution: Execution) -> Array:
+    if visible.causal_B is not None:  # a kernel has one pattern for all its rows
+        ways = [dataclasses.replace(visible, causal_B=None, direction=way) for way in ("causal", visible.direction)]
+        causal_BTHE, other_BTHE = (fused(q_BTHE, k_BTHE, v_BTHE, way, execution) for way in ways)
+        return jnp.where(visible.causal_B[:, None, None, None], causal_BTHE, other_BTHE)
     mesh, length = execution.mesh, q_BTHE.shape[1]
     kernel: Callable[..., Array] = _cudnn
     if execution.kernel == "splash":
@@ -127,7 +135,8 @@ def choose_kernel(wanted: Kernel | None, config: Config, execution: Execution) -
     """The kernel to use and, where the platform's fused one cannot serve, the reason."""
     platform = platform_of(execution.mesh)
     native: dict[str, Kernel] = {"tpu": "splash", "gpu": "cudnn"}
-    kernel = wanted or native.get(platform, "plain")
+    require(config.attends or wanted is None, "This backbone has no attention; leave kernel out.")
+    kernel = wanted or (native.get(platform, "plain") if config.attends else "plain")
     obstacle = None
     if kernel != "plain" and config.attention_dropout > 0:
         obstacle = "it has no attention dropout; set attention_dropout to 0"

@@ -47,6 +47,14 @@ class Config:
     pooler_activation: Literal["tanh", "relu"] = setting("tanh")  # DistilBERT's classifiers have ReLU
     pair_separators: int = setting(1, low=1)  # end tokens between the texts of a pair; RoBERTa has 2
 
+    mean_pooled: bool = setting(False, "A head for whole texts reads the mean of the states, not one position's.")
+
+    cells: int | None = setting(
+        None, "Of each LSTM layer, whose output is then projected; by default it is not.", low=1
+    )
+    filters: tuple[int, ...] = setting((), "ELMo's character filters of width 1, 2, 3 and so on.", low=1)
+    word_bytes: int = setting(50, "The bytes of a word that ELMo reads, its two marks included.", low=3, high=50)
+
     dropout: float = setting(0.1, low=0, high=0.999)  # on embeddings, residual branches and heads
     attention_dropout: float = setting(0.1, low=0, high=0.999)
 
@@ -65,6 +73,25 @@ class Config:
         require(self.width % self.heads == 0, f"width {self.width} must be a multiple of heads {self.heads}.")
         require(self.positions != "rope" or self.head_size % 2 == 0, "RoPE needs an even width / heads.")
         require(self.window is None or self.layers > 1, "window applies to every second layer: it needs two or more.")
+        require(self.width % self._parts == 0, f"width {self.width} must be a multiple of {self._parts}.")
+        require(
+            len(self.filters) <= self.word_bytes, f"word_bytes must be at least {len(self.filters)}, the widest filter."
+        )
+        reads_words = "filters" in getattr(self.backbone, "fields", ())
+        require(bool(self.filters) == reads_words, "ELMo needs filters, and no other backbone takes them.")
+
+    @property
+    def _parts(self) -> int:
+        return getattr(self.backbone, "parts", 1)
+
+    @property
+    def token_width(self) -> int:
+        """Of a token's vector, and of the output layer's input."""
+        return self.width // self._parts
+
+    @property
+    def attends(self) -> bool:
+        return getattr(self.backbone, "attends", True)
 
     @property
     def head_size(self) -> int:

@@ -13,12 +13,14 @@ from jax import Array
 from gptbert.devices.sharding import by_rows
 from gptbert.errors import require
 from gptbert.nn.attention import Tree, Visibility
-from gptbert.nn.config import Config, Execution
+from gptbert.nn.characters import Characters, word_starts
+from gptbert.nn.config import Config, Direction, Execution
 from gptbert.nn.layers import dense, gelu, initializer, norm
 from gptbert.nn.logits import all_logits, token_losses
 from gptbert.nn.noise import Noise
 from gptbert.nn.transformer import Context, Transformer
 from gptbert.store.weights import Params, flatten
+from gptbert.text.spellings import Spellings, blank
 
 T = TypeVar("T")
 
@@ -34,7 +36,7 @@ class Output(nn.Module):
         if config.output_transform:
             x_BTD = norm(config, gelu(config, dense(config, x_BTD, config.width, "transform")), "norm")
         if not config.tied_output:
-            table_VD = self.param("table", initializer(config), (config.vocab_size, config.width))
+            table_VD = self.param("table", initializer(config), (config.vocab_size, config.token_width))
         if config.output_bias:
             bias_V = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
         return x_BTD, table_VD, bias_V
@@ -46,11 +48,13 @@ class Network(nn.Module):
     config: Config
     head: nn.Module | None = None  # a task's own layers
     execution: Execution = Execution()
+    spellings: Spellings | None = None  # for a model that reads characters
 
     def setup(self) -> None:
         config = self.config
         linear = functools.partial(nn.Dense, kernel_init=initializer(config))
-        self.tokens = nn.Embed(config.vocab_size, config.width, embedding_init=initializer(config))
+        table = functools.partial(nn.Embed, config.vocab_size, config.token_width, embedding_init=initializer(config))
+        self.tokens: Any = Characters(config) if config.filters else table()
         self.backbone = (config.backbone or Transformer)(config)
         self.lm = Output(config)
         self.pooler = linear(config.width)
@@ -64,10 +68,14 @@ class Network(nn.Module):
         *,
         documents_BT: Array | None = None,
         positions_BT: Array | None = None,
-        attention: Any = None,
+        attention: Direction | None = None,
+        causal_B: Array | None = None,
         kept: list[Array] | None = None,
     ) -> Array:
-        """The last layer's states. Rows are padded on the right; `attention` overrides the configured direction."""
+        """The last layer's states. Rows are padded on the right.
+
+        `attention` overrides the configured direction. The rows that `causal_B` marks see nothing to their right.
+        """
         length = tokens_BT.shape[1]
         require(
             length <= self.config.context,
@@ -75,10 +83,20 @@ class Network(nn.Module):
         )
         if positions_BT is None:
             positions_BT = jnp.arange(length)[None]
-        visible = Visibility(attention or self.config.attention, None, lengths_B, documents_BT)
-        context = Context(positions_BT, visible, self._noise(), self.execution, kept)
+        visible = Visibility(attention or self.config.attention, None, lengths_B, documents_BT, causal_B=causal_B)
+        require(causal_B is None or visible.direction == "bidirectional", "causal_B needs bidirectional attention.")
+        x_BTE, starts_BT = self._embedded(tokens_BT, lengths_B)
+        context = Context(positions_BT, visible, self._noise(), self.execution, kept, starts_BT)
         mesh = self.execution.mesh
-        return by_rows(self.backbone(by_rows(self.tokens(tokens_BT), mesh), segments_BT, context), mesh)
+        return by_rows(self.backbone(by_rows(x_BTE, mesh), segments_BT, context), mesh)
+
+    def _embedded(self, tokens_BT: Array, lengths_B: Array | None) -> tuple[Array, Array | None]:
+        if not self.config.filters:
+            return self.tokens(tokens_BT), None
+        require(self.spellings or self.is_initializing(), "This network needs spellings; take it from Model.network().")
+        spellings = self.spellings or blank()
+        starts_BT = word_starts(spellings, tokens_BT, lengths_B)
+        return self.tokens(spellings, tokens_BT, starts_BT, self.execution.dtype), starts_BT
 
     def layers(self, tokens_BT: Array, lengths_B: Array | None = None, segments_BT: Array | None = None) -> list[Array]:
         """The states of the embeddings, and then of each layer."""
@@ -106,7 +124,9 @@ class Network(nn.Module):
         return self.pooled(self.summary(states_BTD, lengths_B))
 
     def summary(self, states_BTD: Array, lengths_B: Array) -> Array:
-        """The last position's state under causal attention, otherwise the first's."""
+        """The last position's state under causal attention, otherwise the first's; or the mean of them all."""
+        if self.config.mean_pooled:
+            return mean_state(states_BTD, lengths_B)
         if self.config.attention != "causal":
             return states_BTD[:, 0].astype(jnp.float32)
         last_B11 = jnp.maximum(lengths_B - 1, 0)[:, None, None]
@@ -121,6 +141,11 @@ class Network(nn.Module):
         return self._noise().dropout(x, rate, site)
 
     def _output(self, states_BTD: Array) -> tuple[Array, Array, Array | None]:
+        require(
+            states_BTD.shape[-1] == self.config.token_width,
+            "This model's states do not predict tokens. ELMo is trained and scored by the two-way objective, "
+            "and CoVe by the translate task.",
+        )
         states_BTD, table_VD, bias_V = self.lm(states_BTD)
         return states_BTD, self.tokens.embedding if table_VD is None else table_VD, bias_V
 
@@ -145,13 +170,18 @@ class Network(nn.Module):
         return nn.init(function, self, mutable="params")(key, *args)["params"]  # type: ignore[return-value]
 
 
+def mean_state(states_BTD: Array, lengths_B: Array) -> Array:
+    real_BT1 = jnp.arange(states_BTD.shape[1])[:, None] < lengths_B[:, None, None]
+    return (states_BTD * real_BT1).sum(axis=1, dtype=jnp.float32) / jnp.maximum(lengths_B, 1)[:, None]
+
+
 @functools.cache
 def parameter_shapes(config: Config) -> Params:
     """Every part that the configuration allows, apart from a task's head."""
 
     def use_everything(network: Network) -> None:
         states_BTD = network(jnp.zeros((1, 1), jnp.int32))
-        network.logits(states_BTD)
+        network.logits(states_BTD[..., : config.token_width])
         network.order(network.pool(states_BTD, jnp.ones(1, jnp.int32)))
 
     return jax.eval_shape(lambda: Network(config).initial_params(0, use_everything))
@@ -171,12 +201,18 @@ def training_flops(config: Config, length: int, predicted: int) -> float:
     12 x width for each query and each key that it may see. Recomputation and masked-out scores do not count.
     """
     shapes = parameter_shapes(config)
-    body, head = (
+    reader, body, head = (
         sum(leaf.size for name, leaf in flatten(shapes.get(part, {})).items() if name.endswith("kernel"))
-        for part in ("backbone", "lm")
+        for part in ("tokens", "backbone", "lm")
+    )
+    # A character filter is applied at each place in a word, and is already counted for one.
+    reader += sum(
+        shapes["tokens"][f"filters_{width}"]["kernel"].size * (config.word_bytes - width)
+        for width in range(1, len(config.filters) + 1)
     )
     bands = [min(length, (config.window if layer % 2 else None) or length) for layer in range(config.layers)]
     pairs = sum(band * length - band * (band - 1) // 2 for band in bands)
     if config.attention == "bidirectional":
         pairs = 2 * pairs - config.layers * length
-    return 6.0 * (body * length + (head + config.width * config.vocab_size) * predicted + 2 * config.width * pairs)
+    output, attention = head + config.token_width * config.vocab_size, 2 * config.width * pairs * config.attends
+    return 6.0 * ((reader + body) * length + output * predicted + attention)

@@ -6,6 +6,7 @@ from typing import Any
 
 from gptbert.errors import require
 from gptbert.nn.config import Config
+from gptbert.nn.recurrent import LSTM, CoVe, ELMo
 
 _GPT2 = Config()
 _GPT1 = Config(vocab_size=40478, context=512, norm_position="post", init_depth_scaled=False, init_positions="normal")
@@ -28,6 +29,24 @@ _BERT = Config(
     init_depth_scaled=False,
     init_positions="normal",
 )
+
+# GPT-1's paper gives the layer and its cells; the projection to its embeddings' width is our choice.
+_LSTM = replace(_GPT1, backbone=LSTM, layers=1, cells=2048, heads=1, attention_dropout=0.0)
+_BOTH_WAYS = Config(
+    family="bert", context=512, layers=2, heads=1, attention="bidirectional", mean_pooled=True, attention_dropout=0.0
+)
+_ELMO = replace(
+    _BOTH_WAYS,
+    backbone=ELMo,
+    vocab_size=793_471,
+    width=1024,
+    cells=4096,
+    filters=(32, 32, 64, 128, 256, 512, 1024),
+    tied_output=False,
+    output_bias=True,
+)
+_COVE = replace(_BOTH_WAYS, backbone=CoVe, vocab_size=16384, width=900, dropout=0.2, init_std=0.3)
+_SIZES = ("name", "vocab_size", "context", "layers", "width", "dropout", "init_std", "mean_pooled", "backbone")
 
 
 def _sized(base: Config, layers: int, width: int, heads: int) -> Config:
@@ -79,6 +98,14 @@ PRESETS = {
     "bert-modern": _modern(_BERT),
     "bert-base": _BERT,
     "bert-large": _sized(_BERT, 24, 1024, 16),
+    "lstm-tiny": replace(_LSTM, vocab_size=4096, context=128, width=128, cells=384, dropout=0.0, init_std=0.2),
+    "lstm": _LSTM,
+    "elmo-tiny": replace(
+        _ELMO, vocab_size=8192, context=128, width=128, cells=128, filters=(16, 16, 32, 64), word_bytes=16, dropout=0.0
+    ),
+    "elmo": _ELMO,
+    "cove-tiny": replace(_COVE, vocab_size=8192, context=128, width=288),
+    "cove": _COVE,
 }
 
 
@@ -89,6 +116,11 @@ def preset(name: str, /, **changes: Any) -> Config:
     for change in changes:
         require(change in fields, f"An architecture has no field {change!r}; its fields are {', '.join(fields)}.")
     config = replace(PRESETS[name], **{"name": name, **changes})
+    if not config.attends:
+        unread = changes.keys() - {*_SIZES, *getattr(config.backbone, "fields", ())}
+        require(not unread, f"{', '.join(sorted(unread))}: no effect on {name}; leave it out.")
+    elif not config.backbone:
+        require(not changes.keys() & {"cells", "word_bytes"}, "cells and word_bytes have no effect on a Transformer.")
     idle = {"learned": "rope_base", "rope": "init_positions"}[config.positions]
     require(idle not in changes, f"{idle} has no effect with {config.positions} positions; leave it out.")
     return config

@@ -29,6 +29,7 @@ class Context:
     noise: Noise
     execution: Execution = flax.struct.field(pytree_node=False)
     kept: list[Array] | None = flax.struct.field(pytree_node=False, default=None)
+    word_starts_BT: Array | None = None  # for a model that reads characters
 
     def keep(self, x_BTD: Array) -> None:
         """A backbone offers the states below its last, lowest first, to heads and to `embed`."""

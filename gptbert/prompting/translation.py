@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from gptbert.data.parallel import language_codes, language_name, parallel_records
-from gptbert.data.records import Record
+from gptbert.data.parallel import language_name, translation_columns, translation_records
 from gptbert.data.source import Source
 from gptbert.errors import require
 from gptbert.metrics.generated import sentences_of
@@ -22,7 +21,8 @@ class Translation(Writing):
 
     def run(self, trial: Trial) -> Outcome:
         """The direction is settled by the test data, and then holds for the examples too."""
-        names = [language_name(column) for column in self._direction(trial.source, self._records(trial.source)[0])]
+        first = translation_records(trial.source)[0]
+        names = list(map(language_name, translation_columns(trial.source, first, self.languages)))
         if all(names):
             given = [language_name(each) for each in self.languages]
             require(
@@ -35,36 +35,13 @@ class Translation(Writing):
         require(self.form == "gpt2" or languages, "An instruction names both languages; give them with --languages.")
         return Writing.run(dataclasses.replace(self, languages=languages), trial)
 
-    def _records(self, source: Source) -> list[Record]:
-        expected = [*language_codes(), *source.text, source.label or "", "source", "target"]
-        return source.take(parallel_records(source, expected, ["source", "target"]))
-
-    def _direction(self, source: Source, record: Record) -> list[str]:
-        """The two columns."""
-        if source.text or source.label:
-            require(
-                len(source.text) == 1 and source.label,
-                "Name the source's column with text, and the target's with label.",
-            )
-            return [record.column(source.text[0]), record.column(str(source.label))]
-        if record.find("source") and record.find("target"):
-            return [record.column("source"), record.column("target")]
-        named = {language_name(column): column for column in record.fields if language_name(column)}
-        wanted = [language_name(language) for language in self.languages] or list(named) * (len(source.locations) == 2)
-        require(
-            len(set(wanted)) == len(wanted) == 2 and set(wanted) <= named.keys(),
-            f"{record.where} has {', '.join(record.fields)}; say from which to which with --languages, "
-            "or with --text and --label.",
-        )
-        return [named[language] for language in wanted]
-
     @property
     def _instruction(self) -> str:
         return "translate {} to {}: ".format(*self.languages) if self.form == "instruction" else ""
 
     def items(self, source: Source) -> list[Item]:
-        records = self._records(source)
-        origin, goal = self._direction(source, records[0])
+        records = translation_records(source)
+        origin, goal = translation_columns(source, records[0], self.languages)
         texts = [self._instruction + each.text(origin).strip() for each in records]
         return [
             Item((f"{text} =",), answers_in(each, (goal,)), cut=len(text))

@@ -8,8 +8,10 @@ from gptbert.tasks.masked import Masked
 from gptbert.tasks.regress import Regress
 from gptbert.tasks.span import Span
 from gptbert.tasks.tag import Tag
+from gptbert.tasks.translate import Translate
+from gptbert.tasks.two_way import TwoWay
 
-OBJECTIVES: dict[str, type] = {"causal": Causal, "masked": Masked}
+OBJECTIVES: dict[str, type] = {"causal": Causal, "masked": Masked, "two-way": TwoWay}
 TASKS: dict[str, type] = {
     "classify": Classify,
     "regress": Regress,
@@ -17,4 +19,5 @@ TASKS: dict[str, type] = {
     "span": Span,
     "tag": Tag,
     "complete": Complete,
+    "translate": Translate,
 }

@@ -60,7 +60,9 @@ class Headed(Supervised):
             one_way or not lm_weight, "With bidirectional attention the LM loss sees its targets; set lm_weight to 0."
         )
         require(
-            self.reads_positions or any(layer not in (0, -config.layers - 1) for layer in self.head_layers),
+            self.reads_positions
+            or config.mean_pooled
+            or any(layer not in (0, -config.layers - 1) for layer in self.head_layers),
             "In layer 0 the pooled position has seen no text; choose a higher layer, or the bilstm head.",
         )
         return dataclasses.replace(self, lm_weight=lm_weight)

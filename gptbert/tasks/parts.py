@@ -29,7 +29,8 @@ class ModelParts:
 
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""
-        return Network(self.config, self.task.head(self.config) if self.task else None, execution or self.execution)
+        head, spellings = self.task and self.task.head(self.config), self.config.filters and self.tokenizer.spellings
+        return Network(self.config, head, execution or self.execution, spellings or None)
 
     @property
     def fingerprint(self) -> str:

@@ -1,7 +1,8 @@
 """The two libraries that split text into tokens, behind one small interface."""
 
 import itertools
-from collections.abc import Callable, Container, Sequence
+import json
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +17,7 @@ Spans = tuple[list[int], list[tuple[int, int]]]  # ids, and the characters that 
 class Backend(Protocol):
     file: str
     size: int
+    is_wordpiece: bool
     controls: frozenset[int]  # ids that stand for no text
 
     def encode(self, texts: list[str]) -> list[Spans]: ...
@@ -36,6 +38,7 @@ class Tokenizers:
         self._inner.no_truncation()  # some released files cut every text at 128 tokens
         self._inner.no_padding()
         self._inner.encode_special_tokens = True  # text that spells a control token stays text
+        self.is_wordpiece = getattr(self._inner.model, "continuing_subword_prefix", None) == "##"
         self.size = max(self._inner.get_vocab().values()) + 1
         self.controls = frozenset(i for i, token in self._inner.get_added_tokens_decoder().items() if token.special)
 
@@ -62,12 +65,25 @@ class Tokenizers:
             inner.add_tokens([tokenizers.AddedToken(token, single_word=not UNSPACED.search(token)) for token in tokens])
         return Tokenizers(inner.to_str().encode())
 
+    def as_word(self, text: str) -> str | None:
+        """The text as WordPiece would look it up, if it is one word."""
+        text = self._inner.normalizer.normalize_str(text) if self._inner.normalizer else text
+        words = self._inner.pre_tokenizer.pre_tokenize_str(text)
+        return words[0][0] if len(words) == 1 else None
+
+    def with_words(self, words: Iterable[str]) -> "Tokenizers":
+        """As WordPiece's own entries: millions of added tokens would be slow to match."""
+        content = json.loads(self.serialize())
+        new = [word for word in dict.fromkeys(words) if self.find(word) is None]
+        content["model"]["vocab"] = self._inner.get_vocab() | {word: i for i, word in enumerate(new, self.size)}
+        return Tokenizers(json.dumps(content).encode())
+
     def serialize(self) -> bytes:
         return self._inner.to_str().encode()
 
 
 class SentencePiece:
-    file = "sentencepiece.model"
+    file, is_wordpiece = "sentencepiece.model", False
 
     def __init__(self, content: bytes) -> None:
         self._inner = sentencepiece.SentencePieceProcessor(model_proto=content)

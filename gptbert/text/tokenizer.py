@@ -12,6 +12,7 @@ import numpy as np
 from gptbert.errors import UsageError, require
 from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.text.backends import Backend, SentencePiece, Tokenizers, as_arrays
+from gptbert.text.spellings import Spellings
 from gptbert.text.words import Segmenter, word_numbers, word_starts
 
 DESCRIPTION = "vocabulary.json"
@@ -93,6 +94,12 @@ class Tokenizer:
     def ordinary_ids(self) -> np.ndarray:
         return np.setdiff1d(np.arange(len(self)), list(self._backend.controls))
 
+    @functools.cached_property
+    def spellings(self) -> Spellings:
+        require(self._backend.is_wordpiece, "A model that reads characters needs a WordPiece vocabulary; give one.")
+        marks = (self.special("cls"), self.special("end"))
+        return Spellings.of(self.fingerprint, self.tokens(range(len(self))), self.is_control, *marks)
+
     @property
     def lowercase(self) -> bool:
         return self.encode("The A") == self.encode("the a")
@@ -115,6 +122,18 @@ class Tokenizer:
             not taken, f"{', '.join(taken)}: the vocabulary uses that spelling for other text, so it cannot be added."
         )
         return Tokenizer(self._backend.extended(new, control=False), self._spellings)
+
+    def with_vectors(self, vectors: Iterable[tuple[str, np.ndarray]]) -> tuple["Tokenizer", dict[int, np.ndarray]]:
+        """A copy that holds these words whole, and their vectors by id. An exact spelling wins, then the first."""
+        backend = self._backend
+        require(backend.is_wordpiece, "Word vectors need a WordPiece vocabulary; set tokenizer to wordpiece.")
+        assert isinstance(backend, Tokenizers)
+        found: dict[str, np.ndarray] = {}
+        for spelling, vector in vectors:
+            if (word := backend.as_word(spelling)) and (word == spelling or word not in found):
+                found[word] = vector
+        backend = backend.with_words(found)
+        return Tokenizer(backend, self._spellings), {backend.find(word) or 0: each for word, each in found.items()}
 
     def with_specials(self, **spellings: str) -> "Tokenizer":
         """A copy with control tokens for the roles that are not yet filled."""

@@ -84,7 +84,7 @@ def train_tokenizer(
     kinds = typing.get_args(VocabularyKind)
     require(kind in kinds, f"kind is {kind!r}; it must be one of {', '.join(kinds)}.")
     return vocabulary_for(
-        training_corpora(settings), kind, vocab_size, is_uncased(kind, lowercase), cache_root(settings.cache)
+        training_corpora(settings), kind, vocab_size, is_uncased(kind, lowercase, Config()), cache_root(settings.cache)
     )
 
 

@@ -33,7 +33,7 @@ from gptbert.training.running import train
 from gptbert.training.settings import Finetune
 from gptbert.training.start import check_coverage, starting_model
 from gptbert.training.step import Program
-from gptbert.training.transfer import frozen_paths, transferred, with_features
+from gptbert.training.transfer import frozen_paths, transferred, with_features, with_word_vectors
 
 
 def finetune(settings: Finetune) -> Result:
@@ -50,6 +50,12 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
         "keep and patience choose on a dev set; give one.",
     )
     model, identity = starting_model(settings, functools.partial(_train_vocabulary, examples), folder)
+    if settings.word_vectors:
+        model = with_word_vectors(model, settings)
+        identity |= {
+            "word_vectors": digest(model.params["tokens"]),
+            "vocabulary_fingerprint": model.tokenizer.fingerprint,
+        }
     task, config = _fitted_task(settings, model, examples), model.config
     recipe = finetuning_recipe(config, task).overridden(settings, config)
     with_marks = with_known_marks if settings.freeze_backbone else task.vocabulary

@@ -14,12 +14,14 @@ from gptbert.devices.connecting import connect
 from gptbert.errors import require
 from gptbert.model import Model
 from gptbert.nn.config import Config
+from gptbert.nn.recurrent import ELMo
 from gptbert.store.files import cache_root
 from gptbert.store.records import describe
 from gptbert.store.weights import Params
 from gptbert.tasks.causal import Causal
 from gptbert.tasks.masked import Masked
 from gptbert.tasks.protocol import Batch, Layout, Objective
+from gptbert.tasks.two_way import TwoWay
 from gptbert.training.corpora import open_streams, training_corpora
 from gptbert.training.job import Job, Result, Validation
 from gptbert.training.recipes import Recipe, pretraining_recipe
@@ -70,6 +72,8 @@ def inspect(settings: Pretrain, step: int = 1) -> list[dict[str, Any]]:
 
 
 def usual_objective(config: Config) -> type[Objective]:
+    if config.backbone is ELMo:
+        return TwoWay
     return Masked if config.attention == "bidirectional" else Causal
 
 

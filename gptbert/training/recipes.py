@@ -88,7 +88,7 @@ def _origin(config: Config) -> Config:
 
 
 def _is_small(config: Config) -> bool:
-    return config.name != "released" and _origin(config).width <= _SMALL_WIDTH
+    return config.name != "released" and _origin(config).token_width <= _SMALL_WIDTH
 
 
 def pretraining_recipe(config: Config) -> Recipe:
@@ -96,6 +96,12 @@ def pretraining_recipe(config: Config) -> Recipe:
     width, length = _origin(config).width, config.context if config.family == "gpt" else min(128, config.context)
     if config.name in ("bert-base", "bert-large"):
         return Recipe(lr=1e-4, batch_size=256, seq_len=length, optimizer="bert-adam", eps=1e-6, warmup=0.01)
+    if not config.attends:
+        return (
+            Recipe(lr=1e-2, seq_len=min(64, length), warmup=0.05)
+            if _is_small(config)
+            else Recipe(lr=1e-3, batch_size=64, seq_len=length, warmup=0.01)
+        )
     if config.name == "gpt1":
         return Recipe(lr=2.5e-4, batch_size=64, seq_len=length, schedule="cosine", warmup=0.01)
     if config.name.startswith(("gpt2-", "gpt3-")):
@@ -115,6 +121,8 @@ def pretraining_recipe(config: Config) -> Recipe:
 
 def finetuning_recipe(config: Config, task: Supervised) -> Recipe:
     length = min(task.default_length(config), config.context)
+    if not config.attends:
+        return Recipe(lr=2e-3 if _is_small(config) else 5e-4, seq_len=length)
     if _is_small(config):
         return Recipe(lr=0.064 / max(_origin(config).width, 128), seq_len=length)
     if config.family == "bert":

@@ -31,7 +31,7 @@ class Training:
     tokenizer: str | PathLike | Tokenizer | None = setting(
         None, "bytes, a path or a hub name; or wordpiece, bpe or sentencepiece to train one on the data.", parse=str
     )
-    lowercase: bool | None = setting(None, "Whether a trained vocabulary is uncased; by default only WordPiece is.")
+    lowercase: bool | None = setting(None, "Whether a trained vocabulary is uncased; by default only BERT's is.")
     encoding: str = setting("utf-8", "The text files' encoding.")
     limit: int | None = setting(None, "Train on only the first N documents or examples of each source.", low=1)
     seed: int = setting(0, "Decides initial weights, order, masks and dropout.", low=0, high=2**32 - 1)
@@ -141,6 +141,9 @@ class Finetune(Training):
     freeze_layers: int | None = setting(None, "Do not train the embeddings and the lowest N layers.", low=0)
     freeze_backbone: bool = setting(False, "Train only the head and any pooler, on features computed once.")
     transfer_layers: int | None = setting(None, "Take only the embeddings and the lowest N layers of --model.", low=0)
+    word_vectors: str | PathLike | None = setting(
+        None, "A GloVe file for --arch. Its words join the vocabulary, and their vectors are not trained.", parse=str
+    )
     keep_head: bool = setting(False, "Go on with the head and labels of a fine-tuned --model, not with new ones.")
     keep: Literal["last", "best"] = setting("last", "The model to keep: the last, or the best on the first dev set.")
     patience: int | None = setting(None, "Stop after this many validations in a row that bring no new best.", low=1)
@@ -151,6 +154,9 @@ class Finetune(Training):
             object.__setattr__(self, "train", self.train[0])
         require(
             isinstance(self.task, Supervised), f"task is {self.task!r:.60}; give a task such as gptbert.Classify()."
+        )
+        require(
+            not (self.word_vectors and self.model), "A trained model keeps its own vectors; leave word_vectors out."
         )
         require(self.epochs > 0, "epochs must be above 0.")
         require(

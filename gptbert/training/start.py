@@ -37,7 +37,7 @@ def starting_model(
             settings.tokenizer if settings.tokenizer is not None else {"gpt": "bpe", "bert": "wordpiece"}[config.family]
         )
         if kind in typing.get_args(VocabularyKind):
-            lowercase = is_uncased(kind, settings.lowercase)
+            lowercase = is_uncased(kind, settings.lowercase, config)
             identity["vocabulary"] = [kind, config.vocab_size, lowercase]
             tokenizer = _stored_vocabulary(folder, identity["vocabulary"]) or train(kind, config.vocab_size, lowercase)
         else:
@@ -50,6 +50,10 @@ def starting_model(
     if identity["vocabulary"] is None:
         model.tokenizer.check_casing(settings.lowercase)
     identity["vocabulary_fingerprint"] = digest(model.tokenizer.tokens(range(len(model.tokenizer))))
+    require(
+        model.config.attends or not settings.attention_dropout,
+        "This backbone has no attention; leave attention_dropout out.",
+    )
     attention = settings.dropout if settings.attention_dropout is None else settings.attention_dropout
     rates: dict[str, Any] = {"dropout": settings.dropout, "attention_dropout": attention}
     config = dataclasses.replace(model.config, **{name: rate for name, rate in rates.items() if rate is not None})
@@ -65,8 +69,9 @@ def check_coverage(tokenizer: Tokenizer, ids: np.ndarray, name: str) -> None:
         note(f"{message}.")
 
 
-def is_uncased(kind: VocabularyKind, lowercase: bool | None) -> bool:
-    return kind == "wordpiece" if lowercase is None else lowercase
+def is_uncased(kind: VocabularyKind, lowercase: bool | None, config: Config) -> bool:
+    """BERT's vocabulary is, but not ELMo's or CoVe's."""
+    return kind == "wordpiece" and config.attends if lowercase is None else lowercase
 
 
 def _stored_vocabulary(folder: RunFolder | None, request: list[Any]) -> Tokenizer | None:

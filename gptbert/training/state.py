@@ -24,7 +24,7 @@ def row_shapes(batch: Batch) -> Shapes:
 
 def _plain(program: Program) -> Network:
     """Without the mesh and the kernels, which could not take a single row."""
-    return Network(program.network.config, program.network.head)
+    return Network(program.network.config, program.network.head, spellings=program.network.spellings)
 
 
 def _fresh_params(program: Program, shapes: Shapes, seed: Any) -> Params:

@@ -10,6 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gptbert.console import note
+from gptbert.data.files import find_files
+from gptbert.data.vectors import read_vectors
 from gptbert.errors import require
 from gptbert.inference.runner import Runner
 from gptbert.model import Model
@@ -30,7 +33,7 @@ def _fresh_backbone(config: Config, seed: jax.Array) -> Params:
 
 def _lowest(config: Config, layers: int, name: str) -> list[str]:
     """The backbone's modules up to and including that many layers."""
-    require(config.backbone is None, f"{name} counts the built-in backbone's layers; leave it out.")
+    require(config.backbone is None or not layers, f"{name} counts a Transformer's layers; give 0, or leave it out.")
     require(layers <= config.layers, f"{name} is {layers}, but the model has {config.layers} layers.")
     return ["positions", "segments", "embedding_norm", *(f"layer_{layer}" for layer in range(layers))]
 
@@ -51,10 +54,25 @@ def transferred(model: Model, settings: Finetune) -> Model:
     return dataclasses.replace(model, params=params)
 
 
+def with_word_vectors(model: Model, settings: Finetune) -> Model:
+    """Fresh weights under the file's vectors. A token that the file lacks is all zeros, as in CoVe's paper."""
+    config, (path, *others) = model.config, find_files(str(settings.word_vectors))
+    require(not others, f"{settings.word_vectors} names several files; give one file of word vectors.")
+    require(not config.filters, "A model that reads characters has no table of word vectors; leave word_vectors out.")
+    tokenizer, vectors = model.tokenizer.with_vectors(read_vectors(path, config.token_width, "utf-8-sig"))
+    require(vectors, f"{path} has no vector for a single word; give a word and its numbers on each line.")
+    table_VE = np.zeros((len(tokenizer), config.token_width), np.float32)
+    for token_id, vector in vectors.items():
+        table_VE[token_id] = vector
+    note(f"{len(vectors):,} words have vectors from {path}; {len(tokenizer) - len(vectors):,} tokens are zeros.")
+    params = _fresh_backbone(config, np.uint32(settings.seed)) | {"tokens": {"embedding": table_VE}}
+    return Model(dataclasses.replace(config, vocab_size=len(tokenizer)), params, tokenizer)
+
+
 def frozen_paths(config: Config, settings: Finetune) -> str | None:
     """A pattern for the parameters that get no update."""
     if settings.freeze_layers is None:
-        return None
+        return "tokens/" if settings.word_vectors else None
     return f"(tokens|backbone/({'|'.join(map(re.escape, _lowest(config, settings.freeze_layers, 'freeze_layers')))}))/"
 
 
