@@ -33,13 +33,25 @@ class Scale:
     def pretraining(self, family: str, **changes: Any) -> dict[str, Any]:
         """Below the paper's scale: a tiny model with these changes, its text and its steps."""
         if self.name == "smoke":
-            own = {"heads": 2} if family in ("gpt", "bert") else {"cells": 16}
+            own: Any = {"lstm": {"cells": 16}, "elmo": {"cells": 16}, "cove": {"width": 24}}.get(family, {"heads": 2})
             sizes = {"layers": 1, "width": 16, "context": 128} | own | changes
             text = {"data": f"{self.data}/tinyshakespeare", "documents": "paragraph", "limit": 200}
             shape = {"steps": 4, "batch_size": 4, "seq_len": 32, "tokenizer": "bytes"}
             return {"arch": gb.preset(f"{family}-tiny", **sizes), **text, **shape}
         arch = gb.preset(f"{family}-tiny", **changes)
         return {"arch": arch, "data": f"{self.data}/english_novels", "steps": 3000, "validate_every": 500}
+
+    def at_budget(self, family: str, **changes: Any) -> dict[str, Any]:
+        """One corpus, one cased vocabulary and one number of tokens, whatever the model."""
+        changes["vocab_size"] = self.pick(300, 8192, 30_000)
+        if self.name == "paper":
+            arch = gb.preset({"gpt": "gpt1", "bert": "bert-base"}.get(family, family), **changes)
+            run = {"arch": arch, "data": [f"{self.data}/books", f"{self.data}/wikipedia"], "holdout": 0.001}
+        else:
+            run = self.pretraining(family, **changes)
+        steps, rows, length = self.pick((4, 4, 32), (3000, 32, 64), (100_000, 256, 128))
+        shape = {"steps": steps, "batch_size": rows, "seq_len": length, "validate_every": 0}
+        return run | shape | {"tokenizer": "wordpiece", "lowercase": False}
 
 
 def published(columns: list[str], rows: Mapping[str, list[float]]) -> dict[str, dict[str, float]]:

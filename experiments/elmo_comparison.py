@@ -1,0 +1,96 @@
+"""Static word vectors, CoVe, ELMo, GPT, BERT and their hybrid after equally many tokens, frozen and fine-tuned.
+
+    python experiments/elmo_comparison.py smoke|small|paper
+
+After Peters et al. 2018 and Devlin et al. 2019. smoke: seconds. small: two cores, about an hour.
+paper: a v5e-8, about two days, on DATA/books, DATA/wikipedia and DATA/wmt/train.{en,de}.gz.
+"""
+
+import dataclasses
+from typing import Any
+
+import cove_translation
+import flax.linen as nn
+import hybrid
+import jax.numpy as jnp
+import labelled
+import numpy as np
+from scales import Scale, tabulate
+
+import gptbert as gb
+
+MODELS = ["static vectors", "CoVe", "ELMo", "GPT", "BERT", "hybrid"]
+
+
+class Static(nn.Module):
+    """A token's state is its vector, whatever is round it."""
+
+    config: gb.Config
+
+    def __call__(self, x: Any, segments: Any, context: gb.nn.Context) -> Any:
+        return x
+
+
+@dataclasses.dataclass(frozen=True)
+class BagOfWords(gb.Objective):
+    """word2vec's CBOW (Mikolov et al. 2013), with a full softmax: each token from the mean of its neighbours."""
+
+    reach: int = 5
+
+    def batch(self, windows: gb.Windows, layout: gb.Layout) -> dict[str, Any]:
+        tokens, _, lengths = windows.read(layout.seq_len)
+        return {"tokens": tokens, "lengths": lengths}
+
+    def loss(self, network: gb.nn.Network, batch: dict[str, Any]) -> dict[str, gb.Term]:
+        index = np.arange(batch["tokens"].shape[1])
+        real, gaps = index < batch["lengths"][:, None], abs(index - index[:, None])
+        near = real[:, None] & (gaps > 0) & (gaps <= self.reach)
+        means = jnp.matmul(near / near.sum(axis=2, keepdims=True).clip(1), network(batch["tokens"], batch["lengths"]))
+        return {"token_loss": gb.Term(network.token_losses(means, batch["tokens"], real)[0], real.sum())}
+
+
+def pretrained(scale: Scale, name: str) -> gb.Result:
+    if name == "CoVe":
+        return cove_translation.at_budget(scale, scale.pick("multi30k", "multi30k", "wmt"))
+    if name == "hybrid":
+        return gb.pretrain(hybrid.recipe(scale))
+    if name == "static vectors":
+        bare = {"backbone": Static, "mean_pooled": True, "output_transform": False, "tied_output": False}
+        run = scale.at_budget("bert", **bare) | {"objective": BagOfWords(), "lr": 5e-3}
+    else:
+        run = scale.at_budget(name.lower())
+    return gb.pretrain(gb.Pretrain(**run, out=f"{scale.out}/pretrained/equal-{name.split()[0].lower()}"))
+
+
+def experiment(scale: Scale) -> gb.Table:
+    def trial(model: str, use: str, task: str, **cell: Any) -> dict[str, float]:
+        base, head = pretrained(scale, model).model, {}
+        if use == "frozen":
+            head = {"head_kind": "bilstm", "lstm_width": scale.pick(8, 64, 384)}
+            if model not in ("static vectors", "CoVe"):
+                head |= {"head_layers": range(base.config.layers + 1), "combine": "mix"}
+            cell |= {"freeze_backbone": True, "optimizer": "adamw", "lr": scale.pick(3e-3, 3e-3, 1e-3)}
+        elif scale.name == "small":
+            cell["lr"] = 1e-3 if model in ("GPT", "BERT", "hybrid") else 3e-3
+        return labelled.score(scale, task, model=base, task=head, **cell)
+
+    tasks = scale.pick(["SST-2"], ["SST-2", "STS-B", "WNUT-17"], ["SST-2", "STS-B", "CoNLL-2003"])
+    uses = scale.pick(["frozen"], *[["frozen", "fine-tuned"]] * 2)
+    table = scale.sweep("elmo_comparison", trial, model=MODELS, use=uses, task=tasks)
+    runs = {name: pretrained(scale, name) for name in MODELS}
+    costs = "; ".join(
+        f"{name} {run.tokens / 1e6:,.1f}M and {gb.count_parameters(run.model.config) / 1e6:,.1f}M"
+        for name, run in runs.items()
+    )
+    return table.show(across="task", title="At an equal budget").noting(
+        "SST-2: accuracy; STS-B: Spearman, with the pair in one row; entities: F1. One pretraining run for each model.",
+        "No rate was tuned.",
+        f"The budget is in tokens read by the encoder. Tokens and parameters: {costs}.",
+        "CoVe reads parallel text, and the others one corpus under one cased WordPiece vocabulary.",
+        "Frozen: a BiLSTM on a learned mix of the layers, or on CoVe's last. Fine-tuned: a linear head.",
+        labelled.differences(scale),
+    )
+
+
+if __name__ == "__main__":
+    tabulate(experiment)

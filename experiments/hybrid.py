@@ -1,0 +1,64 @@
+"""GPT-BERT (Charpentier and Samuel 2024): one Transformer on a mix of causal and masked next-token rows.
+
+    python experiments/hybrid.py smoke|small|paper [--plan]
+
+The worked example of an objective of your own. elmo_comparison.py sets the model beside the others.
+smoke: seconds. small: two cores, about 6 minutes. paper: a v5e-8, about an hour, on DATA/books and DATA/wikipedia.
+The paper's mask rate falls from 30% to 15%, where this one stays at their mean; and its backbone is LTG-BERT.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from scales import Scale, pretrain_or_plan
+
+import gptbert as gb
+
+SPANS = gb.Masked(unit="span", lengths=(1, 2, 3), length_weights=(1, 1, 1), rate=0.225, sentence_task="none")
+
+
+@dataclasses.dataclass(frozen=True)
+class Hybrid(gb.Objective):
+    """Position k always predicts token k + 1: every token of a causal row, and the chosen ones of a masked row."""
+
+    causal_share: float = 1 / 16
+    masked: gb.Masked = SPANS
+
+    def check(self, layout: gb.Layout, stream: Any) -> None:
+        self.masked.check(layout, stream)
+
+    def stride(self, seq_len: int) -> int:
+        return self.masked.stride(seq_len)
+
+    def batch(self, windows: gb.Windows, layout: gb.Layout) -> dict[str, Any]:
+        masked = self.masked.batch(windows, layout)
+        clean, chosen = self.masked.uncorrupted(masked)
+        causal = windows.uniform("causal") < self.causal_share
+        real = np.arange(layout.seq_len) < masked["lengths"][:, None]
+        return {
+            "tokens": np.where(causal[:, None], clean, masked["tokens"]),
+            "lengths": masked["lengths"],
+            "causal": causal,
+            "targets": clean[:, 1:],
+            "scored": np.where(causal[:, None], real, chosen)[:, 1:],
+        }
+
+    def loss(self, network: gb.nn.Network, batch: dict[str, Any]) -> dict[str, gb.Term]:
+        states = network(batch["tokens"], batch["lengths"], causal_B=batch["causal"])[:, :-1]
+        counts = batch["scored"].sum(axis=1, keepdims=True)
+        weights = batch["scored"] / counts.clip(1)  # rows count equally, as the paper's devices do
+        total, losses = network.token_losses(states, batch["targets"], weights)
+        terms = {"token_loss": gb.Term(total, (counts > 0).sum())}
+        for name, rows in {"causal_loss": batch["causal"], "masked_loss": ~batch["causal"]}.items():
+            scored = batch["scored"] * rows[:, None]
+            terms[name] = gb.Term((losses * scored).sum(), scored.sum(), weight=0)
+        return terms
+
+
+def recipe(scale: Scale) -> gb.Pretrain:
+    return gb.Pretrain(**scale.at_budget("bert"), objective=Hybrid(), out=f"{scale.out}/pretrained/equal-hybrid")
+
+
+if __name__ == "__main__":
+    pretrain_or_plan(lambda scale: [recipe(scale)], "v5e-8")
