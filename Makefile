@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-peers test-hosts test-tpu test-experiments test-full lint benchmark
+.PHONY: demo test test-peers test-hosts test-tpu test-examples test-full lint benchmark
 
 demo: .venv/.base
 	$(BIN)/gptbert demo --out runs/demo
 
 test: .venv/.test
-	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu --ignore tests/test_experiments.py -m "not slow"
+	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu --ignore tests/test_experiments.py --ignore tests/test_docs.py -m "not slow"
 
 test-peers: .venv/.peers
 	$(BIN)/python -m pytest tests/peers -m "not slow"
@@ -16,8 +16,8 @@ test-peers: .venv/.peers
 test-hosts: .venv/.test
 	$(PYTEST) tests/hosts -m "not slow"
 
-test-experiments: .venv/.test
-	$(BIN)/python -m pytest -n 2 tests/test_experiments.py
+test-examples: .venv/.test
+	$(BIN)/python -m pytest -n 2 tests/test_experiments.py tests/test_docs.py
 
 test-tpu: .venv-tpu/.tpu
 	.venv-tpu/bin/python -m pytest -n 2 tests/tpu -m "not slow"

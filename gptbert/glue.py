@@ -18,6 +18,8 @@ from gptbert.tasks.classify import Classify
 from gptbert.tasks.labels import Classes
 from gptbert.tasks.regress import Regress
 
+__all__ = ["average", "submit"]
+
 Convention = Literal["official", "bert", "gpt1"]
 
 _ACCURACY = ("accuracy",)

@@ -25,7 +25,7 @@ from gptbert.nn.network import count_parameters, parameter_shapes
 from gptbert.store.files import PathLike
 from gptbert.store.released import locate
 from gptbert.store.weights import check_shapes
-from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.parts import ModelParts, executed, require_fits, require_output_layer, with_vocabulary
 from gptbert.tasks.prompts import encode_pair
 from gptbert.tasks.protocol import Task
 
@@ -79,7 +79,7 @@ class Model(ModelParts):
         require(all(ids for _, ids in requests), "A text to score has no tokens; leave it out.")
         if not two_way:
             require_causal(self, "Scoring")
-            self.require_fits(max(len(context + ids) - 1 for context, ids in requests))
+            require_fits(self, max(len(context + ids) - 1 for context, ids in requests))
         found = (filling.pseudo_likelihoods if two_way else scoring.score)(Runner(self, batch_size), requests)
         return [
             {
@@ -120,7 +120,7 @@ class Model(ModelParts):
         """Of shape [rows, positions, vocabulary], for rows of equal length."""
         ids_BT = self.tokenizer.checked(np.asarray(ids))
         require(ids_BT.ndim == 2, "Give ids as rows of equal length.")
-        self.require_output_layer()
+        require_output_layer(self)
         return self.network().run(self.params, lambda network: network.logits(network(ids_BT)))[
             ..., : len(self.tokenizer)
         ]
@@ -129,11 +129,11 @@ class Model(ModelParts):
         """A copy that is computed on another mesh, or in another precision. What is left out stays as it is."""
         require(precision in (None, "float32", "bfloat16"), f"precision is {precision!r}; give float32 or bfloat16.")
         chosen = (mesh is None and self.execution.mesh) or _mesh_for(self.config, mesh)
-        return self.executed(Execution(dtype=jnp.dtype(precision or self.execution.dtype), mesh=chosen))
+        return executed(self, Execution(dtype=jnp.dtype(precision or self.execution.dtype), mesh=chosen))
 
     def add_tokens(self, tokens: Sequence[str], seed: int = 0) -> Self:
         """A copy in which each of `tokens` is one token. Continue training it to give them a meaning."""
-        return self.with_vocabulary(self.tokenizer.with_tokens(tokens), seed)
+        return with_vocabulary(self, self.tokenizer.with_tokens(tokens), seed)
 
     def save(self, folder: PathLike) -> None:
         """In gptbert's own format, which holds any model."""

@@ -1,5 +1,6 @@
 """A model in gptbert's own format."""
 
+import operator
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import ChangedRunError, require
 from gptbert.nn.config import Config
 from gptbert.nn.recurrent import BACKBONES
-from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned, write_whole
+from gptbert.store.files import PathLike, as_described, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.store.records import describe, differences
 from gptbert.store.weights import load_weights, weight_files
 from gptbert.tasks.builtin import TASKS
@@ -43,7 +44,8 @@ def save_description(model: ModelParts, folder: Path, files: int | None = None) 
         model.tokenizer.save(folder)
 
 
-def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Callable[[Config], Mesh]) -> ModelParts:
+def _described(folder: Path, own: dict[str, Any]) -> tuple[Config, Any, int | None, int]:
+    """The configuration, the task, its length, and the number of weight files: none, if the run is not finished."""
     description = read_versioned(folder / DESCRIPTION, "model")
     config, task = description["config"], description["task"]
     for role, recorded in {"block": config["block"], "backbone": config["backbone"], "task": task}.items():
@@ -61,9 +63,16 @@ def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Ca
         if changes := differences(recorded, describe(own[role])):
             note(f"The {role} {wanted} has changed since the model was trained ({'; '.join(changes)}).")
     config = Config(**config | {"block": own["block"], "backbone": own["backbone"]})
+    seq_len = description["seq_len"] and operator.index(description["seq_len"])
+    return config, own["task"], seq_len, operator.index(description["weight_files"] or 0)
+
+
+def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Callable[[Config], Mesh]) -> ModelParts:
+    with as_described(folder / DESCRIPTION):
+        config, task, seq_len, files = _described(folder, own)
     mesh = mesh_for(config)
-    if step is None and description["weight_files"]:
-        params = load_weights(folder, description["weight_files"], lambda part: on_mesh(part, mesh))
+    if step is None and files:
+        params = load_weights(folder, files, lambda part: on_mesh(part, mesh))
     else:
         from gptbert.store.checkpoints import read_params, saved_steps
 
@@ -73,4 +82,4 @@ def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Ca
             step in steps, f"{folder.parent} {problem} one of its checkpoints, {steps}, with step=.", ChangedRunError
         )
         params = read_params(folder.parent / "checkpoints", step, lambda tree: state_shardings(tree, mesh))  # type: ignore[arg-type]
-    return ModelParts(config, params, read_saved_tokenizer(folder), own["task"], description["seq_len"])
+    return ModelParts(config, params, read_saved_tokenizer(folder), task, seq_len)

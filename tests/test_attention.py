@@ -39,8 +39,8 @@ def test_a_band_of_two_by_hand(direction, rows):
 
 PATTERNS = [("causal", None, False), ("bidirectional", None, False), ("causal", 20, True)]
 MORE = [("causal", 20, False), ("causal", None, True), ("right-to-left", None, False), ("bidirectional", 20, True)]
-CASES = [(length, *pattern) for length in (1, 64, 127, 192) for pattern in PATTERNS + MORE]
-QUICK = [(1, *PATTERNS[0]), (64, *PATTERNS[1]), (127, *MORE[2]), (192, *PATTERNS[2])]
+CASES = [(length, *pattern) for length in (1, 64, 127, 192) for pattern in [*PATTERNS, *MORE, ("by row", None, False)]]
+QUICK = [(1, *PATTERNS[0]), (64, "by row", None, False), (127, *MORE[2]), (192, *PATTERNS[2])]
 
 
 @pytest.mark.parametrize(
@@ -48,11 +48,12 @@ QUICK = [(1, *PATTERNS[0]), (64, *PATTERNS[1]), (127, *MORE[2]), (192, *PATTERNS
     [case if case in QUICK else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
 )
 def test_fused_attention_matches_plain_in_values_and_gradients(length, direction, window, packed):
+    causal = jnp.array([False, True, False]) if direction == "by row" else None
     draws = np.random.default_rng(length)
     q, k, v, upstream = (jnp.asarray(draws.normal(size=(3, length, 2, 64)), FUSED.dtype) for _ in range(4))
-    lengths = np.array([length, (length + 1) // 2, 0], np.int32)
+    lengths = jnp.array([length, (length + 1) // 2, 0])
     documents = np.cumsum(draws.random((3, length)) < 0.05, axis=1, dtype=np.int32) if packed else None
-    visible = Visibility(direction, window, jnp.asarray(lengths), documents)
+    visible = Visibility(direction if causal is None else "bidirectional", window, lengths, documents, causal_B=causal)
     real = (np.arange(length) < lengths[:, None])[..., None, None]
 
     def plain(q, k, v):

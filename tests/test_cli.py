@@ -142,6 +142,7 @@ def test_a_mistake_ends_with_status_2_and_one_message(line, message, corpus, tmp
 def test_the_demo(own_text, call, tmp_path):
     data = f"--data {texts.write_documents(tmp_path / 'text', 3, 400)}" if own_text else ""
     found = call(f"demo --effort 0.01 --out {tmp_path}/demo {data}")
+    assert [tiny.log(tmp_path / f"demo/{family}")[-1]["step"] for family in ("gpt", "bert")] == [8, 13]
     assert len(found["labels"]) == (3 if own_text else 8) and len(found["filled"]) == 3
     pretrained_on = (tmp_path / "demo/data/corpus.jsonl").read_text().splitlines()
     lines = {line for record in pretrained_on for line in json.loads(record)["text"].split("\n")}

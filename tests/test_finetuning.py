@@ -13,6 +13,7 @@ from gptbert.data.examples import Example, read_examples
 from gptbert.data.source import Source
 from gptbert.tasks.batching import collate
 from gptbert.tasks.formats import with_format_tokens
+from gptbert.tasks.parts import with_vocabulary
 from gptbert.tasks.protocol import Layout
 from gptbert.training.finetuning import finetuning_job
 from gptbert.training.run_folder import RunFolder
@@ -51,7 +52,7 @@ def test_the_families_formats():
 @pytest.mark.parametrize(("direction", "pooled"), [("causal", -1), ("right-to-left", 0)])
 def test_gpts_loss_is_the_tasks_plus_half_the_language_models(direction, pooled):
     model = tiny.random_model("gpt", attention=direction)
-    model = model.with_vocabulary(with_format_tokens(model.tokenizer, model.config))
+    model = with_vocabulary(model, with_format_tokens(model.tokenizer, model.config))
     examples = [Example(("The movie is fantastic!",), "good"), Example(("Dull.",), "bad")]
     task = gb.Classify().fitted(examples, model.config)
     rows = task.encode(examples, Layout(model.config, model.tokenizer, 32), True)

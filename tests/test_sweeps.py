@@ -157,7 +157,7 @@ def test_parts_divide_the_cells_on_a_bucket(bucket, calls):  # noqa: F811
     assert states(gb.sweep(trial, grid, seeds=1, out="gs://b/s", part=(0, 2))) == ["done", "not run", "done"]
     table = gb.sweep(trial, grid, seeds=1, out="gs://b/s", part=(1, 2))
     assert len(calls.take()) == 3 == len(list(bucket.glob("s/*/seed-0.json")))
-    assert [line[1] for line in table.sheet().lines()] == ["value", "6.000", "nan", "2.000"]
+    assert [line[1] for line in table._sheet().lines()] == ["value", "6.000", "nan", "2.000"]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def table_of(scores, axes=("arm",)):
 
 
 def texts_of(table):
-    return table.sheet().lines()
+    return table._sheet().lines()
 
 
 def test_centre_spread_and_seeds_by_hand():

@@ -15,6 +15,7 @@ from gptbert.data.source import Source
 from gptbert.evaluation.evaluating import with_task
 from gptbert.store.weights import flatten
 from gptbert.tasks.batching import Epochs, collate
+from gptbert.tasks.parts import with_vocabulary
 from gptbert.tasks.protocol import Layout, Row
 from gptbert.training.step import weighted_loss
 
@@ -100,7 +101,7 @@ def loss_and_logits(task, model, rows, length):
 def encoded(name, family, **fields):
     model, task = tiny.random_model(family, layers=1), TASKS[name](**fields)
     model, examples = (
-        model.with_vocabulary(task.vocabulary(model.tokenizer, model.config)),
+        with_vocabulary(model, task.vocabulary(model.tokenizer, model.config)),
         task.read(Source.of(made_up(name, 4))),
     )
     task = task.fitted(examples, model.config)

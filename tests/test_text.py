@@ -88,7 +88,7 @@ def test_added_tokens_and_casing_survive_saving(kind, tmp_path):
     assert (loaded.fingerprint, loaded.specials) == (extended.fingerprint, base.specials)
     assert loaded.lowercase == (kind == "wordpiece")
     with pytest.raises(gb.UsageError, match="cased"):
-        loaded.check_casing(not loaded.lowercase)
+        gb.inspect(gb.Pretrain(arch="gpt-tiny", data=tmp_path, tokenizer=loaded, lowercase=not loaded.lowercase))
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])

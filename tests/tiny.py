@@ -13,7 +13,8 @@ from gptbert.training.pretraining import pretraining_job
 
 
 def arch(family, **changes):
-    sizes = {"layers": 2, "width": 16, "heads": 2, "mlp_width": 24, "context": 32}
+    own = {"lstm": {"cells": 24}, "elmo": {"cells": 12, "filters": (4, 4, 4), "word_bytes": 12}, "cove": {"width": 24}}
+    sizes = {"layers": 2, "width": 16, "context": 32} | own.get(family, {"heads": 2, "mlp_width": 24})
     return gb.preset(f"{family}-tiny", **sizes | changes)
 
 
@@ -40,8 +41,8 @@ def random_params(config, seed=0, scale=0.3):
     return jax.tree_util.tree_map_with_path(draw, parameter_shapes(config))
 
 
-def random_model(family, **changes):
-    tokenizer = gb.load_tokenizer("bytes")
+def random_model(family, tokenizer=None, **changes):
+    tokenizer = tokenizer or gb.load_tokenizer("bytes")
     config = arch(family, vocab_size=len(tokenizer), **changes)
     return gb.Model(config, random_params(config), tokenizer)
 

@@ -1,6 +1,5 @@
 """Records with named columns, from JSON, Parquet and tables."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import pyarrow.parquet
 from gptbert.data.files import format_of, open_seekable, read_lines, read_text
 from gptbert.data.tables import read_table
 from gptbert.errors import UsageError, require
+from gptbert.store.files import parse_json
 
 
 class Record(NamedTuple):
@@ -82,8 +82,8 @@ def read_json_records(path: Path, encoding: str) -> Iterator[Record]:
     for index, (number, line) in enumerate(lines):
         where = f"{path}, line {number},"
         try:
-            content = json.loads(line)
-        except (ValueError, RecursionError) as error:
+            content = parse_json(line)
+        except ValueError as error:
             if index:
                 raise UsageError(f"{where} is not JSON ({error}); give one object on each line.") from error
             yield from _records_in(_whole_json(path, encoding, where), f"{path},")
@@ -92,9 +92,10 @@ def read_json_records(path: Path, encoding: str) -> Iterator[Record]:
 
 
 def _whole_json(path: Path, encoding: str, first_line: str) -> Any:
+    text = read_text(path, encoding)
     try:
-        return json.loads(read_text(path, encoding))
-    except (json.JSONDecodeError, RecursionError) as error:
+        return parse_json(text)
+    except ValueError as error:
         raise UsageError(f"{first_line} is not JSON, and nor is the whole file ({error}); mend it.") from error
 
 
@@ -121,7 +122,7 @@ def _read_parquet(path: Path) -> Iterator[Record]:
 def _declared_classes(metadata: bytes | None) -> dict[str, tuple[str, ...]]:
     """Hugging Face's Parquet files hold labels as numbers, and their names beside the schema."""
     try:
-        features = json.loads(metadata or b"")["info"]["features"]
+        features = parse_json(metadata or b"")["info"]["features"]
         kinds = {name: kind.get("feature", kind) for name, kind in features.items() if isinstance(kind, dict)}
         return {name: tuple(kind["names"]) for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
     except (ValueError, KeyError, AttributeError, TypeError):

@@ -34,4 +34,4 @@ def read_vectors(path: Path, width: int, encoding: str) -> Iterator[tuple[str, n
 
 
 def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"-?\d*\.\d+(e[-+]?\d+)?", cell))
+    return bool(re.fullmatch(r"-?(\d+|\d*\.\d+)(e[-+]?\d+)?", cell))

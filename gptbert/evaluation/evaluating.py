@@ -9,7 +9,7 @@ from gptbert.devices import hosts
 from gptbert.devices.connecting import connect
 from gptbert.errors import UsageError, require
 from gptbert.evaluation.objectives import score_objective
-from gptbert.evaluation.settings import Evaluate, Evaluation
+from gptbert.evaluation.settings import Evaluate, Evaluation, refuse_idle
 from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.inference.runner import Runner
 from gptbert.model import Model, as_model
@@ -78,8 +78,13 @@ def _run_benchmark(settings: Evaluate, model: Model, benchmark: Benchmark) -> Ou
 
 
 def _score_task(settings: Evaluate, model: Model) -> Outcome:
-    settings.refuse(
-        "shots", "shared_shots", "train", "seed", because="on a fine-tuned task (to prompt, use the task prompt)"
+    refuse_idle(
+        settings,
+        "shots",
+        "shared_shots",
+        "train",
+        "seed",
+        because="on a fine-tuned task (to prompt, use the task prompt)",
     )
     model, task = dataclasses.replace(model, seq_len=settings.seq_len or model.seq_len), task_of(model)
     source = _source(settings, settings.data, "validation", settings.limit)

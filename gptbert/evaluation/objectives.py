@@ -16,7 +16,7 @@ from gptbert.data.tfds import held_out_source
 from gptbert.devices.mesh import row_shards
 from gptbert.devices.sharding import by_rows
 from gptbert.errors import require
-from gptbert.evaluation.settings import Evaluate
+from gptbert.evaluation.settings import Evaluate, refuse_idle
 from gptbert.metrics.scores import of_sums
 from gptbert.model import Model
 from gptbert.nn.network import Network
@@ -24,6 +24,7 @@ from gptbert.prompting.engine import Outcome
 from gptbert.store.files import cache_root
 from gptbert.store.weights import Params, on_host
 from gptbert.tasks.batching import fill_rows, padded_rows
+from gptbert.tasks.parts import require_output_layer, without_spare_rows
 from gptbert.tasks.protocol import Batch, Layout, Objective, Term
 from gptbert.training.start import check_coverage
 
@@ -36,14 +37,14 @@ def _terms_by_row(network: Network, objective: Objective, params: Params, batch:
 
 def score_objective(settings: Evaluate, model: Model, objective: Objective) -> Outcome:
     """Every window of the text, with masks that depend only on the text, the vocabulary, the length and the seed."""
-    settings.refuse("shots", "shared_shots", "train", "label", "out", because="on a pretraining objective")
+    refuse_idle(settings, "shots", "shared_shots", "train", "label", "out", because="on a pretraining objective")
     source = Source.of(settings.data, settings.text, settings.encoding)
     require(
         source.locations and len(source.text) < 2,
         "An objective reads running text: give files, and at most one column.",
     )
-    model.require_output_layer()
-    model = model.without_spare_rows()
+    require_output_layer(model)
+    model = without_spare_rows(model)
     corpus = Corpus(
         tuple(map(held_out_source, source.locations)),
         "file",

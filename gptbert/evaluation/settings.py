@@ -35,14 +35,15 @@ class Evaluate:
     def __post_init__(self) -> None:
         check_fields(self)
 
-    def refuse(self, *names: str, because: str) -> None:
-        fields = {field.name: field.default for field in dataclasses.fields(self)}
-        given = [
-            name
-            for name in names
-            if getattr(self, name) is not fields[name] and (name == "train" or getattr(self, name) != fields[name])
-        ]
-        require(not given, f"{', '.join(given)}: no effect {because}; leave it out.")
+
+def refuse_idle(settings: Evaluate, *names: str, because: str) -> None:
+    fields = {field.name: field.default for field in dataclasses.fields(settings)}
+    given = [
+        name
+        for name in names
+        if getattr(settings, name) is not fields[name] and (name == "train" or getattr(settings, name) != fields[name])
+    ]
+    require(not given, f"{', '.join(given)}: no effect {because}; leave it out.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from gptbert.hub.vocabularies import tokenizer_files
 from gptbert.nn.network import parameter_shapes
 from gptbert.store.files import PathLike, as_folder, write_whole
 from gptbert.store.weights import Params, flatten, on_host, unflatten
-from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.parts import ModelParts, without_spare_rows
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -28,7 +28,7 @@ def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | N
     require(
         not hosts.by_leader(lambda: any(path.glob("[!.]*"))), f"{folder} is not empty; give an empty or a new folder."
     )
-    model = dataclasses.replace(model, params=on_host(_exported_params(model, head))).without_spare_rows()
+    model = without_spare_rows(dataclasses.replace(model, params=on_host(_exported_params(model, head))))
     config = model.config
     written, specials = write_config(config), tokenizer.specials
     require(

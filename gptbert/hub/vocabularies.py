@@ -8,13 +8,13 @@ from tokenizers import decoders, models, normalizers, processors
 
 from gptbert.errors import require
 from gptbert.nn.config import Config
-from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.tokenizer import Tokenizer, serialized
 
 _PROBE = "The  naïve café-owner's 3 dogs\tbarked!\n\n北京是中国的首都。🙂 ﬁne Ａ don't "
 
 
 def tokenizer_files(tokenizer: Tokenizer, config: Config) -> dict[str, bytes]:
-    file, content = tokenizer.serialized()
+    file, content = serialized(tokenizer)
     inner = tokenizers.Tokenizer.from_buffer(content) if file.endswith(".json") else _from_sentencepiece(content)
     spelt = {role: tokenizer.tokens([token_id])[0] for role, token_id in tokenizer.specials.items()}
     inner.add_special_tokens(

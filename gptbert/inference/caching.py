@@ -15,7 +15,7 @@ from gptbert.nn.config import Execution
 from gptbert.nn.network import Network
 from gptbert.store.weights import Params
 from gptbert.tasks.batching import padded_length
-from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.parts import ModelParts, require_output_layer
 
 Cache = Any  # arrays of [rows, heads, places, head size]; empty before the first call
 Ids = tuple[int, ...]
@@ -26,7 +26,7 @@ _SHORTEST_PREFIX = 32  # below this, a pass of its own costs more than it saves
 def require_causal(model: ModelParts, work: str) -> None:
     attention = model.config.attention
     require(attention == "causal", f"{work} needs causal attention, and this model's is {attention}.")
-    model.require_output_layer()
+    require_output_layer(model)
 
 
 def advance(

@@ -15,6 +15,7 @@ from gptbert.settings import check_fields, setting
 from gptbert.store.weights import flatten
 from gptbert.tasks.formats import Format
 from gptbert.tasks.headed import chosen_layers
+from gptbert.tasks.parts import require_fits
 from gptbert.tasks.protocol import Batch, Layout
 
 Pooling = Literal["mean", "cls", "last", "pooler", "token", "word"]
@@ -78,7 +79,7 @@ def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) ->
     )
     form = Format(Layout(model.config, tokenizer, 2**31))
     rows = [form.row(*tokenizer.encode_batch(each)) for each in texts]
-    model.require_fits(max(len(row.arrays["tokens"]) for row in rows))
+    require_fits(model, max(len(row.arrays["tokens"]) for row in rows))
     vectors: list[Any] = [None] * len(rows)
     words, attention = list(vectors), list(vectors)
     for index, (states, weights) in runner.each_output(features.compute, rows):

@@ -16,7 +16,7 @@ from gptbert.inference.runner import Runner
 from gptbert.inference.scoring import Likelihood, judge
 from gptbert.nn.network import Network
 from gptbert.tasks.batching import power_of_two
-from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.parts import ModelParts, require_fits, require_output_layer
 from gptbert.tasks.protocol import Batch, Row
 
 
@@ -38,7 +38,7 @@ class _Guesser:
 
 def _arrays(model: ModelParts, ids: Sequence[int]) -> dict[str, Any]:
     tokens_T = np.array([model.tokenizer.special("cls"), *ids, model.tokenizer.special("end")], np.int32)
-    model.require_fits(len(tokens_T))
+    require_fits(model, len(tokens_T))
     return {"tokens": tokens_T, "lengths": np.int32(len(tokens_T))}
 
 
@@ -46,7 +46,7 @@ def fill_mask(runner: Runner, texts: Sequence[str], top_k: int) -> list[list[lis
     model, tokenizer = runner.model, runner.model.tokenizer
     require(model.config.attention == "bidirectional", "Filling masks needs a bidirectional model; use generate.")
     require(1 <= top_k <= len(tokenizer), f"top_k is {top_k}; it must be from 1 to {len(tokenizer)}.")
-    model.require_output_layer()
+    require_output_layer(model)
     mask, encoded = tokenizer.special("mask"), []
     for text in texts:
         # The space goes with the mask, since in BPE and SentencePiece it is part of the hidden token.
@@ -76,7 +76,7 @@ def fill_mask(runner: Runner, texts: Sequence[str], top_k: int) -> list[list[lis
 def pseudo_likelihoods(runner: Runner, requests: Sequence[tuple[Ids, Ids]]) -> list[Likelihood]:
     """Each token of a continuation is hidden in turn, with all the others in view (Salazar et al. 2020)."""
     model, rows = runner.model, []
-    model.require_output_layer()
+    require_output_layer(model)
     for context, continuation in requests:
         arrays = _arrays(model, context + continuation)
         rows += [Row(arrays | {"hidden": np.int32(1 + len(context) + at)}) for at in range(len(continuation))]

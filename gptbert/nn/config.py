@@ -22,7 +22,7 @@ class Config:
     family: Literal["gpt", "bert"] = setting("gpt")  # chooses the kind of vocabulary and the fine-tuning format
     vocab_size: int = setting(50257, "Tokens in a vocabulary trained on the data.", low=1)
     context: int = setting(1024, "The longest sequence.", low=1)
-    layers: int = setting(12, "Transformer blocks.", low=1)
+    layers: int = setting(12, "Transformer blocks, or LSTM layers.", low=1, high=1000)
     width: int = setting(768, "Size of the hidden states.", low=1)
     heads: int = setting(12, "Attention heads.", low=1)
     mlp_width: int | None = setting(None, "Inner size of the MLP: 4 x width, or 8/3 x width for SwiGLU.", low=1)

@@ -1,6 +1,7 @@
 """Paths, whole-file writes and versioned JSON."""
 
 import io
+import itertools
 import json
 import math
 import os
@@ -15,6 +16,8 @@ from filelock import FileLock
 from gptbert.errors import UsageError, require
 
 FORMATS = {"run": 1, "model": 1, "tokenizer": 1, "token cache": 1, "sweep": 1}
+
+JSON_DEPTH = 100  # of lists and objects inside each other
 
 _USUAL_CACHE = "~/.cache/gptbert"
 
@@ -128,9 +131,23 @@ def write_json_lines(path: Path, records: Iterable[Any]) -> None:
     )
 
 
+def parse_json(text: str | bytes) -> Any:
+    """Python's own limit on nesting differs between its versions."""
+    with suppress(RecursionError):
+        level = [content := json.loads(text)]
+        for _ in range(JSON_DEPTH + 1):
+            nodes = [
+                each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+            ]
+            if not nodes:
+                return content
+            level = list(itertools.chain.from_iterable(nodes))
+    raise ValueError(f"it is nested more than {JSON_DEPTH} deep")
+
+
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return parse_json(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read {path} ({error}); restore it from a copy.") from error
 
@@ -143,9 +160,18 @@ def write_versioned(path: Path, kind: str, content: dict[str, Any]) -> None:
 def read_versioned(path: Path, kind: str) -> dict[str, Any]:
     content = read_json(path)
     require(isinstance(content, dict) and content.pop("format", None) == kind, f"{path} is not a gptbert {kind}.")
-    version = content.pop("version")
+    require(isinstance(version := content.pop("version", None), int), f"{path} has no version; restore it from a copy.")
     require(
         version <= FORMATS[kind],
         f"{path} is a {kind} of format {version}, and this gptbert reads up to {FORMATS[kind]}; upgrade gptbert.",
     )
     return content
+
+
+@contextmanager
+def as_described(path: Path) -> Iterator[None]:
+    """Round the use of a description's contents, which a stranger may have written."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path} is damaged ({type(error).__name__}: {error}); restore it from a copy.") from error

@@ -17,7 +17,7 @@ from gptbert.store.files import PathLike, as_folder, as_path, output_file, read_
 from gptbert.study import plotting
 from gptbert.study.cells import GRID
 from gptbert.study.rendering import html_table
-from gptbert.study.table import Table
+from gptbert.study.table import Table, sheet_of
 from gptbert.training.logs import read_log
 
 _STYLE = """
@@ -109,7 +109,7 @@ def _tagged(tag: str, text: str) -> str:
 
 
 def _sweep_section(name: str, table: Table) -> list[str]:
-    sheet = table.sheet()
+    sheet = sheet_of(table)
     faults = [
         f"{', '.join([*cell.arm.values(), f'seed {cell.seed}'])} failed. {cell.error}"
         for cell in table.cells

@@ -132,27 +132,27 @@ class Table:
         return Difference(float(mean), float(mean - half), float(mean + half), confidence, len(gaps))
 
     def markdown(self) -> str:
-        return rendering.markdown(self.sheet())
+        return rendering.markdown(self._sheet())
 
     def latex(self) -> str:
         """It needs the booktabs package."""
-        return rendering.latex(self.sheet())
+        return rendering.latex(self._sheet())
 
     def csv(self) -> str:
         """A line for each arm and metric, unrounded."""
-        return rendering.csv_text(self.sheet())
+        return rendering.csv_text(self._sheet())
 
     def __repr__(self) -> str:
-        return rendering.plain(self.sheet())
+        return rendering.plain(self._sheet())
 
     def save(self, path: PathLike) -> None:
         """As .md, .tex or .csv; or as .svg, .png or .pdf, a plot of each column against the last axis."""
         texts = {".md": self.markdown, ".tex": self.latex, ".csv": self.csv}
         ending = (file := output_file(path, [*texts, ".svg", ".png", ".pdf"])).suffix.lower()
-        content = texts[ending]().encode() if ending in texts else plotting.of_sheet(self.sheet(), ending[1:])
+        content = texts[ending]().encode() if ending in texts else plotting.of_sheet(self._sheet(), ending[1:])
         hosts.by_leader(write_whole, file, content)
 
-    def sheet(self) -> Sheet:
+    def _sheet(self) -> Sheet:
         """What is shown, before it takes any format."""
         axes = [name for name in self._axes if name != self.across]
         rows: dict[tuple[str, ...], dict[str, Entry]] = {}
@@ -191,3 +191,7 @@ class Table:
     def _entry(self, cells: list[Cell], metric: str) -> Entry:
         found = {cell.seed: cell.metrics.get(metric, "" if cell.state == "done" else cell.state) for cell in cells}
         return Entry(found, {cell.seed for cell in cells if metric in cell.collapsed}, self.statistic)
+
+
+def sheet_of(table: Table) -> Sheet:
+    return table._sheet()

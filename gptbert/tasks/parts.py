@@ -1,7 +1,7 @@
 """The plain record that the middle layers exchange."""
 
 import dataclasses
-from typing import Self
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from gptbert.nn.network import Network, parameter_shapes
 from gptbert.store.records import digest
 from gptbert.store.weights import Params, checksums, flatten, on_host, unflatten
 from gptbert.tasks.protocol import Task
-from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.tokenizer import Tokenizer, spellings_of
 
 _BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")
 
@@ -29,7 +29,10 @@ class ModelParts:
 
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""
-        head, spellings = self.task and self.task.head(self.config), self.config.filters and self.tokenizer.spellings
+        head, spellings = (
+            self.task and self.task.head(self.config),
+            self.config.filters and spellings_of(self.tokenizer),
+        )
         return Network(self.config, head, execution or self.execution, spellings or None)
 
     @property
@@ -46,40 +49,46 @@ class ModelParts:
             ]
         )
 
-    def executed(self, execution: Execution) -> Self:
-        """A copy that is computed so, with its parameters on that mesh."""
-        assert execution.mesh is not None
-        return dataclasses.replace(self, params=on_mesh(self.params, execution.mesh), execution=execution)
 
-    def require_output_layer(self) -> None:
-        require(
-            "lm" in self.params or "lm" not in parameter_shapes(self.config),
-            "This model's language-model head was never trained or was not saved; continue pretraining it first.",
-        )
+M = TypeVar("M", bound=ModelParts)
 
-    def require_fits(self, tokens: int) -> None:
-        context = self.config.context
-        require(
-            tokens <= context, f"A text of {tokens:,} tokens is longer than the context of {context:,}; shorten it."
-        )
 
-    def without_spare_rows(self) -> Self:
-        """Released tables may be longer than the vocabulary."""
-        known = len(self.tokenizer)
-        flat = {name: leaf[:known] if name in _BY_TOKEN else leaf for name, leaf in flatten(self.params).items()}
-        return dataclasses.replace(
-            self, config=dataclasses.replace(self.config, vocab_size=known), params=unflatten(flat)
-        )
+def executed(model: M, execution: Execution) -> M:
+    """A copy that is computed so, with its parameters on that mesh."""
+    assert execution.mesh is not None
+    return dataclasses.replace(model, params=on_mesh(model.params, execution.mesh), execution=execution)
 
-    def with_vocabulary(self, tokenizer: Tokenizer, seed: int = 0) -> Self:
-        """For a tokenizer that extends this model's. Old rows are kept, and so are old tokens' logits."""
-        flat, draws, known = flatten(self.params), np.random.default_rng(seed), len(self.tokenizer)
-        size = max(len(tokenizer), self.config.vocab_size)
-        for name in filter(flat.__contains__, _BY_TOKEN):
-            old = on_host(flat[name])
-            # Round the mean, not zero: a trained model's logits can all be far below zero, and new tokens would win.
-            noise = draws.normal(0, self.config.init_std * (old.ndim > 1), (len(tokenizer) - known, *old.shape[1:]))
-            new = (old[:known].mean(axis=0) + noise).astype(old.dtype)
-            flat[name] = np.concatenate([old[:known], new, old[len(tokenizer) :]])
-        config = dataclasses.replace(self.config, vocab_size=size)
-        return dataclasses.replace(self, config=config, params=unflatten(flat), tokenizer=tokenizer)
+
+def require_output_layer(model: ModelParts) -> None:
+    require(
+        "lm" in model.params or "lm" not in parameter_shapes(model.config),
+        "This model's language-model head was never trained or was not saved; continue pretraining it first.",
+    )
+
+
+def require_fits(model: ModelParts, tokens: int) -> None:
+    context = model.config.context
+    require(tokens <= context, f"A text of {tokens:,} tokens is longer than the context of {context:,}; shorten it.")
+
+
+def without_spare_rows(model: M) -> M:
+    """Released tables may be longer than the vocabulary."""
+    known = len(model.tokenizer)
+    flat = {name: leaf[:known] if name in _BY_TOKEN else leaf for name, leaf in flatten(model.params).items()}
+    return dataclasses.replace(
+        model, config=dataclasses.replace(model.config, vocab_size=known), params=unflatten(flat)
+    )
+
+
+def with_vocabulary(model: M, tokenizer: Tokenizer, seed: int = 0) -> M:
+    """For a tokenizer that extends this model's. Old rows are kept, and so are old tokens' logits."""
+    flat, draws, known = flatten(model.params), np.random.default_rng(seed), len(model.tokenizer)
+    size = max(len(tokenizer), model.config.vocab_size)
+    for name in filter(flat.__contains__, _BY_TOKEN):
+        old = on_host(flat[name])
+        # Round the mean, not zero: a trained model's logits can all be far below zero, and new tokens would win.
+        noise = draws.normal(0, model.config.init_std * (old.ndim > 1), (len(tokenizer) - known, *old.shape[1:]))
+        new = (old[:known].mean(axis=0) + noise).astype(old.dtype)
+        flat[name] = np.concatenate([old[:known], new, old[len(tokenizer) :]])
+    config = dataclasses.replace(model.config, vocab_size=size)
+    return dataclasses.replace(model, config=config, params=unflatten(flat), tokenizer=tokenizer)

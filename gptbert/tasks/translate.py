@@ -120,4 +120,4 @@ class Translate(Supervised):
         protocol = (
             f"greedy, up to {self.max_new_tokens} tokens; {scores.protocol}; copying the source gives {copied:.4f}"
         )
-        return dataclasses.replace(scores, protocol=protocol)
+        return dataclasses.replace(scores, protocol=protocol, details={"bleu_of_copying": copied})

@@ -14,6 +14,7 @@ from gptbert.errors import require
 from gptbert.nn.network import Network
 from gptbert.nn.recurrent import ELMo
 from gptbert.tasks.protocol import Batch, Layout, Objective, Term
+from gptbert.text.tokenizer import spellings_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class TwoWay(Objective):
             layout.config.backbone is ELMo,
             "The two-way objective needs directions that never meet, or each sees its targets; use elmo.",
         )
+        spellings_of(layout.tokenizer)
         require(layout.seq_len >= 4, f"seq_len is {layout.seq_len}; the two-way objective needs at least 4.")
 
     def stride(self, seq_len: int) -> int:
@@ -34,7 +36,7 @@ class TwoWay(Objective):
 
     def batch(self, windows: Windows, layout: Layout) -> Batch:
         tokenizer, (ids, _, counts_B) = layout.tokenizer, windows.read(self.stride(layout.seq_len))
-        index_T, spellings = np.arange(layout.seq_len), tokenizer.spellings
+        index_T, spellings = np.arange(layout.seq_len), spellings_of(tokenizer)
         text_BT = (index_T > 0) & (index_T <= counts_B[:, None])
         tokens_BT = np.pad(ids, ((0, 0), (1, 1))) * text_BT
         tokens_BT[:, 0] = tokenizer.special("cls")

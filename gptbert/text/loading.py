@@ -1,6 +1,5 @@
 """Opening a vocabulary: one of ours, one in the Hugging Face layout, or a lone file."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from tokenizers import models, normalizers
 
 from gptbert.errors import UsageError, require
-from gptbert.store.files import PathLike, read_json
+from gptbert.store.files import PathLike, as_described, read_json
 from gptbert.store.released import locate
 from gptbert.text.backends import Backend, Tokenizers
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_backend, read_saved_tokenizer
@@ -33,7 +32,10 @@ _ROLES = {
 
 def load_tokenizer(name: PathLike) -> Tokenizer:
     """`name` is `bytes`, a file, a folder (a run's or a model's too) or a hub name."""
-    return bytes_tokenizer() if name == "bytes" else _read(locate(name, TOKENIZER_FILES))
+    if name == "bytes":
+        return bytes_tokenizer()
+    with as_described(path := locate(name, TOKENIZER_FILES)):
+        return _read(path)
 
 
 def _read(path: Path) -> Tokenizer:
@@ -102,6 +104,6 @@ def _read_wordpiece(path: Path, options: dict[str, Any]) -> Tokenizers:
 def _read_bpe(path: Path) -> Tokenizers:
     lines = path.with_name("merges.txt").read_bytes().decode().splitlines()
     merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
-    inner = byte_level(models.BPE(json.loads(path.read_bytes()), merges))
+    inner = byte_level(models.BPE(read_json(path), merges))
     require(inner.token_to_id("Ġ") is not None, "it is not byte-level BPE; give its tokenizer.json.")
     return Tokenizers(inner.to_str().encode())

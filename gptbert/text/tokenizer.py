@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from gptbert.errors import UsageError, require
-from gptbert.store.files import PathLike, as_folder, read_versioned, write_versioned, write_whole
+from gptbert.store.files import PathLike, as_described, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.text.backends import Backend, SentencePiece, Tokenizers, as_arrays
 from gptbert.text.spellings import Spellings
 from gptbert.text.words import Segmenter, word_numbers, word_starts
@@ -94,22 +94,9 @@ class Tokenizer:
     def ordinary_ids(self) -> np.ndarray:
         return np.setdiff1d(np.arange(len(self)), list(self._backend.controls))
 
-    @functools.cached_property
-    def spellings(self) -> Spellings:
-        require(self._backend.is_wordpiece, "A model that reads characters needs a WordPiece vocabulary; give one.")
-        marks = (self.special("cls"), self.special("end"))
-        return Spellings.of(self.fingerprint, self.tokens(range(len(self))), self.is_control, *marks)
-
     @property
     def lowercase(self) -> bool:
         return self.encode("The A") == self.encode("the a")
-
-    def check_casing(self, lowercase: bool | None) -> None:
-        """Casing belongs to the vocabulary; a setting can only agree with it."""
-        require(
-            lowercase in (None, self.lowercase),
-            f"lowercase is {lowercase}, but the vocabulary is {'un' * self.lowercase}cased; leave lowercase out.",
-        )
 
     def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
         """A copy in which each of `tokens` is one token. Existing ids keep their meaning."""
@@ -123,18 +110,6 @@ class Tokenizer:
         )
         return Tokenizer(self._backend.extended(new, control=False), self._spellings)
 
-    def with_vectors(self, vectors: Iterable[tuple[str, np.ndarray]]) -> tuple["Tokenizer", dict[int, np.ndarray]]:
-        """A copy that holds these words whole, and their vectors by id. An exact spelling wins, then the first."""
-        backend = self._backend
-        require(backend.is_wordpiece, "Word vectors need a WordPiece vocabulary; set tokenizer to wordpiece.")
-        assert isinstance(backend, Tokenizers)
-        found: dict[str, np.ndarray] = {}
-        for spelling, vector in vectors:
-            if (word := backend.as_word(spelling)) and (word == spelling or word not in found):
-                found[word] = vector
-        backend = backend.with_words(found)
-        return Tokenizer(backend, self._spellings), {backend.find(word) or 0: each for word, each in found.items()}
-
     def with_specials(self, **spellings: str) -> "Tokenizer":
         """A copy with control tokens for the roles that are not yet filled."""
         return Tokenizer(self._backend, spellings | self._spellings)
@@ -143,10 +118,6 @@ class Tokenizer:
     def fingerprint(self) -> str:
         roles = json.dumps(self.specials, sort_keys=True).encode()
         return hashlib.sha256(self._backend.serialize() + roles).hexdigest()[:16]
-
-    def serialized(self) -> tuple[str, bytes]:
-        """The name and the content of the file that its library reads."""
-        return self._backend.file, self._backend.serialize()
 
     def save(self, folder: PathLike) -> None:
         path = as_folder(folder)
@@ -158,6 +129,33 @@ class Tokenizer:
         write_versioned(path / DESCRIPTION, "tokenizer", {"file": self._backend.file, "specials": self._spellings})
 
 
+def serialized(tokenizer: Tokenizer) -> tuple[str, bytes]:
+    """The name and the content of the file that its library reads."""
+    return tokenizer._backend.file, tokenizer._backend.serialize()
+
+
+@functools.lru_cache(maxsize=4)
+def spellings_of(tokenizer: Tokenizer) -> Spellings:
+    require(tokenizer._backend.is_wordpiece, "A model that reads characters needs a WordPiece vocabulary; give one.")
+    tokens, marks = tokenizer.tokens(range(len(tokenizer))), map(tokenizer.special, ("cls", "end"))
+    return Spellings.of(tokenizer.fingerprint, tokens, tokenizer.is_control, *marks)
+
+
+def with_vectors(
+    tokenizer: Tokenizer, vectors: Iterable[tuple[str, np.ndarray]]
+) -> tuple[Tokenizer, dict[int, np.ndarray]]:
+    """A copy that holds these words whole, and their vectors by id. An exact spelling wins, then the first."""
+    backend = tokenizer._backend
+    require(backend.is_wordpiece, "Word vectors need a WordPiece vocabulary; set tokenizer to wordpiece.")
+    assert isinstance(backend, Tokenizers)
+    found: dict[str, np.ndarray] = {}
+    for spelling, vector in vectors:
+        if (word := backend.as_word(spelling)) and (word == spelling or word not in found):
+            found[word] = vector
+    backend = backend.with_words(found)
+    return Tokenizer(backend, tokenizer._spellings), {backend.find(word) or 0: each for word, each in found.items()}
+
+
 def read_backend(path: Path) -> Backend:
     try:
         return (Tokenizers if path.suffix == ".json" else SentencePiece)(path.read_bytes())
@@ -167,4 +165,7 @@ def read_backend(path: Path) -> Backend:
 
 def read_saved_tokenizer(folder: Path) -> Tokenizer:
     description = read_versioned(folder / DESCRIPTION, "tokenizer")
-    return Tokenizer(read_backend(folder / Path(description["file"]).name), description["specials"])
+    with as_described(folder / DESCRIPTION):
+        known = description["file"] in (Tokenizers.file, SentencePiece.file)
+        require(known, f"{folder / DESCRIPTION} names a file that is not its vocabulary; restore it from a copy.")
+        return Tokenizer(read_backend(folder / description["file"]), description["specials"])

@@ -124,7 +124,7 @@ def open_streams(settings: Pretrain, corpora: list[tuple[Corpus, float]], rows: 
 def _refuse_idle(settings: Pretrain, objective: Objective, corpora: list[Corpus], validates: bool) -> None:
     require(
         objective.uses_boundaries or (settings.segmenter is None and settings.sentences == "prose"),
-        "segmenter and sentences have no effect on next-token prediction; leave them out.",
+        "segmenter and sentences have no effect on this objective; leave them out.",
     )
     require(
         settings.text is None or any(corpus.has_columns for corpus in corpora),

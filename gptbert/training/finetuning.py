@@ -21,6 +21,7 @@ from gptbert.store.weights import Params
 from gptbert.tasks.batching import Epochs, row_lengths
 from gptbert.tasks.formats import with_known_marks
 from gptbert.tasks.headed import Headed
+from gptbert.tasks.parts import with_vocabulary
 from gptbert.tasks.protocol import Layout, Row, Supervised, changed_fields
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind, train_vocabulary
@@ -59,7 +60,7 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
     task, config = _fitted_task(settings, model, examples), model.config
     recipe = finetuning_recipe(config, task).overridden(settings, config)
     with_marks = with_known_marks if settings.freeze_backbone else task.vocabulary
-    model = model.with_vocabulary(with_marks(model.tokenizer, config), settings.seed)
+    model = with_vocabulary(model, with_marks(model.tokenizer, config), settings.seed)
     model = dataclasses.replace(transferred(model, settings), task=task, seq_len=recipe.seq_len)
     taught = Encoded.of(model, examples, "training examples", training=True)
     require(taught.rows, f"{source.name} has nothing to train on.")

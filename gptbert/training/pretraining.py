@@ -14,7 +14,7 @@ from gptbert.devices.connecting import connect
 from gptbert.errors import require
 from gptbert.model import Model
 from gptbert.nn.config import Config
-from gptbert.nn.recurrent import ELMo
+from gptbert.nn.recurrent import CoVe, ELMo
 from gptbert.store.files import cache_root
 from gptbert.store.records import describe
 from gptbert.store.weights import Params
@@ -80,6 +80,10 @@ def usual_objective(config: Config) -> type[Objective]:
 def pretraining_parts(settings: Pretrain, model: Model) -> tuple[Model, Objective, Recipe]:
     """The model keeps a head only if it is the objective's own."""
     config = model.config
+    require(
+        settings.objective or config.backbone is not CoVe,
+        "CoVe learns from parallel text; train it with finetune and the translate task.",
+    )
     objective = settings.objective or usual_objective(config)()
     same_head = describe(model.task) == describe(objective)
     params = {name: part for name, part in model.params.items() if name != "head" or same_head}
@@ -109,7 +113,8 @@ def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
     for name, (stream, weight) in training.items():
         epochs = ramp.rows_before(settings.steps) * rows.stride * weight / len(stream)
         note(f"{name}: {len(stream):,} tokens in {stream.documents:,} document(s), for {epochs:.3g} epochs.")
-    if (filled := rows.training(mixture, 0, np.arange(256))["lengths"].mean() / recipe.seq_len) < 0.75:
+    short = objective.uses_boundaries and any(len(each) < 8 * rows.stride * each.documents for each, _ in mixture)
+    if short and (filled := rows.training(mixture, 0, np.arange(256))["lengths"].mean() / recipe.seq_len) < 0.75:
         note(f"Documents are short, so rows are {filled:.0%} full and an epoch reads about that much; lower seq_len.")
 
     def validate(program: Program, params: Params) -> Validation:

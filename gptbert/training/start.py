@@ -48,7 +48,11 @@ def starting_model(
             )
         model = Model(dataclasses.replace(config, vocab_size=len(tokenizer)), {}, tokenizer)
     if identity["vocabulary"] is None:
-        model.tokenizer.check_casing(settings.lowercase)
+        uncased = model.tokenizer.lowercase
+        require(
+            settings.lowercase in (None, uncased),
+            f"lowercase is {settings.lowercase}, but the vocabulary is {'un' * uncased}cased; leave lowercase out.",
+        )
     identity["vocabulary_fingerprint"] = digest(model.tokenizer.tokens(range(len(model.tokenizer))))
     require(
         model.config.attends or not settings.attention_dropout,

@@ -21,7 +21,9 @@ from gptbert.nn.network import Network
 from gptbert.store.files import local_cache_root
 from gptbert.store.weights import Params
 from gptbert.tasks.headed import Headed
+from gptbert.tasks.parts import executed
 from gptbert.tasks.protocol import Row
+from gptbert.text.tokenizer import with_vectors
 from gptbert.training.execution import choose_execution
 from gptbert.training.settings import Finetune
 
@@ -59,7 +61,7 @@ def with_word_vectors(model: Model, settings: Finetune) -> Model:
     config, (path, *others) = model.config, find_files(str(settings.word_vectors))
     require(not others, f"{settings.word_vectors} names several files; give one file of word vectors.")
     require(not config.filters, "A model that reads characters has no table of word vectors; leave word_vectors out.")
-    tokenizer, vectors = model.tokenizer.with_vectors(read_vectors(path, config.token_width, "utf-8-sig"))
+    tokenizer, vectors = with_vectors(model.tokenizer, read_vectors(path, config.token_width, "utf-8-sig"))
     require(vectors, f"{path} has no vector for a single word; give a word and its numbers on each line.")
     table_VE = np.zeros((len(tokenizer), config.token_width), np.float32)
     for token_id, vector in vectors.items():
@@ -79,7 +81,7 @@ def frozen_paths(config: Config, settings: Finetune) -> str | None:
 def with_features(model: Model, rows: Sequence[Row], settings: Finetune) -> list[Row]:
     """The rows with what a frozen backbone makes of them, without dropout. It is kept in a file, not in memory."""
     assert isinstance(model.task, Headed)
-    runner = Runner(model.executed(choose_execution(settings, model.config)))
+    runner = Runner(executed(model, choose_execution(settings, model.config)))
     per_position, places, end = model.task.reads_positions, {}, 0
     (root := local_cache_root(settings.cache)).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=root) as file:

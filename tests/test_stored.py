@@ -1,0 +1,58 @@
+"""What earlier releases stored still opens, resumes and predicts. freeze.py wrote the folders under stored/."""
+
+import json
+import shutil
+from pathlib import Path
+
+import freeze
+import jax
+import numpy as np
+import pytest
+import tiny
+
+import gptbert as gb
+from gptbert.data.cache import TokenCache
+from gptbert.data.stream import Stream
+from gptbert.store.files import FORMATS
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_every_current_format_is_frozen():
+    files = [json.loads(path.read_text()) for path in STORED.rglob("*.json")]
+    assert set(FORMATS.items()) <= {(each["format"], each["version"]) for each in files if "format" in each}
+
+
+def test_a_stopped_run_opens_and_resumes_to_the_unbroken_runs_result(expected):
+    assert len(gb.load("run", step=2).fill_mask(["the [MASK] dog"])[0][0]) == 5
+    result = gb.pretrain(freeze.run_settings("run", log_every=1))
+    assert result.resumed_from == 2 and result.metrics == pytest.approx(expected["metrics"], rel=1e-4)
+    assert tiny.losses(Path("run")) == pytest.approx(expected["losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", freeze.MODELS)
+def test_a_model_predicts_what_it_did(name, expected):
+    case = expected["predictions"][name]
+    (found,) = gb.load(f"models/{name}").predict([case["input"]])
+    assert jax.tree.structure(found) == jax.tree.structure(case["output"])
+    assert jax.tree.leaves(found) == pytest.approx(jax.tree.leaves(case["output"]), abs=1e-4)
+
+
+def test_a_token_cache_holds_its_text(expected):
+    cache, tokenizer = TokenCache(Path("tokens")), gb.load_tokenizer("run")
+    documents = [
+        [*tokenizer.encode(path.read_text()), tokenizer.special("end")] for path in sorted(Path("text").iterdir())
+    ]
+    ids, flags = Stream(cache).read(np.zeros(1, np.int64), cache.tokens)
+    assert ids[0].tolist() == [each for document in documents for each in document]
+    assert cache.document_starts(np.arange(1, 4)).tolist() == (np.flatnonzero(flags[0] & 4) + 1).tolist()
+
+
+def test_a_sweep_gives_its_table(expected):
+    assert gb.Table.read("sweep").values(5, "score") == {0: 5, 1: 6}
