@@ -56,7 +56,7 @@ def pretrained(scale: Scale, name: str) -> gb.Result:
         return gb.pretrain(hybrid.recipe(scale))
     if name == "static vectors":
         bare = {"backbone": Static, "mean_pooled": True, "output_transform": False, "tied_output": False}
-        run = scale.at_budget("bert", **bare) | {"objective": BagOfWords(), "lr": 5e-3}
+        run: dict[str, Any] = scale.at_budget("bert", **bare) | {"objective": BagOfWords(), "lr": 5e-3}
     else:
         run = scale.at_budget(name.lower())
     return gb.pretrain(gb.Pretrain(**run, out=f"{scale.out}/pretrained/equal-{name.split()[0].lower()}"))

@@ -52,7 +52,7 @@ def freeze(scratch):
         shutil.rmtree(folder)
 
     for name, (family, kind, task, train, given) in MODELS.items():
-        size = {"bpe": 270, "sentencepiece": 310, "wordpiece": 100}.get(kind)
+        size = {"bpe": 300, "sentencepiece": 310, "wordpiece": 100}.get(kind)
         tokenizer = gb.train_tokenizer("text", kind, size, lowercase=False) if size else gb.load_tokenizer(kind)
         start = tiny.random_model(family, tokenizer, layers=1, width=6 if family == "cove" else 4)
         settings = gb.Finetune(model=start, task=task, train=train, lr=0.1, epochs=20, seq_len=32, out=scratch / name)
@@ -62,6 +62,8 @@ def freeze(scratch):
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     for lock in [*Path().rglob(".*"), Path("tokens/lock")]:
         lock.unlink(missing_ok=True)
+    for mark in Path().rglob("commit_success.txt"):  # Orbax writes the folder's path there, and reads only its name
+        mark.write_text("")
 
 
 if __name__ == "__main__":
