@@ -19,7 +19,7 @@ def at_budget(scale: Scale, corpus: str) -> gb.Result:
     run, files = scale.at_budget("cove"), [f"{scale.data}/{corpus}/train.{language}.gz" for language in TASK.languages]
     arch, limit = run["arch"], scale.pick(200, None, None)
     tokenizer = gb.train_tokenizer(files, "wordpiece", arch.vocab_size, lowercase=False, documents="line", limit=limit)
-    text = gb.Pretrain(arch=arch, tokenizer=tokenizer, data=files[0], documents="line", holdout=0, limit=limit)
+    text = gb.Pretrain(arch="gpt-tiny", tokenizer=tokenizer, data=files[0], documents="line", holdout=0, limit=limit)
     (english,) = gb.prepare(text)["data"]
     # The cache ends each sentence with a mark, and a row also begins with one.
     epochs = run["steps"] * run["batch_size"] * run["seq_len"] / (english["tokens"] + english["documents"])
@@ -58,7 +58,7 @@ def experiment(scale: Scale) -> gb.Table:
         table.show(title="CoVe: English to German, Multi30k test 2016")
         .beside(published(["BLEU"], {"CoVe-S": [38.5]}))
         .noting(
-            "Uncased BLEU, with every sign a word of its own. One run.",
+            "Uncased BLEU, with every sign a word of its own; the paper does not give its tokeniser. One run.",
             f"WordPiece, AdamW and greedy decoding, where the paper has words and SGD. {scale.pick('', small, '')}",
         )
     )

@@ -55,7 +55,13 @@ def pretrained(scale: Scale, name: str) -> gb.Result:
     if name == "hybrid":
         return gb.pretrain(hybrid.recipe(scale))
     if name == "static vectors":
-        bare = {"backbone": Static, "mean_pooled": True, "output_transform": False, "tied_output": False}
+        bare = {
+            "backbone": Static,
+            "mean_pooled": True,
+            "pooler": False,
+            "output_transform": False,
+            "tied_output": False,
+        }
         run: dict[str, Any] = scale.at_budget("bert", **bare) | {"objective": BagOfWords(), "lr": 5e-3}
     else:
         run = scale.at_budget(name.lower())
@@ -64,14 +70,17 @@ def pretrained(scale: Scale, name: str) -> gb.Result:
 
 def experiment(scale: Scale) -> gb.Table:
     def trial(model: str, use: str, task: str, **cell: Any) -> dict[str, float]:
-        base, head = pretrained(scale, model).model, {}
+        base = pretrained(scale, model).model
+        head: dict[str, Any] = {"both_orders": False} if (model, task) == ("GPT", "STS-B") else {}
         if use == "frozen":
-            head = {"head_kind": "bilstm", "lstm_width": scale.pick(8, 64, 384)}
+            head |= {"head_kind": "bilstm", "lstm_width": scale.pick(8, 64, 384)}
             if model not in ("static vectors", "CoVe"):
                 head |= {"head_layers": range(base.config.layers + 1), "combine": "mix"}
             cell |= {"freeze_backbone": True, "optimizer": "adamw", "lr": scale.pick(3e-3, 3e-3, 1e-3)}
+        elif model not in ("GPT", "BERT", "hybrid"):
+            cell["lr"] = scale.pick(3e-3, 3e-3, 5e-4)
         elif scale.name == "small":
-            cell["lr"] = 1e-3 if model in ("GPT", "BERT", "hybrid") else 3e-3
+            cell["lr"] = 1e-3
         return labelled.score(scale, task, model=base, task=head, **cell)
 
     tasks = scale.pick(["SST-2"], ["SST-2", "STS-B", "WNUT-17"], ["SST-2", "STS-B", "CoNLL-2003"])
@@ -87,7 +96,8 @@ def experiment(scale: Scale) -> gb.Table:
         "No rate was tuned.",
         f"The budget is in tokens read by the encoder. Tokens and parameters: {costs}.",
         "CoVe reads parallel text, and the others one corpus under one cased WordPiece vocabulary.",
-        "Frozen: a BiLSTM on a learned mix of the layers, or on CoVe's last. Fine-tuned: a linear head.",
+        "Frozen: a BiLSTM on a learned mix of the layers, or on CoVe's last.",
+        "Fine-tuned: a linear head; BERT and the hybrid keep their pooler, and GPT its auxiliary loss.",
         labelled.differences(scale),
     )
 

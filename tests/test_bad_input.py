@@ -67,7 +67,7 @@ CASES = {
     ),
     "long text": (None, f"embed --model models/classify {'x' * 99}", "longer than the context of 32; shorten"),
     "no head": (None, "predict --model models/classify --task tag dog", "no head for tag; fine-tune"),
-    "mesh": (None, f"{RESUME} --mesh data=3", "data=3.*1"),
+    "mesh": (None, f"{RESUME} --mesh data=3", "3 places but JAX sees 1"),
     "misspelt": (None, f"{RESUME} --learning-rat 1", "not understood.*--help"),
     "checkpoint": (truncate("run/checkpoints/2/params/**/d/*"), RESUME, "is damaged.*Restore it"),
     "cache": (truncate_cache, RESUME, "cache is damaged.*Delete"),

@@ -14,6 +14,8 @@ import texts
 import tiny
 
 import gptbert as gb
+from gptbert.data.examples import Example
+from gptbert.data.source import Source
 from gptbert.data.vectors import read_vectors
 from gptbert.nn.characters import spelt_words, word_starts
 from gptbert.nn.lstm import LstmWeights
@@ -142,6 +144,36 @@ def test_elmo_resumes_loads_and_serves_as_frozen_features(pieces, corpus, tmp_pa
     assert [each["label"] for each in tuned.predict(["the dog", "a fox"])] == ["dog", "fox"]
     assert np.ptp(tuned.params["head"]["mix"]) > 0
     tiny.assert_trees_equal(tuned.params["backbone"], whole.model.params["backbone"])
+
+
+def test_elmo_answers_with_whole_words(pieces):
+    task, passage = gb.Span(), "the remarkable understanding"
+    rows = task.encode([Example(("who", passage), None, "")], gb.Layout(tiny.arch("elmo"), pieces, 32), False)
+    (found,) = task.decode([np.zeros((32, 2))], rows, [Example(("who", passage), None, "")])
+    assert {"remarkable", passage} <= {each["answer"] for each in found["candidates"]}
+    assert all(set(each["answer"].split()) <= set(passage.split()) for each in found["candidates"])
+
+
+def test_a_translator_keeps_its_direction(tmp_path):
+    english, german = tmp_path / "a.en", tmp_path / "a.de"
+    english.write_text("the dog\na fox\n")
+    german.write_text("der Hund\nein Fuchs\n")
+    files = {"train": [english, german], "dev": [english, german], "out": tmp_path / "run"}
+    settings = gb.Finetune(arch=tiny.arch("cove", layers=1), task=gb.Translate(), epochs=1, **files)
+    with pytest.raises(gb.UsageError, match="translates en to de"):
+        gb.finetune(dataclasses.replace(settings, dev=[german, english]))
+    task = gb.load(gb.finetune(settings).out).task
+    assert task.read(Source.of([german, english]))[0].texts == ("the dog",)
+
+
+def test_a_run_that_trains_a_vocabulary_and_adds_marks_and_vectors_is_found_again(tmp_path):
+    (glove := tmp_path / "glove.txt").write_text(f"unseen{' 1' * 8}\n")
+    arch, examples = tiny.arch("lstm", layers=1, width=8), [("a dog", 0), ("a fox", 1)]
+    settings = gb.Finetune(arch=arch, tokenizer="wordpiece", word_vectors=glove, train=examples, out=tmp_path / "run")
+    assert gb.finetune(settings).model.fingerprint == gb.finetune(settings).model.fingerprint
+    glove.write_text(f"unseen{' 2' * 8}\n")
+    with pytest.raises(gb.UsageError, match="word_vectors"):
+        gb.finetune(settings)
 
 
 def test_the_lstm_generates_what_its_logits_say():

@@ -91,9 +91,8 @@ class Columns:
     def sentences(self, documents: Iterator[int]) -> Iterator[Sentence]:
         """A blank line, or a new value in a column of sentence numbers, ends one. Unmarked, a file is one document."""
         source, header, text = self._source, self._header, next(iter(self._source.text), None)
-        numbered = bool(self._rows) and all(
-            len(row) > 2 and row[0].isdecimal() for row in self._rows if row[0][:1] != "#"
-        )
+        plain = [row for row in self._rows if row[0][:1] != "#"]
+        numbered = bool(plain) and all(len(row) > 2 and row[0].isdecimal() for row in plain)
         word_at = self._column(self._words, text) if header or text else int(numbered)
         tag_at = self._column(self._tags, source.label) if source.labelled and (header or source.label) else -1
         id_at = next(

@@ -29,7 +29,7 @@ class Example(NamedTuple):
     texts: tuple[str, ...]
     label: Any = None
     where: str = "An example"  # for messages
-    classes: tuple[str, ...] = ()  # in their order, if the source declares them
+    classes: tuple[str, ...] = ()  # in their order, if the source declares them; a translation's two languages
     id: str | None = None  # the data set's own
     unordered: bool = False  # the pair is known to mean the same either way round
     words: tuple[tuple[int, int], ...] | None = None  # slices of the text, if it came divided

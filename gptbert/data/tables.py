@@ -34,7 +34,8 @@ def read_table(path: Path, encoding: str, expected: Sequence[str]) -> Iterator[t
     """Each row's line number and cells. Titles above the header and empty rows are passed over."""
     top = list(itertools.islice(read_lines(path, encoding), _LINES_ABOVE_HEADER))
     require("".join(top).strip(), f"{path} is empty; give a header and some rows.")
-    above, separator, header = _without_header(top) or _find_header(path, top, {name.casefold() for name in expected})
+    names = {name.casefold() for name in expected if name}
+    above, separator, header = _without_header(top) or _find_header(path, top, names)
     named = [name for name in header if name]
     require(len(set(named)) == len(named), f"{path} has two columns of one name ({', '.join(named)}); rename one.")
     quoted = separator != "\t" or _tabs_are_quoted(itertools.islice(read_lines(path, encoding), max(above, 0), None))

@@ -61,7 +61,7 @@ def uncased_words(text: str) -> list[str]:
 
 
 def uncased_bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
-    """As CoVe's paper scores. Spaces round signs, which WordPiece does not keep, make no difference."""
+    """Spaces round signs, which WordPiece does not keep, make no difference."""
     spaced = [[" ".join(uncased_words(text)) for text in each] for each in (texts, *references)]
     protocol = "corpus BLEU in lower case, with every sign a word of its own, as a fraction"
     return dataclasses.replace(_bleu(spaced[0], spaced[1:]), protocol=protocol)

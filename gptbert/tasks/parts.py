@@ -29,11 +29,9 @@ class ModelParts:
 
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""
-        head, spellings = (
-            self.task and self.task.head(self.config),
-            self.config.filters and spellings_of(self.tokenizer),
-        )
-        return Network(self.config, head, execution or self.execution, spellings or None)
+        head = self.task.head(self.config) if self.task else None
+        spellings = spellings_of(self.tokenizer) if self.config.filters else None
+        return Network(self.config, head, execution or self.execution, spellings)
 
     @property
     def fingerprint(self) -> str:

@@ -24,6 +24,7 @@ from gptbert.settings import setting
 from gptbert.tasks.formats import Format
 from gptbert.tasks.headed import Headed, mean_over
 from gptbert.tasks.protocol import Batch, Layout, Row, Term
+from gptbert.text.tokenizer import spellings_of
 
 _QUESTION_TOKENS = 64
 _OVERLAP = 128
@@ -108,11 +109,12 @@ class Span(Headed):
 
     def _windows(self, example: Example, form: Format, layout: Layout) -> Iterator[Row]:
         ids, offsets, (asked, length) = layout.tokenizer.encode_flat(example.texts)
-        question, passage, offsets = (
-            ids[: min(asked, _QUESTION_TOKENS, form.room(2) // 2)],
-            ids[asked:],
-            offsets[asked:],
-        )
+        question, passage = ids[: min(asked, _QUESTION_TOKENS, form.room(2) // 2)], ids[asked:]
+        offsets = offsets[asked:]
+        if layout.config.filters:  # a word's pieces share one state, so each stands for all of it
+            begins_N = ~spellings_of(layout.tokenizer).continues_V[passage]
+            words = np.column_stack([offsets[begins_N, 0], offsets[np.roll(begins_N, -1), 1]])
+            offsets = words[np.cumsum(begins_N) - 1]
         size = form.room(2) - len(question)
         overlap = min(_OVERLAP, size // 2) if self.overlap is None else self.overlap
         require(

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from gptbert.data.examples import Example, id_of
-from gptbert.data.parallel import translation_columns, translation_records
+from gptbert.data.parallel import language_name, translation_columns, translation_records
 from gptbert.data.source import Source
 from gptbert.errors import require
 from gptbert.metrics.generated import uncased_bleu, uncased_words
@@ -46,14 +46,21 @@ class Translate(Supervised):
     def read(self, source: Source) -> list[Example]:
         records = translation_records(source)
         origin, goal = translation_columns(source, records[0], self.languages)
+        names = language_name(origin), language_name(goal)
+        way = (origin, goal) if all(names) else ()
         return [
-            Example((each.text(origin),), tuple(each.texts(goal)) if goal else None, each.where, id=id_of(each))
-            for each in records
+            Example((r.text(origin),), tuple(r.texts(goal)) if goal else None, r.where, id=id_of(r), classes=way)
+            for r in records
         ]
+
+    def fitted(self, examples: Sequence[Example], config: Config) -> Self:
+        return dataclasses.replace(self, languages=self.languages or examples[0].classes)
 
     def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
         for example in examples:
             require(len(example.texts) == 1, f"{example.where} has {len(example.texts)} texts; the model takes 1.")
+        ways = {tuple(map(language_name, way)) for way in (self.languages, *(each.classes for each in examples)) if way}
+        require(len(ways) < 2, f"The model translates {' to '.join(self.languages)}; give the texts in that order.")
         form, tokenizer = Format(layout), layout.tokenizer
         sources = tokenizer.encode_batch([example.texts[0].strip() for example in examples])
         rows = [form.row(ids)._replace(example=number, origin=tokenizer) for number, ids in enumerate(sources)]

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gptbert.data.parallel import aligned_files
 from gptbert.data.source import Source, is_location, named_locations
 from gptbert.data.tfds import dev_splits, held_out_source, is_whole_data_set
 from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.store.files import write_json_lines
+from gptbert.tasks.translate import Translate
 from gptbert.training.job import Validation
 from gptbert.training.settings import Finetune
 
@@ -25,6 +27,8 @@ def dev_sources(settings: Finetune) -> dict[str, Source]:
     elif not isinstance(dev, Mapping):
         listed = [dev] if is_location(dev) else dev
         several = isinstance(listed, list | tuple) and listed and all(map(is_location, listed))
+        if several and isinstance(settings.task, Translate):
+            several = not aligned_files(Source.of(listed))
         dev = named_locations(listed, lambda location: Path(location).name) if several else {"dev": dev}
     require(all(isinstance(name, str) for name in dev), "dev must map names to examples.")
     require(dev or settings.dev_limit is None, "dev_limit has no effect without a dev set; leave it out.")

@@ -69,7 +69,8 @@ def _rows_that_fit(config: Config, execution: Execution, row_shape: tuple[int, i
     divided = size * (4 * config.width + 2 * config.inner_width)
     if execution.kernel == "plain":
         divided += (4 + size) * config.heads * row_shape[1]
-    layer = 4 * size * config.width + divided / tensor
+    layer = size * (4 * config.width + 16 * (config.cells or 0)) + divided / tensor
     token = 2 * layer + config.layers * (size * config.width if execution.remat else layer)
+    token += size * config.word_bytes * sum(config.filters)
     free = memory_of(execution.mesh.devices.flat[0]) - _STATE_BYTES * count_parameters(config) / (fsdp * tensor)
     return max(0, int(free / 2 / (token * math.prod(row_shape))))

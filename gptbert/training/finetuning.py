@@ -32,7 +32,7 @@ from gptbert.training.recipes import finetuning_recipe
 from gptbert.training.run_folder import RunFolder
 from gptbert.training.running import train
 from gptbert.training.settings import Finetune
-from gptbert.training.start import check_coverage, starting_model
+from gptbert.training.start import check_coverage, starting_model, vocabulary_identity
 from gptbert.training.step import Program
 from gptbert.training.transfer import frozen_paths, transferred, with_features, with_word_vectors
 
@@ -53,14 +53,13 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
     model, identity = starting_model(settings, functools.partial(_train_vocabulary, examples), folder)
     if settings.word_vectors:
         model = with_word_vectors(model, settings)
-        identity |= {
-            "word_vectors": digest(model.params["tokens"]),
-            "vocabulary_fingerprint": model.tokenizer.fingerprint,
-        }
+        table_VE = model.params["tokens"]["embedding"]
+        identity["word_vectors"] = digest(table_VE[table_VE.any(axis=1)])
     task, config = _fitted_task(settings, model, examples), model.config
     recipe = finetuning_recipe(config, task).overridden(settings, config)
     with_marks = with_known_marks if settings.freeze_backbone else task.vocabulary
     model = with_vocabulary(model, with_marks(model.tokenizer, config), settings.seed)
+    identity |= vocabulary_identity(model.tokenizer)  # with the task's marks, as a resumed run finds it stored
     model = dataclasses.replace(transferred(model, settings), task=task, seq_len=recipe.seq_len)
     taught = Encoded.of(model, examples, "training examples", training=True)
     require(taught.rows, f"{source.name} has nothing to train on.")

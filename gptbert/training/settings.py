@@ -31,7 +31,9 @@ class Training:
     tokenizer: str | PathLike | Tokenizer | None = setting(
         None, "bytes, a path or a hub name; or wordpiece, bpe or sentencepiece to train one on the data.", parse=str
     )
-    lowercase: bool | None = setting(None, "Whether a trained vocabulary is uncased; by default only BERT's is.")
+    lowercase: bool | None = setting(
+        None, "Whether a trained vocabulary is uncased; by default a Transformer's WordPiece."
+    )
     encoding: str = setting("utf-8", "The text files' encoding.")
     limit: int | None = setting(None, "Train on only the first N documents or examples of each source.", low=1)
     seed: int = setting(0, "Decides initial weights, order, masks and dropout.", low=0, high=2**32 - 1)

@@ -53,7 +53,7 @@ def starting_model(
             settings.lowercase in (None, uncased),
             f"lowercase is {settings.lowercase}, but the vocabulary is {'un' * uncased}cased; leave lowercase out.",
         )
-    identity["vocabulary_fingerprint"] = digest(model.tokenizer.tokens(range(len(model.tokenizer))))
+    identity |= vocabulary_identity(model.tokenizer)
     require(
         model.config.attends or not settings.attention_dropout,
         "This backbone has no attention; leave attention_dropout out.",
@@ -62,6 +62,10 @@ def starting_model(
     rates: dict[str, Any] = {"dropout": settings.dropout, "attention_dropout": attention}
     config = dataclasses.replace(model.config, **{name: rate for name, rate in rates.items() if rate is not None})
     return dataclasses.replace(model, config=config, stored_as="float32"), identity
+
+
+def vocabulary_identity(tokenizer: Tokenizer) -> dict[str, str]:
+    return {"vocabulary_fingerprint": digest(tokenizer.tokens(range(len(tokenizer))))}
 
 
 def check_coverage(tokenizer: Tokenizer, ids: np.ndarray, name: str) -> None:
