@@ -1,5 +1,6 @@
 """A model in gptbert's own format."""
 
+import dataclasses
 import operator
 from collections.abc import Callable
 from pathlib import Path
@@ -60,11 +61,21 @@ def _described(folder: Path, own: dict[str, Any]) -> tuple[Config, Any, int | No
             f"The model in {folder} was trained with the {role} {wanted or 'that is built in'}; "
             + (f"pass it: gptbert.load(..., {role}=...)." if wanted else f"leave {role} out."),
         )
+        if role == "task" and given:
+            own[role] = _as_fitted(own[role], recorded)
         if changes := differences(recorded, describe(own[role])):
             note(f"The {role} {wanted} has changed since the model was trained ({'; '.join(changes)}).")
     config = Config(**config | {"block": own["block"], "backbone": own["backbone"]})
     seq_len = description["seq_len"] and operator.index(description["seq_len"])
     return config, own["task"], seq_len, operator.index(description["weight_files"] or 0)
+
+
+def _as_fitted(task: Any, recorded: dict[str, Any]) -> Any:
+    """A user's subclass gets back what its built-in task learned, such as the order of the labels."""
+    require(not isinstance(task, type), f"task must be an instance: give {recorded['code']}().")
+    base = next((kind for kind in TASKS.values() if isinstance(task, kind)), None)
+    inherited = {field.name: recorded[field.name] for field in dataclasses.fields(base)} if base else {}
+    return dataclasses.replace(task, **inherited) if inherited else task
 
 
 def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Callable[[Config], Mesh]) -> ModelParts:

@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 from test_stored import STORED
 
+import gptbert as gb
 from gptbert.cli.main import main
 from gptbert.data.files import RECORD_LIMIT
+from gptbert.data.source import Source
 from gptbert.store.files import JSON_DEPTH, parse_json
 
 FRESH = "--arch gpt-tiny --tokenizer bytes --out new"
@@ -130,3 +132,9 @@ def test_input_past_a_limit_is_refused_within_a_cap_on_memory_and_time(byte, meb
     Path("a.jsonl.gz").write_bytes(gzip.compress(byte * 2**20) * mebibytes)
     caps = "resource.setrlimit(resource.RLIMIT_DATA, (2**31,) * 2); resource.setrlimit(resource.RLIMIT_CPU, (40, 40))"
     assert message in command("tokenizer --data a.jsonl.gz --out words", caps)
+
+
+def test_unknown_columns_are_listed_past_a_title_that_holds_another_separator(tmp_path):
+    (path := tmp_path / "sheet.csv").write_text("Films, 2026;;\nID;Opinion;Mood\n1;fine;up\n2;dull;down\n")
+    with pytest.raises(gb.UsageError, match="'ID', 'Opinion', 'Mood'"):
+        gb.Classify().read(Source.of(path))

@@ -1,6 +1,7 @@
 """The command line."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -22,6 +23,11 @@ def call(capsys):
         return json.loads(capsys.readouterr().out)
 
     return run
+
+
+def test_version(capsys):
+    main(["--version"])
+    assert re.fullmatch(r"gptbert \d+\.\d+\.\d+\n", capsys.readouterr().out)
 
 
 def test_importing_and_help_start_no_back_end():

@@ -31,7 +31,8 @@ def files(corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     shutil.copytree(corpus, folder / "novels")
     for split in ("train", "dev", "other"):
-        texts.write_labelled(folder / f"{split}.tsv", 32)
+        texts.write_labelled(path := folder / f"{split}.tsv", 32)
+        path.write_text(path.read_text().replace("\tdog", "\t0").replace("\tfox", "\t1"))
     (folder / "piqa").mkdir()
     for name, line in {
         "texts.txt": "a dog",

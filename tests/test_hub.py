@@ -157,3 +157,29 @@ def test_a_head_that_cannot_be_expressed_can_be_left_out(tmp_path):
         tuned.export(tmp_path)
     tuned.export(tmp_path, head=False)
     tiny.assert_trees_equal(gb.load(tmp_path).params, model.params)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Doubled(gb.Classify):
+    factor: float = 2
+
+    def terms(self, logits, batch):
+        return super().terms(self.factor * logits, batch)
+
+
+class Reversed(gb.Classify):
+    def decode(self, logits, rows, examples):
+        return super().decode([-each for each in logits], rows, examples)
+
+
+def test_a_task_with_its_own_loss_loads_with_its_labels_and_exports_with_its_length(tmp_path):
+    train, start = [("a dog", "dog"), ("a fox", "fox")], tiny.random_model("bert", layers=1, pooler=True)
+    model = gb.finetune(gb.Finetune(model=start, task=Doubled(), train=train, seq_len=8, out=tmp_path / "run")).model
+    assert gb.load(tmp_path / "run", task=Doubled(labels=("fox", "dog"))).task == model.task
+    with pytest.raises(gb.UsageError, match=r"give Doubled\(\)"):
+        gb.load(tmp_path / "run", task=Doubled)
+    model.export(tmp_path / "out")
+    assert gb.load(tmp_path / "out").predict(["the lazy dog"]) == model.predict(["the lazy dog"])
+    assert json.loads((tmp_path / "out/tokenizer_config.json").read_text())["model_max_length"] == 8
+    with pytest.raises(gb.UsageError, match="no class for the head of Reversed"):
+        dataclasses.replace(model, task=Reversed(labels=model.task.labels)).export(tmp_path / "other")

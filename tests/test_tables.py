@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import dataclasses
 import io
 import re
 from html.parser import HTMLParser
@@ -45,6 +46,12 @@ def test_centre_spread_and_seeds_by_hand():
     assert [line[1] for line in texts_of(brief)[1:3]] == ["2.0 ± 2.6", "4.0 ± 1.4 (2 of 3)"]
     assert str(brief).startswith("T\narm  f1") and "Median ± standard deviation over seeds 0, 1, 2." in str(brief)
     assert table.csv().splitlines()[2] == f"b,f1,4.0,{2**0.5},0,3,failed,5"
+
+
+def test_a_difference_says_when_a_run_collapsed():
+    table = table_of({"a": [1, 2], "b": [3, 5]})
+    marked = dataclasses.replace(table, cells=(*table.cells[:3], dataclasses.replace(table.cells[3], collapsed=["f1"])))
+    assert ["single class" in str(each.difference("a", "b", "f1")) for each in (table, marked)] == [False, True]
 
 
 @pytest.mark.parametrize("confidence", [0.95, 0.5])

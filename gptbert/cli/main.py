@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import difflib
 import importlib
+import importlib.metadata
 import io
 import json
 import os
@@ -57,6 +58,9 @@ def run(argv: Sequence[str]) -> None:
     listing = "\n".join(f"  {name:<11}{summary}" for name, (_, summary) in _COMMANDS.items())
     if not argv or argv[0] in ("-h", "--help"):
         print(f"usage: gptbert COMMAND [--help] ...\n\nPretrain and fine-tune GPT and BERT in JAX.\n\n{listing}")
+        return
+    if argv[0] == "--version":
+        print(f"gptbert {importlib.metadata.version('gptbert')}")
         return
     name, *rest = argv
     if name not in _COMMANDS:

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -97,7 +98,9 @@ def _find_header(path: Path, top: list[str], expected: set[str]) -> tuple[int, s
 
     best = max(splits, key=lambda split: known(split[2]))
     if not known(best[2]):
-        first = next((cells for _, _, cells in splits if sum(map(bool, cells)) > 1), splits[0][2])
+        divided = [(separator, cells) for _, separator, cells in splits if sum(map(bool, cells)) > 1]
+        lines = Counter(separator for separator, _ in divided)  # a title may hold another separator
+        first = max(divided, key=lambda split: lines[split[0]])[1] if divided else splits[0][2]
         raise UsageError(
             f"{path} begins with the columns {', '.join(map(repr, first))[:300]}. Name the ones to use with --text "
             "(and --label), or, if that line is data, put a line of column names above it."

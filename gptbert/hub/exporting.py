@@ -45,7 +45,8 @@ def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | N
     written |= {"architectures": [FAMILIES[kind].classes + ending], "dtype": dtype, **ids, **of_head}
     stored = {name: np.ascontiguousarray(tensor, jnp.dtype(dtype)) for name, tensor in tensors.items()}
     require(all(np.isfinite(each).all() for each in stored.values()), f"Some weights are not finite in {dtype}.")
-    files = tokenizer_files(tokenizer, config) | {"model.safetensors": safetensors.numpy.save(stored, {"format": "pt"})}
+    files = tokenizer_files(tokenizer, config, model.seq_len if of_head and model.seq_len else config.context)
+    files["model.safetensors"] = safetensors.numpy.save(stored, {"format": "pt"})
     for name, content in (files | {"config.json": json.dumps(written, indent=1).encode()}).items():
         hosts.by_leader(write_whole, path / name, content)  # config.json last, so that half an export does not open
 

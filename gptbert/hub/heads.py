@@ -1,6 +1,7 @@
 """Between transformers' classes and our tasks."""
 
 import dataclasses
+import inspect
 import re
 from typing import Any
 
@@ -71,6 +72,16 @@ def read_task(source: dict[str, Any], ending: str, name: str) -> Headed | None:
         raise UsageError(f"The labels or the task in the config.json of {name} are not valid: {error}") from error
 
 
+def _predicts_as(task: object) -> type | None:
+    """The built-in task, if this is one or differs from one only in its loss."""
+    for kind in (each for each in _ENDINGS if isinstance(task, each)):
+        names = {name for name in dir(kind) if not name.startswith(("__", "_abc"))} - {"terms", "loss"}
+        names -= {field.name for field in dataclasses.fields(kind)}
+        if all(inspect.getattr_static(type(task), name) is inspect.getattr_static(kind, name) for name in names):
+            return kind
+    return None
+
+
 def write_task(model: ModelParts, written: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The ending of the class's name, and what config.json says of the head."""
     task, config = model.task, model.config
@@ -82,9 +93,10 @@ def write_task(model: ModelParts, written: dict[str, Any]) -> tuple[str, dict[st
             else next(e for e in ("ForPreTraining", "ForMaskedLM", "Model") if PARTS[e] <= has)
         ), {}
     remedy = "Leave the head out (--no-head, or head=False) to export the rest."
-    if type(task) not in _ENDINGS or not isinstance(task, Headed):
+    kind = _predicts_as(task)
+    if kind is None or not isinstance(task, Headed):
         raise UsageError(f"transformers has no class for the head of {type(task).__name__}. {remedy}")
-    ending, theirs = _ENDINGS[type(task)], read_config(written, "The model")
+    ending, theirs = _ENDINGS[kind], read_config(written, "The model")
     obstacles = {
         "GPT-1's input format and head": config.family == "gpt"
         and {"start", "extract"} & set(model.tokenizer.specials),
@@ -96,7 +108,7 @@ def write_task(model: ModelParts, written: dict[str, Any]) -> tuple[str, dict[st
     }
     for obstacle in filter(obstacles.get, obstacles):
         raise UsageError(f"transformers cannot express {obstacle}. {remedy}")
-    fields = dataclasses.asdict(task)
+    fields = {field.name: getattr(task, field.name) for field in dataclasses.fields(kind)}
     labels = fields.pop("labels", None) or [f"LABEL_{index}" for index in range(task.width)]
     return ending, {
         "id2label": dict(enumerate(labels)),

@@ -13,7 +13,7 @@ from gptbert.text.tokenizer import Tokenizer, serialized
 _PROBE = "The  naïve café-owner's 3 dogs\tbarked!\n\n北京是中国的首都。🙂 ﬁne Ａ don't "
 
 
-def tokenizer_files(tokenizer: Tokenizer, config: Config) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: Tokenizer, config: Config, length: int) -> dict[str, bytes]:
     file, content = serialized(tokenizer)
     inner = tokenizers.Tokenizer.from_buffer(content) if file.endswith(".json") else _from_sentencepiece(content)
     spelt = {role: tokenizer.tokens([token_id])[0] for role, token_id in tokenizer.specials.items()}
@@ -27,7 +27,7 @@ def tokenizer_files(tokenizer: Tokenizer, config: Config) -> dict[str, bytes]:
     )
     options: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the named classes would rebuild the rules in their own way
-        "model_max_length": config.context,
+        "model_max_length": length,
         "model_input_names": ["input_ids", *["token_type_ids"] * (config.segments > 1), "attention_mask"],
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": spelt[role] for role in ("unk", "pad", "cls", "mask") if role in spelt},

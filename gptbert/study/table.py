@@ -24,10 +24,12 @@ class Difference(NamedTuple):
     high: float
     confidence: float
     seeds: int
+    collapsed: bool = False  # whether a run of either arm predicts a single class
 
     def __str__(self) -> str:
         interval = f"{100 * self.confidence:g}% interval {self.low:+.4f} to {self.high:+.4f}"
-        return f"{self.mean:+.4f} ({interval}, paired over {self.seeds} seeds)"
+        warning = "; a run predicts a single class" * self.collapsed
+        return f"{self.mean:+.4f} ({interval}, paired over {self.seeds} seeds{warning})"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -112,13 +114,16 @@ class Table:
     def values(self, arm: Arm, metric: str) -> dict[int, float]:
         """By seed, for the cells that have a result."""
         self._check_metric(metric)
+        return {cell.seed: cell.metrics[metric] for cell in self._cells_of(arm) if metric in cell.metrics}
+
+    def _cells_of(self, arm: Arm) -> list[Cell]:
         named = arm if isinstance(arm, Mapping) else dict.fromkeys(self._axes[:1], arm)
         key = tuple(str(named.get(name)) for name in self._axes)
         require(
             named.keys() == set(self._axes) and key in self._arms(),
             f"No arm is {arm!r}; give one like {self.cells[0].arm}.",
         )
-        return {cell.seed: cell.metrics[metric] for cell in self._arms()[key] if metric in cell.metrics}
+        return self._arms()[key]
 
     def difference(self, one: Arm, other: Arm, metric: str, confidence: float = 0.95) -> Difference:
         """`one` less `other`, with Student's interval over the seeds that both have. It covers only their noise."""
@@ -129,7 +134,8 @@ class Table:
         gaps = [first[seed] - second[seed] for seed in first if seed in second]
         require(len(gaps) > 1, f"The two arms share {len(gaps)} finished seed(s), and an interval needs two or more.")
         mean, half = np.mean(gaps), stats.t.ppf((1 + confidence) / 2, len(gaps) - 1) * stats.sem(gaps)
-        return Difference(float(mean), float(mean - half), float(mean + half), confidence, len(gaps))
+        collapsed = any(metric in cell.collapsed for arm in (one, other) for cell in self._cells_of(arm))
+        return Difference(float(mean), float(mean - half), float(mean + half), confidence, len(gaps), collapsed)
 
     def markdown(self) -> str:
         return rendering.markdown(self._sheet())

@@ -32,7 +32,7 @@ class Training:
         None, "bytes, a path or a hub name; or wordpiece, bpe or sentencepiece to train one on the data.", parse=str
     )
     lowercase: bool | None = setting(
-        None, "Whether a trained vocabulary is uncased; by default a Transformer's WordPiece."
+        None, "Train an uncased vocabulary; by default, if it is a Transformer's WordPiece."
     )
     encoding: str = setting("utf-8", "The text files' encoding.")
     limit: int | None = setting(None, "Train on only the first N documents or examples of each source.", low=1)
