@@ -33,9 +33,14 @@ def experiment(scale: Scale) -> gb.Table:
         head, metric = {"head_kind": "bilstm" if lstm else "linear"}, "accuracy" if task == "MRPC" else None
         return labelled.score(scale, task, metric, model=pretrained(scale, **RUNS[run]).model, task=head, **cell)
 
-    table = scale.sweep("bert_objectives", trial, method=list(PAPER), task=scale.pick(["SST-2"], TASKS[2:], TASKS))
+    tasks = scale.pick(["SST-2"], ["MRPC", "SST-2", "WNUT-17"], TASKS)
+    table = scale.sweep("bert_objectives", trial, method=list(PAPER), task=tasks)
     table = table.show(across="task", title="BERT, Table 5").beside(published(TASKS, PAPER))
-    return table.noting("SQuAD: F1; otherwise accuracy. One pretraining run for each row.", labelled.differences(scale))
+    small = " WNUT-17 (entity F1) stands in for SQuAD, which so small a model hardly learns, as the task on tokens."
+    return table.noting(
+        "SQuAD: F1; otherwise accuracy. One pretraining run for each row.",
+        labelled.differences(scale) + scale.pick("", small, ""),
+    )
 
 
 if __name__ == "__main__":

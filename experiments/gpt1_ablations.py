@@ -34,7 +34,7 @@ def experiment(scale: Scale) -> gb.Table:
         }
         return gpt1_tasks.score(scale, task, **arms[method], **cell)
 
-    tasks = scale.pick(["SST-2"], ["CoLA", "SST-2", "MRPC", "STS-B", "RTE"], TASKS)
+    tasks = scale.pick(["SST-2"], ["CoLA", "SST-2", "STS-B"], TASKS)
     table = scale.sweep("gpt1_ablations", trial, method=list(PAPER), task=tasks)
     table = table.show(across="task", title="GPT-1, Table 5").beside(published(TASKS, PAPER))
     return table.noting(gpt1_tasks.METRICS, labelled.differences(scale))

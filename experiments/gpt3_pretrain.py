@@ -51,4 +51,4 @@ def recipe(scale: Scale, size: str) -> gb.Pretrain:
 
 
 if __name__ == "__main__":
-    pretrain_or_plan(lambda scale: [recipe(scale, scale.pick("1x16", "4x192", "175b"))], "v5p-1024")
+    pretrain_or_plan(lambda scale: [recipe(scale, scale.pick("1x16", "2x128", "175b"))], "v5p-1024")

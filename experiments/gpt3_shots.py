@@ -31,7 +31,7 @@ def experiment(scale: Scale) -> gb.Table:
         settings = gb.Evaluate(model=model, shots=shots, seed=seed, limit=scale.pick(2, None, None), **prompted)
         return {"score": gb.evaluate(settings).metrics["accuracy"]}
 
-    sizes = scale.pick(["1x16"], ["1x64", "2x128", "4x192"], ["small", "medium", "large", "xl"])
+    sizes = scale.pick(["1x16"], ["1x32", "2x64", "2x128"], ["small", "medium", "large", "xl"])
     shots = [*scale.pick([0, 1], [0, 1, 4], [0, 1, 4, 16, 50]), "fine-tuned"]
     table = scale.sweep(
         "gpt3_shots", trial, size=sizes, task=scale.pick(["SST-2"], *[["SST-2", "PIQA"]] * 2), shots=shots
