@@ -1,5 +1,6 @@
 """The command under kills at random moments, on a full disk, and while it waits for other hosts."""
 
+import atexit
 import json
 import os
 import random
@@ -31,10 +32,18 @@ def command(corpus, out, steps, *more):
     ]
 
 
+def as_a_program(argv):
+    """multiprocessing skips the exit handlers, in which the hosts wait for each other."""
+    try:
+        main(argv)
+    finally:
+        atexit._run_exitfuncs()
+
+
 def start(argv, count):
     address = free_address()
     flags = [["--coordinator", address, "--hosts", str(count), "--host-index", str(index)] for index in range(count)]
-    processes = [FORKS.Process(target=main, args=(argv + own * (count > 1),)) for own in flags]
+    processes = [FORKS.Process(target=as_a_program, args=(argv + own * (count > 1),)) for own in flags]
     for process in processes:
         process.start()
     return processes
