@@ -120,6 +120,18 @@ def test_labels_stay_text_in_every_format(tmp_path):
     assert set(NASTY[:4]) < set(ElementTree.parse(tmp_path / "t.svg").getroot().itertext())
 
 
+def test_a_flag_keeps_its_hyphens_in_latex():
+    assert "-{}-no-scan &" in table_of({"--no-scan": [1]}).latex()
+
+
+def test_a_plot_marks_a_collapsed_run(tmp_path):
+    sound, other = (table := table_of({"a": [1], "b": [2]})).cells
+    table.save(tmp_path / "sound.svg")
+    gb.Table(cells=(sound, dataclasses.replace(other, collapsed=["f1"]))).save(tmp_path / "collapsed.svg")
+    assert "single class" in (tmp_path / "collapsed.svg").read_text()
+    assert "single class" not in (tmp_path / "sound.svg").read_text()
+
+
 def test_a_report_holds_the_table_the_curves_and_only_the_settings_that_differ(corpus, tmp_path):
     def trial(rate, seed, out):
         return gb.pretrain(tiny.settings("gpt", corpus, out, lr=rate, seed=seed))

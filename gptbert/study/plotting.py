@@ -51,14 +51,18 @@ def of_sheet(sheet: Sheet, kind: str) -> bytes:
     columns = [name for name in sheet.columns if any(name in row for row in sheet.rows.values())]
     with _panels(len(columns), out := io.BytesIO(), kind) as panels:
         for panel, name in zip(panels, columns, strict=True):
-            handles = []
+            handles, collapsed = [], []
             for index, line in enumerate(lines):
                 entries = [sheet.rows[(*line, label)][name] for label in labels]
                 handles += panel.plot([entry.centre for entry in entries], "o-", color=colour(index))
                 for place, entry in enumerate(entries):
                     panel.plot([place] * len(entry.values), entry.values, ".", color=colour(index), alpha=0.4)
+                    collapsed += [(place, entry.by_seed[seed]) for seed in sorted(entry.collapsed)]
+            if collapsed:
+                panel.plot(*zip(*collapsed, strict=True), "kx", ms=8)
+            key = " (×: a run predicts a single class)" * bool(collapsed)
             panel.set_xticks(range(len(labels)), list(map(one_line, labels)))
-            panel.set(title=one_line(name), xlabel=one_line(sheet.axes[-1]))
+            panel.set(title=one_line(name), xlabel=one_line(sheet.axes[-1]) + key)
         if len(lines) > 1:
             panels[0].legend(handles, [one_line(", ".join(line)) for line in lines], title=", ".join(sheet.axes[:-1]))
         panels[0].figure.suptitle(one_line(sheet.title))

@@ -132,10 +132,12 @@ _LATEX = {
 
 
 def latex(sheet: Sheet) -> str:
-    signs = str.maketrans(_LATEX)
-    heading, *lines = (" & ".join(text.translate(signs) for text in line) + r" \\" for line in sheet.lines())
+    def escaped(text: str) -> str:
+        return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(_LATEX)))  # two hyphens would join into a dash
+
+    heading, *lines = (" & ".join(map(escaped, line)) + r" \\" for line in sheet.lines())
     title = [one_line(sheet.title).removesuffix(".") + "."] * bool(sheet.title)
-    caption = " ".join([*title, *sheet.caption()]).translate(signs)
+    caption = escaped(" ".join([*title, *sheet.caption()]))
     ours, theirs = lines[: len(sheet.rows)], lines[len(sheet.rows) :]
     body = [r"\toprule", heading, r"\midrule", *ours, *[r"\midrule"] * bool(theirs), *theirs, r"\bottomrule"]
     tabular = [rf"\begin{{tabular}}{{{'l' * len(sheet.lines()[0])}}}", *body, r"\end{tabular}"]
