@@ -48,7 +48,8 @@ def experiment(scale: Scale) -> gb.Table:
         table.show(title="BERT, Table 7")
         .beside(published(["entity F1"], PAPER))
         .noting(
-            "The paper's model is cased, and this one is not.", labelled.differences(scale) + scale.pick("", small, "")
+            "The paper's model is cased, and this one is not.",
+            labelled.differences(scale, entities=True) + scale.pick("", small, ""),
         )
     )
 

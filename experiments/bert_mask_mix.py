@@ -42,7 +42,7 @@ def experiment(scale: Scale) -> gb.Table:
         .beside(published(COLUMNS, PAPER))
         .noting(
             "Masked/kept/random; accuracy and entity F1. One pretraining run for each row.",
-            labelled.differences(scale) + scale.pick("", small, ""),
+            labelled.differences(scale, entities=True) + scale.pick("", small, ""),
         )
     )
 

@@ -39,7 +39,7 @@ def experiment(scale: Scale) -> gb.Table:
     small = " WNUT-17 (entity F1) stands in for SQuAD, which so small a model hardly learns, as the task on tokens."
     return table.noting(
         "SQuAD: F1; otherwise accuracy. One pretraining run for each row.",
-        labelled.differences(scale) + scale.pick("", small, ""),
+        labelled.differences(scale, entities=True) + scale.pick("", small, ""),
     )
 
 

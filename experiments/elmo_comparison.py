@@ -93,12 +93,12 @@ def experiment(scale: Scale) -> gb.Table:
     )
     return table.show(across="task", title="At an equal budget").noting(
         "SST-2: accuracy; STS-B: Spearman, with the pair in one row; entities: F1. One pretraining run for each model.",
-        "No rate was tuned.",
+        "No rate was tuned for each model.",
         f"The budget is in tokens read by the encoder. Tokens and parameters: {costs}.",
         "CoVe reads parallel text, and the others one corpus under one cased WordPiece vocabulary.",
         "Frozen: a BiLSTM on a learned mix of the layers, or on CoVe's last.",
         "Fine-tuned: a linear head; BERT and the hybrid keep their pooler, and GPT its auxiliary loss.",
-        labelled.differences(scale),
+        labelled.differences(scale, entities=True),
     )
 
 

@@ -68,7 +68,7 @@ def experiment(scale: Scale) -> gb.Table:
             *gaps,
             "One pretraining run a row. Losses at [MASK] are on LAMBADA's or AFQMC's texts; seeds draw their masks.",
             "Accuracy: SST-2, ChnSentiCorp. Entity F1: WNUT-17, People's Daily. Span F1: SQuAD 1.1, CMRC 2018.",
-            labelled.differences(scale)
+            labelled.differences(scale, entities=True)
             + scale.pick("", " Chinese is pretrained on ChnSentiCorp's 9,600 training reviews.", ""),
         )
     )
