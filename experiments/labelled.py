@@ -25,7 +25,7 @@ def differences(scale: Scale, entities: bool = False) -> str:
     small = (
         "Tiny models, pretrained for 3,000 steps on 33 novels. At most 2,500 training examples (all of STS-B's) and "
         "1,500 dev examples, cut to 64 tokens (spans: windows of 128)."
-    ) + " Entities: a rate of 0.003, or if frozen 0.01 for 6 epochs, chosen on dev with the plain BERT." * entities
+    ) + " Entities get 6 epochs and higher rates, chosen on dev from a few tries." * entities
     return scale.pick("Four steps and 8 examples: the figures mean nothing.", small, "Dev sets.")
 
 
@@ -39,8 +39,8 @@ def tune(scale: Scale, name: str, task: dict[str, Any] | None = None, **settings
     options = (
         scale.pick(smoke, small, {}) | {"validate_every": 0, "checkpoint_every": scale.pick(0, 0, None)} | settings
     )
-    if scale.name == "small" and _TASKS.get(name) is gb.Tag:  # at the usual rates a tiny model finds almost no entity
-        options |= {"lr": 1e-2, "epochs": 6} if options.get("freeze_backbone") else {"lr": 3e-3}
+    if scale.name == "small" and _TASKS.get(name) is gb.Tag:  # by the usual recipe a tiny model finds almost no entity
+        options |= {"epochs": 6, "lr": 1e-2 if options.get("freeze_backbone") else options.get("lr", 1e-3)}
     return gb.finetune(gb.Finetune(task=_TASKS.get(name, gb.Classify)(**task or {}), train=train, dev=dev, **options))
 
 

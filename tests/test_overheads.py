@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -94,3 +95,24 @@ def test_a_run_keeps_no_second_copy_of_the_weights_that_it_loaded(corpus, tmp_pa
         tiny.settings("gpt", corpus, tmp_path / "run", model=tmp_path / "model", steps=1, holdout=0, callback=count)
     )
     assert tiny.log(tmp_path / "run")[-1]["copies"] == 4  # the weight, its two moments and the callback's own
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="the limit is Linux's")
+def test_old_programs_are_let_go_before_the_memory_mappings_run_out(corpus, tmp_path):
+    """In a process of its own, so that the other tests keep their programs."""
+    script = """if True:
+        import pathlib, sys, tiny, gptbert as gb
+        from gptbert.devices import compilation
+        count = lambda: compilation._MAPPINGS.read_bytes().count(b"\\n")
+        run = tiny.settings("gpt", sys.argv[1], "run", steps=1)
+        gb.pretrain(run)
+        held = count()
+        compilation._MOST_MAPPINGS = limit = pathlib.Path("limit")
+        for most in (4 * held, held):
+            limit.write_text(str(most))
+            gb.pretrain(run)
+            print(held - count())
+    """
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(Path(__file__).parent)}, "text": True}
+    roomy, crowded = map(int, subprocess.check_output([sys.executable, "-c", script, corpus], **options).split())
+    assert roomy < 50 < crowded

@@ -97,8 +97,9 @@ def pretraining_recipe(config: Config) -> Recipe:
     if config.name in ("bert-base", "bert-large"):
         return Recipe(lr=1e-4, batch_size=256, seq_len=length, optimizer="bert-adam", eps=1e-6, warmup=0.01)
     if not config.attends:
+        small_lr = 4e-3 if config.filters else 1e-2  # at the higher rate ELMo learns little but word frequencies
         return (
-            Recipe(lr=1e-2, seq_len=min(64, length), warmup=0.05)
+            Recipe(lr=small_lr, seq_len=min(64, length), warmup=0.05)
             if _is_small(config)
             else Recipe(lr=1e-3, batch_size=64, seq_len=length, warmup=0.01)
         )

@@ -11,7 +11,7 @@ import numpy as np
 from gptbert.console import note
 from gptbert.data.source import is_location
 from gptbert.devices import hosts, stopping
-from gptbert.devices.compilation import use_compilation_cache
+from gptbert.devices.compilation import make_room_for_programs, use_compilation_cache
 from gptbert.devices.connecting import all_devices
 from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import ChangedRunError, require
@@ -66,6 +66,7 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
     late = [step for step in settings.keep_steps if step > job.steps]
     require(not late, f"keep_steps has {late}, but the run ends at step {job.steps}.")
     use_compilation_cache(settings.cache)
+    make_room_for_programs()
     program = make_program(settings, job)
     layout: dict[str, Any] = {"mesh": dict(program.mesh.shape), "microbatches": program.microbatches}
     configuration = _configuration(settings, job)
