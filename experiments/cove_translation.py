@@ -2,7 +2,7 @@
 
     python experiments/cove_translation.py smoke|small|paper
 
-smoke: seconds. small: two cores, about 15 minutes. paper: one chip, under an hour; it reads DATA/glove.840B.300d.txt.
+smoke: seconds. small: two cores, about 25 minutes. paper: one chip, under an hour; it reads DATA/glove.840B.300d.txt.
 """
 
 from typing import Any

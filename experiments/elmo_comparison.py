@@ -2,7 +2,7 @@
 
     python experiments/elmo_comparison.py smoke|small|paper
 
-After Peters et al. 2018 and Devlin et al. 2019. smoke: seconds. small: two cores, about an hour.
+After Peters et al. 2018 and Devlin et al. 2019. smoke: seconds. small: two cores, about two hours.
 paper: a v5e-8, about two days, on DATA/books, DATA/wikipedia and DATA/wmt/train.{en,de}.gz.
 """
 

@@ -2,7 +2,7 @@
 
     python experiments/gpt3_pretrain.py smoke|small|paper [--plan]
 
-smoke: seconds. small: two cores, about 15 minutes. paper: a v5p-1024, about 40 days, on DATA/webtext.
+smoke: seconds. small: two cores, about 7 minutes. paper: a v5p-1024, about 40 days, on DATA/webtext.
 The paper mixes five corpora, which `data={folder: weight}` would do; it gives 4 to 12 billion tokens for the ramp.
 """
 

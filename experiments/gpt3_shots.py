@@ -2,7 +2,7 @@
 
     python experiments/gpt3_shots.py smoke|small|paper
 
-smoke: seconds. small: two cores, about 40 minutes. paper: a v5e-256, about three days for four sizes' pretraining.
+smoke: seconds. small: two cores, about 25 minutes. paper: a v5e-256, about three days for four sizes' pretraining.
 """
 
 from typing import Any

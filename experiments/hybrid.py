@@ -3,7 +3,7 @@
     python experiments/hybrid.py smoke|small|paper [--plan]
 
 The worked example of an objective of your own. elmo_comparison.py sets the model beside the others.
-smoke: seconds. small: two cores, about 6 minutes. paper: a v5e-8, about an hour, on DATA/books and DATA/wikipedia.
+smoke: seconds. small: two cores, about 9 minutes. paper: a v5e-8, about an hour, on DATA/books and DATA/wikipedia.
 The paper masks spans of tokens, at a rate that falls from 30% to 15%, in LTG-BERT; this masks spans of words at 22.5%.
 A state predicts the next token, so `fill_mask` and `score`, which assume BERT's way, are wrong for this model:
 evaluate it with `task=Hybrid()`.

@@ -94,3 +94,11 @@ def test_links_lead_somewhere():
 def test_the_reference_has_every_public_name_and_command():
     named = set(re.findall(r"`(?:gb\.)?([\w-]+)", PAGES["reference"]))
     assert {*gb.__all__, *gb.nn.__all__, *gb.prompting.__all__, *_COMMANDS} <= named
+
+
+def test_the_experiments_page_shows_the_committed_figures():
+    parts = re.split(r"\]\(\.\./(experiments/results/\w+\.md)\)", PAGES["experiments"])[1:]
+    assert {ROOT / name for name in parts[::2]} == set(ROOT.glob("experiments/results/*.md"))
+    for name, text in zip(parts[::2], parts[1::2], strict=True):
+        committed = (ROOT / name).read_text()
+        assert not [figure for figure in re.findall(r"[\d.]+ ± [\d.]+", text) if figure not in committed], name
