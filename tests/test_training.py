@@ -356,8 +356,8 @@ def test_reading_metrics_a_step_late_as_on_an_accelerator_changes_nothing(usual,
 
 
 def test_an_added_token_is_learnt_by_continued_pretraining(tmp_path):
-    (text := tmp_path / "text.txt").write_text("aCOVID b " * 200)
+    (text := tmp_path / "text.txt").write_text("a-COVID b " * 200)
     start = tiny.random_model("gpt").add_tokens(["COVID"])
     gb.pretrain(tiny.settings("gpt", text, tmp_path / "run", model=start, steps=60, lr=0.03))
-    before, after = (model.score(["COVID"], "b a")[0] for model in (start, gb.load(tmp_path / "run")))
+    before, after = (model.score(["COVID"], "b a-")[0] for model in (start, gb.load(tmp_path / "run")))
     assert after["tokens"] == ["COVID"] and before["log_probability"] < -3 and after["log_probability"] > -0.5
