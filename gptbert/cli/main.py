@@ -16,6 +16,8 @@ from gptbert.cli.flags import add_flags, take
 from gptbert.errors import DivergedError, UsageError
 from gptbert.store.files import finite_or_none
 
+_CTRL_C = 130
+
 # The module's function of the command's name adds the flags, and returns the function that acts on them.
 _COMMANDS = {
     "demo": ("training", "Pretrain and fine-tune a tiny GPT and BERT, offline, in about three minutes."),
@@ -65,7 +67,8 @@ def run(argv: Sequence[str]) -> None:
     name, *rest = argv
     if name not in _COMMANDS:
         raise UsageError(f"There is no command {name!r}; choose from {', '.join(_COMMANDS)}.")
-    from gptbert.devices.connecting import Connection, connect  # only now, since it imports JAX
+    from gptbert.devices import hosts  # only now, since it imports JAX
+    from gptbert.devices.connecting import Connection, connect
 
     module, summary = _COMMANDS[name]
     parser = _Parser(
@@ -85,7 +88,12 @@ def run(argv: Sequence[str]) -> None:
     with _all_to_stderr():
         if connection := take(flags, Connection):
             connect(**connection)
-        result, text = act(flags)
+        try:
+            result, text = act(flags)
+        except KeyboardInterrupt:
+            if hosts.count() == 1:  # several hosts leave together
+                hosts.leave_at_exit(_CTRL_C)
+            raise
     print(json.dumps(finite_or_none(result), allow_nan=False) if as_json else text)
 
 
@@ -106,4 +114,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         print("gptbert: Interrupted. Training goes on from its last checkpoint with the same command.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(_CTRL_C)

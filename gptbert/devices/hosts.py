@@ -111,5 +111,5 @@ def _known_to_all(error: BaseException) -> BaseException:
 
 
 def leave_at_exit(status: int) -> None:
-    """Skips JAX's farewell to the other hosts, which would wait minutes for them and then abort."""
+    """Skips JAX's own shutdown, which waits minutes for absent hosts, and crashes after an abandoned compilation."""
     atexit.register(lambda: (sys.stdout.flush(), sys.stderr.flush(), os._exit(status)))

@@ -27,7 +27,9 @@ _signals = _Signals()
 def _receive(number: int, frame: Any) -> None:
     if _signals.received and number == signal.SIGINT:
         raise KeyboardInterrupt
-    if not _signals.deferred and hosts.count() == 1:
+    # An exception inside JAX leaves XLA compiling in another thread, and the process then crashes as it exits.
+    inside_jax = frame is not None and frame.f_globals.get("__name__", "").startswith("jax.")
+    if not _signals.deferred and hosts.count() == 1 and not inside_jax:
         raise Interrupted(_EARLY)
     _signals.received = True
     os.write(
@@ -37,7 +39,7 @@ def _receive(number: int, frame: Any) -> None:
 
 @contextmanager
 def listening() -> Iterator[None]:
-    """On a single host a signal raises `Interrupted` at once, until `defer`. Otherwise it waits to be `asked` for."""
+    """Until `defer`, a single host outside JAX raises `Interrupted` at once. Other signals wait to be `asked` for."""
     owned = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is not _receive
     numbers = (signal.SIGINT, signal.SIGTERM) if owned else ()
     previous = {number: signal.signal(number, _receive) for number in numbers}

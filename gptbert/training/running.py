@@ -87,7 +87,7 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
             return Result(model=model, out=folder.path, **result | {"resumed_from": result["step"]})
         if changes:
             note(f"From step {saved} on, {'; '.join(changes)}. A fresh run with these settings would differ.")
-        hosts.exchange()  # all have read the folder before one changes it
+        stopping.stop_if_asked()  # also, all have read the folder before one changes it
         stopping.defer()
         with closing(Checkpoints(folder.checkpoints, settings.keep_last)) as checkpoints:
             state, carried, progress = _restore_or_start(settings, job, program, checkpoints)
