@@ -9,6 +9,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from gptbert.console import note
+from gptbert.data.source import Columns
 from gptbert.devices import hosts
 from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import ChangedRunError, require
@@ -40,13 +41,13 @@ def save(model: ModelParts, folder: PathLike) -> None:
 def save_description(model: ModelParts, folder: Path, files: int | None = None) -> None:
     config = {name: describe(value) for name, value in vars(model.config).items()}
     content = {"config": config, "task": describe(model.task), "seq_len": model.seq_len, "weight_files": files}
-    write_versioned(folder / DESCRIPTION, "model", content)
+    write_versioned(folder / DESCRIPTION, "model", content | {"columns": model.columns._asdict()})
     if files is None:
         model.tokenizer.save(folder)
 
 
-def _described(folder: Path, own: dict[str, Any]) -> tuple[Config, Any, int | None, int]:
-    """The configuration, the task, its length, and the number of weight files: none, if the run is not finished."""
+def _described(folder: Path, own: dict[str, Any]) -> tuple[Config, Any, int | None, Columns, int]:
+    """The configuration, the task, its length and columns, and the number of weight files: none, until a run ends."""
     description = read_versioned(folder / DESCRIPTION, "model")
     config, task = description["config"], description["task"]
     for role, recorded in {"block": config["block"], "backbone": config["backbone"], "task": task}.items():
@@ -67,7 +68,9 @@ def _described(folder: Path, own: dict[str, Any]) -> tuple[Config, Any, int | No
             note(f"The {role} {wanted} has changed since the model was trained ({'; '.join(changes)}).")
     config = Config(**config | {"block": own["block"], "backbone": own["backbone"]})
     seq_len = description["seq_len"] and operator.index(description["seq_len"])
-    return config, own["task"], seq_len, operator.index(description["weight_files"] or 0)
+    named = description.get("columns", Columns()._asdict())  # an optional field
+    columns = Columns(tuple(map(str, named["text"])), named["label"] and str(named["label"]))
+    return config, own["task"], seq_len, columns, operator.index(description["weight_files"] or 0)
 
 
 def _as_fitted(task: Any, recorded: dict[str, Any]) -> Any:
@@ -80,7 +83,7 @@ def _as_fitted(task: Any, recorded: dict[str, Any]) -> Any:
 
 def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Callable[[Config], Mesh]) -> ModelParts:
     with as_described(folder / DESCRIPTION):
-        config, task, seq_len, files = _described(folder, own)
+        config, task, seq_len, columns, files = _described(folder, own)
     mesh = mesh_for(config)
     if step is None and files:
         params = load_weights(folder, files, lambda part: on_mesh(part, mesh))
@@ -93,4 +96,4 @@ def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Ca
             step in steps, f"{folder.parent} {problem} one of its checkpoints, {steps}, with step=.", ChangedRunError
         )
         params = read_params(folder.parent / "checkpoints", step, lambda tree: state_shardings(tree, mesh))  # type: ignore[arg-type]
-    return ModelParts(config, params, read_saved_tokenizer(folder), task, seq_len)
+    return ModelParts(config, params, read_saved_tokenizer(folder), task, seq_len, columns=columns)

@@ -12,7 +12,7 @@ from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.evaluation import evaluating
 from gptbert.evaluation.settings import Evaluate
-from gptbert.inference.predicting import Encoded, Predictor, task_of
+from gptbert.inference.predicting import Encoded, Predictor, read_as_trained, task_of
 from gptbert.store.files import output_file, write_json_lines
 from gptbert.tasks.builtin import TASKS
 from gptbert.tasks.tag import Tag
@@ -61,7 +61,7 @@ def predict(parser: argparse.ArgumentParser) -> Action:
             model = evaluating.with_task(model, task) if task else model
             own = task_of(model)
             if isinstance(given, Source):
-                examples = own.read(given)
+                examples = read_as_trained(model, given)
             else:  # in raw text to tag, a tab is only a space
                 inputs = given if isinstance(own, Tag) else [text.split("\t") for text in given]
                 examples = [own.example(each, f"Input {number}") for number, each in enumerate(inputs, 1)]

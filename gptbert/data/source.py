@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gptbert.data.files import find_files, format_of, read_lines, text_encoding
 from gptbert.data.records import Record, read_records
@@ -30,6 +30,13 @@ def named_locations(given: Iterable[Any], default: Callable[[str], str] = str) -
         require(name not in named, f"Two sources are named {name}; give each as NAME=SOURCE.")
         named[name] = rest
     return named
+
+
+class Columns(NamedTuple):
+    """Those that a user named."""
+
+    text: tuple[str, ...] = ()
+    label: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +72,14 @@ class Source:
     @property
     def is_files(self) -> bool:
         return bool(self.locations) and not any(map(is_tfds, self.locations))
+
+    def defaulting_to(self, columns: Columns) -> "Source":
+        if not self.locations and not isinstance(self.items[0], Mapping):  # a tuple's items have no names
+            return self
+        # A column's number says nothing of another file.
+        text = () if any(map(str.isdecimal, columns.text)) else columns.text
+        label = None if not self.labelled or (columns.label or "").isdecimal() else columns.label
+        return dataclasses.replace(self, text=self.text or text, label=self.label or label)
 
     def files(self, any_format: bool = False) -> list[Path]:
         return [path for location in self.locations for path in find_files(location, any_format)]

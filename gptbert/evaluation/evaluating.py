@@ -3,14 +3,14 @@
 import dataclasses
 from typing import Any
 
-from gptbert.data.source import Source
+from gptbert.data.source import Columns, Source
 from gptbert.data.tfds import held_out_source
 from gptbert.devices import hosts
 from gptbert.devices.connecting import connect
 from gptbert.errors import UsageError, require
 from gptbert.evaluation.objectives import score_objective
 from gptbert.evaluation.settings import Evaluate, Evaluation, refuse_idle
-from gptbert.inference.predicting import Encoded, Predictor, task_of
+from gptbert.inference.predicting import Encoded, Predictor, read_as_trained, task_of
 from gptbert.inference.runner import Runner
 from gptbert.model import Model, as_model
 from gptbert.prompting import BENCHMARKS
@@ -88,7 +88,7 @@ def _score_task(settings: Evaluate, model: Model) -> Outcome:
     )
     model, task = dataclasses.replace(model, seq_len=settings.seq_len or model.seq_len), task_of(model)
     source = _source(settings, settings.data, "validation", settings.limit)
-    encoded = Encoded.of(model, task.read(source), "examples")
+    encoded = Encoded.of(model, read_as_trained(model, source), "examples")
     predictions = encoded.predict(Predictor(model, settings.batch_size))
     return Outcome(encoded.score(task, predictions, source.name), len(predictions), encoded.records(predictions))
 
@@ -104,7 +104,7 @@ def with_task(model: Model, given: Any) -> Model:
     names = {cls: name for name, cls in TASKS.items()}
     if type(given) is not type(model.task):
         if given.head(model.config) is None:
-            return dataclasses.replace(model, task=given.fitted([], model.config), seq_len=None)
+            return dataclasses.replace(model, task=given.fitted([], model.config), seq_len=None, columns=Columns())
         own = f"was fine-tuned for {names.get(type(model.task), type(model.task).__name__)} and " * bool(model.task)
         raise UsageError(
             f"This model {own}has no head for {names.get(type(given), type(given).__name__)}; fine-tune it first."

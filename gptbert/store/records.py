@@ -45,7 +45,8 @@ def describe(value: Any, _within: tuple[int, ...] = ()) -> Any:
         captured = inspect.getclosurevars(value).nonlocals
         return _describe_code(value) | inner({"captured": captured, "defaults": value.__defaults__})
     if dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        counted = [field for field in dataclasses.fields(value) if field.metadata.get("described", True)]
+        fields = {field.name: getattr(value, field.name) for field in counted}
     else:  # other objects may hold locks, handles and caches: only their plain public attributes count
         plain = (bool, int, float, str, tuple, list, dict, set, frozenset, np.ndarray)
         attributes = getattr(value, "__dict__", {}).items()

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from gptbert.data.source import Columns
 from gptbert.devices.sharding import on_mesh
 from gptbert.errors import require
 from gptbert.nn.config import Config, Execution
@@ -26,6 +27,8 @@ class ModelParts:
     seq_len: int | None = None  # where fine-tuning cut its inputs, so that prediction does the same
     stored_as: str = "float32"  # the type that released weights came in, which `export` gives back
     execution: Execution = dataclasses.field(default=Execution(), repr=False)
+    # As fine-tuning was told them. They change nothing computed, so nor the identity of a run whose task holds a model.
+    columns: Columns = dataclasses.field(default=Columns(), repr=False, metadata={"described": False})
 
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""

@@ -12,7 +12,7 @@ import numpy as np
 from gptbert.console import note
 from gptbert.data.building import SAMPLE_CHARACTERS
 from gptbert.data.examples import Example
-from gptbert.data.source import Source
+from gptbert.data.source import Columns, Source
 from gptbert.errors import require
 from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.model import Model
@@ -60,7 +60,8 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
     with_marks = with_known_marks if settings.freeze_backbone else task.vocabulary
     model = with_vocabulary(model, with_marks(model.tokenizer, config), settings.seed)
     identity |= vocabulary_identity(model.tokenizer)  # with the task's marks, as a resumed run finds it stored
-    model = dataclasses.replace(transferred(model, settings), task=task, seq_len=recipe.seq_len)
+    columns = Columns(source.text, source.label)
+    model = dataclasses.replace(transferred(model, settings), task=task, seq_len=recipe.seq_len, columns=columns)
     taught = Encoded.of(model, examples, "training examples", training=True)
     require(taught.rows, f"{source.name} has nothing to train on.")
     model = dataclasses.replace(
