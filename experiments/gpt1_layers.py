@@ -20,11 +20,12 @@ def experiment(scale: Scale) -> gb.Table:
         model = gb.pretrain(gpt1_pretrain.recipe(scale)).model
         return gpt1_tasks.score(scale, task, model=model, transfer_layers=layers, **cell)
 
-    tasks = scale.pick(["SST-2"], ["SST-2", "STS-B"], ["MNLI", "RACE"])
+    tasks = scale.pick(["SST-2"], ["SST-2", "WNUT-17"], ["MNLI", "RACE"])
     table = scale.sweep("gpt1_layers", trial, task=tasks, layers=scale.pick([0, 1], [0, 1, 2], range(0, 13, 2)))
     return table.show(across="task", title="GPT-1, Figure 2: layers transferred").noting(
         "0 is the embeddings alone. The paper gives no figures: each layer helps, up to 9% on MNLI.",
-        labelled.differences(scale) + scale.pick("", " SST-2 and STS-B (Pearson) stand in for MNLI and RACE.", ""),
+        labelled.differences(scale, entities=True)
+        + scale.pick("", " SST-2 and WNUT-17 (entity F1) stand in for MNLI and RACE.", ""),
     )
 
 

@@ -4,20 +4,28 @@
 
 smoke: seconds. small: two cores, about 6 minutes. paper: a v5e-16, about 10 days, on DATA/webtext.
 The paper gives neither its rates nor its number of steps: these are GPT-3's rate, and 105 billion tokens.
+Below the paper's scale it shares gpt1_pretrain.py's run, whose model is a tiny GPT-2.
 """
 
 from typing import Any
 
+import gpt1_pretrain
 from scales import Scale, pretrain_or_plan
 
 import gptbert as gb
 
 
 def recipe(scale: Scale, arch: str = "gpt2-xl") -> gb.Pretrain:
-    text = {"data": f"{scale.data}/webtext", "tokenizer": "openai-community/gpt2", "holdout": 0.001}
-    run: dict[str, Any] = {"arch": arch, "steps": 200_000, "dropout": 0.0, **text}
+    if scale.name != "paper":
+        return gpt1_pretrain.recipe(scale)
     return gb.Pretrain(
-        **run if scale.name == "paper" else scale.pretraining("gpt"), out=f"{scale.out}/pretrained/{arch}"
+        arch=arch,
+        data=f"{scale.data}/webtext",
+        tokenizer="openai-community/gpt2",
+        holdout=0.001,
+        steps=200_000,
+        dropout=0.0,
+        out=f"{scale.out}/pretrained/{arch}",
     )
 
 
