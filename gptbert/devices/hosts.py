@@ -22,7 +22,6 @@ T = TypeVar("T")
 _LONGEST_WAIT = 7 * 24 * 3600  # one host may be tokenising; one that has died is noticed by its heartbeat
 _WAIT_TO_REPORT = 45
 _ERRORS = (UsageError, DivergedError, OSError, RuntimeError)
-_rounds = itertools.count()
 
 
 def count() -> int:
@@ -37,25 +36,41 @@ def is_leader() -> bool:
     return index() == 0
 
 
+class Channel:
+    """Rounds in which each host tells all the others something. One thread at a time may use a channel."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._rounds = name, itertools.count()
+
+    def exchange(self, message: Any, seconds: int) -> list[Any]:
+        if count() == 1:
+            return [message]
+        client: Any = global_state.client
+        number = next(self._rounds)
+        client.key_value_set(f"{self._name}/{number}/{index():06d}", json.dumps(message))
+        client.wait_at_barrier(self._name, 1000 * seconds)
+        if number and is_leader():  # everyone has read the round before
+            client.key_value_delete(f"{self._name}/{number - 1}/")
+        return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"{self._name}/{number}/"))]
+
+
+_main = Channel("gptbert")
+
+
+def new_channel() -> Channel:
+    """For threads in the background. Every host must call this at the same point."""
+    return Channel(f"gptbert-{exchange(uuid.uuid4().hex)[0]}")
+
+
 def exchange(value: Any = None) -> list[Any]:
     """Each host's value, which is plain JSON. Every host must call this at the same point, or fail `together`."""
     if count() == 1:
         return [value]
-    messages = _exchange({"value": value}, _LONGEST_WAIT)
+    messages = _main.exchange({"value": value}, _LONGEST_WAIT)
     for host, message in enumerate(messages):
         if "error" in message:
             raise _known_to_all(_ERRORS[message["kind"]](f"On host {host}: {message['error']}"))
     return [message["value"] for message in messages]
-
-
-def _exchange(message: dict[str, Any], seconds: int) -> list[dict[str, Any]]:
-    client: Any = global_state.client
-    number = next(_rounds)
-    client.key_value_set(f"gptbert/{number}/{index():06d}", json.dumps(message))
-    client.wait_at_barrier("gptbert", 1000 * seconds)
-    if number and is_leader():  # everyone has read the round before
-        client.key_value_delete(f"gptbert/{number - 1}/")
-    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"gptbert/{number}/"))]
 
 
 def by_leader(work: Callable[..., T], *args: Any) -> T:
@@ -93,7 +108,7 @@ def _reporting() -> Iterator[None]:
             _known_to_all(error)
             kind = next((number for number, cls in enumerate(_ERRORS) if isinstance(error, cls)), -1)
             try:
-                _exchange({"error": str(error) if kind >= 0 else repr(error), "kind": kind}, _WAIT_TO_REPORT)
+                _main.exchange({"error": str(error) if kind >= 0 else repr(error), "kind": kind}, _WAIT_TO_REPORT)
             except jax.errors.JaxRuntimeError:  # the others are inside a step; only this host's death frees them
                 leave_at_exit(1)
                 error.stranded = True  # type: ignore[union-attr]

@@ -16,7 +16,10 @@ from etils import epath
 from gptbert.errors import UsageError
 from gptbert.store.weights import Params, check_shapes
 
+Exchange = Callable[[Any, int], list[Any]]  # from one host's message and the seconds to wait, to every host's
+
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FAILED_ELSEWHERE = "could not write its part of a checkpoint"
 
 
 @dataclasses.dataclass
@@ -31,6 +34,23 @@ class _Retention:
         return [step in (*steps[-self.last :], *self.kept) for step in steps]
 
 
+@dataclasses.dataclass
+class _Barrier:
+    """In Orbax a host whose write has failed skips to the save's last barrier, and the others wait 20 minutes for it.
+
+    Here all of a save's barriers are one, at which each host says where it is.
+    """
+
+    exchange: Exchange
+
+    def __call__(self, *, key: str, timeout_ms: int) -> None:
+        keys = self.exchange(key, timeout_ms // 1000)
+        if elsewhere := [host for host, theirs in enumerate(keys) if theirs != key]:
+            if "set_value_start" not in key:  # should Orbax rename that barrier, all raise and nothing is committed
+                raise OSError(f"Host {elsewhere[0]} {_FAILED_ELSEWHERE}; its own message says why.")
+            self.exchange(key, timeout_ms // 1000)  # the others now fail too, and catch up
+
+
 def orbax_path(folder: Path) -> epath.Path:
     """Orbax reaches a bucket by its own client."""
     return epath.Path(folder)
@@ -41,10 +61,15 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep_last: int) -> None:
-        logging.getLogger("absl").addFilter(_is_news)
+    def __init__(self, folder: Path, keep_last: int, exchange: Exchange) -> None:
+        for logger in ("absl", "asyncio"):
+            logging.getLogger(logger).addFilter(_is_news)
         self._retention = _Retention(keep_last)
-        options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self._retention,
+            cleanup_tmp_directories=True,
+            async_options=ocp.AsyncOptions(barrier_sync_fn=_Barrier(exchange)),
+        )
         self._folder, self._manager = folder, ocp.CheckpointManager(orbax_path(folder), options=options)
 
     def latest(self) -> int | None:
@@ -61,12 +86,14 @@ class Checkpoints:
         with _writable():
             self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
-    def check(self) -> None:
-        """Raises if the save in the background has failed. It does not wait."""
+    def is_saving(self) -> bool:
+        return self._manager.is_saving_in_progress()
+
+    def wait(self) -> None:
+        """Raises if the last save has failed."""
         with _writable():
             # Not check_for_errors, which clears the error: Orbax would then prune as if the save had succeeded.
-            if not self._manager.is_saving_in_progress():
-                self._manager.wait_until_finished()
+            self._manager.wait_until_finished()
 
     def restore(self, step: int, params: Params, optimizer: Any) -> tuple[Params, Any, dict[str, Any]]:
         """`params` and `optimizer` give the shapes and shardings wanted."""
@@ -109,8 +136,12 @@ def _lack_of_room(message: str) -> int | None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs a full disk with a traceback, before the caller is told of it once."""
-    return record.levelno < logging.WARNING or not _lack_of_room(f"{record.getMessage()} {record.exc_info}")
+    """Each of Orbax's threads and tasks logs a failed write, which would bury the one message to the caller."""
+    if record.levelno < logging.WARNING:
+        return True
+    text = f"{record.getMessage()} {record.exc_info}"
+    abandoned = text.startswith("Task was destroyed") and "orbax" in text
+    return not (_lack_of_room(text) or _FAILED_ELSEWHERE in text or abandoned)
 
 
 @contextmanager

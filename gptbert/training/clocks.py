@@ -36,7 +36,7 @@ class Speedometer:
 
 
 class Vote:
-    """Whether to stop, by any host's signal; and whether a checkpoint is due, by the first host's clock."""
+    """Whether to stop, by any host's signal; whether to save, by the first host's clock; and whether saving is over."""
 
     def __init__(self, minutes: float) -> None:
         self._seconds, self._next, self._gap = 60 * minutes, 0, 1
@@ -45,15 +45,15 @@ class Vote:
     def saved(self) -> None:
         self._saved = time.monotonic()
 
-    def take(self, step: int) -> tuple[bool, bool]:
+    def take(self, step: int, is_saving: bool) -> tuple[bool, bool, bool]:
         if step < self._next:
-            return False, False
+            return False, False, False
         now = time.monotonic()
         # Quick steps share a vote, so that hosts do not spend their time waiting for each other.
         gap = min(2 * self._gap, 1 + int(self._gap * _SECONDS_BETWEEN_VOTES / (now - self._voted + 1e-9)))
-        signals, due, gaps = zip(
-            *hosts.exchange([stopping.asked(), 0 < self._seconds <= now - self._saved, gap]), strict=True
+        signals, due, saving, gaps = zip(
+            *hosts.exchange([stopping.asked(), 0 < self._seconds <= now - self._saved, is_saving, gap]), strict=True
         )
         self._gap, self._voted = gaps[0] if len(gaps) > 1 else 1, now
         self._next = step + self._gap
-        return any(signals), due[0]
+        return any(signals), due[0], not any(saving)

@@ -110,7 +110,9 @@ class Loop:
             for done, batch in zip(remaining, batches, strict=True):
                 if self._out_of_patience:
                     break
-                stop, save = self._vote.take(done)
+                stop, save, written = self._vote.take(done, self.checkpoints.is_saving())
+                if written:  # so a failed save stops all hosts at one step
+                    self.checkpoints.wait()
                 if stop or save:
                     launched = launched and self._finish(launched)
                     self._save_between_steps(stop)
@@ -173,7 +175,6 @@ class Loop:
                 entry |= {name: np.asarray(value).tolist() for name, value in returned.items()}
             if logged:
                 self.log.write(entry)
-                self.checkpoints.check()
             # The weights behind a bad step may be its cause: they must not push out the last good checkpoint.
             if save and (not skipped or step == self.job.steps or step in self.progress.kept_steps):
                 self._save()

@@ -89,7 +89,7 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
             note(f"From step {saved} on, {'; '.join(changes)}. A fresh run with these settings would differ.")
         stopping.stop_if_asked()  # also, all have read the folder before one changes it
         stopping.defer()
-        with closing(Checkpoints(folder.checkpoints, settings.keep_last)) as checkpoints:
+        with closing(Checkpoints(folder.checkpoints, settings.keep_last, hosts.new_channel().exchange)) as checkpoints:
             state, carried, progress = _restore_or_start(settings, job, program, checkpoints)
             if not isinstance(settings.model, Model):  # the weights were loaded for this run alone, and are now copied
                 for leaf in jax.tree.leaves([job.start.params.get(name) for name in state["params"]]):

@@ -1,13 +1,17 @@
 """Two processes: what each reads and writes, and what they decide together."""
 
 import contextlib
+import errno
+import io
 import json
 import os
+import resource
 import signal
 import time
 from unittest import mock
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import texts
 import tiny
@@ -162,6 +166,47 @@ def test_a_signal_to_one_host_in_any_phase_stops_both_at_one_step(phase, host, n
     assert [each["resumed_from"] for each in pair.run(pretrain, corpus, out)] == [step, step]
     np.testing.assert_array_equal(tiny.losses(out), tiny.losses(unbroken))
     tiny.assert_trees_equal(gb.load(out).params, gb.load(unbroken).params)
+
+
+@contextlib.contextmanager
+def no_room_for_arrays():
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    with contextlib.redirect_stderr(io.StringIO()):  # pytest's is a file
+        yield
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    signal.signal(signal.SIGXFSZ, handler)
+
+
+def no_room_to_commit():
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return mock.patch.object(ocp.CompositeCheckpointHandler, "finalize", side_effect=full)
+
+
+def short_of_room(host, fault, corpus, out, **changes):
+    with fault() if hosts.index() == host else contextlib.nullcontext(), pytest.raises(OSError) as caught:
+        pretrain(corpus, out, mesh="fsdp=2", keep_last=1, **changes)
+    assert not hosts.is_stranded(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("host", "fault", "changes"),
+    [
+        (1, no_room_for_arrays, {"steps": 8}),  # found as the run ends
+        (1, no_room_for_arrays, {"steps": 12, "checkpoint_every": 1}),  # at the next save
+        (0, no_room_to_commit, {"steps": 10**6, "checkpoint_every": 0, "keep_steps": (5,)}),  # between saves
+    ],
+)
+def test_a_save_that_fails_on_one_host_stops_both_at_once(host, fault, changes, pair, corpus, tmp_path):
+    pair.run(pretrain, corpus, tmp_path, steps=4, mesh="fsdp=2")
+    before = gb.load(tmp_path).params
+    messages = pair.run(short_of_room, host, fault, corpus, tmp_path, **changes)
+    assert "The checkpoint of step 4 is whole" in messages[host]
+    assert f"Host {host} could not write" in messages[1 - host]
+    tiny.assert_trees_equal(gb.load(tmp_path, step=4).params, before)
+    resumed = pair.run(pretrain, corpus, tmp_path, mesh="fsdp=2", allow_changes=True)
+    assert [each["resumed_from"] for each in resumed] == [4, 4]
 
 
 def tokenise_on_nodes(corpus, root):
