@@ -2,7 +2,7 @@
 
     python experiments/gpt1_ablations.py smoke|small|paper
 
-After gpt1_pretrain.py. smoke: seconds. small: two cores, about 20 minutes. paper: a v5e-8, some hours.
+After gpt1_pretrain.py. smoke: seconds. small: two cores, about 35 minutes. paper: a v5e-8, some hours.
 """
 
 from typing import Any

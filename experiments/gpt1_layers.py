@@ -2,7 +2,7 @@
 
     python experiments/gpt1_layers.py smoke|small|paper
 
-After gpt1_pretrain.py. smoke: seconds. small: two cores, about 6 minutes. paper: a v5e-8, about a day.
+After gpt1_pretrain.py. smoke: seconds. small: two cores, about 12 minutes. paper: a v5e-8, about a day.
 """
 
 from typing import Any
