@@ -2,7 +2,7 @@
 
     python experiments/gpt3_shots.py smoke|small|paper
 
-smoke: seconds. small: two cores, about 25 minutes. paper: a v5e-256, about three days for four sizes' pretraining.
+smoke: seconds. small: two cores, about 40 minutes. paper: a v5e-256, about three days for four sizes' pretraining.
 """
 
 from typing import Any
@@ -23,6 +23,8 @@ def experiment(scale: Scale) -> gb.Table:
         train, dev = labelled.files(scale, task)
         if isinstance(shots, str):
             return labelled.score(scale, task, model=model, seed=seed, out=out)
+        if (scale.name, task) == ("small", "PIQA"):
+            dev = [item for item in dev if max(len(item["sol1"]), len(item["sol2"])) < 600]
         prompted = {
             "task": SENTIMENT if task == "SST-2" else gb.prompting.Piqa(normalization="token"),
             "data": dev or train,
@@ -40,7 +42,9 @@ def experiment(scale: Scale) -> gb.Table:
         table.show(across="task", title="GPT-3: accuracy against shots and size")
         .beside(PAPER)
         .noting(
-            "Seeds draw the examples shown; those that do not fit the context are dropped.", labelled.differences(scale)
+            "Seeds draw the examples shown; those that do not fit the context are dropped.",
+            labelled.differences(scale)
+            + scale.pick("", " Prompts get 256 tokens, so the two longest of 438 PIQA items are not prompted.", ""),
         )
     )
 
