@@ -2,7 +2,7 @@
 
     python experiments/masking_units.py smoke|small|paper
 
-After whole-word BERT and Cui et al.'s Chinese BERT-wwm. smoke: seconds. small: two cores, about 35 minutes.
+After whole-word BERT and Cui et al.'s Chinese BERT-wwm. smoke: seconds. small: two cores, about an hour.
 paper: a v5e-8, about three days with its six pretraining runs; Chinese is read from DATA/wikipedia-zh.
 """
 
