@@ -134,7 +134,8 @@ pack() {
   call tar -cf "$stage/gptbert-tpu/files.tar" -C "$stage/files" .
   [[ $package || $action == start ]] && return
   [[ -f $here/pyproject.toml ]] || die "$here is not a checkout of gptbert: give --package" 2
-  call tar -cf "$stage/gptbert-tpu/source.tar" --exclude __pycache__ -C "$here" pyproject.toml README.md gptbert
+  call tar -cf "$stage/gptbert-tpu/source.tar" --exclude __pycache__ -C "$here" \
+    pyproject.toml README.md LICENSE gptbert
 }
 
 send() { tpus tpu-vm scp "$stage/gptbert-tpu" "$name:" --recurse --worker=all --scp-flag=-oServerAliveInterval=30; }

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -153,6 +154,24 @@ def test_the_script_alone_needs_a_package(cloud):
     assert "gptbert[tpu] @ git+file:///repo@v1\n" in (cloud.laptop / "installers").read_text()
     cloud.call(alone, "run", "mine", "--type=v4-8", "--poll=0", "--package", "gptbert[tpu] >= 0.1", "--", "true")
     assert all(" gptbert[tpu] >= 0.1\n" in done for done in cloud.read("installers"))
+
+
+def test_the_workers_get_every_file_that_pyproject_names(cloud):
+    def strings(value):
+        if isinstance(value, dict | list):
+            return [text for part in (value.values() if isinstance(value, dict) else value) for text in strings(part)]
+        return [value] if isinstance(value, str) else []
+
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    patterns = strings([settings["project"].get(key) for key in ("readme", "license", "license-files")])
+    patterns += strings(settings["tool"]["setuptools"].get("dynamic"))
+    for package, data in settings["tool"]["setuptools"]["package-data"].items():
+        patterns += [f"{package.replace('.', '/')}/{pattern}" for pattern in data]
+    named = {str(file.relative_to(ROOT)) for pattern in patterns for file in ROOT.glob(pattern)}
+    assert named >= {"README.md", "LICENSE", "gptbert/py.typed"}
+    cloud("create", "--type=v5e-16")
+    cloud("setup")
+    assert not [name for name in named if not cloud.files(f"gptbert-tpu/source/{name}")[1].exists()]
 
 
 def test_step_by_step_with_a_job_that_outlives_the_connection(cloud):
