@@ -26,6 +26,14 @@ From anywhere:
   --force                     stop with SIGKILL, without saving
   --poll SECONDS              between looks at the slice (60)
   --dry-run                   print the commands and run none
+
+Limits. A TIME is 90 (seconds), 30m or 12h.
+  --capacity-timeout TIME     for Google to grant a slice (48h)
+  --repair-timeout TIME       for a slice that is unhealthy, under repair or silent (1h)
+  --step-timeout TIME         for one long call of gcloud, such as creating, copying or installing (1h)
+  --answer-timeout TIME       for any other call of gcloud (5m)
+  --restarts N                restarts in a row without progress (10)
+  --progress-time TIME        a command that runs this long has made progress (45m)
 END
 }
 
@@ -45,11 +53,13 @@ quote() {
   done
 }
 
-call() { if [[ $dry ]]; then quote "$@" >&3 && echo >&3; else "$@" 3>&-; fi; }
+call() { if [[ $dry ]]; then quote "$@" >&3 && echo >&3; else "$@" 3>&- 4>&-; fi; }
 
 # ---- On a VM. gcloud repeats a command whose connection drops, so each of these is safe to repeat.
 
 vm_busy() { [[ -e $base/lock ]] && ! flock --shared --nonblock "$base/lock" true; }
+
+vm_boot() { cat /proc/sys/kernel/random/boot_id; }
 
 vm_install() { # CHECKOUT REQUIREMENT
   local uv=$base/uv/bin/uv what=(--editable "$1[tpu]")
@@ -90,6 +100,7 @@ vm_start() { # ID COMMAND...
   cd ~/work
   tar -xf "$base/files.tar"
   rm -f "$base/pid" "$base/status" "$base/stopped"
+  vm_boot >"$base/boot"
   echo "$1" >"$base/id"
   shift
   echo "== $(date -u '+%F %T') $(quote "$@")" >>"$base/log"
@@ -104,29 +115,124 @@ vm_status() {
   local job=none id
   if id=$(cat "$base/id" 2>/dev/null); then
     if vm_busy; then job=running; else job=$(cat "$base/stopped" || cat "$base/status" || true); fi 2>/dev/null
+    # A shutdown may leave the command time to write a status, which then says nothing about the command.
+    case $job in
+      running | stopped | 0) ;;
+      *) [[ $(cat "$base/boot" 2>/dev/null || vm_boot) == "$(vm_boot)" ]] || job=rebooted ;;
+    esac
   fi
   echo "worker $HOSTNAME ${job:-lost} $id"
 }
 
-vm_stop() { if vm_busy; then echo stopped >"$base/stopped" && kill -s "$1" -- "-$(cat "$base/pid")"; fi; }
+vm_stop() { # SIGNAL
+  vm_busy || return 0
+  echo stopped >"$base/stopped"
+  kill -s "$1" -- "-$(cat "$base/pid")"
+  [[ $1 != KILL ]] || flock --shared --wait 60 "$base/lock" true # until the chips are free
+}
+
 vm_logs() { tail "$@" "$base/log" | sed -u "s/^/$HOSTNAME: /"; }
 
 # ---- From anywhere. Many of these run as conditions, where `set -e` is off.
+# bash holds a signal back until a foreground command or a $(...) ends. So all that is slow runs in the background,
+# under `wait`, and `capture` takes the place of $(...).
 
-tpus() { call gcloud compute tpus "$@" ${zone:+"--zone=$zone"} ${project:+"--project=$project"} --quiet </dev/null; }
-pause() { [[ $dry ]] || sleep "$poll"; }
+family() { local child; echo "$1"; for child in $(pgrep -P "$1"); do family "$child"; done; }
+# shellcheck disable=SC2046 # one word for each process
+dismiss() { kill $(family "$1") 2>/dev/null || true; }
+
+# macOS has no `timeout`. This waits for a timer, which the command kills when it ends.
+within() { # SECONDS COMMAND...
+  local timer child code=0
+  {
+    sleep "$1" >/dev/null 3>&- 4>&- 5>&- &
+    timer=$!
+    { call "${@:2}" 2>&5 5>&- || code=$?; kill -KILL "$timer" || true; exit "$code"; } &
+    child=$!
+    if wait "$timer"; then dismiss "$child"; code=124; else wait "$child" || code=$?; fi
+  } 5>&2 2>/dev/null
+  return "$code"
+}
+
+tpus() { # LIMIT ARGUMENT..., where LIMIT is answer, step or none
+  local limit=$1_timeout code=0
+  local words=(gcloud compute tpus "${@:2}" ${zone:+"--zone=$zone"} ${project:+"--project=$project"} --quiet)
+  if [[ $dry ]]; then call "${words[@]}"; return; fi
+  contacted=1 fresh=
+  if [[ $1 == none ]]; then
+    call "${words[@]}" </dev/null &
+    wait $!
+    return
+  fi
+  within "${!limit}" "${words[@]}" </dev/null || code=$?
+  ((code != 124)) || say "gave up on gcloud's $2 $3 after ${!limit} seconds (--$1-timeout)" 2>&4
+  return "$code"
+}
+
+capture() { # COMMAND..., whose output becomes `answer`
+  answer=
+  if [[ $dry ]]; then "$@"; else "$@" >"$stage/answer" && answer=$(<"$stage/answer"); fi
+}
+
+pause() { [[ $dry ]] || { sleep "$poll" & wait $!; }; }
 retry() { "$@" || { pause && "$@"; } || { pause && "$@"; }; }
 
-remote() {
-  tpus tpu-vm ssh "$name" "--worker=$worker" --ssh-flag=-oServerAliveInterval=30 \
-    "--command=bash gptbert-tpu/tpu_setup.sh on-vm $(quote "$@")"
+remote() { # ACTION ARGUMENT...
+  local limit=answer script=gptbert-tpu/tpu_setup.sh first=
+  case $1 in
+    setup | check | start) limit=step ;;
+    logs) [[ ! $follow || $action != logs ]] || limit=none ;;
+    status) first="test -e $script || exec echo worker \$HOSTNAME none; " ;; # a new or replaced disk
+  esac
+  tpus "$limit" tpu-vm ssh "$name" "--worker=$worker" --ssh-flag=-oServerAliveInterval=30 \
+    "--command=${first}bash $script on-vm $(quote "$@")"
+}
+
+# The last words of every action that has called gcloud.
+bill() {
+  local verdict
+  case $state in
+    absent) say "nothing is billed or queued under the name $name in this zone and project" && return ;;
+    unanswered) verdict="may still be billed or queued" ;;
+    ACCEPTED | WAITING_FOR_RESOURCES) verdict="is still queued, and will be billed once it is granted" ;;
+    PROVISIONING | CREATING) verdict="is $state, and will be billed once it is ready" ;;
+    READY*) verdict="is still billed" ;;
+    *) verdict="is $state: it still exists, and may be billed or hold quota" ;;
+  esac
+  say "$name $verdict. To delete it: $(quote "$0" delete "$name" ${zone:+"--zone=$zone"} ${project:+"--project=$project"})"
+}
+
+leave() { # STATUS [SIGNAL]; after a signal it asks gcloud nothing more, so that it ends at once
+  local child
+  set +e
+  trap - EXIT
+  exec 2>&4
+  if [[ $contacted && ! $fresh && ! $2 ]]; then
+    ((answer_timeout < 30)) || answer_timeout=30
+    look 2>/dev/null
+  fi
+  trap '' INT TERM HUP
+  for child in $(jobs -p); do dismiss "$child"; done
+  rm -rf "$stage"
+  # A request that was cut short may yet be granted.
+  if [[ $2 || ($unsure && $state == absent) ]]; then state=unanswered; fi
+  [[ ! $contacted ]] || bill
+  exit "$1"
+}
+
+begin() {
+  stage=${TMPDIR:-/tmp}/gptbert.XXXXXX
+  [[ ! $dry ]] || return 0
+  stage=$(mktemp -d "$stage")
+  trap 'leave $?' EXIT
+  trap 'leave 129 HUP' HUP
+  trap 'leave 130 INT' INT
+  trap 'leave 143 TERM' TERM
 }
 
 # Packed once, so that a recreated slice gets the same code whatever has been edited since.
 pack() {
   local path
-  stage=${TMPDIR:-/tmp}/gptbert.XXXXXX
-  [[ $dry ]] || { stage=$(mktemp -d "$stage") && trap 'rm -rf "$stage"' EXIT; }
   export COPYFILE_DISABLE=1 # or macOS's tar adds a ._ file for each file
   call mkdir -p "$stage/gptbert-tpu" "$stage/files"
   call cp "$0" "$stage/gptbert-tpu/tpu_setup.sh"
@@ -138,136 +244,207 @@ pack() {
     pyproject.toml README.md LICENSE gptbert
 }
 
-send() { tpus tpu-vm scp "$stage/gptbert-tpu" "$name:" --recurse --worker=all --scp-flag=-oServerAliveInterval=30; }
+send() {
+  tpus step tpu-vm scp "$stage/gptbert-tpu" "$name:" --recurse --worker=all --scp-flag=-oServerAliveInterval=30
+}
+
 # Two steps, because the check waits for every host and would time out on a slow install.
 setup() { retry remote setup ${package:+"$package"} && retry remote check; }
 start() { retry remote start "$digest-$(date +%s)-$$-$RANDOM" "${command[@]}"; }
 
 # A list, unlike describe, tells a slice that is absent from a request that failed.
-listed() { tpus "$1" list "--format=value(name.basename(),$2)" | awk -v name="$name" '$1 == name { print $2, $3 }'; }
+listed() { # KIND FIELDS, whose two values become `answer`
+  capture tpus answer "$1" list "--format=value(name.basename(),$2)" &&
+    answer=$(awk -v name="$name" '$1 == name { print $2, $3 }' <<<"$answer")
+}
 
 # Sets `kind` and `state`: a queued request's state until it is granted, and then its machines'.
 look() {
-  local row machines
+  local row
   kind=tpu-vm state=unanswered
-  row=$(listed queued-resources state.state,state.stateInitiator) || return
+  listed queued-resources state.state,state.stateInitiator || return
+  row=$answer
   if [[ $row ]]; then kind="queued-resources"; fi
+  if [[ ! $row || $row == ACTIVE* ]]; then
+    listed tpu-vm state,health || return
+    row=${answer:-${row:-absent}}
+  fi
   case $row in
     "SUSPENDED USER") state=RELEASED ;;
-    "" | ACTIVE*) machines=$(listed tpu-vm state) && row=${machines:-${row:-absent}} && state=${row%% *} ;;
+    "READY " | "READY HEALTHY" | "READY HEALTH_UNSPECIFIED") state=READY ;; # a sound slice may report no health
+    "READY "*) state="READY but ${row#* }" ;;
     *) state=${row%% *} ;;
   esac
+  fresh=1
 }
 
 request() {
-  if [[ $queued ]]; then
-    tpus queued-resources create "$name" "--node-id=$name" "--runtime-version=$runtime" "${create_flags[@]}"
-  else
-    tpus tpu-vm create "$name" "--version=$runtime" "${create_flags[@]}"
-  fi
+  local code=0 words=(tpu-vm create "$name" "--version=$runtime")
+  [[ ! $queued ]] || words=(queued-resources create "$name" "--node-id=$name" "--runtime-version=$runtime")
+  tpus step "${words[@]}" "${create_flags[@]}" || code=$?
+  if ((code == 124)); then unsure=1; else unsure=; fi
+  return "$code"
 }
 
-remove() { if [[ $kind == tpu-vm ]]; then tpus tpu-vm delete "$name"; else tpus "$kind" delete "$name" --force; fi; }
+remove() {
+  if [[ $kind == tpu-vm ]]; then tpus step tpu-vm delete "$name"; else tpus step "$kind" delete "$name" --force; fi
+}
+
+patience() { # SINCE LIMIT COMPLAINT, where LIMIT is capacity or repair
+  local limit=$2_timeout
+  ((SECONDS - $1 <= ${!limit})) || die "gave up after ${!limit} seconds (--$2-timeout): $3"
+}
 
 # Goes on from the last look until the slice is ready. `ours` says that it should exist, and `worked` that it has
 # been ready once, after which a refusal is taken for a lack of capacity and not for a mistake.
 obtain() {
+  local began=$SECONDS troubled=
   [[ $dry ]] && request && return
   while :; do
     say "$name is $state"
     case $state in
       READY) ours=1 worked=1 && return ;;
-      WAITING_FOR_RESOURCES | PROVISIONING | CREATING) ours=1 ;;
+      ACCEPTED | WAITING_FOR_RESOURCES | PROVISIONING | CREATING)
+        ours=1 troubled=
+        patience "$began" capacity "$name has not been granted"
+        ;;
       STOPPED) die "start it with gcloud, or delete it" ;;
       absent | RELEASED | PREEMPTED | TERMINATED | SUSPENDED | FAILED)
         [[ $ours && ($state == absent || $state == RELEASED) ]] && die "someone has deleted it, so it stays deleted"
         [[ $ours && ! $worked && $state == FAILED ]] && die "for the reason: gcloud compute tpus $kind describe $name"
-        ours=
+        ours='' troubled=''
+        patience "$began" capacity "$name has not been replaced"
         if { [[ $state == absent ]] || remove; } && request; then ours=1; fi
         [[ $ours || $worked ]] || die "could not create $name"
         ;;
+      *) patience "${troubled:=$SECONDS}" repair "$name is $state" ;;
     esac
     pause
     look || true
   done
 }
 
-launch() {
-  local report
-  retry send && report=$(retry remote status) || return
-  case $report in
-    *" running $digest-"*) say "this command is already running" ;;
-    *" running "*) die "another command is running on $name: stop it first" ;;
-    *) setup && start ;;
-  esac
-}
-
-# One word for all the workers: running, stopped, lost, none or an exit status.
-outcome() {
-  remote status 2>/dev/null | awk '$1 == "worker" {
+# Sets `report`, a line from each worker, and `job`, one word for all: running, stopped, restart, lost or an exit status.
+survey() {
+  capture remote status || return
+  report=$answer
+  job=$(awk '$1 == "worker" {
       if ($3 == "running" || $3 == "stopped" || $3 == "0") seen[$3] = 1
+      else if ($3 == "rebooted" || $3 == "none") seen["restart"] = 1
       else if ($3 == "75" || $3 == "143") seen["75"] = 1
       else if (crash != "2") crash = $3
     } END {
       if (seen["stopped"]) print (seen["running"] ? "running" : "stopped")
-      else print (crash ? crash : seen["running"] ? "running" : seen["75"] ? "75" : seen["0"] ? "0" : "unreachable")
-    }'
+      else if (seen["restart"]) print "restart"
+      else print (crash ? crash : seen["running"] ? "running" : seen["75"] ? "75" : seen["0"] ? "0" : "")
+    }' <<<"$report")
+  [[ $job || $dry ]]
 }
 
-# Returns if the slice goes away, and otherwise ends the script as the command ends.
+# Surveys until every worker answers. Fails if the slice is no longer ready.
+reach() {
+  local began=$SECONDS
+  until survey 2>/dev/null; do
+    if look && [[ $state != READY ]]; then return 1; fi
+    say "a worker does not answer"
+    patience "$began" repair "a worker of $name does not answer"
+    pause
+  done
+}
+
+# `started` says that the slice has had this command, so that its end is this run's end.
+launch() {
+  if [[ $started ]]; then reach || return; fi
+  retry send && retry survey || return
+  if [[ $report == *" running "* && $report != *" running $digest-"* ]]; then
+    die "another command is running on $name: stop it first"
+  elif [[ $job == running ]]; then
+    say "this command is already running"
+  elif ! [[ $started && $report == *" $digest-"* && ($job == 0 || $job == stopped) ]]; then
+    started=
+    # The hosts of a slice must start together, so those that outlived another are ended first.
+    if [[ $report == *" running "* ]]; then retry remote stop KILL || return; fi
+    setup && start || return
+  fi
+  started=1
+}
+
+# Returns if the slice goes away or a worker reboots, and otherwise ends the script as the command ends.
 watch() {
-  local job doubts=0 kept="$name is billed until you delete it"
+  local doubts=0 began=$SECONDS silent
   say "watching $name; Ctrl-C leaves the command running"
   while pause; do
-    job=$(outcome) || job=unreachable
+    reach || return 0
     case $job in
-      running) continue ;;
-      0) die "the command has finished; $kept" 0 ;;
-      stopped) die "the command was stopped; $kept" 75 ;;
+      running) ((SECONDS - began < progress_time)) || setbacks=0 ;;
+      0) die "the command has finished" 0 ;;
+      stopped) die "the command was stopped" 75 ;;
       2) break ;;
     esac
-    look || continue
+    silent=$SECONDS
+    until look; do
+      [[ $job != running ]] || continue 2
+      patience "$silent" repair "gcloud does not answer"
+      pause
+    done
     [[ $state == READY ]] || return 0
-    if [[ $job == unreachable ]]; then say "a worker does not answer" && continue; fi
+    [[ $job != running ]] || continue
+    if [[ $job == restart ]]; then say "a worker has rebooted or lost its disk" && return; fi
     # A preemption ends the command some time before the slice's state shows it.
     say "the command has ended ($job); waiting to see whether $name is being preempted"
     ((++doubts < 5)) || break
   done
-  [[ $job != 75 ]] || die "the command was stopped by a signal; $kept" 75
+  [[ $job != 75 ]] || die "the command was stopped by a signal" 75
   remote logs -n "$lines" || true
   remote stop KILL || true # the other workers would wait for the dead one, holding their chips
-  [[ $job == [0-9]* ]] || die "the command is gone and left no status; $kept"
-  die "the command failed with status $job; $kept" "$job"
+  [[ $job == [0-9]* ]] || die "the command is gone and left no status"
+  die "the command failed with status $job" "$job"
 }
 
 run() {
+  local setbacks=0
   while :; do
     obtain
     if launch; then
       [[ $dry ]] && remote status && return
       watch
     elif look && [[ $state == READY ]]; then
-      die "could not start the command; $name is billed until you delete it"
+      die "could not start the command"
     fi
+    ((setbacks++ < restarts)) || die "gave up after $restarts restarts without progress (--restarts, --progress-time)"
   done
+}
+
+duration() { # FLAG TIME
+  local variable=${1#--} form='^([1-9][0-9]{0,8})([smh]?)$' unit=1
+  [[ $2 =~ $form ]] || die "$1 takes a time above 0, such as 90 (seconds), 30m or 12h" 2
+  case ${BASH_REMATCH[2]} in m) unit=60 ;; h) unit=3600 ;; esac
+  printf -v "${variable//-/_}" %s $((BASH_REMATCH[1] * unit))
 }
 
 parse() {
   action=install name='' zone='' project='' type='' runtime='' package='' worker=all lines=40 poll=60
-  queued='' follow='' signal=TERM copies=() create_flags=() command=() ours='' worked=''
+  queued='' follow='' signal=TERM copies=() create_flags=() command=() ours='' worked='' started=''
+  # shellcheck disable=SC2034 # the limits are read by name
+  capacity_timeout=172800 repair_timeout=3600 step_timeout=3600 answer_timeout=300 progress_time=2700 restarts=10
+  contacted='' fresh='' unsure='' state=unanswered
   if [[ $1 == [a-z]* ]]; then action=$1 && shift; fi
   if [[ $action != install && $1 == [!-]* ]]; then name=$1 && shift; fi
   while (($#)); do
     case $1 in
       --) shift && command=("$@") && break ;;
       --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
-      --zone | --project | --type | --runtime | --package | --worker | --lines | --poll | --copy | --create-flag)
+      --zone | --project | --type | --runtime | --package | --worker | --lines | --poll | --restarts | --copy | --create-flag)
         [[ $2 ]] || die "$1 needs a value" 2
         case $1 in
           --copy) [[ -e $2 ]] || die "--copy: $2 does not exist" 2; copies+=("$2") ;;
           --create-flag) create_flags+=("$2") ;;
           *) printf -v "${1#--}" %s "$2" ;;
         esac
+        shift
+        ;;
+      --capacity-timeout | --repair-timeout | --step-timeout | --answer-timeout | --progress-time)
+        duration "$1" "$2"
         shift
         ;;
       --spot) create_flags+=(--spot) ;;
@@ -281,7 +458,8 @@ parse() {
     shift
   done
   [[ $action == install || $name =~ ^[a-z][a-z0-9-]*$ ]] || die "$action needs a NAME of a-z, 0-9 and -; see --help" 2
-  [[ $poll$lines =~ ^[0-9]+$ ]] || die "--poll and --lines take whole numbers" 2
+  [[ $poll$lines$restarts =~ ^[0-9]+$ ]] || die "--poll, --lines and --restarts take whole numbers" 2
+  restarts=$((10#$restarts))
   [[ $worker == all || $action == logs ]] || die "--worker is only for logs" 2
   case $action in
     run | start) ((${#command[@]})) || die "$action needs a command after --" 2 ;;
@@ -300,10 +478,13 @@ parse() {
 }
 
 main() {
+  local code=0
   exec 3>&1 # --dry-run prints here, even from a command whose output is captured
   base=$HOME/gptbert-tpu here=$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd) dry=''
   if [[ $1 == on-vm ]]; then "vm_$2" "${@:3}"; return; fi
+  exec 4>&2 # the last words go here, even from a command whose errors are hidden
   parse "$@"
+  [[ $action == install ]] || begin
   digest=$(quote "${command[@]}" | cksum | cut -d ' ' -f 1)
   case $action in
     install)
@@ -320,7 +501,11 @@ main() {
     status)
       look
       [[ $dry ]] || echo "$name is $state"
-      if [[ $dry || $state == READY ]]; then remote status | cut -d ' ' -f 2,3; fi
+      if [[ $dry || $state == READY* ]]; then
+        capture remote status || code=$?
+        [[ $dry ]] || cut -d ' ' -f 2,3 "$stage/answer"
+        exit "$code"
+      fi
       ;;
     logs) remote logs -n "$lines" ${follow:+"$follow"} ;;
     stop) remote stop "$signal" ;;

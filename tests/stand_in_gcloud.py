@@ -3,7 +3,9 @@
 It takes a subset of the real commands and flags (gcloud 528) and refuses the rest. `ssh` really runs its command, in
 each worker's own home, and `scp` really copies. `cloud.json` holds the slice, the calls so far and the faults to come.
 A fault is `{"on": text, "do": what, "times": 1, "skip": 0, "after": file}`: it strikes a call that contains `text`,
-once `file` is in every worker's home. `what` is `fail`, `lose-worker`, `repeat`, or a state for the slice to enter.
+once `file` is in every worker's home. `what` is `fail`, `hang`, `lose-worker` or `repeat`; `reboot` or `wipe`, which
+happen to the last worker; or the states for the slice to go through, each with an optional health, as in
+`READY/TIMEOUT`. These reboot every worker, unless the fault has `"alive": true`.
 """
 
 import contextlib
@@ -56,14 +58,27 @@ def homes(cloud):
     return [f"{ROOT}/slice{cloud['created']}/worker{worker}" for worker in range(WORKERS)]
 
 
-def power_off(cloud):
-    for home in homes(cloud):
+def power_off(targets):
+    for home in targets:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError), open(f"{home}/gptbert-tpu/lock") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:  # only a job that still lives owns its process id
                 with open(f"{home}/gptbert-tpu/pid") as pid:
                     os.killpg(int(pid.read()), SIGKILL)
+                fcntl.flock(lock, fcntl.LOCK_SH)
+        # The workers share this machine's boot id, so the one that a worker has noted is made stale instead.
+        with contextlib.suppress(FileNotFoundError), open(f"{home}/gptbert-tpu/boot", "r+") as boot:
+            boot.write("earlier")
+
+
+def hang():
+    """Never answers, and neither does its child, as when gcloud waits for ssh."""
+    child = os.posix_spawnp("sleep", ["sleep", "100"], os.environ)
+    with open(f"{ROOT}/hanging", "a") as file:
+        print(os.getpid(), child, file=file)
+    os.waitpid(child, 0)
+    return 1
 
 
 def strike(cloud, call):
@@ -74,26 +89,35 @@ def strike(cloud, call):
                 fault["skip"] -= 1
                 continue
             fault["times"] = fault.get("times", 1) - 1
-            if fault["do"] in ("fail", "lose-worker", "repeat"):
+            if fault["do"] in ("fail", "hang", "lose-worker", "repeat"):
                 return fault["do"]
-            power_off(cloud)
+            if fault["do"] in ("reboot", "wipe"):
+                power_off([last := homes(cloud)[-1]])
+                if fault["do"] == "wipe":
+                    os.rename(last, f"{last}-old")
+                    os.mkdir(last)
+                continue
+            if not fault.get("alive"):
+                power_off(homes(cloud))
             cloud["slice"].update(states=fault["do"].split(), by=fault.get("by", "SERVICE"))
 
 
 def show(cloud, kind, flags):
     """Lists the slice, which then moves on to its next state."""
-    rows = [{"name": "mine-too", "state": "READY", "by": ""}] if kind == "tpu-vm" else []
+    rows = [{"name": "mine-too", "state": "READY", "health": "TIMEOUT"}] if kind == "tpu-vm" else []
     if found := cloud["slice"]:
-        state = found["states"][0]
+        state, _, health = found["states"][0].partition("/")
         if state == "absent":
             cloud["slice"] = None
         elif state in (MACHINE_STATES if kind == "tpu-vm" else REQUEST_STATES):
-            rows.append({**found, "state": state})
-            found["states"] = found["states"][1:] or [state]
+            rows.append({**found, "state": state, "health": health})
+            found["states"] = found["states"][1:] or found["states"]
         elif kind == found["kind"]:
             assert state in MACHINE_STATES, state
             rows.append({**found, "state": "ACTIVE"})
-    fields = {"state": "state"} if kind == "tpu-vm" else {"state.state": "state", "state.stateInitiator": "by"}
+    fields = {"state.state": "state", "state.stateInitiator": "by"}
+    if kind == "tpu-vm":
+        fields = {"state": "state", "health": "health"}
     fields["name.basename()"] = "name"
     for row in rows:
         print(*(row[fields[field]] for field in flags["format"].removeprefix("value(")[:-1].split(",")), sep="\t")
@@ -126,6 +150,8 @@ def serve(cloud, arguments):
     fault = strike(cloud, " ".join(arguments))
     if fault == "fail":
         return "ERROR: (gcloud) UNAVAILABLE"
+    if fault == "hang":
+        return hang
     found = cloud["slice"]
     if verb == "list":
         return show(cloud, kind, flags)
@@ -141,15 +167,18 @@ def serve(cloud, arguments):
     name, _, destination = names[-1].partition(":")
     if not found or found["name"] != name:
         return "ERROR: (gcloud) NOT_FOUND"
+    state, _, health = found["states"][0].partition("/")
     if verb == "delete":
-        in_use = kind == "queued-resources" and found["states"][0] in MACHINE_STATES
+        in_use = kind == "queued-resources" and state in MACHINE_STATES
         if "quiet" not in flags or kind != found["kind"] or (in_use and "force" not in flags):
             return "ERROR: (gcloud) not deleted"
-        power_off(cloud)
+        power_off(homes(cloud))
         cloud["slice"] = None
         return 0
-    if found["states"][0] != "READY":
-        return f"ERROR: (gcloud) This TPU is in state {found['states'][0]}"
+    if state != "READY":
+        return f"ERROR: (gcloud) This TPU is in state {state}"
+    if health == "UNHEALTHY_MAINTENANCE":
+        return "ERROR: (gcloud) This TPU is under maintenance"
     targets = homes(cloud) if flags.get("worker") == "all" else [homes(cloud)[int(flags.get("worker", 0))]]
     if verb == "scp":
         import shutil
@@ -180,4 +209,5 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    result = main()
+    sys.exit(hang() if result is hang else result)  # a call that hangs must not hold the lock

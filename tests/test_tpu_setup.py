@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -38,10 +39,25 @@ AWKWARD = [
 WAIT = "touch began; until [ -e go ]; do sleep 0.05; done"
 # Waits to be preempted on the first slice, and finishes on the next.
 FIRST_LIFE = f"case $HOME in */slice1/*) {WAIT};; esac"
+# Waits to be interrupted the first time, and finishes the next.
+FIRST_START = f"[ -e began ] || {{ {WAIT}; }}"
+WATCHING = {"on": "on-vm status", "after": "work/began"}
+DELETE = f"To delete it: {shlex.quote(str(SCRIPT))} delete mine --zone=z"
 
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def last_words(done):
+    return done.stderr.splitlines()[-1]
 
 
 class Cloud:
@@ -94,10 +110,14 @@ class Cloud:
         return [file.read_text() for file in self.files(path, life)]
 
     def wait(self, path):
-        deadline = time.monotonic() + 30
-        while not all(file.exists() for file in self.files(path)):
-            assert time.monotonic() < deadline, f"no {path}"
-            time.sleep(0.02)
+        until(lambda: all(file.exists() for file in self.files(path)))
+
+    def hanging(self):
+        """The processes of the calls that hang, if they still live."""
+        path = self.root / "hanging"
+        pids = path.read_text().split() if path.exists() else []
+        states = subprocess.run(["ps", "-o", "stat=", "-p", ",".join(pids)], capture_output=True, text=True).stdout
+        return [state for state in states.split() if state[0] != "Z"]
 
     def ran_once(self):
         return self.state["created"] == 1 and self.read("work/starts") == ["\n", "\n"] and not self.calls(" delete ")
@@ -233,8 +253,140 @@ def test_a_preemption_may_show_only_after_the_command_has_ended(cloud, status):
 @pytest.mark.slow
 def test_a_repaired_slice_is_kept_and_the_command_started_again(cloud):
     cloud.expect({"on": "on-vm status", "after": "work/began", "do": "REPAIRING REPAIRING READY"})
-    cloud.run(f"[ -e began ] || {{ {WAIT}; }}", "--queued")
+    cloud.run(FIRST_START, "--queued")
     assert cloud.read("work/starts") == ["\n\n", "\n\n"] and not cloud.calls(" delete ")
+
+
+@pytest.mark.parametrize(
+    ("health", "ready"),
+    [
+        *[(health, True) for health in ("", "HEALTHY", "HEALTH_UNSPECIFIED")],
+        *[(health, False) for health in ("TIMEOUT", "UNHEALTHY_TENSORFLOW", "UNHEALTHY_MAINTENANCE")],
+    ],
+)
+def test_an_unhealthy_slice_is_not_ready(cloud, health, ready):
+    cloud.expect({"on": "queued-resources list", "skip": 1, "do": f"READY/{health} READY"})
+    assert (f"mine is READY but {health}" not in cloud("create", "--type=v4-8").stderr) == ready
+    assert len(cloud.calls("tpu-vm list")) == (2 if ready else 3)
+
+
+@pytest.mark.parametrize(
+    "event", ["reboot", slow("wipe"), slow("READY/UNHEALTHY_MAINTENANCE READY/UNHEALTHY_MAINTENANCE READY/HEALTHY")]
+)
+def test_after_a_reboot_the_command_starts_again_on_every_worker(cloud, event):
+    cloud.expect({**WATCHING, "do": event})
+    cloud.run(f"[ -e {cloud.root}/$HOSTNAME ] || {{ touch {cloud.root}/$HOSTNAME; {WAIT}; }}")
+    assert cloud.read("work/starts") == ["\n\n", "\n" if event == "wipe" else "\n\n"]
+    assert not cloud.calls(" delete ")
+
+
+@pytest.mark.slow
+def test_a_status_that_a_shutdown_left_is_not_taken_for_a_stop(cloud):
+    cloud.expect({"on": "on-vm status", "after": "gptbert-tpu/status", "do": "reboot"})
+    cloud.run("[ -e began ] || { touch began; exit 75; }")
+    assert cloud.read("work/starts") == ["\n\n", "\n\n"]
+
+
+@pytest.mark.slow
+def test_a_command_that_outlives_bad_health_is_not_started_again(cloud):
+    cloud.expect({"on": "on-vm status", "skip": 1, "do": "READY/UNHEALTHY_MAINTENANCE READY", "alive": True})
+    assert "READY but UNHEALTHY_MAINTENANCE" in cloud.run("true").stderr
+    assert cloud.ran_once()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("event", ["reboot", "PREEMPTED"])
+def test_restarts_without_progress_are_counted(cloud, event):
+    cloud.expect({"on": "on-vm status", "after": "work/starts", "do": event, "times": 1000})
+    done = cloud.run(WAIT, "--restarts=1", status=1)
+    cloud.expect()
+    assert "1 restarts without progress" in done.stderr and DELETE in last_words(done)
+    assert len(cloud.calls("on-vm start")) == 2
+
+
+@pytest.mark.slow
+def test_progress_clears_the_count_of_restarts(cloud):
+    first, second = ({"on": "on-vm status", "after": f"work/{file}", "do": "reboot"} for file in ("began", "long"))
+    cloud.expect(first, {**second, "skip": 2})
+    job = f"[ -e long ] || {{ if [ -e began ]; then sleep 1.5; touch long; fi; {WAIT}; }}"
+    cloud.run(job, "--restarts=1", "--progress-time=1")
+    assert cloud.read("work/starts") == ["\n" * 3] * 2
+
+
+@pytest.mark.parametrize(
+    ("faults", "limit", "bill"),
+    [
+        slow([{**WATCHING, "do": "READY/UNHEALTHY_MAINTENANCE"}], "repair", "is still billed"),
+        slow([{**WATCHING, "do": "READY/TIMEOUT", "alive": True}], "repair", "is still billed"),
+        slow([{**WATCHING, "do": "REPAIRING"}], "repair", "is REPAIRING: it still exists"),
+        slow([{**WATCHING, "do": "lose-worker", "times": 1000}], "repair", "is still billed"),
+        slow([{**WATCHING, "on": "compute", "do": "fail", "times": 1000}], "repair", "may still be billed"),
+        ([{"on": "queued-resources list", "skip": 1, "do": "WAITING_FOR_RESOURCES"}], "capacity", "is still queued"),
+        slow(
+            [{**WATCHING, "do": "SUSPENDED"}, {"on": " create ", "skip": 1, "do": "fail", "times": 1000}],
+            "capacity",
+            "nothing is billed",
+        ),
+    ],
+)
+def test_every_wait_ends_and_says_what_is_billed(cloud, faults, limit, bill):
+    cloud.expect(*faults)
+    queued = ["--queued"] * (limit == "capacity")
+    done = cloud.run(WAIT, *queued, f"--{limit}-timeout={1 + (len(faults) > 1)}", status=1)
+    cloud.expect()
+    assert f"(--{limit}-timeout)" in done.stderr and bill in last_words(done)
+    assert (DELETE in last_words(done)) == bool(cloud.state["slice"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [{"on": "on-vm status", "skip": 1}, {"on": "queued-resources list", "skip": 1}])
+def test_a_call_that_hangs_is_ended_and_made_again(cloud, fault):
+    cloud.expect({**fault, "do": "hang"})
+    assert "(--answer-timeout)" in cloud.run("true", "--answer-timeout=3").stderr
+    assert cloud.ran_once() and not cloud.hanging()
+
+
+def test_a_request_that_is_cut_short_may_yet_be_billed(cloud):
+    cloud.expect({"on": " create ", "do": "hang"})
+    done = cloud("create", "--type=v4-8", "--step-timeout=1", status=1)
+    assert "(--step-timeout)" in done.stderr and f"may still be billed or queued. {DELETE}" in last_words(done)
+    until(lambda: not cloud.hanging())
+
+
+@pytest.mark.parametrize(
+    ("number", "call"),
+    [(signal.SIGINT, " create "), (signal.SIGTERM, " scp "), slow(signal.SIGHUP, "on-vm status")],
+)
+def test_a_signal_ends_the_script_at_once_and_it_says_what_may_be_billed(cloud, number, call):
+    cloud.expect({"on": call, "do": "hang"})
+    arguments = ["env", "--default-signal", SCRIPT, "run", "mine", "--zone=z", "--type=v4-8", "--poll=0", "--", "true"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, **cloud.options) as script:
+        try:
+            until(cloud.hanging)
+            script.send_signal(number)
+            errors = script.communicate(timeout=20)[1]
+        finally:
+            script.kill()
+    assert script.returncode == 128 + number and errors.count(f"may still be billed or queued. {DELETE}") == 1
+    assert not list((cloud.root / "tmp").iterdir())
+    until(lambda: not cloud.hanging())
+
+
+def test_every_action_ends_with_a_command_that_deletes_the_slice(cloud):
+    cloud.expect({"on": " scp ", "do": "fail", "times": 3}, {"on": " delete ", "do": "fail"})
+    endings = [
+        cloud("create", "--type=v4-8", "--project=p"),
+        cloud("setup", status=1),
+        cloud("start", "--", "true", status=1),
+        cloud("status"),
+        cloud("stop"),
+        cloud("delete", status=1),
+    ]
+    assert all(f"mine is still billed. {DELETE}" in last_words(done) for done in endings)
+    assert all(line.startswith("tpu_setup: ") for line in endings[0].stderr.splitlines())
+    command = shlex.split(last_words(endings[0]).partition("To delete it: ")[2])
+    assert command[-1] == "--project=p" and "nothing is billed" in last_words(cloud.call(*command))
+    assert cloud.state["slice"] is None
 
 
 @pytest.mark.slow
@@ -256,6 +408,7 @@ def test_a_preemption_during_setup(cloud):
 def test_a_command_that_ends_on_a_healthy_slice_is_not_restarted(cloud, job, status, message):
     done = cloud.run(job, "--spot", status=status)
     assert message in done.stdout + done.stderr
+    assert f"is still billed. {DELETE}" in last_words(done)
     assert cloud.ran_once()
     assert "running" not in cloud("status").stdout
 
@@ -353,6 +506,9 @@ def test_a_dry_run_does_nothing_and_prints_commands_that_work(cloud):
         ("create mine --type", "needs a value"),
         ("create mine --type v4-8 --cheap", "unknown argument"),
         ("create mine --type v4-8 --poll soon", "whole numbers"),
+        ("create mine --type v4-8 --capacity-timeout 2days", "takes a time"),
+        ("create mine --type v4-8 --answer-timeout 0", "above 0"),
+        ("run mine --type v4-8 --restarts -1 -- true", "whole numbers"),
         ("run mine --type v4-8", "needs a command"),
         ("start mine --copy nothing -- true", "does not exist"),
         ("start mine --worker 1 -- true", "only for logs"),
