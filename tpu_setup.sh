@@ -53,6 +53,8 @@ quote() {
   done
 }
 
+checksum() { cksum | cut -d ' ' -f 1; }
+
 call() { if [[ $dry ]]; then quote "$@" >&3 && echo >&3; else "$@" 3>&- 4>&-; fi; }
 
 # ---- On a VM. gcloud repeats a command whose connection drops, so each of these is safe to repeat.
@@ -61,7 +63,7 @@ vm_busy() { [[ -e $base/lock ]] && ! flock --shared --nonblock "$base/lock" true
 
 vm_boot() { cat /proc/sys/kernel/random/boot_id; }
 
-vm_install() { # CHECKOUT REQUIREMENT
+vm_install() { # CHECKOUT REQUIREMENT [UV_FLAG...]
   local uv=$base/uv/bin/uv what=(--editable "$1[tpu]")
   case $2 in
     "") [[ -f $1/pyproject.toml ]] || die "$1 is not a checkout of gptbert: give --package" 2 ;;
@@ -71,7 +73,7 @@ vm_install() { # CHECKOUT REQUIREMENT
   # The images' Python is too old for JAX. uv fetches one without apt, whose lock a fresh VM often holds.
   [[ -x $uv ]] || call python3 -m pip install --quiet --upgrade --target "$base/uv" uv
   [[ -x $base/venv/bin/pip ]] || call "$uv" venv --quiet --seed --allow-existing --python 3.12 "$base/venv"
-  call "$uv" pip install --quiet --python "$base/venv/bin/python" --reinstall-package gptbert "${what[@]}"
+  call "$uv" pip install --quiet --python "$base/venv/bin/python" --reinstall-package gptbert "${@:3}" "${what[@]}"
   # Otherwise systemd deletes a detached command's semaphores when the last connection closes.
   call sudo -n loginctl enable-linger "$(id -un)" || say "could not enable lingering"
   call sudo -n sh -c 'echo always >/sys/kernel/mm/transparent_hugepage/enabled' || say "could not enable huge pages"
@@ -83,12 +85,19 @@ vm_check() {
     die "JAX sees no TPU on $HOSTNAME. The chips must be free, and a slice's hosts must all check at once."
 }
 
-vm_setup() { # REQUIREMENT
+vm_versions() { "$base/uv/bin/uv" pip freeze --python "$base/venv/bin/python"; }
+
+vm_setup() { # REQUIREMENT [NAME==VERSION...]
+  local constraints=()
   if vm_busy; then die "a command is running on $HOSTNAME: stop it first"; fi
   rm -rf "$base/source"
   mkdir "$base/source"
   [[ $1 ]] || tar -xf "$base/source.tar" -C "$base/source"
-  vm_install "$base/source" "$1"
+  if (($# > 1)); then
+    printf '%s\n' "${@:2}" >"$base/versions.txt"
+    constraints=(--constraint "$base/versions.txt")
+  fi
+  vm_install "$base/source" "$1" "${constraints[@]}"
 }
 
 vm_start() { # ID COMMAND...
@@ -248,8 +257,39 @@ send() {
   tpus step tpu-vm scp "$stage/gptbert-tpu" "$name:" --recurse --worker=all --scp-flag=-oServerAliveInterval=30
 }
 
-# Two steps, because the check waits for every host and would time out on a slow install.
-setup() { retry remote setup ${package:+"$package"} && retry remote check; }
+# Leaves out what comes from a folder or a URL, and whatever else ssh has printed.
+pinned() { grep -E '^[A-Za-z0-9._-]+==[A-Za-z0-9.+!_-]+$'; }
+
+# Takes worker 0's versions for all. `run` also keeps them in the file `record`, for its later slices.
+freeze() {
+  local worker=0
+  retry capture remote versions || return
+  [[ ! $dry ]] || return 0
+  versions=$(pinned <<<"$answer") || { say "worker 0 lists no packages" && return 1; }
+  [[ $record ]] || return 0
+  if mkdir -p "${record%/*}" && echo "$versions" >"$record.$$" && mv "$record.$$" "$record"; then
+    say "this run's package versions are kept in $record"
+  else
+    say "could not write $record, so the package versions are kept only until this script ends"
+  fi
+}
+
+# The command and the package, not the zone, tell one run from another: a run may move to where there is capacity.
+recall() {
+  record=${XDG_STATE_HOME:-$HOME/.local/state}/gptbert/$name-$(quote "$package" "${command[@]}" | checksum).txt
+  if [[ -f $record ]] && versions=$(pinned <"$record"); then
+    say "using the package versions in $record; delete that file to get the newest"
+  fi
+}
+
+setup() {
+  # Each worker resolves for itself at first, and a release can come between two of them.
+  [[ $versions ]] || { retry remote setup "$package" && freeze; } || return
+  # The check is a step of its own, because it waits for every host and would time out on a slow install.
+  # shellcheck disable=SC2086 # one word for each version
+  retry remote setup "$package" $versions && retry remote check
+}
+
 start() { retry remote start "$digest-$(date +%s)-$$-$RANDOM" "${command[@]}"; }
 
 # A list, unlike describe, tells a slice that is absent from a request that failed.
@@ -360,6 +400,7 @@ launch() {
     die "another command is running on $name: stop it first"
   elif [[ $job == running ]]; then
     say "this command is already running"
+    [[ $versions ]] || freeze || return
   elif ! [[ $started && $report == *" $digest-"* && ($job == 0 || $job == stopped) ]]; then
     started=
     # The hosts of a slice must start together, so those that outlived another are ended first.
@@ -427,7 +468,7 @@ parse() {
   queued='' follow='' signal=TERM copies=() create_flags=() command=() ours='' worked='' started=''
   # shellcheck disable=SC2034 # the limits are read by name
   capacity_timeout=172800 repair_timeout=3600 step_timeout=3600 answer_timeout=300 progress_time=2700 restarts=10
-  contacted='' fresh='' unsure='' state=unanswered
+  contacted='' fresh='' unsure='' state=unanswered versions='' record=''
   if [[ $1 == [a-z]* ]]; then action=$1 && shift; fi
   if [[ $action != install && $1 == [!-]* ]]; then name=$1 && shift; fi
   while (($#)); do
@@ -485,7 +526,7 @@ main() {
   exec 4>&2 # the last words go here, even from a command whose errors are hidden
   parse "$@"
   [[ $action == install ]] || begin
-  digest=$(quote "${command[@]}" | cksum | cut -d ' ' -f 1)
+  digest=$(quote "${command[@]}" | checksum)
   case $action in
     install)
       [[ $dry || $(uname) == Linux ]] || die "install is for a TPU VM; see --help" 2
@@ -497,7 +538,7 @@ main() {
     create) look; obtain ;;
     setup) pack; retry send; setup ;;
     start) pack; retry send; start ;;
-    run) pack; look; run ;;
+    run) pack; recall; look; run ;;
     status)
       look
       [[ $dry ]] || echo "$name is $state"

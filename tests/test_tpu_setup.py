@@ -25,7 +25,15 @@ PROGRAMS = {
     "python3": f"""{NOTE}
         while [ "$1" != --target ]; do shift; done
         mkdir -p "$2/bin" && cp "$STAND_IN_CLOUD/bin/uv" "$2/bin" """,
+    # Installs the JAX that a constraint names, or else a version that differs on every slice and worker.
     "uv": f"""{NOTE}
+        case "$1 $2" in
+          "pip freeze") echo "-e file://$HOME/gptbert-tpu/source"; cat "$HOME/installed";;
+          "pip install")
+            while [ $# != 0 ] && [ "$1" != --constraint ]; do shift; done
+            life=${{HOME%/*}}
+            {{ [ $# = 0 ] && echo "jax==${{life##*slice}}.${{HOME##*worker}}" || cat "$2"; }} >"$HOME/installed";;
+        esac
         [ "$1" = venv ] || exit 0
         for last; do :; done
         mkdir -p "$last/bin" && cp "$STAND_IN_CLOUD/bin/pip" "$STAND_IN_CLOUD/bin/python" "$last/bin" """,
@@ -198,6 +206,7 @@ def test_step_by_step_with_a_job_that_outlives_the_connection(cloud):
     cloud("create", "--type=v5e-16", "--queued", "--project", "p", "--create-flag=--network=n")
     assert {"--network=n", "--project=p", "--zone=z"} < set(cloud.calls(" create ")[0])
     assert cloud("setup").stdout.count("JAX sees the chips") == 2
+    assert cloud.read("installed") == ["jax==1.0\n"] * 2
     assert cloud.read("gptbert-tpu/source/gptbert/errors.py") == [(ROOT / "gptbert/errors.py").read_text()] * 2
     cloud("start", "--", "WHO=me", "sh", "-c", f'echo "$WHO: $(command -v python)"; {WAIT}; exit 7')
     cloud.wait("work/began")
@@ -238,7 +247,7 @@ def test_a_preempted_slice_gets_the_same_files_and_arguments_again(cloud, flags,
         sent = b"".join(os.fsencode(word) + b"\0" for word in AWKWARD)
         assert [file.read_bytes() for file in cloud.files("work/arguments", life)] == [sent, sent]
         assert cloud.read(f"work/{folder.name}/data", life) == ["first", "first"]
-        assert all("uv pip install" in done for done in cloud.read("installers", life))
+        assert cloud.read("installed", life) == ["jax==1.0\n"] * 2
     assert not list(cloud.root.rglob("injected"))
 
 
@@ -390,6 +399,26 @@ def test_every_action_ends_with_a_command_that_deletes_the_slice(cloud):
 
 
 @pytest.mark.slow
+def test_the_same_run_keeps_its_versions_and_another_gets_its_own(cloud):
+    for life, (job, version) in enumerate([("true", "1.0"), ("true", "1.0"), ("true again", "3.0")], 1):
+        done = cloud.run(job)
+        assert cloud.read("installed", life) == [f"jax=={version}\n"] * 2
+        cloud("delete")
+    (record,) = [file for file in cloud.laptop.glob(".local/state/gptbert/*") if str(file) in done.stderr]
+    record.unlink()
+    cloud.run("true again")
+    assert cloud.read("installed", 4) == ["jax==4.0\n"] * 2
+
+
+@pytest.mark.slow
+def test_versions_that_cannot_be_written_down_still_outlast_a_preemption(cloud):
+    (cloud.laptop / ".local").touch()
+    cloud.expect({**WATCHING, "do": "PREEMPTED"})
+    assert "could not write" in cloud.run(FIRST_LIFE).stderr
+    assert cloud.read("installed", 2) == ["jax==1.0\n"] * 2
+
+
+@pytest.mark.slow
 def test_a_preemption_during_setup(cloud):
     cloud.expect({"on": "on-vm check", "do": "PREEMPTED"})
     cloud.run("true", "--spot")
@@ -442,6 +471,7 @@ def test_run_joins_its_own_running_command_and_ends_when_that_is_stopped(cloud):
         finally:
             watcher.kill()
     assert cloud.ran_once() and all(file.exists() for file in cloud.files("work/saved"))
+    assert [file.read_text() for file in cloud.laptop.glob(".local/state/gptbert/*")] == ["jax==1.0\n"]
 
 
 @pytest.mark.slow
