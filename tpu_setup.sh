@@ -12,6 +12,7 @@ From anywhere:
   tpu_setup.sh run NAME --type TYPE -- COMMAND...  create, setup and start; again after each preemption
   tpu_setup.sh create NAME --type TYPE             create a slice and wait for it
   tpu_setup.sh setup NAME                          install on every worker
+  tpu_setup.sh check NAME [-- FLAG...]             run `gptbert check` on every worker, after setup
   tpu_setup.sh start NAME -- COMMAND...            start a command on every worker, and leave it running
   tpu_setup.sh status|logs|stop|delete NAME
 
@@ -79,7 +80,7 @@ vm_install() { # CHECKOUT REQUIREMENT [UV_FLAG...]
   call sudo -n sh -c 'echo always >/sys/kernel/mm/transparent_hugepage/enabled' || say "could not enable huge pages"
 }
 
-vm_check() {
+vm_chips() {
   call env JAX_PLATFORMS=tpu timeout 300 "$base/venv/bin/python" -P -c \
     'import gptbert, jax; print("JAX sees", jax.local_device_count(), "of", jax.device_count(), "TPU devices here")' ||
     die "JAX sees no TPU on $HOSTNAME. The chips must be free, and a slice's hosts must all check at once."
@@ -98,6 +99,18 @@ vm_setup() { # REQUIREMENT [NAME==VERSION...]
     constraints=(--constraint "$base/versions.txt")
   fi
   vm_install "$base/source" "$1" "${constraints[@]}"
+}
+
+vm_check() { # SECONDS FLAG...
+  local label="$HOSTNAME: "
+  [[ -x $base/venv/bin/python ]] || die "$HOSTNAME is not set up"
+  if vm_busy; then die "a command is running on $HOSTNAME: stop it first"; fi
+  [[ " $* " != *" --json "* ]] || label=
+  mkdir -p ~/work
+  cd ~/work
+  # With a limit of its own, or it would hold the chips after the laptop has given up.
+  PATH=$base/venv/bin:$PATH PYTHONUNBUFFERED=1 timeout --kill-after 30 "$1" gptbert check --platform tpu "${@:2}" |
+    sed -u "s/^/$label/"
 }
 
 vm_start() { # ID COMMAND...
@@ -189,13 +202,15 @@ retry() { "$@" || { pause && "$@"; } || { pause && "$@"; }; }
 remote() { # ACTION ARGUMENT...
   local limit=answer script=gptbert-tpu/tpu_setup.sh first=
   case $1 in
-    setup | check | start) limit=step ;;
+    setup | chips | check | start) limit=step ;;
     logs) [[ ! $follow || $action != logs ]] || limit=none ;;
     status) first="test -e $script || exec echo worker \$HOSTNAME none; " ;; # a new or replaced disk
   esac
   tpus "$limit" tpu-vm ssh "$name" "--worker=$worker" --ssh-flag=-oServerAliveInterval=30 \
     "--command=${first}bash $script on-vm $(quote "$@")"
 }
+
+hint() { quote "$0" "$1" "$name" ${zone:+"--zone=$zone"} ${project:+"--project=$project"}; }
 
 # The last words of every action that has called gcloud.
 bill() {
@@ -208,7 +223,7 @@ bill() {
     READY*) verdict="is still billed" ;;
     *) verdict="is $state: it still exists, and may be billed or hold quota" ;;
   esac
-  say "$name $verdict. To delete it: $(quote "$0" delete "$name" ${zone:+"--zone=$zone"} ${project:+"--project=$project"})"
+  say "$name $verdict. To delete it: $(hint delete)"
 }
 
 leave() { # STATUS [SIGNAL]; after a signal it asks gcloud nothing more, so that it ends at once
@@ -247,7 +262,7 @@ pack() {
   call cp "$0" "$stage/gptbert-tpu/tpu_setup.sh"
   for path in "${copies[@]}"; do call cp -RL -- "${path%/}" "$stage/files/"; done
   call tar -cf "$stage/gptbert-tpu/files.tar" -C "$stage/files" .
-  [[ $package || $action == start ]] && return
+  [[ $package || $action == start || $action == check ]] && return
   [[ -f $here/pyproject.toml ]] || die "$here is not a checkout of gptbert: give --package" 2
   call tar -cf "$stage/gptbert-tpu/source.tar" --exclude __pycache__ -C "$here" \
     pyproject.toml README.md LICENSE gptbert
@@ -285,9 +300,9 @@ recall() {
 setup() {
   # Each worker resolves for itself at first, and a release can come between two of them.
   [[ $versions ]] || { retry remote setup "$package" && freeze; } || return
-  # The check is a step of its own, because it waits for every host and would time out on a slow install.
+  # Looking for the chips is a step of its own, because it waits for every host and would time out on a slow install.
   # shellcheck disable=SC2086 # one word for each version
-  retry remote setup "$package" $versions && retry remote check
+  retry remote setup "$package" $versions && retry remote chips
 }
 
 start() { retry remote start "$digest-$(date +%s)-$$-$RANDOM" "${command[@]}"; }
@@ -504,6 +519,7 @@ parse() {
   [[ $worker == all || $action == logs ]] || die "--worker is only for logs" 2
   case $action in
     run | start) ((${#command[@]})) || die "$action needs a command after --" 2 ;;
+    check) ((${#copies[@]} == 0)) || die "--copy is only for run and start" 2 ;;
     *) ((${#command[@]} + ${#copies[@]} == 0)) || die "a command and --copy are only for run and start" 2 ;;
   esac
   [[ $action == run || $action == create ]] || return 0
@@ -532,11 +548,16 @@ main() {
       [[ $dry || $(uname) == Linux ]] || die "install is for a TPU VM; see --help" 2
       if vm_busy; then die "a command is running here: stop it first"; fi
       vm_install "$here" "$package"
-      vm_check
+      vm_chips
       say "to use it: . $base/venv/bin/activate"
+      say "then check this machine, which takes a few minutes: gptbert check --platform tpu"
       ;;
     create) look; obtain ;;
-    setup) pack; retry send; setup ;;
+    setup)
+      pack; retry send; setup
+      say "now check the slice, which takes a few minutes: $(hint check)"
+      ;;
+    check) pack; retry send; remote check "$step_timeout" "${command[@]}" ;;
     start) pack; retry send; start ;;
     run) pack; recall; look; run ;;
     status)

@@ -38,6 +38,11 @@ PROGRAMS = {
         for last; do :; done
         mkdir -p "$last/bin" && cp "$STAND_IN_CLOUD/bin/pip" "$STAND_IN_CLOUD/bin/python" "$last/bin" """,
     "pip": "exit 1",
+    # Passes only if both workers run it at once.
+    "gptbert": """printf '%s\\0' "$@" >arguments
+        until [ -e ../../worker0/work/arguments ] && [ -e ../../worker1/work/arguments ]; do sleep 0.02; done
+        [ -e broken ] && echo failed && exit 1
+        echo passed""",
     "python": '[ "$JAX_PLATFORMS" = tpu ] && [ ! -e "$STAND_IN_CLOUD/no-chips" ] && echo "JAX sees the chips"',
 }
 AWKWARD = [
@@ -164,7 +169,8 @@ def test_the_stand_in_refuses_what_gcloud_does(cloud, command):
 
 
 def test_installing_twice_makes_one_environment_and_checks_the_chips(cloud):
-    assert "JAX sees the chips" in cloud.call(SCRIPT).stdout
+    first = cloud.call(SCRIPT)
+    assert "JAX sees the chips" in first.stdout and last_words(first).endswith("gptbert check --platform tpu")
     (cloud.root / "no-chips").touch()
     assert "JAX sees no TPU" in cloud.call(SCRIPT, "install", status=1).stderr
     done = (cloud.laptop / "installers").read_text()
@@ -202,6 +208,17 @@ def test_the_workers_get_every_file_that_pyproject_names(cloud):
     assert not [name for name in named if not cloud.files(f"gptbert-tpu/source/{name}")[1].exists()]
 
 
+def test_check_runs_on_all_workers_at_once_and_passes_on_a_failure(cloud):
+    cloud("create", "--type=v5e-16")
+    assert "is not set up" in cloud("check", status=1).stderr
+    assert "tpu_setup.sh check mine --zone=z" in cloud("setup").stderr
+    assert cloud("check", "--", "--out", "my folder").stdout == "worker0: passed\nworker1: passed\n"
+    assert cloud.read("work/arguments") == ["check\0--platform\0tpu\0--out\0my folder\0"] * 2
+    cloud.files("work/broken")[1].touch()
+    assert cloud("check", "--", "--json", status=1).stdout == "passed\nfailed\n"
+    assert len(cloud.calls("on-vm check")) == 3
+
+
 def test_step_by_step_with_a_job_that_outlives_the_connection(cloud):
     cloud("create", "--type=v5e-16", "--queued", "--project", "p", "--create-flag=--network=n")
     assert {"--network=n", "--project=p", "--zone=z"} < set(cloud.calls(" create ")[0])
@@ -215,6 +232,7 @@ def test_step_by_step_with_a_job_that_outlives_the_connection(cloud):
     assert cloud("logs", "--worker=1", "--lines=1").stdout == f"worker1: me: {python}\n"
     assert "another command is running" in cloud.run("true", status=1).stderr
     assert "stop it first" in cloud("setup", status=1).stderr
+    assert "stop it first" in cloud("check", status=1).stderr
     for file in cloud.files("work/go"):
         file.touch()
     cloud.wait("gptbert-tpu/status")
@@ -248,7 +266,7 @@ def test_a_preempted_slice_gets_the_same_files_and_arguments_again(cloud, flags,
         assert [file.read_bytes() for file in cloud.files("work/arguments", life)] == [sent, sent]
         assert cloud.read(f"work/{folder.name}/data", life) == ["first", "first"]
         assert cloud.read("installed", life) == ["jax==1.0\n"] * 2
-    assert not list(cloud.root.rglob("injected"))
+    assert not list(cloud.root.rglob("injected")) and not cloud.calls("on-vm check")
 
 
 @pytest.mark.slow
@@ -420,7 +438,7 @@ def test_versions_that_cannot_be_written_down_still_outlast_a_preemption(cloud):
 
 @pytest.mark.slow
 def test_a_preemption_during_setup(cloud):
-    cloud.expect({"on": "on-vm check", "do": "PREEMPTED"})
+    cloud.expect({"on": "on-vm chips", "do": "PREEMPTED"})
     cloud.run("true", "--spot")
     assert cloud.read("work/starts", life=2) == ["\n", "\n"]
 
@@ -488,7 +506,7 @@ def test_a_slice_that_someone_deletes_stays_deleted(cloud, flags, states):
         ({"on": " list ", "do": "fail"}, "UNAVAILABLE"),
         ({"on": " create ", "do": "fail"}, "could not create"),
         ({"on": "queued-resources list", "skip": 1, "do": "FAILED"}, "queued-resources describe"),
-        slow({"on": "on-vm check", "do": "fail", "times": 3}, "could not start"),
+        slow({"on": "on-vm chips", "do": "fail", "times": 3}, "could not start"),
     ],
 )
 def test_what_never_worked_is_not_tried_for_ever(cloud, fault, message):
@@ -515,7 +533,13 @@ def test_types_and_runtimes(cloud, flags, expected):
 def test_a_dry_run_does_nothing_and_prints_commands_that_work(cloud):
     before = set(cloud.root.rglob("*"))
     assert "uv pip install" in cloud.call(SCRIPT, "--dry-run").stdout
-    for action, text in {"setup": "check", "status": "status", "logs": "logs", "stop": "stop TERM"}.items():
+    for action, text in {
+        "setup": "chips",
+        "check": "check",
+        "status": "status",
+        "logs": "logs",
+        "stop": "stop TERM",
+    }.items():
         assert f"on-vm {text}" in cloud(action, "--dry-run").stdout
     assert "queued-resources delete mine --force" in cloud("delete", "--queued", "--dry-run").stdout
     job = ["sh", "-c", 'printf %s "$0" >word', "it's $é"]
@@ -542,6 +566,7 @@ def test_a_dry_run_does_nothing_and_prints_commands_that_work(cloud):
         ("run mine --type v4-8", "needs a command"),
         ("start mine --copy nothing -- true", "does not exist"),
         ("start mine --worker 1 -- true", "only for logs"),
+        ("check mine --copy .", "only for run and start"),
         ("setup mine -- true", "only for run and start"),
     ],
 )
