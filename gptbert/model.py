@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gptbert import saved
-from gptbert.devices.compilation import make_room_for_programs, use_compilation_cache
+from gptbert.devices.compilation import prepare_compiling
 from gptbert.devices.connecting import all_devices
 from gptbert.devices.mesh import MeshShape, make_mesh
 from gptbert.errors import require
@@ -178,8 +178,7 @@ def load(
     `mesh` and `precision` say otherwise.
     """
     all_devices()  # joins the other hosts before anything starts JAX
-    use_compilation_cache()
-    make_room_for_programs()
+    prepare_compiling()
     path = locate(name, MODEL_FILES)
     is_run = (path / "run.json").exists()
     require(step is None or is_run, f"{name} is not a run, so it has no steps; leave step out.")

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tiny
 
 import gptbert as gb
 from gptbert.nn import attention
 from gptbert.nn.attention import Visibility, choose_kernel
 from gptbert.nn.config import Execution
+from gptbert.nn.noise import Noise
 
 ON_GPU = jax.default_backend() == "gpu"
 FUSED = Execution(kernel="cudnn", dtype=jnp.bfloat16) if ON_GPU else Execution(kernel="splash")
@@ -76,10 +78,31 @@ def test_fused_attention_matches_plain_in_values_and_gradients(length, direction
 
 def test_a_kernel_without_dropout_is_never_used_in_silence(monkeypatch):
     faithful, execution = gb.preset("bert-base"), Execution(dtype=jnp.bfloat16)
-    for platform, kernel in {"tpu": "splash", "gpu": "cudnn"}.items():
-        monkeypatch.setattr(attention, "platform_of", lambda mesh, platform=platform: platform)
+    for target, kernel in {"v5e-1": "splash", "a100-1": "cudnn"}.items():
+        tiny.pretend(monkeypatch.setattr, target)
         assert choose_kernel(None, gb.preset("bert-base", attention_dropout=0.0), execution) == (kernel, None)
         chosen, reason = choose_kernel(None, faithful, execution)
         assert chosen == "plain" and "attention dropout" in reason
         with pytest.raises(gb.UsageError, match="attention dropout"):
             choose_kernel(kernel, faithful, execution)
+
+
+@pytest.mark.parametrize(("family", "chunk"), [("gpt", 8), ("bert", 5), ("bert", 32)])
+def test_recomputing_attention_in_chunks_changes_no_value_gradient_or_dropout_bit(family, chunk):
+    model = tiny.random_model(family, attention_dropout=0.3, window=6)
+    tokens, lengths = np.arange(63).reshape(3, 21), np.array([21, 9, 0])
+    documents, real = np.arange(63).reshape(3, 21) // 8, (np.arange(21) < lengths[:, None])[..., None]
+
+    def results(execution, seed=0):
+        def loss(params):
+            noise = Noise.for_rows(seed, 0, jnp.arange(3))
+            states = model.network(execution).run(
+                params, lambda n: n(tokens, lengths, documents_BT=documents), noise=noise
+            )
+            return (jnp.sin(states) * real).mean()
+
+        return jax.jit(jax.value_and_grad(loss))(model.params)
+
+    stored = results(Execution())
+    tiny.assert_trees_close(results(Execution(query_chunk=chunk)), stored, atol=1e-6)
+    assert chunk != 8 or abs(results(Execution(), seed=1)[0] - stored[0]) > 1e-4

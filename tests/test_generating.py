@@ -101,7 +101,7 @@ def test_sampled_frequencies(heat, top_k, top_p, expected):
     order, keys = [2, 0, 3, 1], np.arange(8000, dtype=np.uint32).reshape(-1, 2)
     logits = np.tile(np.log(np.float32([0.4, 0.3, 0.2, 0.1]))[order], (4000, 1))
     found = (
-        np.bincount(choose(top_k, logits, np.float32(heat), np.float32(top_p), keys, np.uint32(1)), minlength=4) / 4000
+        np.bincount(choose(logits, np.float32(heat), top_k, np.float32(top_p), keys, np.uint32(1)), minlength=4) / 4000
     )
     expected = np.divide(expected, sum(expected))[order]
     np.testing.assert_allclose(found, expected, atol=0.03)

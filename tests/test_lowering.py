@@ -4,9 +4,9 @@ import math
 import re
 
 import pytest
+import tiny
 
 import gptbert as gb
-from gptbert.nn import attention
 from gptbert.training import planning
 from gptbert.training.step import train_step
 
@@ -24,7 +24,7 @@ class ForTpu:
 
 
 def lowered(arch, monkeypatch, **options):
-    monkeypatch.setattr(attention, "platform_of", lambda mesh: "tpu")
+    tiny.pretend(monkeypatch.setattr, "v5e-1")
     monkeypatch.setattr(planning, "train_step", ForTpu())
     config = gb.preset(arch, layers=1, width=WIDTH, heads=2, mlp_width=384, context=LENGTH, vocab_size=VOCABULARY)
     with pytest.raises(Lowered) as caught:
@@ -57,4 +57,5 @@ def test_the_fast_recipes_lower_to_lean_programs(arch, predicted, monkeypatch):
 
 
 def test_those_checks_notice_the_plain_float32_path(monkeypatch):
+    monkeypatch.setattr("gptbert.training.execution._QUERY_CHUNK", 0)
     assert len(faults(lowered("gpt2-small", monkeypatch, precision="float32", logits_mib=1024), LENGTH)) == 4

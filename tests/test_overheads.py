@@ -80,7 +80,7 @@ def test_a_plan_for_the_devices_at_hand_counts_the_state_and_scales_with_utilisa
 def test_googles_names_for_slices():
     names = {"v4-8": "v4:2x2x1", "v5litepod-16": "v5e:4x4", "V6e-1": "v6e:1x1", "v5p-1024": "v5p:8x8x8"}
     assert {name: topology_of(name) for name in names} == names
-    for name, message in {"v5e-12": "1, 4, 8, 16", "h100": "not a TPU type"}.items():
+    for name, message in {"v5e-12": "1, 4, 8, 16", "h100": "is not known"}.items():
         with pytest.raises(gb.UsageError, match=message):
             topology_of(name)
 

@@ -1,6 +1,7 @@
 """Models and runs small enough to take milliseconds a step. Tests share shapes so that they share compilations."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 
@@ -8,7 +9,10 @@ import jax
 import numpy as np
 
 import gptbert as gb
+from gptbert.devices import chips, mesh
+from gptbert.nn import attention, footprint
 from gptbert.nn.network import parameter_shapes
+from gptbert.training import execution
 from gptbert.training.pretraining import pretraining_job
 
 
@@ -72,6 +76,13 @@ def counting_compilations():
         yield found
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def pretend(setattr, target, **changes):
+    """Every choice is then made as on that accelerator, while the arrays stay on the CPU."""
+    device = dataclasses.replace(chips.planned_devices(target)[0], **changes)
+    for module in (mesh, attention, footprint, execution):
+        setattr(module, "device_of", lambda mesh: device)
 
 
 def log(out):

@@ -32,7 +32,7 @@ _COMMANDS = {
     "export": ("using", "Write a model as transformers reads it."),
     "inspect": ("data", "Show one step's batch of a pretraining run, with its masks."),
     "prepare": ("data", "Build a pretraining run's vocabulary and token cache beforehand."),
-    "plan": ("planning", "Say whether a pretraining run fits its devices or a TPU, and what it costs."),
+    "plan": ("planning", "Say whether a pretraining run fits its devices, a TPU or a GPU, and what it costs."),
     "tokenizer": ("data", "Train a vocabulary."),
     "report": ("reporting", "Draw runs or a sweep as one HTML page."),
 }

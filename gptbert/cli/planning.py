@@ -10,7 +10,7 @@ from gptbert.training import planning
 
 
 def plan(parser: argparse.ArgumentParser) -> Action:
-    parser.add_argument("--target", metavar="TYPE", help="Such as v5e-8, v4-32 or v6e-256. [the devices at hand]")
+    parser.add_argument("--target", metavar="TYPE", help="Such as v5e-8, v4-32, h100-8 or t4-1. [the devices at hand]")
     parser.add_argument("--slices", type=int, metavar="N", help="Of that type, joined by data parallelism. [1]")
     parser.add_argument("--utilisation", type=float, metavar="X", help="The share of the peak to assume. [0.4]")
     add_pretraining_flags(parser)
@@ -34,11 +34,12 @@ def _lines(found: planning.Plan) -> list[str]:
         "Devices": f"{found.devices}, as {','.join(f'{axis}={size}' for axis, size in found.mesh.items())}",
         "Batch": f"{found.batch_size:,} x {found.seq_len:,} tokens, in {found.microbatches} micro-batch(es)",
         "Computed": ", ".join(ways),
-        "Memory": f"{found.bytes_per_device / 2**30:,.2f} GiB of {found.bytes_available / 2**30:,.2f} on each device",
+        "Memory": "an estimate, not compiled: " * found.estimated
+        + f"{found.bytes_per_device / 2**30:,.2f} GiB of {found.bytes_available / 2**30:,.2f} on each device",
         "Collectives": collectives if found.program else "not known",
         "Work": f"{found.flops_per_step:.3g} FLOPs a step",
         "Time": f"{time} for {found.steps:,} steps, if {found.utilisation:.0%} of {found.peak_flops / 1e12:.3g} "
         "TFLOP/s a device is reached",
     }
-    verdict = ["It fits."] if found.fits else ["It does not fit.", *(f"- {line}" for line in found.advice)]
-    return [*(f"{name:<13}{text}" for name, text in rows.items()), *verdict]
+    verdict = ("By this estimate it " if found.estimated else "It ") + ("fits." if found.fits else "does not fit.")
+    return [*(f"{name:<13}{text}" for name, text in rows.items()), verdict, *(f"- {line}" for line in found.advice)]

@@ -1,7 +1,7 @@
 """Working ahead on other threads."""
 
 import collections
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -19,3 +19,12 @@ def map_ahead(function: Callable[[A], B], items: Iterable[A], threads: int) -> G
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+
+
+def one_ahead(items: Iterable[A]) -> Iterator[A]:
+    """Hands over each item once the next is made. If making one starts work on a device, the device never waits."""
+    waiting: list[A] = []
+    for item in items:
+        yield from waiting
+        waiting = [item]
+    yield from waiting

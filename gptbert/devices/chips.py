@@ -1,25 +1,24 @@
-"""What TPUs hold and do, and their slices as the compiler sees them without a machine."""
+"""What TPUs and GPUs hold and do, and stand-ins for those that are not at hand."""
 
+import dataclasses
 import functools
 import importlib.util
 import os
 import re
 import timeit
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import hardware_utils
-from jax.experimental import topologies
 
 from gptbert.errors import require
 
 _CPU_BYTES = 12 * 2**30  # a CPU reports no limit
+_GPU_SHARE = 0.75  # of a GPU's memory, which JAX takes by default
 
 
-class Chip(NamedTuple):
+class Tpu(NamedTuple):
     device_kind: str
     gib: float  # what a program may use
     peak_flops: float  # in bfloat16
@@ -27,23 +26,69 @@ class Chip(NamedTuple):
     most: int  # in a slice
 
 
-CHIPS = {
-    "v4": Chip("TPU v4", 30.75, 275e12, 3, 4096),
-    "v5e": Chip("TPU v5 lite", 15.75, 197e12, 2, 256),
-    "v5p": Chip("TPU v5", 95.0, 459e12, 3, 4096),
-    "v6e": Chip("TPU v6 lite", 31.25, 918e12, 2, 256),
+class Gpu(NamedTuple):
+    device_kind: str
+    gib: float
+    peak_flops: float  # dense, in bfloat16; in float32 for a card that has no bfloat16
+    compute_capability: str
+
+
+TPUS = {
+    "v4": Tpu("TPU v4", 30.75, 275e12, 3, 4096),
+    "v5e": Tpu("TPU v5 lite", 15.75, 197e12, 2, 256),
+    "v5p": Tpu("TPU v5", 95.0, 459e12, 3, 4096),
+    "v6e": Tpu("TPU v6 lite", 31.25, 918e12, 2, 256),
+}
+GPUS = {
+    "h200": Gpu("NVIDIA H200", 140.4, 989e12, "9.0"),
+    "h100": Gpu("NVIDIA H100 80GB", 79.6, 989e12, "9.0"),
+    "a100": Gpu("NVIDIA A100 40GB", 40.0, 312e12, "8.0"),
+    "a100-80gb": Gpu("NVIDIA A100 80GB", 80.0, 312e12, "8.0"),
+    "l4": Gpu("NVIDIA L4", 22.5, 121e12, "8.9"),
+    "t4": Gpu("NVIDIA T4", 15.0, 8.1e12, "7.5"),
 }
 
 
-def chip_of(device: Any) -> Chip | None:
-    return next((chip for chip in CHIPS.values() if chip.device_kind == device.device_kind), None)
+@dataclasses.dataclass(frozen=True)
+class PlannedDevice:
+    """Has all that the choice of mesh, kernel and batch size reads. Nothing compiles or runs on it."""
+
+    id: int
+    platform: str
+    device_kind: str
+    memory: int
+    peak_flops: float
+    slice_index: int = 0
+    compute_capability: str = ""
+
+
+def _tpu_of(device: Any) -> Tpu | None:
+    return next((chip for chip in TPUS.values() if chip.device_kind == device.device_kind), None)
 
 
 def memory_of(device: Any) -> int:
     """In bytes. Another host's device is taken to be like this host's."""
-    if chip := chip_of(device):
+    if isinstance(device, PlannedDevice):
+        return device.memory
+    if chip := _tpu_of(device):
         return int(chip.gib * 2**30)
     return (device.client.local_devices()[0].memory_stats() or {}).get("bytes_limit", _CPU_BYTES)
+
+
+def is_old_gpu(device: Any) -> bool:
+    """Before compute capability 8.0 a GPU has neither bfloat16 products nor cuDNN's fused attention."""
+    major = re.match(r"(\d+)\.", str(getattr(device, "compute_capability", "")))
+    return device.platform == "gpu" and bool(major and int(major[1]) < 8)
+
+
+def is_nvidia(device: Any) -> bool:
+    return device.platform == "gpu" and not str(getattr(device, "compute_capability", "")).startswith("gfx")
+
+
+def published_flops(device: Any) -> float | None:
+    """None for a CPU or a GPU at hand: cards of one name differ, so they are measured."""
+    chip = device if isinstance(device, PlannedDevice) else _tpu_of(device)
+    return chip.peak_flops if chip else None
 
 
 def measured_flops(dtype: Any) -> float:
@@ -57,26 +102,57 @@ def measured_flops(dtype: Any) -> float:
     return 2 * size**3 * repeats / min(seconds)
 
 
+def _parsed(target: str) -> tuple[str, int]:
+    name, _, size = target.strip().lower().replace("v5litepod", "v5e").rpartition("-")
+    require(
+        name in TPUS | GPUS and re.fullmatch(r"[1-9]\d{0,4}", size),
+        f"The target {target!r} is not known. Give a TPU type such as v4-8, v5e-16, v5p-128 or v6e-8, or a GPU and "
+        f"their number, such as h100-8. The GPUs are {', '.join(GPUS)}.",
+    )
+    return name, int(size)
+
+
 def topology_of(target: str) -> str:
     """From Google's name for a type, such as v5p-256, to the compiler's: v5p:4x4x8."""
-    match = re.fullmatch(r"(v4|v5e|v5p|v6e)-(\d{1,5})", target.strip().lower().replace("v5litepod", "v5e"))
-    require(match, f"The target {target!r} is not a TPU type; give one like v4-8, v5e-16, v5p-128 or v6e-8.")
-    assert match
-    chip, shapes = CHIPS[match[1]], {}
+    name, size = _parsed(target)
+    chip, shapes = TPUS[name], {}
     sides, cores = [2, 2, 1][: chip.axes], chip.axes - 1
     if chip.axes == 2:
         shapes[1] = [1, 1]
     for doublings in range(chip.most.bit_length() - 2):
         shapes[4 * 2**doublings * cores] = sides
         sides = sorted([2 * min(sides), *sorted(sides)[1:]])
-    require(int(match[2]) in shapes, f"A {match[1]} comes in the sizes {', '.join(map(str, shapes))}; choose one.")
-    return f"{match[1]}:{'x'.join(map(str, shapes[int(match[2])]))}"
+    require(size in shapes, f"A {name} comes in the sizes {', '.join(map(str, shapes))}; choose one.")
+    return f"{name}:{'x'.join(map(str, shapes[size]))}"
 
 
-def imagined_devices(target: str, slices: int = 1) -> list[Any]:
-    """Programs compile for them, but cannot run."""
+def planned_devices(target: str, slices: int = 1) -> list[PlannedDevice]:
+    name, size = _parsed(target)
+    if gpu := GPUS.get(name):
+        require(slices == 1, f"slices is for TPUs; give the number of GPUs in the target, as in {name}-16.")
+        memory = int(_GPU_SHARE * gpu.gib * 2**30)
+        return [
+            PlannedDevice(index, "gpu", gpu.device_kind, memory, gpu.peak_flops, 0, gpu.compute_capability)
+            for index in range(size)
+        ]
+    tpu, chips = TPUS[name], int(np.prod(list(map(int, topology_of(target).partition(":")[2].split("x")))))
+    return [
+        PlannedDevice(index, "tpu", tpu.device_kind, int(tpu.gib * 2**30), tpu.peak_flops, index // chips)
+        for index in range(chips * slices)
+    ]
+
+
+def has_compiler(target: str) -> bool:
+    return _parsed(target)[0] in TPUS and importlib.util.find_spec("libtpu") is not None
+
+
+def compiler_devices(target: str, slices: int = 1) -> list[Any]:
+    """A TPU slice as libtpu sees it without a machine. Programs compile for it, but cannot run."""
+    from unittest import mock
+
+    from jax.experimental import topologies
+
     topology = topology_of(target)
-    require(importlib.util.find_spec("libtpu"), "Planning for a TPU needs its compiler; install gptbert[tpu].")
     options: dict[str, Any] = {"num_slices": slices}
     if topology.count("x") == 2:
         options["chip_config_name"] = "megacore"  # a chip's two cores act as one device
@@ -90,5 +166,10 @@ def imagined_devices(target: str, slices: int = 1) -> list[Any]:
         "TPU_ACCELERATOR_TYPE": "v5litepod-4",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "true",
     }
-    with mock.patch.dict(os.environ, {} if hardware_utils.num_available_tpu_chips_and_device_id()[0] else told):
+    with mock.patch.dict(os.environ, {} if on_tpu_vm() else told):
         return list(topologies.get_topology_desc(topology, "tpu", **options).devices)
+
+
+def on_tpu_vm() -> bool:
+    """As it is imported, JAX sets this variable only if it finds both TPU chips and libtpu."""
+    return "TPU_ML_PLATFORM" in os.environ

@@ -5,21 +5,35 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from gptbert.store.files import PathLike, cache_root
+from gptbert.devices import hosts
+from gptbert.store.files import PathLike, as_path, cache_root, is_remote
 
 _MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 
+_shared: set[str] = set()  # folders that all the hosts were found to see
 
-def use_compilation_cache(cache: PathLike | None = None) -> None:
-    """Without `cache`, a folder that is already in use, such as JAX_COMPILATION_CACHE_DIR, stays in force."""
-    folder, current = str(cache_root(cache) / "compiled"), jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
-    if current is None or (cache is not None and current != folder):
+
+def prepare_compiling(cache: PathLike | None = None, *, on_all_hosts: bool = False) -> None:
+    """Without `cache`, a folder that is already in use, such as JAX_COMPILATION_CACHE_DIR, stays in force.
+
+    Only host 0 writes the cache. If it alone found a program there, the other hosts' GPUs would wait for ever for its
+    share of the autotuning. So several hosts use only a folder that they share, which they can test `on_all_hosts`.
+    """
+    current: str | None = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+    folder = current if current and cache is None else str(cache_root(cache) / "compiled")
+    if on_all_hosts and hosts.count() > 1 and hosts.share(as_path(folder)):
+        _shared.add(folder)
+    wanted = folder if hosts.count() == 1 or folder in _shared or is_remote(folder) else None
+    if wanted != current:
         compilation_cache.reset_cache()
-        compilation_cache.set_cache_dir(folder)
+        jax.config.update("jax_compilation_cache_dir", wanted)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if "://" in folder:  # JAX would hand it to XLA for its own caches, and XLA opens only local files
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    _make_room_for_programs()
 
 
-def make_room_for_programs() -> None:
+def _make_room_for_programs() -> None:
     """A CPU program takes hundreds of Linux's 65,530 memory mappings, and at the last one XLA crashes the process."""
     if _MOST_MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > int(_MOST_MAPPINGS.read_text()) / 2:
         jax.clear_caches()

@@ -1,17 +1,19 @@
 """Finding the other hosts and the accelerator."""
 
 import dataclasses
-import os
+import functools
+import importlib.metadata
 import re
 import threading
 from concurrent.futures import Future
 from typing import Any, Literal
 
 import jax
-from jax._src import clusters, xla_bridge
 
 from gptbert.console import note
 from gptbert.devices import hosts as joined
+from gptbert.devices.chips import on_tpu_vm
+from gptbert.devices.clusters import find_cluster
 from gptbert.errors import UsageError, require
 from gptbert.settings import check_fields, setting
 
@@ -66,15 +68,17 @@ def connect(
         # On loopback, listen there alone.
         listen = coordinator if coordinator.startswith(("127.", "localhost:")) else None
         addresses = {"coordinator_address": coordinator, "coordinator_bind_address": listen}
-        _join(hosts, join_seconds, "deactivate", num_processes=hosts, process_id=host_index, **addresses)
-    elif not (_settled or hosts == 1) and (cluster := _cluster()):
-        _join(cluster.get_process_count(), join_seconds, cluster.name, local_device_ids=_slurm_gpus())
+        place = {"num_processes": hosts, "process_id": host_index, "cluster_detection_method": "deactivate"}
+        _join(hosts, join_seconds, place | addresses)
+    elif not (_settled or hosts == 1):
+        count, arguments = find_cluster()
+        if count > 1:
+            _join(count, join_seconds, arguments)
     _settled = True
     # A lone CPU then computes on the calling thread, whose memory alone `reusing_memory` can keep.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     if platform:
-        if not xla_bridge.backends_are_initialized():
-            jax.config.update("jax_platforms", _BACKENDS[platform])
+        jax.config.update("jax_platforms", _BACKENDS[platform])  # no effect once JAX has started
         found = all_devices()[0].platform
         require(found == platform, f"A {platform} was asked for, but JAX sees only a {found}. {_REMEDY}")
 
@@ -82,33 +86,39 @@ def connect(
 def all_devices() -> list[Any]:
     connect()
     try:
-        return jax.devices()
+        devices = jax.devices()
     except (RuntimeError, AssertionError) as error:  # the second, if no back end was found at all
         asked = jax.config.jax_platforms  # type: ignore[attr-defined]
         cause = str(error).partition(" (set JAX_PLATFORMS")[0][:300]
         raise UsageError(f"JAX cannot start on {asked} ({cause or 'no such device'}). {_REMEDY}") from error
+    if devices[0].platform == "cpu" and not jax.config.jax_platforms:  # type: ignore[attr-defined]
+        _warn_of_failed_backends()
+    return devices
 
 
-def _cluster() -> Any:
-    """JAX asks a TPU VM's metadata only where it finds the chips. A single host joins nothing, so it never waits."""
-    if os.environ.get("SLURM_STEP_NUM_TASKS") == "1":
-        return None
-    kinds = (clusters.SlurmCluster, clusters.GkeTpuCluster, clusters.GceTpuCluster)
-    return next((kind for kind in kinds if kind.is_env_present() and kind.get_process_count() > 1), None)
+def failed_backends() -> dict[str, str]:
+    """Accelerator back ends that are installed and did not start, each with JAX's reason."""
+    plugins = " ".join(entry.name for entry in importlib.metadata.entry_points(group="jax_plugins"))
+    failed = {}
+    for name in [*re.findall("cuda|rocm", plugins), *["tpu"] * on_tpu_vm()]:
+        try:
+            jax.devices(name)
+        except RuntimeError as error:
+            failed[name] = str(error)[:300]
+    return failed
 
 
-def _slurm_gpus() -> list[int] | None:
-    """JAX gives a task the one GPU of its number on the node. A task that is alone with its GPUs takes them all."""
-    visible = list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
-    alone = "SLURM_NTASKS" in os.environ and os.environ["SLURM_NTASKS"] == os.environ.get("SLURM_NNODES")
-    return list(range(len(visible))) if visible and (alone or len(visible) == 1) else None
+@functools.cache  # once is enough
+def _warn_of_failed_backends() -> None:
+    for name, reason in failed_backends().items():
+        driver = " The cuda extra needs NVIDIA driver 580 or later; for an older one, install gptbert[cuda12] instead."
+        note(
+            f"WARNING: RUNNING ON THE CPU. JAX's {name} back end is installed but did not start ({reason})."
+            f"{driver * (name == 'cuda')} If the CPU is what you want, pass --platform cpu or set JAX_PLATFORMS=cpu."
+        )
 
 
-def _join(count: int | None, seconds: int, method: str, **addresses: Any) -> None:
-    require(
-        not xla_bridge.backends_are_initialized(),
-        f"JAX was used before the {count} hosts had joined; call gptbert.connect() first.",
-    )
+def _join(count: int | None, seconds: int, arguments: dict[str, Any]) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
     note(f"Waiting up to {seconds} s for all {count} hosts.")
     outcome: Future[None] = Future()
@@ -116,9 +126,7 @@ def _join(count: int | None, seconds: int, method: str, **addresses: Any) -> Non
     def join() -> None:
         try:
             # JAX aborts the process when its own limit passes, so ours comes first.
-            jax.distributed.initialize(
-                cluster_detection_method=method, initialization_timeout=seconds + 60, **addresses
-            )
+            jax.distributed.initialize(initialization_timeout=seconds + 60, **arguments)
             outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
@@ -127,8 +135,12 @@ def _join(count: int | None, seconds: int, method: str, **addresses: Any) -> Non
     try:
         outcome.result(seconds)
     except Exception as error:
+        if "must be called before" in str(error):
+            raise UsageError(
+                f"JAX was used before the {count} hosts had joined; call gptbert.connect() first."
+            ) from None
         joined.leave_at_exit(2)
-        where = addresses.get("coordinator_address", "the first host")
+        where = arguments.get("coordinator_address", "the first host")
         fault = f"did not all reach {where} in {seconds} s" if isinstance(error, TimeoutError) else f"failed: {error}"
         raise UsageError(
             f"The {count} hosts {fault}. Start the same command on every one (with gcloud, --worker=all), "

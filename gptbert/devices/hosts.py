@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-from jax._src.distributed import global_state  # JAX has no public way to its key-value store; Orbax does the same
 
 from gptbert.errors import DivergedError, UsageError
 from gptbert.store.files import refresh, write_whole
@@ -24,12 +23,19 @@ _WAIT_TO_REPORT = 45
 _ERRORS = (UsageError, DivergedError, OSError, RuntimeError)
 
 
+def _joined() -> Any:
+    """JAX has no public way to its key-value store; Orbax does the same. A single host never comes here."""
+    from jax._src.distributed import global_state
+
+    return global_state
+
+
 def count() -> int:
-    return global_state.num_processes
+    return _joined().num_processes if jax.distributed.is_initialized() else 1
 
 
 def index() -> int:
-    return global_state.process_id
+    return _joined().process_id if jax.distributed.is_initialized() else 0
 
 
 def is_leader() -> bool:
@@ -45,8 +51,7 @@ class Channel:
     def exchange(self, message: Any, seconds: int) -> list[Any]:
         if count() == 1:
             return [message]
-        client: Any = global_state.client
-        number = next(self._rounds)
+        client, number = _joined().client, next(self._rounds)
         client.key_value_set(f"{self._name}/{number}/{index():06d}", json.dumps(message))
         client.wait_at_barrier(self._name, 1000 * seconds)
         if number and is_leader():  # everyone has read the round before

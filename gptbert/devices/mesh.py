@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from gptbert.devices.chips import memory_of
+from gptbert.devices.chips import PlannedDevice, memory_of
 from gptbert.devices.connecting import all_devices
 from gptbert.errors import require
 
@@ -46,7 +46,9 @@ def make_mesh(
         f"{devices[0].platform} device(s); make the sizes multiply to that.",
     )
     require(data % slices == 0, f"Only the data axis may span slices; make it a multiple of {slices}.")
-    if slices > 1:
+    if isinstance(devices[0], PlannedDevice):
+        grid = np.array(devices).reshape(sizes)
+    elif slices > 1:
         grid = mesh_utils.create_hybrid_device_mesh(
             [data // slices, *others], [slices, 1, 1], devices, allow_split_physical_axes=True
         )
@@ -55,8 +57,13 @@ def make_mesh(
     return Mesh(np.asarray(grid), AXES)
 
 
+def device_of(mesh: Mesh | None) -> Any:
+    """One of the mesh's devices, which are all alike."""
+    return jax.devices()[0] if mesh is None else mesh.devices.flat[0]
+
+
 def platform_of(mesh: Mesh | None) -> str:
-    return jax.default_backend() if mesh is None else mesh.devices.flat[0].platform
+    return device_of(mesh).platform
 
 
 def row_shards(mesh: Mesh | None) -> int:

@@ -61,3 +61,23 @@ def by_rows(array: jax.Array, mesh: Mesh | None, heads: bool = False) -> jax.Arr
 
 def heads_axis(heads: int, mesh: Mesh) -> str | None:
     return "tensor" if heads % mesh.shape["tensor"] == 0 else None
+
+
+def by_rows_and_vocabulary(logits: jax.Array, mesh: Mesh | None) -> jax.Array:
+    """So that every device computes its own share of the product with the vocabulary."""
+    if mesh is None or mesh.size == 1 or len(logits) % row_shards(mesh):
+        return logits
+    spec = PartitionSpec(ROWS, *[None] * (logits.ndim - 2), "tensor")
+    return jax.lax.with_sharding_constraint(logits, NamedSharding(mesh, spec))
+
+
+def with_whole_tables(params: Any, mesh: Mesh | None) -> Any:
+    """Gathers embedding tables before they are looked up. Left to itself, XLA would gather the whole batch."""
+    if mesh is None or mesh.shape["fsdp"] == 1:
+        return params
+
+    def gathered(path: Any, leaf: Any) -> Any:
+        is_table = jax.tree_util.keystr(path, simple=True, separator="/").endswith("embedding")
+        return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, PartitionSpec())) if is_table else leaf
+
+    return jax.tree_util.tree_map_with_path(gathered, params)

@@ -10,20 +10,21 @@ from gptbert.console import progress
 from gptbert.data.building import Annotator, cache_for
 from gptbert.data.corpus import Corpus
 from gptbert.data.order import Windows, window_count
+from gptbert.data.prefetch import one_ahead
 from gptbert.data.source import Source
 from gptbert.data.stream import Stream
 from gptbert.data.tfds import held_out_source
-from gptbert.devices.mesh import row_shards
 from gptbert.devices.sharding import by_rows
 from gptbert.errors import require
 from gptbert.evaluation.settings import Evaluate, refuse_idle
+from gptbert.inference.runner import Runner
 from gptbert.metrics.scores import of_sums
 from gptbert.model import Model
 from gptbert.nn.network import Network
 from gptbert.prompting.engine import Outcome
 from gptbert.store.files import cache_root
 from gptbert.store.weights import Params, on_host
-from gptbert.tasks.batching import fill_rows, padded_rows
+from gptbert.tasks.batching import fill_rows
 from gptbert.tasks.parts import require_output_layer, without_spare_rows
 from gptbert.tasks.protocol import Batch, Layout, Objective, Term
 from gptbert.training.start import check_coverage
@@ -57,21 +58,24 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
         config, model.tokenizer, settings.seq_len or min(config.context, 128 if config.family == "bert" else 2**31)
     )
     objective.check(layout, stream)
-    stride, shards = objective.stride(layout.seq_len), row_shards(model.execution.mesh)
-    rows, size = window_count(stream, stride), settings.batch_size or max(1, 2048 // layout.seq_len) * shards
-    found: list[dict[str, Term]] = []
+    stride, runner = objective.stride(layout.seq_len), Runner(model, settings.batch_size)
+    rows, found = window_count(stream, stride), []
     check_coverage(model.tokenizer, stream.read(np.zeros(1, np.int64), min(len(stream), 2**16))[0], corpus.name)
-    size, network = padded_rows(rows, size, shards), model.network()
+    size = runner.batch_rows(rows, runner.most_rows(2048 // layout.seq_len, layout.seq_len))
+
+    def start_batch(first: int) -> dict[str, Term]:
+        windows = Windows.numbered(
+            stream, stride, np.arange(first, min(rows, first + size)), settings.seed, "validation"
+        )
+        batch = fill_rows(objective.batch(windows, layout), size)
+        if not first:
+            _require_parts(runner.network, objective, model.params, batch)
+        return _terms_by_row(runner.network, objective, model.params, batch)
+
     with progress("Scoring", rows, transient=True) as show:
-        for first in range(0, rows, size):
-            numbers = np.arange(first, min(rows, first + size))
-            batch = fill_rows(
-                objective.batch(Windows.numbered(stream, stride, numbers, settings.seed, "validation"), layout), size
-            )
-            if not found:
-                _require_parts(network, objective, model.params, batch)
-            found.append(on_host(_terms_by_row(network, objective, model.params, batch)))
-            show(numbers[-1] + 1, f"{numbers[-1] + 1:,} of {rows:,} rows")
+        for started in one_ahead(map(start_batch, range(0, rows, size))):
+            found.append(on_host(started))
+            show(done := min(rows, len(found) * size), f"{done:,} of {rows:,} rows")
     terms = jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *found)
 
     def metrics(*sums: float) -> dict[str, float]:

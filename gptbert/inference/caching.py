@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gptbert.devices.sharding import with_whole_tables
 from gptbert.errors import require
 from gptbert.nn.attention import Tree
 from gptbert.nn.config import Execution
@@ -39,6 +40,7 @@ def advance(
     tree: Tree | None = None,
 ) -> tuple[Array, Cache]:
     """The new tokens' states, and the cache with them in it."""
+    params = with_whole_tables(params, network.execution.mesh)
     with jax.default_matmul_precision(network.execution.matmul_precision):
         inputs = (tokens_BT, positions_BT, places_BT, tree)
         return network.apply({"params": params, **cache}, *inputs, method=Network.continued, mutable="cache")  # type: ignore[return-value]

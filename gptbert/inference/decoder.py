@@ -13,7 +13,6 @@ from jax import Array
 from gptbert.inference.caching import Cache, Ids, advance, fitted
 from gptbert.nn.network import Network
 from gptbert.store.weights import Params, flatten, on_host, unflatten
-from gptbert.tasks.batching import padded_length
 from gptbert.tasks.parts import ModelParts
 
 
@@ -71,9 +70,12 @@ class Decoder:
     """`logits_BV` are always those of each row's next token, over the tokenizer's ids alone."""
 
     def __init__(
-        self, model: ModelParts, prompts: Sequence[Ids], places: int, shared: int, cache: Cache | None
+        self, model: ModelParts, prompts: Sequence[Ids], shared: int, length: int, places: int, cache: Cache | None
     ) -> None:
-        """`cache` holds the first `shared` tokens of every prompt. If it is None, each step computes all again."""
+        """`cache` holds the first `shared` tokens of every prompt, and the rest are padded to `length`.
+
+        If it is None, each step computes all again. A sequence can grow to `places` tokens.
+        """
         self._call, self._params = (model.network(), len(model.tokenizer)), model.params
         self._lengths_B = np.array([len(prompt) for prompt in prompts], np.int32)
         self._tokens_BT = np.array([prompt + (0,) * (places - len(prompt)) for prompt in prompts], np.int32)
@@ -81,7 +83,6 @@ class Decoder:
         if cache is None:
             self.logits_BV = _recompute(*self._call, self._params, self._tokens_BT, last_B)
             return
-        length = padded_length(int(self._lengths_B.max()) - shared, places)
         rest_BT = np.pad(self._tokens_BT, ((0, 0), (0, shared)))[:, shared : shared + length]
         inputs = (self._params, cache, rest_BT, np.int32(shared), last_B - shared)
         self.logits_BV, self._cache = _begin(*self._call, places, *inputs)

@@ -10,15 +10,13 @@ import numpy as np
 from jax import Array
 
 from gptbert.console import progress
-from gptbert.devices.mesh import platform_of, row_shards
 from gptbert.errors import require
 from gptbert.inference.caching import Ids, by_shared_prefix, cache_of, can_cache, require_causal
 from gptbert.inference.decoder import Decoder, rounded
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding, choose
 from gptbert.store.weights import on_host
-from gptbert.tasks.batching import padded_length, padded_rows
-from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.batching import fixed_lengths, padded_length
 from gptbert.text.tokenizer import Tokenizer
 
 OnText = Callable[[int, str], None]  # a prompt's number, and the next piece of its continuation
@@ -49,7 +47,7 @@ class _Continuation:
 
 
 def generate(runner: Runner, prompts: Sequence[Ids], decoding: Decoding, on_text: OnText | None = None) -> list[str]:
-    model, mesh = runner.model, runner.model.execution.mesh
+    model = runner.model
     require_causal(model, "Generating")
     needed, context = max(map(len, prompts)) + decoding.max_new_tokens, model.config.context
     require(
@@ -59,10 +57,9 @@ def generate(runner: Runner, prompts: Sequence[Ids], decoding: Decoding, on_text
         [_Continuation(model.tokenizer, ids, decoding.stop) for ids in prompts],
         _keys(prompts, decoding.seed),
     )
-    usual = max(1, (16 if platform_of(mesh) == "cpu" else 64) // decoding.beams) * row_shards(mesh)
-    size, texts, done = runner.batch_size or usual, [""] * len(prompts), 0
+    texts, done = [""] * len(prompts), 0
     with progress("Generating", len(prompts), transient=True, hidden=on_text is not None) as show:
-        for numbers, padded, decoder in _decoders(model, prompts, decoding.max_new_tokens, size):
+        for numbers, padded, decoder in _decoders(runner, prompts, decoding):
             own = [readers[number] for number in numbers]
             if decoding.beams > 1:
                 pieces = enumerate(_search(decoder, own, decoding))
@@ -87,32 +84,42 @@ def _keys(prompts: Sequence[Ids], seed: int) -> np.ndarray:
 
 
 def _decoders(
-    model: ModelParts, prompts: Sequence[Ids], new_tokens: int, size: int
+    runner: Runner, prompts: Sequence[Ids], decoding: Decoding
 ) -> Iterator[tuple[list[int], list[int], Decoder]]:
     """Prompts of like length share a batch, which is filled up with copies."""
-    caches, model = can_cache(model), rounded(model)
+    caches, model, beams = can_cache(runner.model), rounded(runner.model), decoding.beams
+
+    def padded(length: int, limit: int) -> int:
+        return int(fixed_lengths([length], limit)[0]) if runner.compiles_slowly else padded_length(length, limit)
+
     for prefix, group in by_shared_prefix(prompts) if caches else [((), list(range(len(prompts))))]:
         cache = cache_of(model.network(), model.params, prefix) if caches else None
         group.sort(key=lambda number: -len(prompts[number]))
-        rows = padded_rows(len(group), size, row_shards(model.execution.mesh))
+        longest = max(len(prompts[group[0]]), runner.longest * runner.compiles_slowly)
+        total = padded(longest + decoding.max_new_tokens, model.config.context)
+        usual = (64 if runner.compiles_slowly else 16) // beams
+        # Choosing among beams copies the cache.
+        rows = runner.batch_rows(len(group), runner.most_rows(usual, total, 2 * beams if beams > 1 else 1, caches))
         for start in range(0, len(group), rows):
             numbers = group[start : start + rows]
-            padded = numbers + numbers[-1:] * (rows - len(numbers))
-            places = padded_length(len(prompts[numbers[0]]) + new_tokens, model.config.context)
-            yield numbers, padded, Decoder(model, [prompts[number] for number in padded], places, len(prefix), cache)
+            if not runner.compiles_slowly:  # each batch gets a length of its own
+                longest = len(prompts[numbers[0]])
+                total = padded(longest + decoding.max_new_tokens, model.config.context)
+            filled = numbers + numbers[-1:] * (rows - len(numbers))
+            lengths = (len(prefix), padded(longest - len(prefix), total), total)
+            yield numbers, filled, Decoder(model, [prompts[number] for number in filled], *lengths, cache)
 
 
 def _sample(
     decoder: Decoder, readers: list[_Continuation], decoding: Decoding, keys_B2: np.ndarray, eager: bool
 ) -> Iterator[tuple[int, str]]:
     """Each row's text: when it is whole or, if `eager`, in pieces as they settle."""
-    known = decoder.logits_BV.shape[1]
-    candidates = min(known, decoding.top_k or known) if decoding.top_k or decoding.top_p is not None else None
-    knobs = np.float32(decoding.heat), np.float32(1 if decoding.top_p is None else decoding.top_p), keys_B2
+    top_p = None if decoding.top_p in (None, 1) else np.float32(decoding.top_p)
+    options = np.float32(decoding.resolved_temperature), decoding.top_k and np.float32(decoding.top_k), top_p, keys_B2
     live: dict[int, Ids] = dict.fromkeys(range(len(readers)), ())
     given = [0] * len(readers)
     for step in range(1, decoding.max_new_tokens + 1):
-        chosen_B = choose(candidates, decoder.logits_BV, *knobs, np.uint32(step))
+        chosen_B = choose(decoder.logits_BV, *options, np.uint32(step))
         last = step == decoding.max_new_tokens
         if not last:  # the device works on the next step while the host reads this one
             decoder.append(chosen_B)

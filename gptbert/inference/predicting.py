@@ -23,7 +23,7 @@ class Predictor(Runner):
         plain = dataclasses.replace(
             self.model, execution=dataclasses.replace(self.model.execution, kernel="plain", scan=False, remat=False)
         )
-        return generate(Runner(plain, self.batch_size), [tuple(ids) for ids in prompts], decoding)
+        return generate(dataclasses.replace(self, model=plain), [tuple(ids) for ids in prompts], decoding)
 
 
 def task_of(model: ModelParts) -> Supervised:

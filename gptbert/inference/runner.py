@@ -9,16 +9,20 @@ import jax
 import numpy as np
 
 from gptbert.console import progress
+from gptbert.data.prefetch import one_ahead
 from gptbert.devices.mesh import platform_of, row_shards
 from gptbert.devices.sharding import by_rows
 from gptbert.errors import require
+from gptbert.nn import footprint
 from gptbert.nn.network import Network
 from gptbert.store.weights import Params, on_host
-from gptbert.tasks.batching import bucket_lengths, collate, fill_rows, padded_rows, row_lengths
+from gptbert.tasks.batching import bucket_lengths, collate, fill_rows, fixed_lengths, padded_rows, row_lengths
 from gptbert.tasks.parts import ModelParts
 from gptbert.tasks.protocol import Batch, Row
 
 Function = Callable[[Network, Batch], Any]
+
+_MANY_ROWS = 4096  # past which an accelerator gains from compiling three lengths
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -31,7 +35,8 @@ def _apply(network: Network, function: Any, params: Params, batch: Batch) -> Any
 @dataclasses.dataclass(frozen=True)
 class Runner:
     model: ModelParts
-    batch_size: int | None = None  # by default as many rows as make a good number of tokens
+    batch_size: int | None = None  # by default as many rows as make a good number of tokens, and fit in memory
+    longest: int = 0  # of the rows of several calls, which on an accelerator then share one compilation
 
     def __post_init__(self) -> None:
         require(self.batch_size is None or self.batch_size >= 1, f"batch_size is {self.batch_size}; give 1 or more.")
@@ -40,14 +45,37 @@ class Runner:
     def network(self) -> Network:
         return self.model.network()
 
-    def batches(self, lengths: Sequence[int], limit: int, sequences: int = 1) -> Iterator[tuple[np.ndarray, int, int]]:
-        """Which rows share a batch, and its padded size and length. Each length has one size, so one compilation."""
-        mesh, padded = self.model.execution.mesh, bucket_lengths(lengths, limit)
-        shards, tokens = row_shards(mesh), 1024 if platform_of(mesh) == "cpu" else 16384
+    @property
+    def compiles_slowly(self) -> bool:
+        return platform_of(self.model.execution.mesh) != "cpu"
+
+    def most_rows(self, usual: int, length: int, sequences: int = 1, cached: bool = False) -> int:
+        """The batch size: `usual` rows on each device, or as many as its memory holds."""
+        execution = self.model.execution
+        fitting = footprint.inference(self.model.config, execution, length, cached).examples_that_fit(execution)
+        return self.batch_size or max(1, min(usual, fitting // sequences)) * row_shards(execution.mesh)
+
+    def batch_rows(self, rows: int, most: int) -> int:
+        one_shape = self.longest and self.compiles_slowly
+        return padded_rows(most if one_shape else rows, most, row_shards(self.model.execution.mesh))
+
+    def batches(
+        self, lengths: Sequence[int], limit: int, sequences: int = 1, cached: int | None = None
+    ) -> Iterator[tuple[np.ndarray, int, int]]:
+        """Which rows share a batch, and its padded size and length. Each length has one size, so one compilation.
+
+        If the rows go through a key-value cache, `cached` tokens are in it before them.
+        """
+        padded, tokens = bucket_lengths(lengths, limit), 1024
+        if self.compiles_slowly:
+            shapes, tokens = 3 if len(lengths) > _MANY_ROWS else 1, 16384
+            padded = fixed_lengths([max(length, self.longest) for length in lengths], limit, shapes)
         for length in np.unique(padded)[::-1].tolist():  # the longest first, so that a lack of memory shows at once
             indices = np.flatnonzero(padded == length)
-            most = self.batch_size or max(1, tokens * shards // (length * sequences))
-            size = padded_rows(len(indices), most, shards)
+            usual = tokens // (length * sequences)
+            size = self.batch_rows(
+                len(indices), self.most_rows(usual, length + (cached or 0), sequences, cached is not None)
+            )
             yield from ((indices[start : start + size], size, length) for start in range(0, len(indices), size))
 
     def each_output(self, function: Function, rows: Sequence[Row]) -> Iterator[tuple[int, Any]]:
@@ -57,10 +85,18 @@ class Runner:
         if not rows:
             return
         sequences, done = int(np.prod(rows[0].arrays["tokens"].shape[:-1])), 0
+        started = (
+            (
+                indices,
+                _apply(
+                    self.network, key, self.model.params, fill_rows(collate([rows[i] for i in indices], length), size)
+                ),
+            )
+            for indices, size, length in self.batches(row_lengths(rows), self.model.config.context, sequences)
+        )
         with progress("Running", len(rows), transient=True) as show:
-            for indices, size, length in self.batches(row_lengths(rows), self.model.config.context, sequences):
-                batch = fill_rows(collate([rows[index] for index in indices], length), size)
-                leaves, structure = jax.tree.flatten(on_host(_apply(self.network, key, self.model.params, batch)))
+            for indices, outputs in one_ahead(started):
+                leaves, structure = jax.tree.flatten(on_host(outputs))
                 for place, index in enumerate(indices.tolist()):
                     yield index, jax.tree.unflatten(structure, [leaf[place] for leaf in leaves])
                 show(done := done + len(indices), f"{done:,} of {len(rows):,} rows")

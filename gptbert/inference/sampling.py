@@ -1,7 +1,6 @@
 """How the next token is chosen."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -30,30 +29,49 @@ class Decoding:
         require(self.beams > 1 or self.length_penalty is None, "length_penalty needs beams above 1; leave it out.")
         require(self.beams == 1 or not self.temperature, "Beam search does not sample; leave temperature out.")
         require(
-            self.heat or (self.top_k is None and self.top_p is None),
+            self.resolved_temperature or (self.top_k is None and self.top_p is None),
             "top_k and top_p have no effect on greedy or beam search; leave them out.",
         )
 
     @property
-    def heat(self) -> float:
+    def resolved_temperature(self) -> float:
         return float(self.beams == 1) if self.temperature is None else self.temperature
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def choose(candidates: int | None, logits_BV: Array, heat: Array, top_p: Array, keys_B2: Array, step: Array) -> Array:
-    """Temperature first, then the likeliest `candidates`, then the nucleus of what is left. None filters nothing."""
+@jax.jit
+def choose(
+    logits_BV: Array, temperature: Array, top_k: Array | None, top_p: Array | None, keys_B2: Array, step: Array
+) -> Array:
+    """Temperature first, then top-k, then the nucleus of what is left. None filters nothing."""
 
     def sample() -> Array:
-        scaled_BV = (logits_BV - logits_BV.max(axis=-1, keepdims=True)) / heat
-        if candidates is not None:
-            best_BK, ids_BK = jax.lax.top_k(scaled_BV, candidates)
-            shares_BK = jax.nn.softmax(best_BK)
-            kept_BK = (jnp.cumsum(shares_BK, axis=-1) - shares_BK < top_p).at[:, 0].set(True) | (top_p >= 1)
-            rows_B1 = jnp.arange(len(logits_BV))[:, None]
-            scaled_BV = (
-                jnp.full_like(scaled_BV, -jnp.inf).at[rows_B1, ids_BK].set(jnp.where(kept_BK, best_BK, -jnp.inf))
-            )
+        scaled_BV = (logits_BV - logits_BV.max(axis=-1, keepdims=True)) / temperature
+        if top_k is not None:
+            scaled_BV = _likeliest_until(scaled_BV, jnp.ones_like(scaled_BV), top_k)
+        if top_p is not None:
+            scaled_BV = _likeliest_until(scaled_BV, jax.nn.softmax(scaled_BV), top_p)
         keys_B = jax.vmap(jax.random.fold_in, (0, None))(jax.random.wrap_key_data(keys_B2, impl="threefry2x32"), step)
         return jax.vmap(jax.random.categorical)(keys_B, scaled_BV)
 
-    return jax.lax.cond(heat > 0, sample, lambda: logits_BV.argmax(axis=-1))
+    return jax.lax.cond(temperature > 0, sample, lambda: logits_BV.argmax(axis=-1))
+
+
+def _likeliest_until(scaled_BV: Array, weights_BV: Array, budget: Array) -> Array:
+    """Keeps the likeliest tokens until their weights reach the budget, and at least one. Of equals, the lower id wins.
+
+    It searches for a threshold, bit by bit, since a TPU is very slow to sort or scatter over a vocabulary.
+    """
+    ranks_BV = jax.lax.bitcast_convert_type(jnp.abs(scaled_BV), jnp.int32)  # logits are at most 0, so the best is 0
+    budget = jnp.maximum(budget, 1e-30)
+
+    def weight_before(rank_B1: Array) -> Array:
+        return jnp.where(ranks_BV < rank_B1, weights_BV, 0).sum(axis=-1, keepdims=True)
+
+    def try_bit(bit: Array, rank_B1: Array) -> Array:
+        higher_B1 = rank_B1 | (2**30 >> bit)
+        return jnp.where(weight_before(higher_B1) < budget, higher_B1, rank_B1)
+
+    last_B1 = jax.lax.fori_loop(0, 31, try_bit, jnp.zeros_like(ranks_BV[:, :1]))
+    tied_BV = jnp.where(ranks_BV == last_B1, weights_BV, 0)
+    in_budget_BV = weight_before(last_B1) + (jnp.cumsum(tied_BV, axis=-1) - tied_BV) < budget
+    return jnp.where((ranks_BV < last_B1) | ((ranks_BV == last_B1) & in_budget_BV), scaled_BV, -jnp.inf)

@@ -1,7 +1,7 @@
 """Log-probabilities of continuations. Whatever several sequences begin with is computed once."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array
 
 from gptbert.console import progress
+from gptbert.data.prefetch import one_ahead
+from gptbert.devices.mesh import row_shards
 from gptbert.inference.caching import Cache, Ids, advance, by_shared_prefix, cache_of, can_cache, common_length, fitted
 from gptbert.inference.runner import Runner
 from gptbert.nn.attention import Tree
 from gptbert.nn.network import Network
 from gptbert.store.weights import Params, on_host
 
-_MOST_LOGITS = 256  # positions at a time
+_MOST_LOGITS = 256  # positions at a time, on each device
 
 
 class Likelihood(NamedTuple):
@@ -26,6 +28,9 @@ class Likelihood(NamedTuple):
     @property
     def total(self) -> float:
         return float(self.log_probabilities.sum(dtype=np.float64))
+
+
+Fetch = Callable[[], dict[int, Likelihood]]  # waits for a batch that the devices have been given
 
 
 class _Trie:
@@ -89,25 +94,30 @@ def _judge_at(network: Network, known: int, params: Params, states_BTD: Array, w
 
 def score(runner: Runner, requests: Sequence[tuple[Ids, Ids]]) -> list[Likelihood]:
     """For each context and continuation. Neither is empty, and all but the last token fit the model's context."""
-    config, params, shares = runner.model.config, runner.model.params, can_cache(runner.model)
-    groups = by_shared_prefix([context for context, _ in requests]) if shares else [((), list(range(len(requests))))]
     found: dict[int, Likelihood] = {}
     with progress("Scoring", len(requests), transient=True) as show:
-        for prefix, numbers in groups:
-            cache, most = cache_of(runner.network, params, prefix), 2 * config.context if shares else config.context
-            inputs = {number: (requests[number][0] + requests[number][1])[len(prefix) : -1] for number in numbers}
-            tries = list(_tries(inputs, config.width * shares, most))
-            for indices, rows, length in runner.batches([len(trie.tokens) for trie in tries], most):
-                batch = [tries[index] for index in indices]
-                start = jax.tree.leaves(cache)[0].shape[2] if cache else 0
-                tokens_BT, tree = _as_arrays(batch, rows, length, len(prefix), start)
-                if shares:
-                    states_BTD = _states(runner.network, start, params, cache, tokens_BT, tree)
-                else:
-                    states_BTD = _plain_states(runner.network, params, tokens_BT)
-                found |= _likelihoods(runner, states_BTD, batch, requests)
-                show(len(found), f"{len(found):,} of {len(requests):,}")
+        for fetch in one_ahead(_started_batches(runner, requests)):
+            found |= fetch()
+            show(len(found), f"{len(found):,} of {len(requests):,}")
     return [found[number] for number in range(len(requests))]
+
+
+def _started_batches(runner: Runner, requests: Sequence[tuple[Ids, Ids]]) -> Iterator[Fetch]:
+    config, params, shares = runner.model.config, runner.model.params, can_cache(runner.model)
+    groups = by_shared_prefix([context for context, _ in requests]) if shares else [((), list(range(len(requests))))]
+    for prefix, numbers in groups:
+        cache, most = cache_of(runner.network, params, prefix), 2 * config.context if shares else config.context
+        inputs = {number: (requests[number][0] + requests[number][1])[len(prefix) : -1] for number in numbers}
+        tries = list(_tries(inputs, config.width * shares, most))
+        start = jax.tree.leaves(cache)[0].shape[2] if cache else 0
+        for indices, rows, length in runner.batches([len(trie.tokens) for trie in tries], most, cached=start):
+            batch = [tries[index] for index in indices]
+            tokens_BT, tree = _as_arrays(batch, rows, length, len(prefix), start)
+            if shares:
+                states_BTD = _states(runner.network, start, params, cache, tokens_BT, tree)
+            else:
+                states_BTD = _plain_states(runner.network, params, tokens_BT)
+            yield _likelihoods(runner, states_BTD, batch, requests)
 
 
 def _as_arrays(tries: list[_Trie], rows: int, length: int, prefix: int, start: int) -> tuple[np.ndarray, Tree]:
@@ -123,9 +133,7 @@ def _as_arrays(tries: list[_Trie], rows: int, length: int, prefix: int, start: i
     return tokens_BT, Tree(positions_BK, ends_BK)  # type: ignore[arg-type]
 
 
-def _likelihoods(
-    runner: Runner, states_BTD: Array, tries: list[_Trie], requests: Sequence[tuple[Ids, Ids]]
-) -> dict[int, Likelihood]:
+def _likelihoods(runner: Runner, states_BTD: Array, tries: list[_Trie], requests: Sequence[tuple[Ids, Ids]]) -> Fetch:
     """Logits are computed only where a continuation's token is predicted."""
     wanted = {
         number: [(row, *pair) for pair in zip(path[-len(requests[number][1]) :], requests[number][1], strict=True)]
@@ -133,9 +141,15 @@ def _likelihoods(
         for number, path in trie.paths.items()
     }
     distinct_P3, back = np.unique(np.concatenate(list(wanted.values())), axis=0, return_inverse=True)
-    size, model = _MOST_LOGITS if len(distinct_P3) > _MOST_LOGITS // 2 else _MOST_LOGITS // 8, runner.model
+    model, size = runner.model, _MOST_LOGITS * row_shards(runner.model.execution.mesh)
+    if len(distinct_P3) <= size // 2 and not runner.compiles_slowly:
+        size //= 8
     pieces_NP3 = np.pad(distinct_P3, ((0, -len(distinct_P3) % size), (0, 0))).reshape(-1, size, 3).astype(np.int32)
     judged = [_judge_at(runner.network, len(model.tokenizer), model.params, states_BTD, each.T) for each in pieces_NP3]
     cuts = np.cumsum([len(each) for each in wanted.values()])[:-1]
-    values, firsts = (np.split(np.concatenate(part)[back.ravel()], cuts) for part in zip(*on_host(judged), strict=True))
-    return {number: Likelihood(*pair) for number, *pair in zip(wanted, values, firsts, strict=True)}
+
+    def fetch() -> dict[int, Likelihood]:
+        parts = (np.split(np.concatenate(part)[back.ravel()], cuts) for part in zip(*on_host(judged), strict=True))
+        return {number: Likelihood(*pair) for number, *pair in zip(wanted, *parts, strict=True)}
+
+    return fetch

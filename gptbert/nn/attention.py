@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from gptbert.devices.mesh import platform_of
+from gptbert.devices.chips import is_nvidia, is_old_gpu
+from gptbert.devices.mesh import device_of, platform_of
 from gptbert.devices.sharding import BY_ROWS, heads_axis
 from gptbert.errors import require
 from gptbert.nn.config import Config, Direction, Execution, Kernel
@@ -62,7 +63,8 @@ class Visibility:
         if self.causal_B is not None:
             mask_BQK &= (ahead_BQK <= 0) | (self.causal_B == 0)[:, None, None]
         if (groups_BT := self.groups(keys)) is not None:
-            mask_BQK &= groups_BT[:, :, None] == groups_BT[:, None, :]
+            own_BQ = jnp.take_along_axis(groups_BT, queries_BQ, axis=1, mode="clip")
+            mask_BQK &= own_BQ[:, :, None] == groups_BT[:, None, :]
         return mask_BQK[:, None]
 
 
@@ -75,6 +77,24 @@ def plain(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, mask_B1QK: Array, drop: C
     scores_BHQK = jnp.einsum("bqhe,bkhe->bhqk", q_BQHE, k_BKHE, preferred_element_type=jnp.float32)
     weights_BHQK = attention_weights(scores_BHQK * q_BQHE.shape[-1] ** -0.5, mask_B1QK)
     return jnp.einsum("bhqk,bkhe->bqhe", drop(weights_BHQK.astype(v_BKHE.dtype)), v_BKHE)
+
+
+def recomputed(
+    q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, attend: Callable[[Array, Array, Array, Array], Array], chunk: int
+) -> Array:
+    """`attend(q, k, v, the queries' indices)`, a chunk of queries at a time, and again in the backward pass.
+
+    So no attention matrix is stored, as with a fused kernel, and dropout is still possible.
+    """
+    rows, length = q_BTHE.shape[:2]
+    if length <= chunk:
+        return jax.checkpoint(attend)(q_BTHE, k_BTHE, v_BTHE, jnp.arange(length))
+    chunks = -(-length // chunk)
+    q_BTHE = jnp.pad(q_BTHE, ((0, 0), (0, -length % chunks), (0, 0), (0, 0)))
+    q_NBQHE = q_BTHE.reshape(rows, chunks, -1, *q_BTHE.shape[2:]).swapaxes(0, 1)
+    one_chunk = jax.checkpoint(lambda x: attend(x[0], k_BTHE, v_BTHE, x[1]), prevent_cse=False)
+    mixed_NBQHE = jax.lax.map(one_chunk, (q_NBQHE, jnp.arange(q_BTHE.shape[1]).reshape(chunks, -1)))
+    return mixed_NBQHE.swapaxes(0, 1).reshape(rows, -1, *v_BTHE.shape[2:])[:, :length]
 
 
 def fused(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, execution: Execution) -> Array:
@@ -133,14 +153,16 @@ def _splash(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, in
 
 def choose_kernel(wanted: Kernel | None, config: Config, execution: Execution) -> tuple[Kernel, str | None]:
     """The kernel to use and, where the platform's fused one cannot serve, the reason."""
-    platform = platform_of(execution.mesh)
+    device = device_of(execution.mesh)
     native: dict[str, Kernel] = {"tpu": "splash", "gpu": "cudnn"}
     require(config.attends or wanted is None, "This backbone has no attention; leave kernel out.")
-    kernel = wanted or (native.get(platform, "plain") if config.attends else "plain")
+    kernel = wanted or (native.get(device.platform, "plain") if config.attends else "plain")
     obstacle = None
-    if kernel != "plain" and config.attention_dropout > 0:
+    if kernel == "cudnn" and is_old_gpu(device):
+        obstacle = f"it needs compute capability 8.0, and a {device.device_kind} has {device.compute_capability}"
+    elif kernel != "plain" and config.attention_dropout > 0:
         obstacle = "it has no attention dropout; set attention_dropout to 0"
-    elif kernel == "cudnn" and platform != "gpu":
+    elif kernel == "cudnn" and not is_nvidia(device):
         obstacle = "it needs an NVIDIA GPU"
     elif kernel == "cudnn" and execution.dtype == jnp.float32:
         obstacle = "it has no float32 form; set precision to bfloat16"

@@ -109,10 +109,15 @@ class Execution:
 
     dtype: Any = jnp.dtype("float32")
     kernel: Kernel = "plain"
+    query_chunk: int = 0  # plain attention takes this many queries at a time; with 0 it stores its whole matrix
     scan: bool = False
     remat: bool = False
     logits_bytes: int = 2**28  # on each device
     mesh: Mesh | None = None
+
+    @property
+    def is_fused(self) -> bool:
+        return self.kernel != "plain"
 
     @property
     def matmul_precision(self) -> str:

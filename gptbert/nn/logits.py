@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from gptbert.devices.mesh import ROWS, platform_of, row_shards
+from gptbert.devices.sharding import by_rows, by_rows_and_vocabulary
 from gptbert.nn.config import Execution
 
 _VOCABULARY_TILE = 128  # matrix units run at full speed only on multiples of this
@@ -20,12 +21,13 @@ _FEW_ROWS = 64
 
 def all_logits(states_BTD: Array, table_VD: Array, bias_V: Array | None, execution: Execution) -> Array:
     table_VD, kept = table_VD.astype(states_BTD.dtype), jax.lax.optimization_barrier
+    states_BTD = by_rows(states_BTD, execution.mesh)
     if states_BTD.ndim == 2 and len(states_BTD) <= _FEW_ROWS and platform_of(execution.mesh) == "cpu":
         # A CPU copies a product's right-hand side, which for a few rows costs as much as multiplying.
         logits_BTV = kept(jnp.dot(table_VD, kept(states_BTD.T), preferred_element_type=jnp.float32)).T
     else:
         logits_BTV = jnp.einsum("...d,vd->...v", states_BTD, table_VD, preferred_element_type=jnp.float32)
-    return logits_BTV if bias_V is None else logits_BTV + bias_V
+    return by_rows_and_vocabulary(logits_BTV if bias_V is None else logits_BTV + bias_V, execution.mesh)
 
 
 def token_losses(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gptbert.devices.sharding import by_rows
+from gptbert.devices.sharding import by_rows, with_whole_tables
 from gptbert.errors import require
 from gptbert.nn.attention import Tree, Visibility
 from gptbert.nn.characters import Characters, word_starts
@@ -159,6 +159,7 @@ class Network(nn.Module):
     @nn.nowrap
     def run(self, params: Params, function: Callable[..., T], *args: Any, noise: Noise | None = None) -> T:
         """`function(network, *args)` with these parameters; dropout is on if there is `noise`."""
+        params = with_whole_tables(params, self.execution.mesh)
         variables = {"params": params, **({"noise": {"source": (noise, itertools.count())}} if noise else {})}
         with jax.default_matmul_precision(self.execution.matmul_precision):
             return nn.apply(function, self)(variables, *args)

@@ -34,13 +34,16 @@ class Noise:
             return self
         return Noise(_absorb(self.keys_B, jnp.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label))
 
-    def dropout(self, x: Array, rate: float, site: str) -> Array:
-        """`x` has rows first. Each axis is counted on its own, so padding does not move anyone's bits."""
+    def dropout(self, x: Array, rate: float, site: str, *, queries_Q: Array | None = None) -> Array:
+        """`x` has rows first. Each axis is counted on its own, so padding does not move anyone's bits.
+
+        If `x` is a chunk of an attention matrix, [B, H, Q, K], then `queries_Q` says which queries it holds.
+        """
         bits = self.fork(site).keys_B
         if bits is None or rate == 0:
             return x
         if x.shape[0] != len(bits):  # several sequences to an example, such as a choice's candidates
             bits = _absorb(bits[:, None], jnp.arange(x.shape[0] // len(bits))).reshape(-1)
-        for size in x.shape[1:]:
-            bits = _absorb(bits[..., None], jnp.arange(size))
+        for axis, size in enumerate(x.shape[1:], 1):
+            bits = _absorb(bits[..., None], queries_Q if axis == 2 and queries_Q is not None else jnp.arange(size))
         return jnp.where(bits >= jnp.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)

@@ -62,14 +62,25 @@ class Attention(nn.Module):
             k_BTHE = self._remember("keys", k_BTHE, places_BT, context)
             v_BTHE = self._remember("values", v_BTHE, places_BT, context)
 
-        def drop(weights_BHQK: Array) -> Array:
-            self.sow("attention", "weights", weights_BHQK)
-            return context.dropout(weights_BHQK, config.attention_dropout, f"{self.name}/weights")
+        showing = self.is_mutable_collection("attention")
 
-        if context.execution.kernel == "plain":
-            mixed_BTHE = attention.plain(q_BTHE, k_BTHE, v_BTHE, context.visible.mask(places_BT, k_BTHE.shape[1]), drop)
+        def attend(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, queries_Q: Array | None = None) -> Array:
+            def drop(weights_BHQK: Array) -> Array:
+                if showing:
+                    self.sow("attention", "weights", weights_BHQK)
+                site = f"{self.name}/weights"
+                return context.noise.dropout(weights_BHQK, config.attention_dropout, site, queries_Q=queries_Q)
+
+            mask_B1QK = context.visible.mask(places_BT if queries_Q is None else queries_Q[None], k_BKHE.shape[1])
+            return attention.plain(q_BQHE, k_BKHE, v_BKHE, mask_B1QK, drop)
+
+        execution = context.execution
+        if showing or context.visible.places_BT is not None or not (execution.query_chunk or execution.is_fused):
+            mixed_BTHE = attend(q_BTHE, k_BTHE, v_BTHE)
+        elif execution.is_fused:
+            mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, context.visible, execution)
         else:
-            mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, context.visible, context.execution)
+            mixed_BTHE = attention.recomputed(q_BTHE, k_BTHE, v_BTHE, attend, execution.query_chunk)
         return dense(config, mixed_BTHE.reshape(rows, length, -1), config.width, "output", residual=True)
 
     def _remember(self, name: str, new_BTHE: Array, places_BT: Array, context: Context) -> Array:

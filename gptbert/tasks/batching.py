@@ -10,6 +10,7 @@ from gptbert.tasks.protocol import Batch, Row
 
 _MOST_BUCKETS = 6
 _MANY_ROWS = 256
+_SHORTEST_FIXED = 32
 
 
 def power_of_two(size: int) -> int:
@@ -27,12 +28,22 @@ def bucket_lengths(lengths: Sequence[int], limit: int) -> np.ndarray:
     """The length to pad each row to. Many rows are worth buckets that are fitted to them."""
     if len(lengths) < _MANY_ROWS:
         return np.array([padded_length(length, limit) for length in lengths])
-    edges, counts = np.unique(np.minimum(limit, -(-np.array(lengths) // 8) * 8), return_counts=True)
-    while len(edges) > _MOST_BUCKETS:
+    return _merged(np.minimum(limit, -(-np.array(lengths) // 8) * 8), _MOST_BUCKETS)
+
+
+def fixed_lengths(lengths: Sequence[int], limit: int, most: int = 1) -> np.ndarray:
+    """The length to pad each row to where compiling is slow: one of at most `most` powers of two, or the limit."""
+    powers = np.minimum(limit, [max(_SHORTEST_FIXED, power_of_two(length)) for length in lengths])
+    return _merged(powers, most)
+
+
+def _merged(padded: np.ndarray, most: int) -> np.ndarray:
+    edges, counts = np.unique(padded, return_counts=True)
+    while len(edges) > most:
         cheapest = np.argmin(counts[:-1] * np.diff(edges))  # the merge that adds the least padding
         counts[cheapest + 1] += counts[cheapest]
         edges, counts = np.delete(edges, cheapest), np.delete(counts, cheapest)
-    return edges[np.searchsorted(edges, lengths)]
+    return edges[np.searchsorted(edges, padded)]
 
 
 def padded_rows(rows: int, most: int, shards: int) -> int:
@@ -65,11 +76,17 @@ def fill_rows(batch: Batch, rows: int) -> Batch:
 
 
 class Epochs:
-    """Batches by step number. Each epoch takes every row once; with `by_length`, a batch's rows share a bucket."""
+    """Batches by step number. Each epoch takes every row once; with `by_length`, a batch's rows share a bucket.
 
-    def __init__(self, rows: Sequence[Row], limit: int, batch_size: int, seed: int, by_length: bool) -> None:
+    With `shapes`, batches are padded to at most that many fixed lengths. They hold the same rows either way.
+    """
+
+    def __init__(
+        self, rows: Sequence[Row], limit: int, batch_size: int, seed: int, by_length: bool, shapes: int | None = None
+    ) -> None:
         self._rows, self._size, self._seed, self._by_length = rows, batch_size, seed, by_length
         self._lengths = bucket_lengths(row_lengths(rows), limit)
+        self._padded = fixed_lengths(row_lengths(rows), limit, shapes) if shapes else self._lengths
         self._plan = functools.lru_cache(maxsize=2)(self._batches)
         self.steps = -(-len(rows) // batch_size)  # in one epoch
 
@@ -77,7 +94,7 @@ class Epochs:
         """An epoch's last batch may be short: `rows` past its end are left out."""
         indices = self._plan(done // self.steps)[done % self.steps]
         own = indices if rows is None else indices[rows[rows < len(indices)]]
-        batch = collate([self._rows[index] for index in (*own, indices[0])], int(self._lengths[indices].max()))
+        batch = collate([self._rows[index] for index in (*own, indices[0])], int(self._padded[indices].max()))
         return {name: array[:-1] for name, array in batch.items()}  # the extra row gives an empty batch its shapes
 
     def _batches(self, epoch: int) -> list[np.ndarray]:

@@ -13,12 +13,13 @@ from gptbert.console import note
 from gptbert.data.building import SAMPLE_CHARACTERS
 from gptbert.data.examples import Example
 from gptbert.data.source import Columns, Source
+from gptbert.devices.mesh import platform_of
 from gptbert.errors import require
 from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.model import Model
 from gptbert.store.records import digest
 from gptbert.store.weights import Params
-from gptbert.tasks.batching import Epochs, row_lengths
+from gptbert.tasks.batching import Epochs, fixed_lengths, row_lengths
 from gptbert.tasks.formats import with_known_marks
 from gptbert.tasks.headed import Headed
 from gptbert.tasks.parts import with_vocabulary
@@ -35,6 +36,8 @@ from gptbert.training.settings import Finetune
 from gptbert.training.start import check_coverage, starting_model, vocabulary_identity
 from gptbert.training.step import Program
 from gptbert.training.transfer import frozen_paths, transferred, with_features, with_word_vectors
+
+_LONG_RUN = 1000  # steps, past which an accelerator gains from compiling a second, shorter length
 
 
 def finetune(settings: Finetune) -> Result:
@@ -74,6 +77,10 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
     if empty := [example for example in examples if not any(example.texts) or not example.texts[-1]]:
         note(f"{empty[0].where} has an empty text, as do {len(empty) - 1:,} other training examples.")
 
+    steps_per_epoch = math.ceil(len(taught.rows) / recipe.batch_size)
+    steps, longest = max(1, round(settings.epochs * steps_per_epoch)), max(row_lengths(taught.rows))
+    shapes = None if platform_of(None) == "cpu" else 1 + (steps > _LONG_RUN)
+
     @functools.cache  # on first use, so that a finished run computes no features
     def prepared() -> tuple[Epochs, list[DevSet]]:
         def ready(encoded: Encoded) -> Encoded:
@@ -83,12 +90,15 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
                 else encoded
             )
 
-        epochs = Epochs(ready(taught).rows, recipe.seq_len, recipe.batch_size, settings.seed, settings.by_length)
+        epochs = Epochs(
+            ready(taught).rows, recipe.seq_len, recipe.batch_size, settings.seed, settings.by_length, shapes
+        )
         return epochs, [dataclasses.replace(each, encoded=ready(each.encoded)) for each in dev]
 
     def validate(program: Program, params: Params, start: Model = model) -> Validation:
         trained = dataclasses.replace(start, params=params, execution=program.network.execution)
-        return dev_sets.validate(Predictor(trained), prepared()[1])
+        most = max((length for each in dev for length in row_lengths(each.encoded.rows)), default=0)
+        return dev_sets.validate(Predictor(trained, longest=most), prepared()[1])
 
     def conclude(program: Program, trained: Model, validation: Validation) -> tuple[Model, Validation]:
         if (
@@ -101,7 +111,6 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
         dev_sets.write_predictions(folder.path, dev, validation)
         return trained, validation
 
-    steps_per_epoch = math.ceil(len(taught.rows) / recipe.batch_size)
     chosen = [
         "epochs",
         "by_length",
@@ -118,9 +127,12 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
         start=model,
         task=task_of(model),
         recipe=recipe,
-        steps=max(1, round(settings.epochs * steps_per_epoch)),
+        steps=steps,
         batch=lambda done, rows=None: prepared()[0].batch(done, rows),
-        row_shape=(math.prod(taught.rows[0].arrays["tokens"].shape[:-1]), max(row_lengths(taught.rows))),
+        row_shape=(
+            math.prod(taught.rows[0].arrays["tokens"].shape[:-1]),
+            int(fixed_lengths([longest], recipe.seq_len)[0]) if shapes else longest,
+        ),
         validate=validate,
         validate_every=steps_per_epoch,
         identity=identity

@@ -1,4 +1,4 @@
-"""Whether a pretraining run fits, and what it costs: from its real step, compiled and never run."""
+"""Whether a pretraining run fits, and what it costs: from its compiled step or, without a compiler, estimated."""
 
 import collections
 import dataclasses
@@ -6,6 +6,7 @@ import math
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from gptbert.console import note
 from gptbert.data.building import Annotator, cache_for
 from gptbert.data.corpus import Corpus
 from gptbert.data.stream import Stream
-from gptbert.devices.chips import chip_of, imagined_devices, measured_flops, memory_of
+from gptbert.devices import chips
 from gptbert.devices.connecting import all_devices
 from gptbert.devices.mesh import row_shards
 from gptbert.errors import require
 from gptbert.model import Model
+from gptbert.nn import footprint
 from gptbert.nn.network import count_parameters, training_flops
 from gptbert.tasks.protocol import Batch, Layout, Objective
 from gptbert.text.training import bytes_tokenizer
@@ -61,10 +63,11 @@ class Plan:
     collectives: dict[str, int]  # instructions in the program, however often a loop runs them
     flops_per_step: float
     steps: int
-    peak_flops: float  # of one device: published for a TPU, otherwise measured
+    peak_flops: float  # of one device: published for a TPU or a target, otherwise measured
     utilisation: float
     seconds: float
     program: str = dataclasses.field(repr=False)  # the compiled HLO; empty if the compiler found no room
+    estimated: bool = False  # if so, nothing was compiled: the memory is from a formula, and the collectives unknown
 
     def summary(self) -> dict[str, Any]:
         """Everything but the program, as plain JSON."""
@@ -72,29 +75,30 @@ class Plan:
 
 
 def plan(settings: Pretrain, target: str | None = None, *, slices: int = 1, utilisation: float = 0.4) -> Plan:
-    """For a TPU type such as v5e-8, which need not be there, or for the devices at hand. No data is read."""
+    """For a target such as v5e-8 or h100-8, which need not be there, or for the devices at hand. No data is read.
+
+    The step is compiled for the devices at hand, and for a TPU if libtpu is installed. Other plans are `estimated`.
+    """
     require(0 < utilisation <= 1, f"utilisation is {utilisation}; give a share of the peak, such as 0.4.")
     require(slices == 1 or (target and slices > 1), f"slices is {slices}; give 1 or more, and a target.")
-    devices = imagined_devices(target, slices) if target else all_devices()
-    model, identity = starting_model(settings, lambda *request: bytes_tokenizer(), None)
-    if identity["vocabulary"]:  # it is yet to be trained, and may come out smaller
-        model = dataclasses.replace(
-            model, config=dataclasses.replace(model.config, vocab_size=identity["vocabulary"][1])
-        )
-    model, objective, recipe = pretraining_parts(settings, model)
-    row, shape = _made_up_row(model, objective, recipe), (1, recipe.seq_len)
-    job = Job(start=model, task=objective, recipe=recipe, steps=settings.steps, batch=lambda done: row, row_shape=shape)
-    program, config = make_program(settings, job, devices), model.config
-    execution = program.network.execution
-    note(f"Compiling the step for {len(devices):,} x {devices[0].device_kind}.")
-    needed, text = _compile(program, row, recipe.batch_size)
-    available = memory_of(devices[0])
+    estimated = target is not None and not chips.has_compiler(target)
+    devices: list[Any] = (
+        (chips.planned_devices if estimated else chips.compiler_devices)(target, slices) if target else all_devices()
+    )
+    program, job, predicted = planned_step(settings, devices)
+    config, recipe, execution, row = job.start.config, job.recipe, program.network.execution, job.batch(0)
+    if estimated:
+        rows = math.ceil(recipe.batch_size / row_shards(program.mesh) / program.microbatches)
+        needed, text = footprint.of_step(config, execution, (rows, recipe.seq_len), predicted, program.microbatches), ""
+    else:
+        note(f"Compiling the step for {len(devices):,} x {devices[0].device_kind}.")
+        needed, text = _compile(program, row, recipe.batch_size)
+    available = chips.memory_of(devices[0])
     if devices[0].platform == "cpu":
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
-    predicted = row["targets" if "targets" in row else "tokens"].size
     flops = recipe.batch_size * training_flops(config, recipe.seq_len, predicted)
-    peak = chip.peak_flops if (chip := chip_of(devices[0])) else measured_flops(execution.dtype)
-    fits = bool(text) and needed <= available
+    peak = chips.published_flops(devices[0]) or chips.measured_flops(execution.dtype)
+    fits = (estimated or bool(text)) and needed <= available
     return Plan(
         fits=fits,
         advice=[] if fits else _advice(program, recipe.batch_size, available),
@@ -118,7 +122,21 @@ def plan(settings: Pretrain, target: str | None = None, *, slices: int = 1, util
         utilisation=utilisation,
         seconds=settings.steps * flops / (len(devices) * peak * utilisation),
         program=text,
+        estimated=estimated,
     )
+
+
+def planned_step(settings: Pretrain, devices: Sequence[Any]) -> tuple[Program, Job, int]:
+    """Also how many of a sequence's positions get logits. The job's batch is one made-up sequence."""
+    model, identity = starting_model(settings, lambda *request: bytes_tokenizer(), None)
+    if identity["vocabulary"]:  # it is yet to be trained, and may come out smaller
+        model = dataclasses.replace(
+            model, config=dataclasses.replace(model.config, vocab_size=identity["vocabulary"][1])
+        )
+    model, objective, recipe = pretraining_parts(settings, model)
+    row, shape = _made_up_row(model, objective, recipe), (1, recipe.seq_len)
+    job = Job(start=model, task=objective, recipe=recipe, steps=settings.steps, batch=lambda done: row, row_shape=shape)
+    return make_program(settings, job, devices), job, row["targets" if "targets" in row else "tokens"].size
 
 
 def _made_up_row(model: Model, objective: Objective, recipe: Recipe) -> Batch:
@@ -152,17 +170,14 @@ def _advice(program: Program, batch_size: int, available: int) -> list[str]:
     config, execution, mesh = program.network.config, program.network.execution, program.mesh
     state, rows = 16 * count_parameters(config), math.ceil(batch_size / row_shards(mesh) / program.microbatches)
     if state / mesh.size > 0.8 * available:
-        chips = math.ceil(2 * state / available)
-        return [f"Weights, gradients and moments alone take {state / 2**30:,.0f} GiB: use {chips:,} devices or more."]
+        count = math.ceil(2 * state / available)
+        return [f"Weights, gradients and moments alone take {state / 2**30:,.0f} GiB: use {count:,} devices or more."]
     remedies = {
         f"Raise --microbatches, or leave it out: a device takes {rows:,} rows at once. No result changes.": rows > 1,
         "Move devices from data to fsdp in --mesh, which divides the weights and moments.": mesh.shape["data"] > 1
         and state / (mesh.size / mesh.shape["data"]) > available / 4,
         "Pass --remat, which stores less for about a third more computing.": not (execution.remat or config.backbone),
-        "Pass --attention-dropout 0, so that a fused kernel can do without the attention matrices.": (
-            config.attention_dropout > 0 and mesh.devices.flat[0].platform != "cpu"
-        ),
-        "Pass --precision bfloat16.": execution.dtype == np.float32,
+        "Pass --precision bfloat16.": execution.dtype == np.float32 and not chips.is_old_gpu(mesh.devices.flat[0]),
         "Give --mesh a tensor axis, which divides each row; or lower --seq-len; or use larger chips.": rows == 1,
     }
     return [remedy for remedy, applies in remedies.items() if applies]

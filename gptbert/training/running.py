@@ -11,7 +11,7 @@ import numpy as np
 from gptbert.console import note
 from gptbert.data.source import is_location
 from gptbert.devices import hosts, stopping
-from gptbert.devices.compilation import make_room_for_programs, use_compilation_cache
+from gptbert.devices.compilation import prepare_compiling
 from gptbert.devices.connecting import all_devices
 from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import ChangedRunError, require
@@ -44,6 +44,7 @@ def train(settings: S, make_job: Callable[[S, RunFolder], Job]) -> Result:
         if settings.cache is None and not hosts.share(cache_root()):
             settings = dataclasses.replace(settings, cache=folder.path / ".cache")
             note(f"The hosts do not share a cache, so they keep one in {settings.cache}; --cache names another.")
+        prepare_compiling(settings.cache, on_all_hosts=True)
         job = make_job(settings, folder)
         witness.saw_run(folder.path)
         try:
@@ -65,8 +66,6 @@ def train(settings: S, make_job: Callable[[S, RunFolder], Job]) -> Result:
 def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
     late = [step for step in settings.keep_steps if step > job.steps]
     require(not late, f"keep_steps has {late}, but the run ends at step {job.steps}.")
-    use_compilation_cache(settings.cache)
-    make_room_for_programs()
     program = make_program(settings, job)
     layout: dict[str, Any] = {"mesh": dict(program.mesh.shape), "microbatches": program.microbatches}
     configuration = _configuration(settings, job)

@@ -81,7 +81,7 @@ def frozen_paths(config: Config, settings: Finetune) -> str | None:
 def with_features(model: Model, rows: Sequence[Row], settings: Finetune) -> list[Row]:
     """The rows with what a frozen backbone makes of them, without dropout. It is kept in a file, not in memory."""
     assert isinstance(model.task, Headed)
-    runner = Runner(executed(model, choose_execution(settings, model.config)))
+    runner = Runner(executed(model, choose_execution(settings, model.config, model.seq_len or 0)))
     per_position, places, end = model.task.reads_positions, {}, 0
     (root := local_cache_root(settings.cache)).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=root) as file:
