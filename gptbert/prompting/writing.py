@@ -50,7 +50,7 @@ class Writing(FewShot):
         # After examples a model goes on to make up the next one.
         texts = [self.trimmed(text.strip().partition(self.separator)[0] if trial.shots else text) for text in texts]
         scores = score_texts(metric, texts, [each.item.answers for each in posed])
-        how = f"top-{decoding.top_k} sampling with seed {trial.seed}" if decoding.heat else "greedy"
+        how = f"top-{decoding.top_k} sampling with seed {trial.seed}" if decoding.resolved_temperature else "greedy"
         how = (
             f"{self.beams} beams, length penalty {1 if self.length_penalty is None else self.length_penalty}"
             if self.beams > 1
