@@ -15,8 +15,17 @@ from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import ChangedRunError, require
 from gptbert.nn.config import Config
 from gptbert.nn.recurrent import BACKBONES
-from gptbert.store.files import PathLike, as_described, as_folder, read_versioned, write_versioned, write_whole
-from gptbert.store.records import describe, differences
+from gptbert.store.code import as_first_release
+from gptbert.store.files import (
+    PathLike,
+    as_described,
+    as_folder,
+    read_versioned,
+    stored_version,
+    write_versioned,
+    write_whole,
+)
+from gptbert.store.records import describe, differences, listed
 from gptbert.store.weights import load_weights, weight_files
 from gptbert.tasks.builtin import TASKS
 from gptbert.tasks.parts import ModelParts
@@ -64,8 +73,10 @@ def _described(folder: Path, own: dict[str, Any]) -> tuple[Config, Any, int | No
         )
         if role == "task" and given:
             own[role] = _as_fitted(own[role], recorded)
-        if changes := differences(recorded, describe(own[role])):
-            note(f"The {role} {wanted} has changed since the model was trained ({'; '.join(changes)}).")
+        with as_first_release(stored_version(folder / DESCRIPTION) == 1):
+            changes = differences(recorded, describe(own[role]))
+        if changes:
+            note(f"The {role} {wanted} has changed since the model was trained ({listed(changes)}).")
     config = Config(**config | {"block": own["block"], "backbone": own["backbone"]})
     seq_len = description["seq_len"] and operator.index(description["seq_len"])
     named = description.get("columns", Columns()._asdict())  # an optional field

@@ -19,13 +19,15 @@ def setting(
     high: float | None = None,
     flag: str | None = None,
     parse: Any = None,
+    later: bool = False,
 ) -> Any:
     """A dataclass field.
 
     `help` makes it a flag, named `flag` or after the field, of type `parse` or the field's own.
-    `low` and `high` bound numbers, inclusively.
+    `low` and `high` bound numbers, inclusively. A field that the first release lacked is marked `later`, and records
+    leave it out at its default, so that stored runs and sweeps still match.
     """
-    metadata = {"help": help, "low": low, "high": high, "flag": flag, "parse": parse}
+    metadata = {"help": help, "low": low, "high": high, "flag": flag, "parse": parse, "later": later}
     return dataclasses.field(default=default, metadata=metadata)
 
 

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import freeze
 import jax
 import numpy as np
 import pytest
+import stored_code
 import tiny
 
 import gptbert as gb
@@ -18,7 +20,7 @@ from gptbert.store.files import FORMATS
 STORED = Path(__file__).with_name("stored")
 
 
-@pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
+@pytest.fixture(params=sorted(path.name for path in STORED.glob("[0-9]*")))
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "stored"))
     return json.loads(Path("expected.json").read_text())
@@ -56,3 +58,21 @@ def test_a_token_cache_holds_its_text(expected):
 
 def test_a_sweep_gives_its_table(expected):
     assert gb.Table.read("sweep").values(5, "score") == {0: 5, 1: 6}
+
+
+@pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11), reason="a fingerprint holds the instructions of one Python version"
+)
+@pytest.mark.parametrize("folder", sorted(path.name for path in STORED.glob("own-code-*")))
+def test_what_was_stored_with_a_users_own_code_resumes_or_counts_as_finished(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(STORED / folder, tmp_path / "stored"))
+    expected, warnings = json.loads(Path("expected.json").read_text()), int(folder == "own-code-1")
+    assert stored_code.sweep().cells[0].metrics == expected["metrics"]
+    assert stored_code.trial(stored_code.Doubled(), 0, next(Path("sweep").glob("*/seed-0"))).resumed_from == 1
+    assert "Cell:" not in (said := capsys.readouterr().err) and said.count("stored by gptbert 0.1") == 2 * warnings
+    with monkeypatch.context() as edited, pytest.raises(gb.UsageError, match=r"arch\.block\.source"):
+        edited.setattr(stored_code, "GAIN", 0.6)
+        gb.pretrain(stored_code.pretraining("run"))
+    assert [gb.pretrain(stored_code.pretraining("run")).resumed_from for _ in range(2)] == [2, 4]
+    assert tiny.losses(Path("run")) == pytest.approx(expected["losses"], rel=1e-4)
+    assert capsys.readouterr().err.count("stored by gptbert 0.1") == warnings

@@ -19,7 +19,7 @@ from gptbert.store.code import fingerprint
 
 
 class _Calls:
-    """What it holds is private, so that it is no part of a trial's fingerprint."""
+    fingerprint = "what it holds is no part of a trial"
 
     def __init__(self):
         self._made = []

@@ -1,38 +1,124 @@
-"""What the user's code would do, as plain JSON: its instructions, and everything of the user's that it refers to."""
+"""What the user's code would do, as a hash: its instructions, and everything that it refers to."""
 
 import argparse
+import contextvars
+import copyreg
 import dataclasses
 import dis
 import enum
 import functools
 import hashlib
 import inspect
+import io
 import json
+import logging
 import os
 import sys
 import sysconfig
+import threading
 import types
+import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_SPECIAL = ("__call__", "__post_init__", "__getitem__", "__len__")
 _BY_REPR = (bytes, range, slice, complex, enum.Enum, np.dtype)
-_PLAIN = (bool, int, float, str, tuple, list, dict, set, frozenset, np.ndarray)
+_STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
+# Put on a class or an instance by Python or by Flax.
+_MACHINERY = {
+    "_abc_impl",
+    "_is_protocol",
+    "_state",
+    "_id",
+    "_parent_ref",
+    "_compact_name_scope_methods",
+    "scope",
+    "parent",
+}
+_GENERATED = {"__init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__", "__annotate_func__"}
+
+_as_first_release = contextvars.ContextVar("as_first_release", default=False)
+
+
+@contextmanager
+def as_first_release(wanted: bool = True) -> Iterator[None]:
+    """Records of format 1 are compared by the fingerprints of their time, which overlook private attributes."""
+    token = _as_first_release.set(wanted)
+    try:
+        yield
+    finally:
+        _as_first_release.reset(token)
+
+
+def is_first_release() -> bool:
+    return _as_first_release.get()
+
+
+def examine(value: Any, package: str = "") -> tuple[str, list[str]]:
+    """A hash, and the kinds of object in `value` whose state cannot be read.
+
+    Comments and layout do not count, nor installed code, apart from `package`. Python's minor version does.
+    """
+    unfolding = (_FirstRelease if is_first_release() else _Unfolding)(package)
+    try:
+        text = json.dumps(unfolding(value))
+    except RecursionError:
+        return "", ["a very deep structure"]
+    return hashlib.sha256(text.encode()).hexdigest()[:16], sorted(unfolding.unreadable)
 
 
 def fingerprint(value: Any, package: str = "") -> str:
-    """Comments and layout do not count, nor installed code, apart from `package`. Python's minor version does."""
-    return hashlib.sha256(json.dumps(_Unfolding(package)(value)).encode()).hexdigest()[:16]
+    """What cannot be read in full gets a new fingerprint every time, so that it is never taken as unchanged."""
+    found, unreadable = examine(value, package)
+    return uuid.uuid4().hex[:16] if unreadable else found
+
+
+def package_of(value: Any) -> str:
+    """Where a function, a class or an object's class is defined."""
+    owner = value if isinstance(value, type | types.FunctionType) else type(value)
+    return (owner.__module__ or "builtins").partition(".")[0]
+
+
+def is_built_in(*values: Any) -> bool:
+    return all(isinstance(value, str | None) or package_of(value) == "gptbert" for value in values)
+
+
+def compilation_key(*values: Any) -> str | None:
+    """Changes with all that the user's code among `values` reads. Equal objects need not compute the same."""
+    return "".join(fingerprint(value, package_of(value)) for value in values if not is_built_in(value)) or None
+
+
+@functools.cache
+def library_source() -> str:
+    """A hash of gptbert's own files, by which an edited checkout is told from the release."""
+    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
+def is_later_default(owner: Any, field: dataclasses.Field[Any]) -> bool:
+    """A field that was added after the first release is left out at its default, so that older records still match."""
+    return field.metadata.get("later", False) and _is_default(getattr(owner, field.name), field)
+
+
+def extra_attributes(value: Any) -> dict[str, Any]:
+    """What a dataclass instance holds beside its fields, as set in `__post_init__`. Cached properties follow from those."""
+    return {
+        name: each
+        for name, each in getattr(value, "__dict__", {}).items()
+        if name not in value.__dataclass_fields__.keys() | _MACHINERY
+        and not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
 
 
 class _Unfolding:
     def __init__(self, package: str) -> None:
-        self._package = package
-        self._seen: dict[int, Any] = {}  # the objects are held, so that no other takes their ids
+        self._package = "" if package == "gptbert" else package
+        self._seen: dict[int, tuple[int, Any]] = {}  # the objects are held, so that no other takes their ids
+        self.unreadable: set[str] = set()
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, _BY_REPR):
@@ -40,61 +126,122 @@ class _Unfolding:
         if isinstance(value, str | int | float | None):
             return value
         if isinstance(value, tuple | set | frozenset):  # equal ones may or may not be one object
-            return list(map(self, value if isinstance(value, tuple) else sorted(value, key=fingerprint)))
+            return self._of_items(value)
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if inspect.ismodule(value):
             return value.__name__
         if id(value) in self._seen:
-            return list(self._seen).index(id(value))
-        self._seen[id(value)] = value
+            return self._seen[id(value)][0]
+        self._seen[id(value)] = len(self._seen), value
         if isinstance(value, type):
-            return [value.__qualname__, *(self(_members(base)) for base in value.__mro__ if self._is_users(base))]
+            return [value.__qualname__, *(self(self._members(base)) for base in value.__mro__ if self._is_users(base))]
         if callable(value) and inspect.isfunction(function := inspect.unwrap(value)) and not inspect.ismethod(value):
-            captured = [function.__defaults__, function.__kwdefaults__, self._referred_to(function)]
-            return self([function.__code__, *captured]) if self._is_users(function) else function.__qualname__
-        return self._of_object(value)
-
-    def _of_object(self, value: Any) -> Any:
+            return self._of_function(value, function)
         if isinstance(value, types.CodeType):
             return [value.co_code.hex(), value.co_names, self(value.co_consts)]
-        if isinstance(value, list | dict):
-            return list(map(self, value.items() if isinstance(value, dict) else value))
-        if hasattr(type(value), "fingerprint"):  # a model or a tokenizer
-            return self(value.fingerprint)
-        if hasattr(value, "__array__"):
-            array, columns = np.asarray(value), list(getattr(value, "columns", ()))
-            content = self(array.tolist()) if array.dtype == object else hashlib.sha256(array.tobytes()).hexdigest()
-            return [array.shape, content, self(columns)]
         for kind, names in _PARTS.items():
             if isinstance(value, kind):
                 return self([getattr(value, name) for name in names])
-        if dataclasses.is_dataclass(value):
-            return self(
-                [type(value), {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}]
-            )
-        # Other libraries' objects may hold locks, handles and caches.
-        whole = self._is_users(type(value)) or isinstance(value, argparse.Namespace | types.SimpleNamespace)
-        held = getattr(value, "__dict__", {}).items()
+        return self._of_object(value)
+
+    def _of_items(self, value: Any) -> Any:
+        items = value if isinstance(value, tuple) else sorted(value, key=examine)
+        return [self(type(value)), *map(self, items)]
+
+    def _of_function(self, value: Any, function: Any) -> Any:
+        """`value` may be `function` inside decorators."""
+        parts = []
+        while value is not function:
+            own = inspect.isfunction(value) and self._is_users_module(value.__globals__.get("__name__", ""))
+            parts += [self._of_source(value)] if own else []
+            value = value.__wrapped__
+        if self._is_users(function):
+            return [*parts, self._of_source(function)]
+        # An Optax schedule or transformation keeps its hyperparameters in a closure.
+        made = "<locals>" in function.__qualname__ and package_of(function) != "flax"
+        return [*parts, function.__qualname__, self([_captured(function), function.__defaults__]) if made else None]
+
+    def _of_source(self, function: Any) -> Any:
+        names, texts = set(_names(function.__code__)), sorted(set(_texts(function.__code__)))
+        self.unreadable |= {"a call of globals()"} if "globals" in names else set()
+        environment = (
+            [os.environ.get(text) for text in texts if text.isidentifier()] if names & {"environ", "getenv"} else []
+        )
+        referred = self._referred_to(function, sorted(names), texts if "getattr" in names else [])
+        attributes = {name: each for name, each in vars(function).items() if name[:2] != "__"}
         return self(
-            [type(value), {name: each for name, each in held if name[0] != "_" and (whole or isinstance(each, _PLAIN))}]
+            [function.__code__, function.__defaults__, function.__kwdefaults__, referred, environment, attributes]
         )
 
+    def _of_object(self, value: Any) -> Any:
+        if type(value) in (list, dict):
+            return list(map(self, value.items() if isinstance(value, dict) else value))
+        if hasattr(type(value), "fingerprint"):  # a model, a tokenizer, or an object that says what of it counts
+            return self([type(value), value.fingerprint])
+        if hasattr(value, "__array__") and not self._is_users(type(value)):
+            return [*self._of_array(value), str(np.asarray(value).dtype)]
+        if dataclasses.is_dataclass(value):
+            ours, fields = not self._is_users(type(value)), dataclasses.fields(value)
+            held = {each.name: getattr(value, each.name, None) for each in fields if each.name != "parent"}
+            defaults = [
+                each.name for each in fields if ours and each.name in held and _is_default(held[each.name], each)
+            ]
+            held = {name: each for name, each in held.items() if name not in defaults}  # so a release can add fields
+            return self([type(value), held, {} if ours else extra_attributes(value)])
+        if isinstance(value, _STATELESS) or (isinstance(value, io.IOBase) and (value.closed or value.writable())):
+            return "stateless"
+        return self._of_pickled(value)
+
+    def _of_array(self, value: Any) -> list[Any]:
+        array, columns = np.asarray(value), list(getattr(value, "columns", ()))
+        content = self(array.tolist()) if array.dtype == object else hashlib.sha256(array.tobytes()).hexdigest()
+        return [array.shape, content, self(columns)]
+
+    def _of_pickled(self, value: Any) -> Any:
+        """All that pickle would keep of it: private attributes, slots, and the state of objects written in C."""
+        if isinstance(value, np.ufunc) or (_is_descriptor(value) and not hasattr(value, "__dict__")):  # written in C
+            owner = getattr(value, "__self__", None)
+            return [getattr(value, "__name__", ""), None if inspect.ismodule(owner) else self(owner)]
+        try:
+            reduced = copyreg.dispatch_table.get(type(value), lambda each: each.__reduce_ex__(4))(value)  # type: ignore[attr-defined]
+        except Exception:  # each class refuses in its own way
+            self.unreadable.add(type(value).__name__)
+            return None
+        if isinstance(reduced, str):
+            return reduced
+        cached = {
+            name for name in dir(type(value)) if isinstance(getattr(type(value), name, None), functools.cached_property)
+        }
+        arguments, state, items, pairs = (*reduced[1:5], None, None, None)[:4]
+        if isinstance(state, dict):
+            state = {name: each for name, each in state.items() if name not in cached}
+        return self([type(value), arguments, state, list(items or ()), list(pairs or ())])
+
+    def _members(self, cls: type) -> dict[str, Any]:
+        generated = _GENERATED if dataclasses.is_dataclass(cls) else {"__annotate_func__"}
+        members = {
+            name: each
+            for name, each in vars(cls).items()
+            if name not in _MACHINERY | generated
+            and (name[:2] != "__" or (inspect.isfunction(each) and self._is_users(each)))
+        }
+        for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+            members |= {} if field.default_factory is dataclasses.MISSING else {field.name: field.default_factory}
+        return members
+
     def _is_users(self, code: Any) -> bool:
-        name = code.__name__ if inspect.ismodule(code) else code.__module__ or "builtins"
+        return self._is_users_module(code.__name__ if inspect.ismodule(code) else code.__module__ or "builtins")
+
+    def _is_users_module(self, name: str) -> bool:
         if (package := name.partition(".")[0]) in (self._package, "__main__"):
             return True
         file = getattr(sys.modules.get(name), "__file__", None) or ""
         return package != "gptbert" and package not in sys.stdlib_module_names and not file.startswith(_INSTALLED)
 
-    def _referred_to(self, function: Any) -> dict[str, Any]:
-        if not self._is_users(function):
-            return {}
-        names = sorted(set(_names(function.__code__)))
+    def _referred_to(self, function: Any, names: list[str], attributes: list[str]) -> dict[str, Any]:
         found = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # not assigned yet
-                found[name] = cell.cell_contents
+        found, names = found | _captured(function), names + attributes
         waiting = [*found.values(), *map(sys.modules.get, _imports(function.__code__))]
         for module in waiting:
             if inspect.ismodule(module) and self._is_users(module):
@@ -104,6 +251,45 @@ class _Unfolding:
         return found
 
 
+class _FirstRelease(_Unfolding):
+    """Never change what this computes: stored records hold its hashes."""
+
+    _SPECIAL = ("__call__", "__post_init__", "__getitem__", "__len__")
+
+    def _of_items(self, value: Any) -> Any:
+        return list(map(self, value if isinstance(value, tuple) else sorted(value, key=examine)))
+
+    def _of_function(self, value: Any, function: Any) -> Any:
+        if not self._is_users(function):
+            return function.__qualname__
+        referred = self._referred_to(function, sorted(set(_names(function.__code__))), [])
+        return self([function.__code__, function.__defaults__, function.__kwdefaults__, referred])
+
+    def _of_object(self, value: Any) -> Any:
+        if isinstance(value, list | dict):
+            return list(map(self, value.items() if isinstance(value, dict) else value))
+        if hasattr(type(value), "fingerprint"):
+            return self(value.fingerprint)
+        if hasattr(value, "__array__"):
+            return self._of_array(value)
+        if dataclasses.is_dataclass(value):
+            known = [each for each in dataclasses.fields(value) if each.metadata.get("in first release", True)]
+            held = {each.name: getattr(value, each.name, None) for each in known if not is_later_default(value, each)}
+            return self([type(value), held])
+        whole = self._is_users(type(value)) or isinstance(value, argparse.Namespace | types.SimpleNamespace)
+        public = {name: each for name, each in getattr(value, "__dict__", {}).items() if name[0] != "_"}
+        return self([type(value), {name: each for name, each in public.items() if whole or isinstance(each, PLAIN)}])
+
+    def _members(self, cls: type) -> dict[str, Any]:
+        special = self._SPECIAL if dataclasses.is_dataclass(cls) else (*self._SPECIAL, "__init__")
+        return {
+            name: each
+            for name, each in vars(cls).items()
+            if name in special or name[0] != "_" or (name[:2] != "__" and (inspect.isfunction(each) or name.isupper()))
+        }
+
+
+PLAIN = (bool, int, float, str, tuple, list, dict, set, frozenset, np.ndarray)
 _PARTS: dict[Any, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     types.MethodType: ("__func__", "__self__"),
@@ -113,13 +299,22 @@ _PARTS: dict[Any, tuple[str, ...]] = {
 }
 
 
-def _members(cls: type) -> dict[str, Any]:
-    special = _SPECIAL if dataclasses.is_dataclass(cls) else (*_SPECIAL, "__init__")
-    return {
-        name: each
-        for name, each in vars(cls).items()
-        if name in special or name[0] != "_" or (name[:2] != "__" and (inspect.isfunction(each) or name.isupper()))
-    }
+def _is_descriptor(value: Any) -> bool:
+    return inspect.isroutine(value) or inspect.isdatadescriptor(value)
+
+
+def _is_default(value: Any, field: dataclasses.Field[Any]) -> bool:
+    return (
+        isinstance(value, str | int | float | None) or (isinstance(value, tuple) and not value)
+    ) and value == field.default
+
+
+def _captured(function: Any) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            found[name] = cell.cell_contents
+    return found
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -130,6 +325,10 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def _names(code: types.CodeType) -> Iterator[str]:
     return (name for each in _nested(code) for name in each.co_names)
+
+
+def _texts(code: types.CodeType) -> Iterator[str]:
+    return (constant for each in _nested(code) for constant in each.co_consts if isinstance(constant, str))
 
 
 def _imports(code: types.CodeType) -> list[str]:

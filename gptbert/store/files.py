@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from gptbert.errors import UsageError, require
 
-FORMATS = {"run": 1, "model": 1, "tokenizer": 1, "token cache": 1, "sweep": 1}
+FORMATS = {"run": 2, "model": 2, "tokenizer": 1, "token cache": 1, "sweep": 2}
 
 JSON_DEPTH = 100  # of lists and objects inside each other
 
@@ -166,6 +166,11 @@ def read_versioned(path: Path, kind: str) -> dict[str, Any]:
         f"{path} is a {kind} of format {version}, and this gptbert reads up to {FORMATS[kind]}; upgrade gptbert.",
     )
     return content
+
+
+def stored_version(path: Path) -> int:
+    """Of a file that `read_versioned` accepts."""
+    return read_json(path)["version"]
 
 
 @contextmanager

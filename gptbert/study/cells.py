@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from gptbert.data.files import find_files
 from gptbert.errors import UsageError
+from gptbert.store.code import library_source
 from gptbert.store.files import as_path, is_remote, read_versioned, write_versioned
 from gptbert.store.records import digest
 from gptbert.store.witness import version_of
@@ -81,6 +82,9 @@ class Slot:
         if failure and failure["identity"] == self.identity:
             return dataclasses.replace(cell, state="failed", error=failure["error"])
         return dataclasses.replace(cell, state="outdated" if record["results"] else "not run")
+
+    def is_from_other_source(self) -> bool:
+        return self.record()["results"].get(self.identity, {}).get("library", library_source()) != library_source()
 
     def _found(self, run: str) -> str:
         if is_remote(run) or os.path.isabs(run):

@@ -19,10 +19,10 @@ from gptbert.devices import hosts
 from gptbert.devices.connecting import connect
 from gptbert.errors import ChangedRunError, require
 from gptbert.evaluation.settings import Evaluation
-from gptbert.store.code import fingerprint
+from gptbert.store.code import as_first_release, examine, fingerprint, library_source, package_of
 from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_remote
 from gptbert.store.witness import Witness, witnessed
-from gptbert.study.cells import Cell, Slot, changed_files, write_grid
+from gptbert.study.cells import GRID, Cell, Slot, changed_files, write_grid
 from gptbert.study.table import Table
 from gptbert.training.job import Result
 
@@ -53,14 +53,11 @@ def sweep(
     except TypeError as error:
         require(False, f"The trial must take {', '.join([*axes, 'seed', 'out'])} by name, each once ({error}).")
     connect()
-    folder, code = as_folder(out), fingerprint(trial)
+    folder = as_folder(out)
     require(hosts.share(folder), f"The hosts do not share {folder}; give a folder on gs:// or on a common disk.")
     arms = [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
     values = [{name: axes[name][label] for name, label in sorted(arm.items())} for arm in arms]
-    identities = hosts.exchange([fingerprint([code, each]) for each in values])[0]  # a trial may hold a host's rank
-    slots = [
-        [Slot(folder, arm, seed, identity) for seed in seeds] for arm, identity in zip(arms, identities, strict=True)
-    ]
+    slots = _slots(trial, folder, arms, values, seeds)
     hosts.by_leader(_begin, folder, list(itertools.chain(*slots)))
     worker = _Worker(trial, keep_checkpoints)
     # Seed by seed, so that every arm has a result before any has two.
@@ -70,9 +67,45 @@ def sweep(
         note(f"{_title(slot)}: waiting for another machine.")
         worker.attempt(slot, each, wait=True)
     found = hosts.by_leader(lambda: [vars(slot.cell()) for slot in itertools.chain(*slots)])
+    if edited := hosts.by_leader(lambda: sum(slot.is_from_other_source() for slot in itertools.chain(*slots))):
+        note(f"Warning: gptbert's own source has been edited or upgraded since {edited} of the cells were computed.")
     if failed := [cell for cell in found if cell["state"] == "failed"]:
         note(f"{len(failed)} of {len(found)} cells failed; the same sweep tries them again.")
     return Table(cells=tuple(Cell(**cell) for cell in found))
+
+
+def _slots(
+    trial: Trial, folder: Path, arms: list[dict[str, str]], values: list[dict[str, Any]], seeds: list[int]
+) -> list[list[Slot]]:
+    """For each arm, its cells. One that the first release finished keeps the identity that it had then."""
+
+    def identified(package: str) -> list[list[Slot]]:
+        code = fingerprint(trial, package)
+        identities = hosts.exchange([fingerprint([code, each], package) for each in values])[
+            0
+        ]  # a trial may hold a host's rank
+        return [[Slot(folder, arm, seed, each) for seed in seeds] for arm, each in zip(arms, identities, strict=True)]
+
+    package = package_of(trial) if inspect.isfunction(trial) else ""  # the user's own project may be installed
+    if unreadable := examine([trial, values], package)[1]:
+        note(
+            f"The trial refers to what cannot be compared ({', '.join(unreadable)}), so every cell is called again. "
+            "A `fingerprint` property on its holder's class can say what counts."
+        )
+    slots = identified(package)
+    if not hosts.by_leader((folder / GRID).exists):
+        return slots
+    with as_first_release():
+        pairs = [list(zip(*each, strict=True)) for each in zip(slots, identified(""), strict=True)]
+    older = hosts.by_leader(
+        lambda: [[old.cell().state == "done" != new.cell().state for new, old in arm] for arm in pairs]
+    )
+    if count := sum(map(sum, older)):
+        note(
+            f"Warning: {count} cell(s) were stored by gptbert 0.1, so your code is compared as it was then: a change to "
+            "an attribute that begins with _ is not noticed. If you made one, use another folder."
+        )
+    return [[pair[is_old] for pair, is_old in zip(*each, strict=True)] for each in zip(pairs, older, strict=True)]
 
 
 def _labelled(name: str, values: Any) -> dict[str, Any]:
@@ -149,7 +182,11 @@ class _Worker:
             self.earlier.sources |= witness.sources
             self.earlier.files |= {name: each for name, each in witness.files.items() if not _within(name, slot.sweep)}
         read = {"files": self.earlier.files | witness.files, "sources": self.earlier.sources}
-        result = scores | read | {"start": record["start"], "runs": list(map(slot.stored, witness.runs))}
+        result = (
+            scores
+            | read
+            | {"library": library_source(), "start": record["start"], "runs": list(map(slot.stored, witness.runs))}
+        )
         hosts.by_leader(slot.write, record | {"results": record["results"] | {slot.identity: result}})
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import importlib.metadata
+import json
 import math
 import platform
 import uuid
@@ -15,13 +16,27 @@ import filelock
 from gptbert.console import note
 from gptbert.devices import hosts
 from gptbert.errors import ChangedRunError, UsageError, require
-from gptbert.store.files import PathLike, as_folder, is_remote, read_versioned, write_versioned, write_whole
-from gptbert.store.records import differences
+from gptbert.store.code import as_first_release, library_source
+from gptbert.store.files import (
+    PathLike,
+    as_folder,
+    is_remote,
+    read_versioned,
+    stored_version,
+    write_versioned,
+    write_whole,
+)
+from gptbert.store.records import Difference, describe, differences, unreadable_parts
 from gptbert.store.witness import in_sweep
 
 _PACKAGES = ("gptbert", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sentencepiece", "numpy")
-_FIXED = ("vocabulary", "task.labels", "initial_weights", "freeze", "transfer_layers", "keep_head")
-_SCORING = ("validation", "dev")
+# What a checkpoint's arrays mean.
+_FIXED = {
+    "vocabulary", "vocabulary_fingerprint", "initial_weights", "freeze", "freeze_layers", "freeze_backbone",
+    "transfer_layers", "keep_head",
+}  # fmt: skip
+SCORING = {"validation", "validation_tokens", "dev"}
+_SOURCE = "gptbert source"
 
 
 class RunFolder:
@@ -76,34 +91,57 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         return read_versioned(self._record, "run") if self._record.exists() else {"configuration": {}, "attempts": []}
 
-    def changes(self, configuration: dict[str, Any], saved_step: int | None, allowed: bool) -> list[str]:
-        """How `configuration` differs from the stored one. Only more steps are accepted without leave."""
-        if saved_step is None:
-            return []
+    @property
+    def is_first_release(self) -> bool:
+        return self._record.exists() and stored_version(self._record) == 1
+
+    def differences(self, resolved: dict[str, Any]) -> list[Difference]:
+        """From the stored configuration. A name is only a label, and what cannot be compared counts as changed."""
         stored = self.record()["configuration"]
-        changes = differences(stored, configuration)
+        with as_first_release(self.is_first_release):
+            configuration = describe(resolved)
+        found = [each for each in differences(stored, configuration) if each.path != ("arch", "name")]
+        return found + [each for each in unreadable_parts(configuration) if each not in found]
+
+    def remark_on_reuse(self) -> None:
+        record = self.record()
+        if self.is_first_release and '"source":' in json.dumps(record["configuration"]):
+            note(
+                f"Warning: {self.path} was stored by gptbert 0.1, so your code is compared as it was then: a change to "
+                "an attribute that begins with _ is not noticed. If you made one, use another folder."
+            )
+        versions = record["attempts"][-1]["versions"] if record["attempts"] else {}
+        if versions.get(_SOURCE, library_source()) != library_source():
+            note(f"Warning: gptbert's own source has been edited or upgraded since {self.path} was trained.")
+
+    def require_allowed(self, changes: list[Difference], steps: int, saved_step: int, allowed: bool) -> None:
+        """Only more steps are accepted without `allow_changes`."""
         require(
-            configuration["steps"] >= saved_step,
+            steps >= saved_step,
             f"The run in {self.path} is already at step {saved_step}; ask for more, or use another folder.",
             ChangedRunError,
         )
-        longer, finished = configuration["steps"] > stored["steps"], configuration["steps"] == saved_step
+        longer = steps > self.record()["configuration"]["steps"]
         longer &= allowed or not in_sweep()  # a table must not depend on what was run before
-        refused = [line for line in changes if not (longer and line.startswith(("steps:", "epochs:")))]
-        # A checkpoint's rows mean what its vocabulary and labels meant; and with no step left, no change can act.
-        fixed = [line for line in refused if line.startswith(_FIXED) or (finished and not line.startswith(_SCORING))]
+        refused = [each for each in changes if not (longer and each.path[0] in ("steps", "epochs"))]
+        fixed = [
+            each
+            for each in refused
+            if each.path[0] in _FIXED
+            or each.path[:2] == ("task", "labels")
+            or (steps == saved_step and each.path[0] not in SCORING)  # with no step left, no change can act
+        ]
         remedy = "." if fixed else ", or pass --allow-changes to go on with these."
         require(
             not refused or (allowed and not fixed),
-            f"The run in {self.path} was started with other settings:\n  " + "\n  ".join(refused) + "\n"
+            f"The run in {self.path} was started with other settings:\n  " + "\n  ".join(map(str, refused)) + "\n"
             f"Use another folder for a new run{remedy}",
             ChangedRunError,
         )
-        return changes
 
     def begin(self, configuration: dict[str, Any], attempt: dict[str, Any]) -> None:
         self._result.unlink(missing_ok=True)
-        versions = {"python": platform.python_version()}
+        versions = {"python": platform.python_version(), _SOURCE: library_source()}
         for package in _PACKAGES:
             with suppress(importlib.metadata.PackageNotFoundError):
                 versions[package] = importlib.metadata.version(package)

@@ -20,12 +20,12 @@ from gptbert.saved import save_description
 from gptbert.store import witness
 from gptbert.store.checkpoints import NO_ROOM, Checkpoints, read_params, saved_steps
 from gptbert.store.files import cache_root, finite_or_none, is_remote
-from gptbert.store.records import describe, differences
+from gptbert.store.records import Difference, describe, differences, listed
 from gptbert.training.execution import make_program
 from gptbert.training.job import Job, Result, Validation
 from gptbert.training.logs import open_log
 from gptbert.training.loop import Loop, Progress
-from gptbert.training.run_folder import RunFolder
+from gptbert.training.run_folder import SCORING, RunFolder
 from gptbert.training.settings import Training
 from gptbert.training.state import abstract_state, initial_state, row_shapes, with_shardings
 from gptbert.training.step import Program
@@ -68,15 +68,17 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
     require(not late, f"keep_steps has {late}, but the run ends at step {job.steps}.")
     program = make_program(settings, job)
     layout: dict[str, Any] = {"mesh": dict(program.mesh.shape), "microbatches": program.microbatches}
-    configuration = _configuration(settings, job)
+    configuration = describe(resolved := _configuration(settings, job))
     descriptions = hosts.exchange(configuration | layout | _duties(settings))
     unequal = next(filter(None, (differences(descriptions[0], other) for other in descriptions)), [])
-    require(not unequal, f"The hosts were given different runs ({'; '.join(unequal)}); start the same command on all.")
+    require(not unequal, f"The hosts were given different runs ({listed(unequal)}); start the same command on all.")
     if is_remote(folder.path):  # there a claim stops the run before it, so one that would be refused makes none
-        _standing(settings, folder, configuration)
+        _standing(settings, folder, resolved)
         hosts.exchange()
     with folder.claimed():
-        saved, result, changes = _standing(settings, folder, configuration)
+        saved, result, changes = _standing(settings, folder, resolved)
+        if result or saved is not None:
+            folder.remark_on_reuse()
         if result:
             note(f"The run in {folder.path} is already finished.")
             config = job.start.config
@@ -85,7 +87,7 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
             )
             return Result(model=model, out=folder.path, **result | {"resumed_from": result["step"]})
         if changes:
-            note(f"From step {saved} on, {'; '.join(changes)}. A fresh run with these settings would differ.")
+            note(f"From step {saved} on, {listed(changes)}. A fresh run with these settings would differ.")
         stopping.stop_if_asked()  # also, all have read the folder before one changes it
         stopping.defer()
         with closing(Checkpoints(folder.checkpoints, settings.keep_last, hosts.new_channel().exchange)) as checkpoints:
@@ -95,9 +97,14 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
                     if isinstance(leaf, jax.Array):
                         leaf.delete()
             progress.kept_steps = sorted({*progress.kept_steps, *settings.keep_steps})
-            if any(line.startswith(("keep_best", "validation", "dev")) for line in changes):
+            if any(each.path[0] in {"keep_best", *SCORING} for each in changes):
                 progress.best_step, progress.best_value, progress.since_best = None, None, 0
-            attempt = {"from_step": progress.step, "changes": changes, **layout, **_surroundings(settings, program)}
+            attempt = {
+                "from_step": progress.step,
+                "changes": list(map(str, changes)),
+                **layout,
+                **_surroundings(settings, program),
+            }
             hosts.by_leader(folder.begin, configuration, attempt)
             hosts.by_leader(save_description, job.start, folder.model)
             with closing(open_log(folder.path, progress.step, folder.check_claim)) as log:
@@ -116,7 +123,7 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
 
 def _standing(
     settings: Training, folder: RunFolder, configuration: dict[str, Any]
-) -> tuple[int | None, Any, list[str]]:
+) -> tuple[int | None, Any, list[Difference]]:
     """The last saved step; the result, if this very run has finished; and the changes that it may go on with."""
     steps, result = saved_steps(folder.checkpoints), folder.result()
     saved = max(steps, default=None)
@@ -124,14 +131,17 @@ def _standing(
     require(
         not passed, f"keep_steps has {passed}, but {folder.path} is past them and did not keep them.", ChangedRunError
     )
-    if result and configuration == folder.record()["configuration"]:
+    changes = folder.differences(configuration) if steps or result else []
+    if result and not changes:
         return saved, result, []
     require(
         steps or not result,
         f"{folder.path} holds a finished run of other settings; use another folder.",
         ChangedRunError,
     )
-    return saved, None, folder.changes(configuration, saved, settings.allow_changes)
+    if saved is not None:
+        folder.require_allowed(changes, configuration["steps"], saved, settings.allow_changes)
+    return saved, None, changes
 
 
 def _kept_model(loop: Loop, validation: Validation, folder: RunFolder) -> tuple[Model, Validation, int]:
@@ -183,7 +193,7 @@ def _configuration(settings: Training, job: Job) -> dict[str, Any]:
     """All that decides the results. The mesh, micro-batches, kernels and logging do not."""
     chosen = {"seed": settings.seed, "precision": settings.precision, "keep_best": settings.keep_best}
     resolved = {"arch": job.start.config, "task": job.task, "steps": job.steps, **vars(job.recipe)}
-    return describe(resolved | chosen | job.identity)
+    return resolved | chosen | job.identity
 
 
 def _duties(settings: Training) -> dict[str, Any]:

@@ -1,0 +1,136 @@
+"""A user's own code never gets a stale or a silently different result."""
+
+import dataclasses
+import functools
+import json
+import os
+import re
+import threading
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import own_code
+import pytest
+import tiny
+
+import gptbert as gb
+from gptbert.store import code
+from gptbert.store.code import fingerprint
+from gptbert.store.records import digest
+
+
+def small(family, corpus, out, **changes):
+    usual = {"steps": 2, "holdout": 0} | ({} if "model" in changes else {"arch": tiny.arch(family, layers=1)})
+    return tiny.settings(family, corpus, out, **usual | changes)
+
+
+class Rule:
+    def __init__(self, size, held=None):
+        self._size, self._held = size, held
+
+    def __call__(self, tokens, words):
+        return np.broadcast_to(np.arange(tokens.shape[1]) // self._size, tokens.shape)
+
+
+class Slotted:
+    __slots__ = ("_size",)
+
+    def __init__(self, size):
+        self._size = size
+
+
+@dataclasses.dataclass(frozen=True)
+class SetLater:
+    size: dataclasses.InitVar[int]
+
+    def __post_init__(self, size):
+        object.__setattr__(self, "_size", size)
+
+
+def scaled(factor):
+    def decorate(function):
+        @functools.wraps(function)
+        def wrapper(x):
+            return factor * function(x)
+
+        return wrapper
+
+    return decorate
+
+
+def with_attribute(size):
+    def function():
+        return function.size
+
+    function.size = size
+    return function
+
+
+HOLDERS = {
+    "private attribute": Rule,
+    "slot": Slotted,
+    "set after the fields": SetLater,
+    "private class attribute": lambda size: type("Class", (), {"_size": size}),
+    "special method": lambda size: type("Class", (), {"__mul__": lambda self, x: size * x}),
+    "decorator": lambda size: scaled(size)(lambda x: x),
+    "function attribute": with_attribute,
+    "random generator": lambda size: Rule(1, np.random.default_rng(size)),
+    "pattern": lambda size: Rule(1, re.compile("a" * size)),
+    "schedule": lambda size: Rule(1, optax.cosine_decay_schedule(1.0, size)),
+    "transformation": lambda size: Rule(1, optax.adam(size)),
+    "jitted": lambda size: jax.jit(lambda x: size * x),
+    "beside a lock": lambda size: Rule(size, threading.Lock()),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_value_counts_wherever_it_is_held(name):
+    for measure in (fingerprint, digest):
+        assert measure(HOLDERS[name](1)) == measure(HOLDERS[name](1)) != measure(HOLDERS[name](3))
+
+
+def test_a_variable_of_the_environment_counts(monkeypatch):
+    found = []
+    for value in "112":
+        monkeypatch.setenv("WEIGHT", value)
+        found.append(fingerprint(lambda: float(os.environ["WEIGHT"])))
+    assert found[0] == found[1] != found[2]
+
+
+def test_a_private_attribute_is_a_change_in_runs_and_sweeps(corpus, tmp_path):
+    def trial(rule, seed, out):
+        return {"loss": gb.pretrain(small("bert", corpus, out, objective=gb.Masked(unit=rule))).loss}
+
+    first, again, other = (
+        gb.sweep(trial, {"rule": {"own": Rule(size)}}, seeds=1, out=tmp_path).cells[0] for size in (1, 1, 3)
+    )
+    assert first == again and other.metrics != first.metrics
+    with pytest.raises(gb.UsageError, match=r"task\.unit\.state"):
+        trial(Rule(3), 0, first.folder)
+
+
+def test_what_cannot_be_compared_is_never_taken_as_unchanged(corpus, tmp_path, capsys):
+    rule = Rule(1, held=(number for number in range(3)))
+    settings = small("bert", corpus, tmp_path / "run", objective=gb.Masked(unit=rule))
+    gb.pretrain(settings)
+    with pytest.raises(gb.UsageError, match=r"task\.unit: may have changed.*generator.*`fingerprint`"):
+        gb.pretrain(settings)
+    for _ in range(2):
+        gb.sweep(lambda seed, out: float(rule._size), seeds=1, out=tmp_path / "sweep")
+        assert "every cell is called again" in (said := capsys.readouterr().err) and "Cell: seed 0" in said
+
+
+def test_an_edited_library_is_recorded_and_remarked_on(corpus, tmp_path, monkeypatch, capsys):
+    def both():
+        gb.pretrain(small("gpt", corpus, tmp_path / "run"))
+        gb.sweep(lambda seed, out: 1.0, seeds=1, out=tmp_path / "sweep")
+        return capsys.readouterr().err.count("own source has been edited")
+
+    assert both() == both() == 0
+    assert code.library_source() in (tmp_path / "run/run.json").read_text()
+    for name in ("run/run.json", "sweep/seed-0.json"):
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace(code.library_source(), "another"))
+    assert both() == 2
