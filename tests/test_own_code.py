@@ -134,3 +134,59 @@ def test_an_edited_library_is_recorded_and_remarked_on(corpus, tmp_path, monkeyp
     for name in ("run/run.json", "sweep/seed-0.json"):
         (tmp_path / name).write_text((tmp_path / name).read_text().replace(code.library_source(), "another"))
     assert both() == 2
+
+
+WEIGHT, GAIN, INNER, STEP_SIZE = 1, 1, 4, 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Weighted(gb.Causal):
+    def loss(self, network, batch):
+        term = super().loss(network, batch)["token_loss"]
+        return {"token_loss": gb.Term(WEIGHT * term.total, term.count)}
+
+
+class Gained(nn.Module):
+    config: gb.Config
+
+    @nn.compact
+    def __call__(self, x, context):
+        inner = gb.nn.dense(self.config, gb.nn.Attention(self.config, name="attention")(x, context), INNER, "up")
+        return x + GAIN * gb.nn.dense(self.config, inner, self.config.width, "down")
+
+
+def test_a_changed_global_reaches_a_loss_and_an_optimiser(corpus, tmp_path, monkeypatch):
+    def optimizer(lr):
+        return optax.sgd(STEP_SIZE * lr)
+
+    def losses(name):
+        run = gb.pretrain(small("gpt", corpus, tmp_path / name, objective=Weighted(), optimizer=optimizer, lr=0.1))
+        scored = gb.evaluate(gb.Evaluate(model=tiny.random_model("gpt"), task=Weighted(), data=corpus / "000.txt"))
+        return *tiny.losses(run.out), scored.metrics["loss"]
+
+    first = losses("first")
+    monkeypatch.setitem(globals(), "STEP_SIZE", 0)
+    assert (still := losses("still"))[0] == first[0] and still[1] != first[1]
+    monkeypatch.setitem(globals(), "WEIGHT", 100)
+    assert losses("heavy") == pytest.approx([100 * each for each in still], rel=1e-5)
+
+
+def test_a_changed_global_reaches_a_block_in_training_and_inference(corpus, tmp_path, monkeypatch):
+    model = tiny.random_model("gpt", layers=1, block=Gained)
+
+    def results(name):
+        loss = gb.pretrain(small("gpt", corpus, tmp_path / name, model=model)).loss
+        return (
+            loss,
+            model.score(["dog"])[0]["log_probability"],
+            model.embed(["dog"]).vectors[0, 0],
+            *model.generate(["a"], 9),
+        )
+
+    first, size = results("first"), gb.count_parameters(model.config)
+    with tiny.counting_compilations() as compiled:
+        assert model.score(["dog"])[0]["log_probability"] == first[1] and not compiled
+    monkeypatch.setitem(globals(), "GAIN", -20)
+    assert all(one != other for one, other in zip(results("other"), first, strict=True))
+    monkeypatch.setitem(globals(), "INNER", 5)
+    assert gb.count_parameters(model.config) == size + 2 * 16 + 1

@@ -22,6 +22,7 @@ from gptbert.metrics.scores import of_sums
 from gptbert.model import Model
 from gptbert.nn.network import Network
 from gptbert.prompting.engine import Outcome
+from gptbert.store.code import compilation_key
 from gptbert.store.files import cache_root
 from gptbert.store.weights import Params, on_host
 from gptbert.tasks.batching import fill_rows
@@ -30,8 +31,10 @@ from gptbert.tasks.protocol import Batch, Layout, Objective, Term
 from gptbert.training.start import check_coverage
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _terms_by_row(network: Network, objective: Objective, params: Params, batch: Batch) -> dict[str, Term]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _terms_by_row(
+    network: Network, objective: Objective, code: str | None, params: Params, batch: Batch
+) -> dict[str, Term]:
     batch = {name: by_rows(array, network.execution.mesh) for name, array in batch.items()}
     return jax.vmap(lambda row: network.run(params, objective.loss, jax.tree.map(lambda x: x[None], row)))(batch)
 
@@ -59,7 +62,7 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
     )
     objective.check(layout, stream)
     stride, runner = objective.stride(layout.seq_len), Runner(model, settings.batch_size)
-    rows, found = window_count(stream, stride), []
+    rows, code, found = window_count(stream, stride), compilation_key(objective), []
     check_coverage(model.tokenizer, stream.read(np.zeros(1, np.int64), min(len(stream), 2**16))[0], corpus.name)
     size = runner.batch_rows(rows, runner.most_rows(2048 // layout.seq_len, layout.seq_len))
 
@@ -70,7 +73,7 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
         batch = fill_rows(objective.batch(windows, layout), size)
         if not first:
             _require_parts(runner.network, objective, model.params, batch)
-        return _terms_by_row(runner.network, objective, model.params, batch)
+        return _terms_by_row(runner.network, objective, code, model.params, batch)
 
     with progress("Scoring", rows, transient=True) as show:
         for started in one_ahead(map(start_batch, range(0, rows, size))):

@@ -116,6 +116,8 @@ class Execution:
     remat: bool = False
     logits_bytes: int = 2**28  # on each device
     mesh: Mesh | None = None
+    # JAX reuses a program for an equal network, so this stands for all that a user's code in it reads.
+    code: str | None = setting(None, later=True)
 
     @property
     def is_fused(self) -> bool:

@@ -19,6 +19,7 @@ from gptbert.nn.layers import dense, gelu, initializer, norm
 from gptbert.nn.logits import all_logits, token_losses
 from gptbert.nn.noise import Noise
 from gptbert.nn.transformer import Context, Transformer
+from gptbert.store.code import compilation_key
 from gptbert.store.weights import Params, flatten
 from gptbert.text.spellings import Spellings, blank
 
@@ -176,10 +177,13 @@ def mean_state(states_BTD: Array, lengths_B: Array) -> Array:
     return (states_BTD * real_BT1).sum(axis=1, dtype=jnp.float32) / jnp.maximum(lengths_B, 1)[:, None]
 
 
-@functools.cache
 def parameter_shapes(config: Config) -> Params:
     """Every part that the configuration allows, apart from a task's head."""
+    return _parameter_shapes(config, compilation_key(config, config.block, config.backbone))
 
+
+@functools.lru_cache(maxsize=256)
+def _parameter_shapes(config: Config, code: str | None) -> Params:
     def use_everything(network: Network) -> None:
         states_BTD = network(jnp.zeros((1, 1), jnp.int32))
         network.logits(states_BTD[..., : config.token_width])

@@ -10,6 +10,7 @@ from gptbert.devices.sharding import on_mesh
 from gptbert.errors import require
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import Network, parameter_shapes
+from gptbert.store.code import compilation_key
 from gptbert.store.records import digest
 from gptbert.store.weights import Params, checksums, flatten, on_host, unflatten
 from gptbert.tasks.protocol import Task
@@ -34,7 +35,8 @@ class ModelParts:
         """The Flax module that `params` belong to."""
         head = self.task.head(self.config) if self.task else None
         spellings = spellings_of(self.tokenizer) if self.config.filters else None
-        return Network(self.config, head, execution or self.execution, spellings)
+        code = compilation_key(self.config, self.config.block, self.config.backbone, self.task)
+        return Network(self.config, head, dataclasses.replace(execution or self.execution, code=code), spellings)
 
     @property
     def fingerprint(self) -> str:

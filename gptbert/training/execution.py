@@ -15,6 +15,7 @@ from gptbert.nn import footprint
 from gptbert.nn.attention import choose_kernel
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import count_parameters
+from gptbert.store.code import is_built_in
 from gptbert.training.job import Job
 from gptbert.training.settings import Training
 from gptbert.training.step import Program
@@ -42,7 +43,8 @@ def make_program(settings: Training, job: Job, devices: Sequence[Any] | None = N
     fewest = (k for k in range(1, rows) if math.ceil(rows / k) <= most and -rows % k <= rows / 8)
     microbatches = settings.microbatches or next(fewest, rows)
     optimizer = job.recipe.make_optimizer(execution)
-    return Program(job.start.network(execution), job.task, optimizer, microbatches, job.frozen)
+    shared = is_built_in(config, config.block, config.backbone, job.task, optimizer.kind)
+    return Program(job.start.network(execution), job.task, optimizer, microbatches, job.frozen, shared or object())
 
 
 def choose_execution(

@@ -33,6 +33,7 @@ class Program:
     optimizer: Optimizer
     microbatches: int
     frozen: str | None = None  # a pattern for the paths of parameters that get no update
+    run: object = None  # unique if a user's code takes part, which is then traced again: it may read anything
 
     def split(self, params: Params) -> tuple[Params, Params]:
         """Those that are trained, and the rest."""

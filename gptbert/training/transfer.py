@@ -16,7 +16,7 @@ from gptbert.data.vectors import read_vectors
 from gptbert.errors import require
 from gptbert.inference.runner import Runner
 from gptbert.model import Model
-from gptbert.nn.config import Config
+from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import Network
 from gptbert.store.files import local_cache_root
 from gptbert.store.weights import Params
@@ -29,8 +29,8 @@ from gptbert.training.settings import Finetune
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _fresh_backbone(config: Config, seed: jax.Array) -> Params:
-    return Network(config).initial_params(seed, Network.__call__, jnp.zeros((1, 1), jnp.int32))
+def _fresh_backbone(network: Network, seed: jax.Array) -> Params:
+    return network.initial_params(seed, Network.__call__, jnp.zeros((1, 1), jnp.int32))
 
 
 def _lowest(config: Config, layers: int, name: str) -> list[str]:
@@ -46,13 +46,13 @@ def transferred(model: Model, settings: Finetune) -> Model:
     if settings.transfer_layers is not None:
         kept = _lowest(model.config, settings.transfer_layers, "transfer_layers")
         if settings.transfer_layers < model.config.layers:
-            fresh = _fresh_backbone(model.config, np.uint32(settings.seed))["backbone"]
+            fresh = _fresh_backbone(model.network(Execution()), np.uint32(settings.seed))["backbone"]
             params["backbone"] = {
                 name: params["backbone"][name] if name in kept else part for name, part in fresh.items()
             }
             params.pop("pooler", None)
     if settings.freeze_backbone and not params:
-        params = _fresh_backbone(model.config, np.uint32(settings.seed))
+        params = _fresh_backbone(model.network(Execution()), np.uint32(settings.seed))
     return dataclasses.replace(model, params=params)
 
 
@@ -67,7 +67,7 @@ def with_word_vectors(model: Model, settings: Finetune) -> Model:
     for token_id, vector in vectors.items():
         table_VE[token_id] = vector
     note(f"{len(vectors):,} words have vectors from {path}; {len(tokenizer) - len(vectors):,} tokens are zeros.")
-    params = _fresh_backbone(config, np.uint32(settings.seed)) | {"tokens": {"embedding": table_VE}}
+    params = _fresh_backbone(model.network(Execution()), np.uint32(settings.seed)) | {"tokens": {"embedding": table_VE}}
     return Model(dataclasses.replace(config, vocab_size=len(tokenizer)), params, tokenizer)
 
 
