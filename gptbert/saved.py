@@ -14,6 +14,7 @@ from gptbert.devices import hosts
 from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import ChangedRunError, require
 from gptbert.nn.config import Config
+from gptbert.nn.presets import PRESETS
 from gptbert.nn.recurrent import BACKBONES
 from gptbert.store.code import as_first_release
 from gptbert.store.files import (
@@ -59,6 +60,7 @@ def _described(folder: Path, own: dict[str, Any]) -> tuple[Config, Any, int | No
     """The configuration, the task, its length and columns, and the number of weight files: none, until a run ends."""
     description = read_versioned(folder / DESCRIPTION, "model")
     config, task = description["config"], description["task"]
+    config.setdefault("origin", config["name"] if config["name"] in (*PRESETS, "released") else None)  # format 1
     for role, recorded in {"block": config["block"], "backbone": config["backbone"], "task": task}.items():
         if role == "task" and recorded and recorded["code"] in _TASKS:
             own[role] = _TASKS[recorded["code"]](**{key: value for key, value in recorded.items() if key != "code"})

@@ -39,7 +39,7 @@ def field_types(cls: type) -> dict[str, Any]:
 def check_fields(settings: Any) -> None:
     """Refuses a value that is not among a field's choices, not of its plain type, or out of its bounds."""
     for field in dataclasses.fields(settings):
-        if not field.metadata:
+        if "low" not in field.metadata:  # not a setting
             continue
         value, hint = getattr(settings, field.name), field_types(type(settings))[field.name]  # type: ignore[arg-type]
         options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)

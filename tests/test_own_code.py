@@ -190,3 +190,15 @@ def test_a_changed_global_reaches_a_block_in_training_and_inference(corpus, tmp_
     assert all(one != other for one, other in zip(results("other"), first, strict=True))
     monkeypatch.setitem(globals(), "INNER", 5)
     assert gb.count_parameters(model.config) == size + 2 * 16 + 1
+
+
+@pytest.mark.parametrize("name", ["bert-rope", "bert-modern-v2", "gpt2-mine", "released"])
+def test_a_name_is_only_a_label(name, corpus, tmp_path):
+    def chosen(config):
+        return tiny.hyperparameters(config), tiny.hyperparameters(config, gb.Classify())
+
+    for config in (gb.preset("bert-base"), gb.preset("bert-tiny"), gb.Config(layers=1)):
+        assert chosen(dataclasses.replace(config, name=name)) == chosen(config)
+    assert chosen(gb.preset("bert-base", name=name)) == chosen(gb.preset("bert-base")) != chosen(gb.preset("bert-tiny"))
+    tiny.random_model("bert", name=name).save(tmp_path)
+    assert chosen(gb.load(tmp_path).config) == chosen(tiny.arch("bert"))

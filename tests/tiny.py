@@ -14,6 +14,7 @@ from gptbert.nn import attention, footprint
 from gptbert.nn.network import parameter_shapes
 from gptbert.training import execution
 from gptbert.training.pretraining import pretraining_job
+from gptbert.training.recipes import finetuning_recipe, pretraining_recipe
 
 
 def arch(family, **changes):
@@ -33,6 +34,10 @@ def settings(family, data, out=None, **changes):
 
 def job(family, data, **changes):
     return pretraining_job(settings(family, data, **changes))
+
+
+def hyperparameters(config, task=None):
+    return finetuning_recipe(config, task) if task else pretraining_recipe(config)
 
 
 def random_params(config, seed=0, scale=0.3):

@@ -117,7 +117,7 @@ def read_config(source: dict[str, Any], name: str, ignore: Collection[str] = ())
         )
         fields["activation"] = _ACTIVATIONS[fields["activation"]]
     try:
-        config = dataclasses.replace(family.base, name="released", **fields)
+        config = dataclasses.replace(family.base, name="released", origin="released", **fields)
         if family.prefix == "roberta":  # it numbers real tokens from its padding id + 1
             offset = source.get("pad_token_id", 1) + 1
             config = dataclasses.replace(config, position_offset=offset, context=config.context - offset)

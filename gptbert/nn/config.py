@@ -18,7 +18,9 @@ Kernel = Literal["plain", "cudnn", "splash"]
 class Config:
     """An architecture. The defaults are GPT-2's."""
 
-    name: str = "custom"  # the preset it began as, which chooses the default recipe
+    name: str = "custom"  # only a label
+    # The preset that it began as, or "released". This chooses the default hyperparameters, which a run records.
+    origin: str | None = dataclasses.field(default=None, metadata={"described": False, "in first release": False})
     family: Literal["gpt", "bert"] = setting("gpt")  # chooses the kind of vocabulary and the fine-tuning format
     vocab_size: int = setting(50257, "Tokens in a vocabulary trained on the data.", low=1)
     context: int = setting(1024, "The longest sequence.", low=1)

@@ -46,7 +46,18 @@ _ELMO = replace(
     output_bias=True,
 )
 _COVE = replace(_BOTH_WAYS, backbone=CoVe, vocab_size=16384, width=900, dropout=0.2, init_std=0.3)
-_SIZES = ("name", "vocab_size", "context", "layers", "width", "dropout", "init_std", "mean_pooled", "backbone")
+_SIZES = (
+    "name",
+    "origin",
+    "vocab_size",
+    "context",
+    "layers",
+    "width",
+    "dropout",
+    "init_std",
+    "mean_pooled",
+    "backbone",
+)
 
 
 def _sized(base: Config, layers: int, width: int, heads: int) -> Config:
@@ -115,7 +126,7 @@ def preset(name: str, /, **changes: Any) -> Config:
     fields = [field.name for field in dataclasses.fields(Config)]
     for change in changes:
         require(change in fields, f"An architecture has no field {change!r}; its fields are {', '.join(fields)}.")
-    config = replace(PRESETS[name], **{"name": name, **changes})
+    config = replace(PRESETS[name], **{"name": name, "origin": name, **changes})
     if not config.attends:
         unread = changes.keys() - {*_SIZES, *getattr(config.backbone, "fields", ())}
         require(not unread, f"{', '.join(sorted(unread))}: no effect on {name}; leave it out.")

@@ -59,7 +59,7 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
         table_VE = model.params["tokens"]["embedding"]
         identity["word_vectors"] = digest(table_VE[table_VE.any(axis=1)])
     task, config = _fitted_task(settings, model, examples), model.config
-    recipe = finetuning_recipe(config, task).overridden(settings, config)
+    recipe = finetuning_recipe(folder.for_defaults(config), task).overridden(settings, config)
     with_marks = with_known_marks if settings.freeze_backbone else task.vocabulary
     model = with_vocabulary(model, with_marks(model.tokenizer, config), settings.seed)
     identity |= vocabulary_identity(model.tokenizer)  # with the task's marks, as a resumed run finds it stored

@@ -77,7 +77,9 @@ def usual_objective(config: Config) -> type[Objective]:
     return Masked if config.attention == "bidirectional" else Causal
 
 
-def pretraining_parts(settings: Pretrain, model: Model) -> tuple[Model, Objective, Recipe]:
+def pretraining_parts(
+    settings: Pretrain, model: Model, folder: RunFolder | None = None
+) -> tuple[Model, Objective, Recipe]:
     """The model keeps a head only if it is the objective's own."""
     config = model.config
     require(
@@ -88,13 +90,17 @@ def pretraining_parts(settings: Pretrain, model: Model) -> tuple[Model, Objectiv
     same_head = describe(model.task) == describe(objective)
     params = {name: part for name, part in model.params.items() if name != "head" or same_head}
     model = dataclasses.replace(model, params=params, task=objective if objective.head(config) else None, seq_len=None)
-    return model, objective, pretraining_recipe(config).overridden(settings, config)
+    return (
+        model,
+        objective,
+        pretraining_recipe(folder.for_defaults(config) if folder else config).overridden(settings, config),
+    )
 
 
 def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
     corpora, root = training_corpora(settings), cache_root(settings.cache)
     model, identity = starting_model(settings, functools.partial(vocabulary_for, corpora, root=root), folder)
-    model, objective, recipe = pretraining_parts(settings, model)
+    model, objective, recipe = pretraining_parts(settings, model, folder)
     require(
         settings.ramp_from is None or (settings.ramp_steps and settings.ramp_from < recipe.batch_size),
         f"ramp_from needs ramp_steps, and must be below the batch's {recipe.batch_size} rows.",

@@ -84,17 +84,18 @@ _GPT3_TABLE = {
 
 def _origin(config: Config) -> Config:
     """The preset that an architecture began as. An ablation must not change the recipe along with a field."""
-    return PRESETS.get(config.name, config)
+    return PRESETS.get(config.origin or "", config)
 
 
 def _is_small(config: Config) -> bool:
-    return config.name != "released" and _origin(config).token_width <= _SMALL_WIDTH
+    return config.origin != "released" and _origin(config).token_width <= _SMALL_WIDTH
 
 
 def pretraining_recipe(config: Config) -> Recipe:
     """Warm-up is a share of the run, so that a short run with a paper's model is not all warm-up."""
     width, length = _origin(config).width, config.context if config.family == "gpt" else min(128, config.context)
-    if config.name in ("bert-base", "bert-large"):
+    origin = config.origin or ""
+    if origin in ("bert-base", "bert-large"):
         return Recipe(lr=1e-4, batch_size=256, seq_len=length, optimizer="bert-adam", eps=1e-6, warmup=0.01)
     if not config.attends:
         small_lr = 4e-3 if config.filters else 1e-2  # at the higher rate ELMo learns little but word frequencies
@@ -103,14 +104,14 @@ def pretraining_recipe(config: Config) -> Recipe:
             if _is_small(config)
             else Recipe(lr=1e-3, batch_size=64, seq_len=length, warmup=0.01)
         )
-    if config.name == "gpt1":
+    if origin == "gpt1":
         return Recipe(lr=2.5e-4, batch_size=64, seq_len=length, schedule="cosine", warmup=0.01)
-    if config.name.startswith(("gpt2-", "gpt3-")):
+    if origin.startswith(("gpt2-", "gpt3-")):
         lr, millions = next(row for widest, row in _GPT3_TABLE.items() if width <= widest)
-        rows = 512 if config.name.startswith("gpt2-") else round(millions * 512)
+        rows = 512 if origin.startswith("gpt2-") else round(millions * 512)
         decay: dict[str, Any] = {"schedule": "cosine", "warmup": 0.01, "final_lr_ratio": 0.1, "weight_decay": 0.1}
         return Recipe(lr=lr, batch_size=rows, seq_len=length, betas=(0.9, 0.95), **decay)
-    if "-modern" in config.name:
+    if "-modern" in origin:
         lr, rows = (_MODERN_TINY_RATES[config.family], 32) if _is_small(config) else (1.5e-3, 256)
         shape: dict[str, Any] = {"batch_size": rows, "seq_len": min(length, 64) if _is_small(config) else length}
         return Recipe(lr=lr, optimizer="muon", betas=(0.9, 0.95), weight_decay=0.1, warmup=0.02, **shape)

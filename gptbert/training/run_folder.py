@@ -1,5 +1,6 @@
 """A run's folder: whose it is, whether it may be resumed, and how it ended."""
 
+import dataclasses
 import datetime
 import importlib.metadata
 import json
@@ -16,6 +17,7 @@ import filelock
 from gptbert.console import note
 from gptbert.devices import hosts
 from gptbert.errors import ChangedRunError, UsageError, require
+from gptbert.nn.config import Config
 from gptbert.store.code import as_first_release, library_source
 from gptbert.store.files import (
     PathLike,
@@ -95,6 +97,15 @@ class RunFolder:
     def is_first_release(self) -> bool:
         return self._record.exists() and stored_version(self._record) == 1
 
+    @property
+    def chose_by_name(self) -> bool:
+        """The first release chose default hyperparameters by the model's name. A run that it began keeps them."""
+        trained = self._result.exists() or any(self.checkpoints.glob("[0-9]*"))
+        return trained and (self.is_first_release or self.record().get("defaults_by_name", False))
+
+    def for_defaults(self, config: Config) -> Config:
+        return dataclasses.replace(config, origin=config.name) if self.chose_by_name else config
+
     def differences(self, resolved: dict[str, Any]) -> list[Difference]:
         """From the stored configuration. A name is only a label, and what cannot be compared counts as changed."""
         stored = self.record()["configuration"]
@@ -140,6 +151,7 @@ class RunFolder:
         )
 
     def begin(self, configuration: dict[str, Any], attempt: dict[str, Any]) -> None:
+        kept = {"defaults_by_name": True} if self.chose_by_name else {}
         self._result.unlink(missing_ok=True)
         versions = {"python": platform.python_version(), _SOURCE: library_source()}
         for package in _PACKAGES:
@@ -147,7 +159,7 @@ class RunFolder:
                 versions[package] = importlib.metadata.version(package)
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         attempts = [*self.record()["attempts"], {"started": started, **attempt, "versions": versions}]
-        write_versioned(self._record, "run", {"configuration": configuration, "attempts": attempts})
+        write_versioned(self._record, "run", {"configuration": configuration, "attempts": attempts, **kept})
 
     def result(self) -> dict[str, Any] | None:
         if not self._result.exists():

@@ -43,7 +43,7 @@ def starting_model(
         else:
             tokenizer = kind if isinstance(kind, Tokenizer) else load_tokenizer(kind)
             require(
-                config.vocab_size in (len(tokenizer), PRESETS.get(config.name, Config()).vocab_size),
+                config.vocab_size in (len(tokenizer), PRESETS.get(config.origin or config.name, Config()).vocab_size),
                 f"vocab_size is {config.vocab_size} but the tokenizer has {len(tokenizer)}; leave vocab_size out.",
             )
         model = Model(dataclasses.replace(config, vocab_size=len(tokenizer)), {}, tokenizer)
