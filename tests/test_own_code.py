@@ -202,3 +202,29 @@ def test_a_name_is_only_a_label(name, corpus, tmp_path):
     assert chosen(gb.preset("bert-base", name=name)) == chosen(gb.preset("bert-base")) != chosen(gb.preset("bert-tiny"))
     tiny.random_model("bert", name=name).save(tmp_path)
     assert chosen(gb.load(tmp_path).config) == chosen(tiny.arch("bert"))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InBatch(gb.Causal):
+    def loss(self, network, batch):
+        vectors, real = network(batch["tokens"], batch["lengths"]).mean(axis=1), batch["lengths"] > 0
+        losses = -jnp.diag(jax.nn.log_softmax(jnp.where(real, vectors @ vectors.T / 16, -1e9)))
+        return {"contrast": gb.Term(jnp.where(real, losses, 0).sum(), real.sum())}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Declared(InBatch):
+    couples_examples = True
+
+
+def test_a_loss_that_couples_examples_is_never_split_in_silence(corpus, tmp_path, monkeypatch, capsys):
+    whole = gb.pretrain(small("gpt", corpus, tmp_path / "whole", objective=InBatch())).loss
+    monkeypatch.setattr("gptbert.nn.footprint.memory_of", lambda device: 1)
+    assert gb.pretrain(small("gpt", corpus, tmp_path / "split", objective=InBatch())).loss < whole - 0.1
+    assert "set couples_examples" in capsys.readouterr().err
+    declared = gb.pretrain(small("gpt", corpus, tmp_path / "declared", objective=Declared()))
+    assert declared.microbatches == 1 and declared.loss == pytest.approx(whole, rel=1e-5)
+    with pytest.raises(gb.UsageError, match="couples the examples"):
+        gb.pretrain(small("gpt", corpus, tmp_path / "refused", objective=Declared(), microbatches=2))
+    with pytest.raises(gb.UsageError, match="couples the examples"):
+        gb.evaluate(gb.Evaluate(model=declared.model, task=Declared(), data=corpus))

@@ -47,6 +47,11 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
         source.locations and len(source.text) < 2,
         "An objective reads running text: give files, and at most one column.",
     )
+    require(
+        not objective.couples_examples,
+        f"{type(objective).__name__} couples the examples of a batch, and evaluate scores each on its own; "
+        "give the text to pretrain as validation.",
+    )
     require_output_layer(model)
     model = without_spare_rows(model)
     corpus = Corpus(

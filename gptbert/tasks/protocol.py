@@ -46,6 +46,9 @@ class Layout(NamedTuple):
 class Task(abc.ABC):
     """Subclass as a frozen dataclass: equal tasks share a compiled step, and a run records the fields."""
 
+    # Set it if an example's loss depends on the others in its batch, as with in-batch negatives.
+    couples_examples: ClassVar[bool] = False
+
     def head(self, config: Config) -> nn.Module | None:
         """Layers of the task's own, which `loss` reaches as `network.head`."""
         return None

@@ -29,19 +29,28 @@ def make_program(settings: Training, job: Job, devices: Sequence[Any] | None = N
     require(job.task.__hash__, f"Make {type(job.task).__name__} a frozen dataclass: a compiled step is kept under it.")
     config, batch_size = job.start.config, job.recipe.batch_size
     execution = choose_execution(settings, config, job.row_shape[1], devices)
-    if settings.remat is None and not config.backbone and not _examples_that_fit(config, execution, job.row_shape):
+    rows, coupled = math.ceil(batch_size / row_shards(execution.mesh)), job.task.couples_examples
+    require(
+        not coupled or settings.microbatches in (None, 1),
+        f"{type(job.task).__name__} couples the examples of a batch, so gradient accumulation would change its loss; "
+        "leave microbatches out.",
+    )
+    too_large = _examples_that_fit(config, execution, job.row_shape) < (rows if coupled else 1)
+    if too_large and settings.remat is None and not config.backbone:
         execution = dataclasses.replace(execution, remat=True)
     require(
         (settings.microbatches or 1) <= batch_size,
         f"{settings.microbatches} micro-batches are more than the batch's {batch_size} rows; ask for fewer.",
     )
-    rows, most = (
-        math.ceil(batch_size / row_shards(execution.mesh)),
-        _examples_that_fit(config, execution, job.row_shape),
-    )
+    most = _examples_that_fit(config, execution, job.row_shape)
     # The fewest that fit and leave little of the last one empty.
     fewest = (k for k in range(1, rows) if math.ceil(rows / k) <= most and -rows % k <= rows / 8)
-    microbatches = settings.microbatches or next(fewest, rows)
+    microbatches = settings.microbatches or (1 if coupled else next(fewest, rows))
+    if microbatches > 1 and not (settings.microbatches or is_built_in(job.task)):
+        note(
+            f"Each batch is computed in {microbatches} micro-batches. If the loss of {type(job.task).__name__} compares "
+            "examples with each other, that changes it: set couples_examples = True on the class."
+        )
     optimizer = job.recipe.make_optimizer(execution)
     shared = is_built_in(config, config.block, config.backbone, job.task, optimizer.kind)
     return Program(job.start.network(execution), job.task, optimizer, microbatches, job.frozen, shared or object())
