@@ -25,7 +25,7 @@ from gptbert.nn.network import count_parameters, parameter_shapes
 from gptbert.store.files import PathLike
 from gptbert.store.released import locate
 from gptbert.store.weights import check_shapes
-from gptbert.tasks.parts import ModelParts, executed, require_fits, require_output_layer, with_vocabulary
+from gptbert.tasks.parts import ModelParts, executed, require_fits, require_output_layer, with_vocabulary, without_task
 from gptbert.tasks.prompts import encode_pair
 from gptbert.tasks.protocol import Task
 
@@ -166,6 +166,7 @@ def load(
     block: type | None = None,
     backbone: type | None = None,
     task: Task | None = None,
+    config: type[Config] | Config | None = None,
     ignore: Collection[str] = (),
     mesh: MeshShape | None = None,
     precision: Precision | None = None,
@@ -173,7 +174,8 @@ def load(
     """Opens a run, a saved model, a folder in the Hugging Face layout or a hub name.
 
     `step` takes a run's checkpoint in place of its finished model. Code of your own that the model was trained with
-    is never imported: pass it as `block`, `backbone` or `task`. `ignore` names options in a config.json that gptbert
+    is never imported: pass it as `block`, `backbone`, `task` or, for a subclass of `Config` with methods, `config`.
+    Without its `task` a model opens with no head. `ignore` names options in a config.json that gptbert
     does not know and that you know to be harmless. The model is computed on all the devices, in float32, unless
     `mesh` and `precision` say otherwise.
     """
@@ -183,15 +185,17 @@ def load(
     is_run = (path / "run.json").exists()
     require(step is None or is_run, f"{name} is not a run, so it has no steps; leave step out.")
     if is_run or (path / saved.DESCRIPTION).exists():
-        own = {"block": block, "backbone": backbone, "task": task}
-        parts = saved.read_saved(path / "model" if is_run else path, step, own, lambda config: _mesh_for(config, mesh))
+        own = {"block": block, "backbone": backbone, "task": task, "config": config}
+        parts = saved.read_saved(path / "model" if is_run else path, step, own, lambda found: _mesh_for(found, mesh))
     else:
-        require(not (block or backbone or task), f"{name} holds no code of yours; leave block, backbone and task out.")
+        require(
+            not (block or backbone or task or config),
+            f"{name} holds no code of yours; leave block, backbone, task and config out.",
+        )
         parts = import_model(path, name, ignore)
     shapes = parameter_shapes(parts.config)
     present = [part for part in shapes if part in parts.params or part in ("tokens", "backbone")]
-    body = {part: tree for part, tree in parts.params.items() if part != "head"}
-    check_shapes(body, {part: shapes[part] for part in present}, str(name))
+    check_shapes(without_task(parts.params), {part: shapes[part] for part in present}, str(name))
     require(
         len(parts.tokenizer) <= parts.config.vocab_size,
         f"The tokenizer of {name} has {len(parts.tokenizer)} tokens and its weights only {parts.config.vocab_size}.",

@@ -29,10 +29,11 @@ from gptbert.store.files import (
 from gptbert.store.records import describe, differences, listed
 from gptbert.store.weights import load_weights, weight_files
 from gptbert.tasks.builtin import TASKS
-from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.parts import ModelParts, without_task
 from gptbert.text.tokenizer import read_saved_tokenizer
 
 DESCRIPTION = "model.json"
+_CONFIG_FIELDS = {field.name for field in dataclasses.fields(Config)}
 _BACKBONES = {describe(backbone)["code"]: backbone for backbone in BACKBONES}
 _TASKS = {describe(task)["code"]: task for task in TASKS.values()}
 
@@ -43,47 +44,89 @@ def save(model: ModelParts, folder: PathLike) -> None:
         hosts.by_leader(lambda: (path / DESCRIPTION).exists() or not any(path.glob("[!.]*"))),
         f"{folder} holds something other than a model; give an empty or a new folder.",
     )
-    hosts.by_leader(save_description, model, path)  # until the weights are whole, the folder says that it has none
+    save_description(model, path)  # until the weights are whole, the folder says that it has none
     written = [hosts.by_leader(write_whole, *file) for file in weight_files(model.params, path)]
-    hosts.by_leader(save_description, model, path, len(written))
+    save_description(model, path, len(written))
 
 
 def save_description(model: ModelParts, folder: Path, files: int | None = None) -> None:
-    config = {name: describe(value) for name, value in vars(model.config).items()}
+    """On all hosts, since a task may hold a model whose weights they divide."""
+    config = {field.name: describe(getattr(model.config, field.name)) for field in dataclasses.fields(model.config)}
     content = {"config": config, "task": describe(model.task), "seq_len": model.seq_len, "weight_files": files}
-    write_versioned(folder / DESCRIPTION, "model", content | {"columns": model.columns._asdict()})
+    content |= {"columns": model.columns._asdict(), "config_class": _config_class(model.config)}
+    hosts.by_leader(write_versioned, folder / DESCRIPTION, "model", content)
     if files is None:
-        model.tokenizer.save(folder)
+        hosts.by_leader(model.tokenizer.save, folder)
 
 
-def _described(folder: Path, own: dict[str, Any]) -> tuple[Config, Any, int | None, Columns, int]:
-    """The configuration, the task, its length and columns, and the number of weight files: none, until a run ends."""
-    description = read_versioned(folder / DESCRIPTION, "model")
-    config, task = description["config"], description["task"]
-    config.setdefault("origin", config["name"] if config["name"] in (*PRESETS, "released") else None)  # format 1
-    for role, recorded in {"block": config["block"], "backbone": config["backbone"], "task": task}.items():
-        if role == "task" and recorded and recorded["code"] in _TASKS:
-            own[role] = _TASKS[recorded["code"]](**{key: value for key, value in recorded.items() if key != "code"})
-            continue
-        wanted = (recorded or {}).get("code")
-        own[role] = own[role] or _BACKBONES.get(wanted)
-        given = (describe(own[role]) or {}).get("code")
-        require(
-            wanted == given,
-            f"The model in {folder} was trained with the {role} {wanted or 'that is built in'}; "
-            + (f"pass it: gptbert.load(..., {role}=...)." if wanted else f"leave {role} out."),
+def _config_class(config: Config) -> dict[str, Any] | None:
+    """Only if the model cannot open without it. A subclass that just adds plain fields is rebuilt from them."""
+    fields = {field.name for field in dataclasses.fields(config)}
+    added = [name for base in type(config).__mro__ if base not in Config.__mro__ for name in vars(base)]
+    has_code = any(name == "__post_init__" or not (name in fields or name.startswith("__")) for name in added)
+    is_plain = all(_frozen(describe(value := getattr(config, name))) == value for name in fields - _CONFIG_FIELDS)
+    return describe(type(config)) if has_code or not is_plain else None
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _rebuilt_config(fields: dict[str, Any], given: Any) -> Config:
+    extra = {name: _frozen(value) for name, value in fields.items() if name not in _CONFIG_FIELDS}
+    kind = given if isinstance(given, type) else type(given)
+    if given is None:
+        added = [(name, object) for name in extra]
+        kind = (
+            dataclasses.make_dataclass("Config", added, bases=(Config,), frozen=True, kw_only=True) if added else Config
         )
-        if role == "task" and given:
-            own[role] = _as_fitted(own[role], recorded)
-        with as_first_release(stored_version(folder / DESCRIPTION) == 1):
-            changes = differences(recorded, describe(own[role]))
-        if changes:
-            note(f"The {role} {wanted} has changed since the model was trained ({listed(changes)}).")
-    config = Config(**config | {"block": own["block"], "backbone": own["backbone"]})
-    seq_len = description["seq_len"] and operator.index(description["seq_len"])
+    # A function or a class was only recorded, so it is taken from what is given.
+    return kind(
+        **fields | {name: getattr(given, name) if isinstance(value, dict) else value for name, value in extra.items()}
+    )
+
+
+def _own_code(folder: Path, role: str, recorded: dict[str, Any] | None, given: Any) -> Any:
+    """The class or task that a record names: built in, or else given."""
+    wanted = (recorded or {}).get("code")
+    if recorded and wanted in _TASKS:
+        return _TASKS[wanted](**{key: value for key, value in recorded.items() if key != "code"})
+    given = given or _BACKBONES.get(wanted)
+    kind = type(given) if isinstance(given, Config) else given
+    require(
+        wanted == (describe(kind) or {}).get("code"),
+        f"The model in {folder} was trained with the {role} {wanted or 'that is built in'}; "
+        + (f"pass it: gptbert.load(..., {role}=...)." if wanted else f"leave {role} out."),
+    )
+    if role == "task" and recorded:
+        given = kind = _as_fitted(given, recorded)
+    with as_first_release(stored_version(folder / DESCRIPTION) == 1):
+        changes = differences(recorded, describe(kind))
+    if changes:
+        note(f"The {role} {wanted} has changed since the model was trained ({listed(changes)}).")
+    return given
+
+
+def _described(folder: Path, own: dict[str, Any]) -> tuple[ModelParts, int]:
+    """The model without its weights, and the number of weight files: none, until a run ends."""
+    description = read_versioned(folder / DESCRIPTION, "model")
+    config, recorded, kind = description["config"], description["task"], own["config"]
+    config.setdefault("origin", config["name"] if config["name"] in (*PRESETS, "released") else None)  # format 1
+    config |= {role: _own_code(folder, role, config[role], own[role]) for role in ("block", "backbone")}
+    if description.get("config_class"):
+        kind = _own_code(folder, "config", description["config_class"], kind)
+    missing = recorded["code"] if recorded and recorded["code"] not in _TASKS and own["task"] is None else None
     named = description.get("columns", Columns()._asdict())  # an optional field
-    columns = Columns(tuple(map(str, named["text"])), named["label"] and str(named["label"]))
-    return config, own["task"], seq_len, columns, operator.index(description["weight_files"] or 0)
+    model = ModelParts(
+        _rebuilt_config(config, kind),
+        {},
+        read_saved_tokenizer(folder),
+        None if missing else _own_code(folder, "task", recorded, own["task"]),
+        description["seq_len"] and operator.index(description["seq_len"]),
+        columns=Columns(tuple(map(str, named["text"])), named["label"] and str(named["label"])),
+        missing_task=missing,
+    )
+    return model, operator.index(description["weight_files"] or 0)
 
 
 def _as_fitted(task: Any, recorded: dict[str, Any]) -> Any:
@@ -96,8 +139,8 @@ def _as_fitted(task: Any, recorded: dict[str, Any]) -> Any:
 
 def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Callable[[Config], Mesh]) -> ModelParts:
     with as_described(folder / DESCRIPTION):
-        config, task, seq_len, columns, files = _described(folder, own)
-    mesh = mesh_for(config)
+        model, files = _described(folder, own)
+    mesh = mesh_for(model.config)
     if step is None and files:
         params = load_weights(folder, files, lambda part: on_mesh(part, mesh))
     else:
@@ -109,4 +152,8 @@ def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Ca
             step in steps, f"{folder.parent} {problem} one of its checkpoints, {steps}, with step=.", ChangedRunError
         )
         params = read_params(folder.parent / "checkpoints", step, lambda tree: state_shardings(tree, mesh))  # type: ignore[arg-type]
-    return ModelParts(config, params, read_saved_tokenizer(folder), task, seq_len, columns=columns)
+    if model.missing_task:
+        note(
+            f"Only the backbone is opened. For the layers of {model.missing_task}, pass it: gptbert.load(..., task=...)."
+        )
+    return dataclasses.replace(model, params=without_task(params) if model.missing_task else params)

@@ -17,6 +17,7 @@ import pytest
 import tiny
 
 import gptbert as gb
+from gptbert.cli.main import main
 from gptbert.store import code
 from gptbert.store.code import fingerprint
 from gptbert.store.records import digest
@@ -228,3 +229,49 @@ def test_a_loss_that_couples_examples_is_never_split_in_silence(corpus, tmp_path
         gb.pretrain(small("gpt", corpus, tmp_path / "refused", objective=Declared(), microbatches=2))
     with pytest.raises(gb.UsageError, match="couples the examples"):
         gb.evaluate(gb.Evaluate(model=declared.model, task=Declared(), data=corpus))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithGain(gb.Config):
+    gains: tuple[float, ...] = (1.0,)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithMethod(WithGain):
+    @property
+    def inner_width(self):
+        return 7
+
+
+class ReadsGain(nn.Module):
+    config: gb.Config
+
+    @nn.compact
+    def __call__(self, x, context):
+        return x + self.config.gains[0] * gb.nn.MLP(self.config, name="mlp")(x)
+
+
+@pytest.mark.parametrize("kind", [WithGain, WithMethod])
+def test_a_subclass_of_the_configuration_saves_and_opens(kind, corpus, tmp_path):
+    config = kind(**vars(tiny.arch("gpt", layers=1, block=ReadsGain)), gains=(3.0,))
+    trained, again = (gb.pretrain(small("gpt", corpus, tmp_path, arch=config)).model for _ in range(2))
+    opened = [again, gb.load(tmp_path, block=ReadsGain, config=kind)]
+    if kind is WithGain:
+        opened.append(gb.load(tmp_path, block=ReadsGain))
+    else:
+        with pytest.raises(gb.UsageError, match=r"config WithMethod; pass it"):
+            gb.load(tmp_path, block=ReadsGain)
+    for model in opened:
+        assert model.config.gains == (3.0,)
+        np.testing.assert_array_equal(model.logits([[1, 2]]), trained.logits([[1, 2]]))
+
+
+def test_the_backbone_opens_without_the_users_objective(corpus, tmp_path):
+    trained = gb.pretrain(small("gpt", corpus, run := tmp_path / "run", objective=own_code.TwoViews())).model
+    main(["export", "--model", str(run), "--out", str(tmp_path / "exported"), "--no-head"])
+    np.testing.assert_allclose(gb.load(tmp_path / "exported").logits([[1, 2]]), trained.logits([[1, 2]]), atol=1e-6)
+    tuned = gb.finetune(gb.Finetune(model=run, train=[("a", "x"), ("b", "y")], epochs=1, out=tmp_path / "tuned"))
+    assert tuned.model.predict(["a"])[0]["label"] in "xy"
+    for use in (lambda model: model.export(tmp_path / "whole"), lambda model: model.predict(["a"])):
+        with pytest.raises(gb.UsageError, match="task TwoViews; pass it"):
+            use(gb.load(run))

@@ -18,6 +18,7 @@ from gptbert.prompting.engine import Benchmark, Engine, Outcome, Trial
 from gptbert.store import witness
 from gptbert.store.files import output_file, write_json_lines
 from gptbert.tasks.builtin import OBJECTIVES, TASKS
+from gptbert.tasks.parts import require_task_layers
 from gptbert.tasks.protocol import Objective, Supervised, changed_fields
 
 NAMED: dict[str, type] = TASKS | OBJECTIVES | BENCHMARKS
@@ -96,6 +97,7 @@ def _score_task(settings: Evaluate, model: Model) -> Outcome:
 def with_task(model: Model, given: Any) -> Model:
     """The model with its own task, changed wherever `given` departs from the defaults."""
     if given is None:
+        require_task_layers(model)
         require(
             model.task, f"This model was not fine-tuned, so name a task: one of {', '.join(OBJECTIVES | BENCHMARKS)}."
         )

@@ -17,7 +17,7 @@ from gptbert.hub.vocabularies import tokenizer_files
 from gptbert.nn.network import parameter_shapes
 from gptbert.store.files import PathLike, as_folder, write_whole
 from gptbert.store.weights import Params, flatten, on_host, unflatten
-from gptbert.tasks.parts import ModelParts, without_spare_rows
+from gptbert.tasks.parts import ModelParts, require_task_layers, without_spare_rows
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -28,6 +28,8 @@ def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | N
     require(
         not hosts.by_leader(lambda: any(path.glob("[!.]*"))), f"{folder} is not empty; give an empty or a new folder."
     )
+    if head:
+        require_task_layers(model, " Or leave the head out (--no-head, or head=False).")
     model = without_spare_rows(dataclasses.replace(model, params=on_host(_exported_params(model, head))))
     config = model.config
     written, specials = write_config(config), tokenizer.specials

@@ -12,7 +12,7 @@ from gptbert.inference.generating import generate
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.metrics.scores import Scores
-from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.parts import ModelParts, require_task_layers
 from gptbert.tasks.protocol import Layout, Row, Supervised
 
 
@@ -27,6 +27,7 @@ class Predictor(Runner):
 
 
 def task_of(model: ModelParts) -> Supervised:
+    require_task_layers(model)
     if not isinstance(model.task, Supervised):
         raise UsageError("This model has no task's head to predict with; fine-tune it first.")
     return model.task

@@ -30,6 +30,8 @@ class ModelParts:
     execution: Execution = dataclasses.field(default=Execution(), repr=False)
     # As fine-tuning was told them. They change nothing computed, so nor the identity of a run whose task holds a model.
     columns: Columns = dataclasses.field(default=Columns(), repr=False, metadata={"described": False})
+    # The name of a user's task whose layers were left out, because `load` was not given it.
+    missing_task: str | None = dataclasses.field(default=None, repr=False, metadata={"described": False})
 
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""
@@ -60,6 +62,17 @@ def executed(model: M, execution: Execution) -> M:
     """A copy that is computed so, with its parameters on that mesh."""
     assert execution.mesh is not None
     return dataclasses.replace(model, params=on_mesh(model.params, execution.mesh), execution=execution)
+
+
+def without_task(params: Params) -> Params:
+    return {name: part for name, part in params.items() if name != "head"}
+
+
+def require_task_layers(model: ModelParts, remedy: str = "") -> None:
+    require(
+        not model.missing_task,
+        f"This model was trained with the task {model.missing_task}; pass it: gptbert.load(..., task=...).{remedy}",
+    )
 
 
 def require_output_layer(model: ModelParts) -> None:

@@ -22,7 +22,7 @@ from gptbert.store.weights import Params
 from gptbert.tasks.batching import Epochs, fixed_lengths, row_lengths
 from gptbert.tasks.formats import with_known_marks
 from gptbert.tasks.headed import Headed
-from gptbert.tasks.parts import with_vocabulary
+from gptbert.tasks.parts import require_task_layers, with_vocabulary
 from gptbert.tasks.protocol import Layout, Row, Supervised, changed_fields
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind, train_vocabulary
@@ -64,7 +64,9 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
     model = with_vocabulary(model, with_marks(model.tokenizer, config), settings.seed)
     identity |= vocabulary_identity(model.tokenizer)  # with the task's marks, as a resumed run finds it stored
     columns = Columns(source.text, source.label)
-    model = dataclasses.replace(transferred(model, settings), task=task, seq_len=recipe.seq_len, columns=columns)
+    model = dataclasses.replace(
+        transferred(model, settings), task=task, seq_len=recipe.seq_len, columns=columns, missing_task=None
+    )
     taught = Encoded.of(model, examples, "training examples", training=True)
     require(taught.rows, f"{source.name} has nothing to train on.")
     model = dataclasses.replace(
@@ -167,6 +169,7 @@ def _fitted_task(settings: Finetune, model: Model, examples: Sequence[Example]) 
         require(not task.lm_weight, "With the backbone frozen the LM loss trains nothing; leave lm_weight out.")
         task = dataclasses.replace(task, lm_weight=0.0)
     if settings.keep_head:
+        require_task_layers(model)
         require(
             type(model.task) is type(task) and "head" in model.params,
             f"keep_head needs a model that was fine-tuned for {type(task).__name__}; leave it out for a new head.",

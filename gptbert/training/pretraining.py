@@ -89,7 +89,9 @@ def pretraining_parts(
     objective = settings.objective or usual_objective(config)()
     same_head = describe(model.task) == describe(objective)
     params = {name: part for name, part in model.params.items() if name != "head" or same_head}
-    model = dataclasses.replace(model, params=params, task=objective if objective.head(config) else None, seq_len=None)
+    model = dataclasses.replace(
+        model, params=params, task=objective if objective.head(config) else None, seq_len=None, missing_task=None
+    )
     return (
         model,
         objective,

@@ -83,7 +83,12 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
             note(f"The run in {folder.path} is already finished.")
             config = job.start.config
             model = load(
-                folder.path, block=config.block, backbone=config.backbone, task=job.start.task, mesh=layout["mesh"]
+                folder.path,
+                config=config,
+                block=config.block,
+                backbone=config.backbone,
+                task=job.start.task,
+                mesh=layout["mesh"],
             )
             return Result(model=model, out=folder.path, **result | {"resumed_from": result["step"]})
         if changes:
@@ -106,7 +111,7 @@ def _run(settings: Training, job: Job, folder: RunFolder) -> Result:
                 **_surroundings(settings, program),
             }
             hosts.by_leader(folder.begin, configuration, attempt)
-            hosts.by_leader(save_description, job.start, folder.model)
+            save_description(job.start, folder.model)
             with closing(open_log(folder.path, progress.step, folder.check_claim)) as log:
                 loop = Loop(settings, job, program, state, carried, progress, checkpoints, log)
                 validation = loop.run()
