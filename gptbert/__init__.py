@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gptbert.tasks.classify import Classify
     from gptbert.tasks.complete import Complete
     from gptbert.tasks.masked import Masked
-    from gptbert.tasks.protocol import Layout, Objective, Term
+    from gptbert.tasks.protocol import Auxiliary, Layout, Objective, Term
     from gptbert.tasks.regress import Regress
     from gptbert.tasks.span import Span
     from gptbert.tasks.tag import Tag
@@ -55,7 +55,7 @@ _HOMES = {
     "tasks.classify": ["Classify"],
     "tasks.complete": ["Complete"],
     "tasks.masked": ["Masked"],
-    "tasks.protocol": ["Layout", "Objective", "Term"],
+    "tasks.protocol": ["Auxiliary", "Layout", "Objective", "Term"],
     "tasks.regress": ["Regress"],
     "tasks.span": ["Span"],
     "tasks.tag": ["Tag"],

@@ -13,7 +13,7 @@ import gptbert as gb
 from gptbert.nn import attention
 from gptbert.nn.attention import Visibility, choose_kernel
 from gptbert.nn.config import Execution
-from gptbert.nn.noise import Noise
+from gptbert.nn.randomness import Randomness
 
 ON_GPU = jax.default_backend() == "gpu"
 FUSED = Execution(kernel="cudnn", dtype=jnp.bfloat16) if ON_GPU else Execution(kernel="splash")
@@ -95,7 +95,7 @@ def test_recomputing_attention_in_chunks_changes_no_value_gradient_or_dropout_bi
 
     def results(execution, seed=0):
         def loss(params):
-            noise = Noise.for_rows(seed, 0, jnp.arange(3))
+            noise = Randomness.for_step(seed, 0, jnp.arange(3))
             states = model.network(execution).run(
                 params, lambda n: n(tokens, lengths, documents_BT=documents), noise=noise
             )

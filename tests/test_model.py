@@ -16,7 +16,7 @@ from gptbert.nn.config import Execution
 from gptbert.nn.layers import rotate
 from gptbert.nn.logits import token_losses
 from gptbert.nn.network import Network
-from gptbert.nn.noise import Noise
+from gptbert.nn.randomness import Randomness
 from gptbert.store.weights import flatten
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 12))
@@ -116,7 +116,7 @@ def test_the_configured_rope_base_is_used():
 @pytest.mark.parametrize("direction", ["causal", "right-to-left", "bidirectional"])
 def test_padding_changes_no_real_position_even_under_dropout(direction):
     model = tiny.random_model("bert", attention=direction, dropout=0.2, attention_dropout=0.2)
-    options = {"noise": Noise.for_rows(0, 0, jnp.arange(2)), "lengths_B": np.array([7, 12])}
+    options = {"noise": Randomness.for_step(0, 0, jnp.arange(2)), "lengths_B": np.array([7, 12])}
     short, long = (
         states(model, **options),
         states(model, np.pad(TOKENS, ((0, 0), (0, 9)), constant_values=9), **options),
@@ -137,14 +137,14 @@ def test_editing_one_packed_document_leaves_the_others_alone(kernel):
 @pytest.mark.parametrize("block", [None, Sandwich])
 def test_scanning_and_rematerialising_change_nothing(block):
     model = tiny.random_model("gpt", layers=5, window=3, dropout=0.2, attention_dropout=0.2, block=block)
-    noise = Noise.for_rows(1, 2, jnp.arange(2))
+    noise = Randomness.for_step(1, 2, jnp.arange(2))
     found = states(model, execution=Execution(scan=True, remat=True), noise=noise)
     np.testing.assert_allclose(found, states(model, noise=noise), atol=1e-5)
 
 
 def test_dropout_differs_by_row_step_seed_layer_site_and_head_and_keeps_the_mean():
     def kept(seed=0, step=0, layer=0, site="a"):
-        noise = Noise.for_rows(seed, step, jnp.arange(4)).fork(layer)
+        noise = Randomness.for_step(seed, step, jnp.arange(4)).fork(layer)
         return np.asarray(noise.dropout(jnp.ones((4, 2, 64, 64)), 0.25, site))
 
     base = kept()
@@ -152,13 +152,13 @@ def test_dropout_differs_by_row_step_seed_layer_site_and_head_and_keeps_the_mean
     others = [kept(seed=1), kept(step=1), kept(layer=1), kept(site="b"), *(np.roll(base, 1, axis) for axis in range(4))]
     for other in others:
         assert abs(np.corrcoef(base.ravel(), other.ravel())[0, 1]) < 0.025
-    assert (Noise().dropout(jnp.ones((4, 8)), 0.25, "a") == 1).all()
+    assert (Randomness().dropout(jnp.ones((4, 8)), 0.25, "a") == 1).all()
 
 
 @pytest.mark.parametrize("kind", ["dropout", "attention_dropout"])
 def test_identical_rows_are_dropped_differently_in_training_and_not_at_all_in_evaluation(kind):
     model, twins = tiny.random_model("gpt", **{kind: 0.2}), TOKENS[[0, 0]]
-    training, evaluation = states(model, twins, noise=Noise.for_rows(0, 0, jnp.arange(2))), states(model, twins)
+    training, evaluation = states(model, twins, noise=Randomness.for_step(0, 0, jnp.arange(2))), states(model, twins)
     assert np.abs(training[0] - training[1]).max() > 0.01
     np.testing.assert_allclose(evaluation[0], evaluation[1], atol=1e-6)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import os
 import re
 import threading
@@ -275,3 +274,63 @@ def test_the_backbone_opens_without_the_users_objective(corpus, tmp_path):
     for use in (lambda model: model.export(tmp_path / "whole"), lambda model: model.predict(["a"])):
         with pytest.raises(gb.UsageError, match="task TwoViews; pass it"):
             use(gb.load(run))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inner(gb.Causal):
+    """Reports how a network of its own is computed: as the head, or as an auxiliary model."""
+
+    as_head: bool = False
+
+    def head(self, config):
+        return gb.nn.Network(config, parent=None) if self.as_head else None
+
+    def auxiliary(self, config):
+        return {} if self.as_head else {"inner": gb.Auxiliary(config)}
+
+    def loss(self, network, batch):
+        inner, real = network.head if self.as_head else network.model("inner"), batch["lengths"] > 0
+        one, other = (inner(batch["tokens"]) for _ in range(2))
+        reported = {"gap": jnp.abs(one - other).mean(axis=(1, 2)), "bytes": one.dtype.itemsize, "at": network.step}
+        own = {name: gb.Term((value * real).sum(dtype=jnp.float32), real.sum(), 0) for name, value in reported.items()}
+        return own | super().loss(network, batch) | {"inner_loss": super().loss(inner, batch)["token_loss"]}
+
+
+@pytest.mark.parametrize("as_head", [True, False])
+def test_a_second_network_gets_dropout_and_mixed_precision_and_is_saved(as_head, corpus, tmp_path):
+    run = gb.pretrain(
+        small("gpt", corpus, tmp_path, objective=Inner(as_head=as_head), precision="bfloat16", holdout=0.1)
+    )
+    log = tiny.log(tmp_path)
+    assert log[0]["gap"] > 0.01 and run.metrics["gap"] == 0 and log[0]["bytes"] == 2
+    assert [entry["at"] for entry in log] == [0, 1] and log[0]["inner_loss"] != log[0]["token_loss"]
+    tiny.assert_trees_equal(gb.load(tmp_path, task=Inner(as_head=as_head)).params, run.model.params)
+    assert len(run.model.params) == len(gb.load(tmp_path).params) + 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Taught(gb.Causal):
+    teacher: gb.Model
+
+    def auxiliary(self, config):
+        return {"teacher": gb.Auxiliary(self.teacher, frozen=True)}
+
+    def loss(self, network, batch):
+        theirs = super().loss(network.model("teacher"), batch)["token_loss"]
+        return super().loss(network, batch) | {"teacher_loss": theirs.replace(weight=0)}
+
+
+def test_a_teacher_is_a_field_and_an_argument_of_the_step_and_is_not_saved(corpus, tmp_path):
+    first = tiny.random_model("gpt", layers=1, dropout=0.5, mlp_width=4096)
+    second = dataclasses.replace(first, params=tiny.random_params(first.config, seed=1))
+    batch = tiny.job("gpt", corpus, holdout=0).batch(0)
+    for name, teacher in {"first": first, "second": second}.items():
+        run = gb.pretrain(small("gpt", corpus, tmp_path / name, objective=Taught(teacher=teacher)))
+        expected = optax.softmax_cross_entropy_with_integer_labels(teacher.logits(batch["tokens"]), batch["targets"])
+        assert tiny.log(run.out)[0]["teacher_loss"] == pytest.approx(expected.mean(), rel=1e-5)
+        assert run.model.params.keys() == gb.load(run.out, step=2).params.keys() == {"tokens", "backbone"}
+    with pytest.raises(gb.UsageError, match=r"task\.teacher\.fingerprint"):
+        gb.pretrain(small("gpt", corpus, tmp_path / "first", objective=Taught(teacher=second)))
+    scored = gb.evaluate(gb.Evaluate(model=run.model, task=Taught(teacher=first), data=corpus / "000.txt")).metrics
+    alone = gb.evaluate(gb.Evaluate(model=first, task="causal", data=corpus / "000.txt")).metrics
+    assert scored["teacher_loss"] == pytest.approx(alone["loss"])

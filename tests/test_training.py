@@ -134,7 +134,6 @@ def usual(corpus, tmp_path_factory):
         {"holdout": 0.3},
         {"limit": 3},
         {"validation_tokens": 32},
-        {"objective": gb.Causal(isolate_documents=True), "documents": "line", "limit": 2, "holdout": 0.4},
         *(
             pytest.param(change, marks=pytest.mark.slow)
             for change in [
@@ -157,6 +156,19 @@ def test_each_setting_changes_the_result(change, usual, corpus, tmp_path):
         abs(gb.pretrain(tiny.settings("gpt", corpus, tmp_path, **change)).validation_loss - usual.validation_loss)
         > 1e-4
     )
+
+
+def test_isolating_documents_changes_the_result_by_itself(tmp_path):
+    (text := tmp_path / "text.txt").write_text("a dog\nthe fox\n" * 40)
+    losses = [
+        gb.pretrain(
+            tiny.settings(
+                "gpt", text, tmp_path / str(each), objective=gb.Causal(isolate_documents=each), documents="line"
+            )
+        ).loss
+        for each in (False, True)
+    ]
+    assert abs(losses[0] - losses[1]) > 1e-3
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gptbert.console import progress
 from gptbert.data.building import Annotator, cache_for
@@ -21,22 +23,27 @@ from gptbert.inference.runner import Runner
 from gptbert.metrics.scores import of_sums
 from gptbert.model import Model
 from gptbert.nn.network import Network
+from gptbert.nn.randomness import for_validation
 from gptbert.prompting.engine import Outcome
-from gptbert.store.code import compilation_key
 from gptbert.store.files import cache_root
 from gptbert.store.weights import Params, on_host
 from gptbert.tasks.batching import fill_rows
-from gptbert.tasks.parts import require_output_layer, without_spare_rows
+from gptbert.tasks.parts import require_output_layer, without_spare_rows, without_task
 from gptbert.tasks.protocol import Batch, Layout, Objective, Term
 from gptbert.training.start import check_coverage
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _terms_by_row(
-    network: Network, objective: Objective, code: str | None, params: Params, batch: Batch
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _terms_by_example(
+    network: Network, objective: Objective, params: Params, batch: Batch, first: Array
 ) -> dict[str, Term]:
+    def terms(example: Batch, number: Array) -> dict[str, Term]:
+        return network.loss(params, objective, jax.tree.map(lambda x: x[None], example), for_validation(number[None]))[
+            1
+        ]
+
     batch = {name: by_rows(array, network.execution.mesh) for name, array in batch.items()}
-    return jax.vmap(lambda row: network.run(params, objective.loss, jax.tree.map(lambda x: x[None], row)))(batch)
+    return jax.vmap(terms)(batch, first + jnp.arange(len(batch["tokens"])))
 
 
 def score_objective(settings: Evaluate, model: Model, objective: Objective) -> Outcome:
@@ -53,7 +60,8 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
         "give the text to pretrain as validation.",
     )
     require_output_layer(model)
-    model = without_spare_rows(model)
+    own = model.params if type(model.task) is type(objective) else without_task(model.params)
+    model = without_spare_rows(dataclasses.replace(model, task=objective, params=own))
     corpus = Corpus(
         tuple(map(held_out_source, source.locations)),
         "file",
@@ -67,7 +75,7 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
     )
     objective.check(layout, stream)
     stride, runner = objective.stride(layout.seq_len), Runner(model, settings.batch_size)
-    rows, code, found = window_count(stream, stride), compilation_key(objective), []
+    rows, found = window_count(stream, stride), []
     check_coverage(model.tokenizer, stream.read(np.zeros(1, np.int64), min(len(stream), 2**16))[0], corpus.name)
     size = runner.batch_rows(rows, runner.most_rows(2048 // layout.seq_len, layout.seq_len))
 
@@ -77,8 +85,8 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
         )
         batch = fill_rows(objective.batch(windows, layout), size)
         if not first:
-            _require_parts(runner.network, objective, model.params, batch)
-        return _terms_by_row(runner.network, objective, code, model.params, batch)
+            _require_parts(runner.network, objective, runner.params, batch)
+        return _terms_by_example(runner.network, objective, runner.params, batch, np.int32(first))
 
     with progress("Scoring", rows, transient=True) as show:
         for started in one_ahead(map(start_batch, range(0, rows, size))):

@@ -17,7 +17,7 @@ from gptbert.hub.vocabularies import tokenizer_files
 from gptbert.nn.network import parameter_shapes
 from gptbert.store.files import PathLike, as_folder, write_whole
 from gptbert.store.weights import Params, flatten, on_host, unflatten
-from gptbert.tasks.parts import ModelParts, require_task_layers, without_spare_rows
+from gptbert.tasks.parts import ModelParts, require_task_layers, without_spare_rows, without_task
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -55,7 +55,8 @@ def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | N
 
 def _exported_params(model: ModelParts, head: bool) -> Params:
     """With a head, pretraining's own have gone stale. A model without biases gets them, as zeros."""
-    dropped = ("lm", "order") if head and "head" in model.params else ("head",)
+    dropped: tuple[str, ...] = ("lm", "order") if head and "head" in model.params else ("head",)
+    dropped += tuple(model.params.keys() - without_task(model.params).keys() - {"head"})  # auxiliary models
     flat = flatten({part: tree for part, tree in model.params.items() if part not in dropped})
     if not model.config.bias:
         biased = parameter_shapes(dataclasses.replace(model.config, bias=True))

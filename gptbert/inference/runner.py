@@ -17,7 +17,7 @@ from gptbert.nn import footprint
 from gptbert.nn.network import Network
 from gptbert.store.weights import Params, on_host
 from gptbert.tasks.batching import bucket_lengths, collate, fill_rows, fixed_lengths, padded_rows, row_lengths
-from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.parts import ModelParts, frozen_models
 from gptbert.tasks.protocol import Batch, Row
 
 Function = Callable[[Network, Batch], Any]
@@ -44,6 +44,11 @@ class Runner:
     @functools.cached_property
     def network(self) -> Network:
         return self.model.network()
+
+    @functools.cached_property
+    def params(self) -> Params:
+        """With those of the task's frozen models."""
+        return self.model.params | frozen_models(self.model, self.model.execution.mesh)
 
     @property
     def compiles_slowly(self) -> bool:
@@ -88,9 +93,7 @@ class Runner:
         started = (
             (
                 indices,
-                _apply(
-                    self.network, key, self.model.params, fill_rows(collate([rows[i] for i in indices], length), size)
-                ),
+                _apply(self.network, key, self.params, fill_rows(collate([rows[i] for i in indices], length), size)),
             )
             for indices, size, length in self.batches(row_lengths(rows), self.model.config.context, sequences)
         )

@@ -157,18 +157,22 @@ def choose_kernel(wanted: Kernel | None, config: Config, execution: Execution) -
     native: dict[str, Kernel] = {"tpu": "splash", "gpu": "cudnn"}
     require(config.attends or wanted is None, "This backbone has no attention; leave kernel out.")
     kernel = wanted or (native.get(device.platform, "plain") if config.attends else "plain")
-    obstacle = None
-    if kernel == "cudnn" and is_old_gpu(device):
-        obstacle = f"it needs compute capability 8.0, and a {device.device_kind} has {device.compute_capability}"
-    elif kernel != "plain" and config.attention_dropout > 0:
-        obstacle = "it has no attention dropout; set attention_dropout to 0"
-    elif kernel == "cudnn" and not is_nvidia(device):
-        obstacle = "it needs an NVIDIA GPU"
-    elif kernel == "cudnn" and execution.dtype == jnp.float32:
-        obstacle = "it has no float32 form; set precision to bfloat16"
-    elif kernel == "cudnn" and (config.head_size % 8 or config.head_size > 128):
-        obstacle = "it needs width / heads to be a multiple of 8, and at most 128"
-    if obstacle is None:
+    if (obstacle := obstacle_to(kernel, config, execution)) is None:
         return kernel, None
     require(wanted is None, f"The {kernel} attention kernel cannot be used: {obstacle}.")
     return "plain", f"Attention takes the plain, slower path. The {kernel} kernel cannot be used: {obstacle}."
+
+
+def obstacle_to(kernel: Kernel, config: Config, execution: Execution) -> str | None:
+    device = device_of(execution.mesh)
+    if kernel == "cudnn" and is_old_gpu(device):
+        return f"it needs compute capability 8.0, and a {device.device_kind} has {device.compute_capability}"
+    if kernel != "plain" and config.attention_dropout > 0:
+        return "it has no attention dropout; set attention_dropout to 0"
+    if kernel == "cudnn" and not is_nvidia(device):
+        return "it needs an NVIDIA GPU"
+    if kernel == "cudnn" and execution.dtype == jnp.float32:
+        return "it has no float32 form; set precision to bfloat16"
+    if kernel == "cudnn" and (config.head_size % 8 or config.head_size > 128):
+        return "it needs width / heads to be a multiple of 8, and at most 128"
+    return None

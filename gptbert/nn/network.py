@@ -1,5 +1,6 @@
 """A backbone with its token embeddings and heads: the object that a task's loss is written against."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -12,18 +13,30 @@ from jax import Array
 
 from gptbert.devices.sharding import by_rows, with_whole_tables
 from gptbert.errors import require
-from gptbert.nn.attention import Tree, Visibility
+from gptbert.nn.attention import Tree, Visibility, obstacle_to
 from gptbert.nn.characters import Characters, word_starts
 from gptbert.nn.config import Config, Direction, Execution
 from gptbert.nn.layers import dense, gelu, initializer, norm
 from gptbert.nn.logits import all_logits, token_losses
-from gptbert.nn.noise import Noise
+from gptbert.nn.randomness import Randomness, uniform
+from gptbert.nn.terms import Term, summed_terms, weighted_loss
 from gptbert.nn.transformer import Context, Transformer
+from gptbert.settings import setting
 from gptbert.store.code import compilation_key
 from gptbert.store.weights import Params, flatten
 from gptbert.text.spellings import Spellings, blank
 
 T = TypeVar("T")
+
+AUXILIARY = "auxiliary_"  # and its name: the part that holds an auxiliary model's parameters
+
+
+@dataclasses.dataclass(frozen=True)
+class AuxiliaryNetwork:
+    part: str
+    network: "Network"
+    frozen: bool
+    tie_embeddings: bool
 
 
 class Output(nn.Module):
@@ -50,6 +63,7 @@ class Network(nn.Module):
     head: nn.Module | None = None  # a task's own layers
     execution: Execution = Execution()
     spellings: Spellings | None = None  # for a model that reads characters
+    auxiliary: tuple[AuxiliaryNetwork, ...] = setting((), later=True)
 
     def setup(self) -> None:
         config = self.config
@@ -60,6 +74,9 @@ class Network(nn.Module):
         self.lm = Output(config)
         self.pooler = linear(config.width)
         self.order = linear(2)  # next-sentence prediction and sentence order
+        for each in self.auxiliary:
+            own = each.network
+            setattr(self, each.part, Network(own.config, own.head, spellings=own.spellings))
 
     def __call__(
         self,
@@ -87,17 +104,17 @@ class Network(nn.Module):
         visible = Visibility(attention or self.config.attention, None, lengths_B, documents_BT, causal_B=causal_B)
         require(causal_B is None or visible.direction == "bidirectional", "causal_B needs bidirectional attention.")
         x_BTE, starts_BT = self._embedded(tokens_BT, lengths_B)
-        context = Context(positions_BT, visible, self._noise(), self.execution, kept, starts_BT)
-        mesh = self.execution.mesh
+        context = Context(positions_BT, visible, self._randomness(), self._execution, kept, starts_BT)
+        mesh = self._execution.mesh
         return by_rows(self.backbone(by_rows(x_BTE, mesh), segments_BT, context), mesh)
 
     def _embedded(self, tokens_BT: Array, lengths_B: Array | None) -> tuple[Array, Array | None]:
         if not self.config.filters:
-            return self.tokens(tokens_BT), None
+            return self._tokens(tokens_BT), None
         require(self.spellings or self.is_initializing(), "This network needs spellings; take it from Model.network().")
         spellings = self.spellings or blank()
         starts_BT = word_starts(spellings, tokens_BT, lengths_B)
-        return self.tokens(spellings, tokens_BT, starts_BT, self.execution.dtype), starts_BT
+        return self._tokens(spellings, tokens_BT, starts_BT, self._execution.dtype), starts_BT
 
     def layers(self, tokens_BT: Array, lengths_B: Array | None = None, segments_BT: Array | None = None) -> list[Array]:
         """The states of the embeddings, and then of each layer."""
@@ -108,17 +125,17 @@ class Network(nn.Module):
     def continued(self, tokens_BT: Array, positions_BT: Array, places_BT: Array, tree: Tree | None = None) -> Array:
         """The states of tokens that follow those in the key-value cache. Padding may lie past the context."""
         visible = Visibility("causal", places_BT=places_BT, tree=tree)
-        context = Context(jnp.minimum(positions_BT, self.config.context - 1), visible, Noise(), self.execution)
-        return self.backbone(self.tokens(tokens_BT), None, context)
+        context = Context(jnp.minimum(positions_BT, self.config.context - 1), visible, Randomness(), self._execution)
+        return self.backbone(self._tokens(tokens_BT), None, context)
 
     def logits(self, states_BTD: Array) -> Array:
         """All the logits, in float32. For a loss use `token_losses`, which is faster and smaller."""
-        return all_logits(*self._output(states_BTD), self.execution)
+        return all_logits(*self._output(states_BTD), self._execution)
 
     def token_losses(self, states_BTD: Array, targets_BT: Array, weights_BT: Array) -> tuple[Array, Array]:
         """The weighted sum of the cross-entropies, and each position's own. Only the sum has a gradient."""
-        output = self._output(by_rows(states_BTD, self.execution.mesh))
-        return token_losses(*output, targets_BT, weights_BT.astype(jnp.float32), self.execution)
+        output = self._output(by_rows(states_BTD, self._execution.mesh))
+        return token_losses(*output, targets_BT, weights_BT.astype(jnp.float32), self._execution)
 
     def pool(self, states_BTD: Array, lengths_B: Array) -> Array:
         """The state of the position that sees the whole text, through the pooler if there is one."""
@@ -135,11 +152,33 @@ class Network(nn.Module):
 
     def pooled(self, summary_BD: Array) -> Array:
         activation = {"tanh": jnp.tanh, "relu": jax.nn.relu}[self.config.pooler_activation]
-        summary_BD = by_rows(summary_BD, self.execution.mesh)
+        summary_BD = by_rows(summary_BD, self._execution.mesh)
         return activation(self.pooler(summary_BD)) if self.config.pooler else summary_BD  # type: ignore[operator]
 
     def dropout(self, x: Array, rate: float, site: str) -> Array:
-        return self._noise().dropout(x, rate, site)
+        return self._randomness().dropout(x, rate, site)
+
+    def uniform(self, shape: tuple[int, ...], site: str) -> Array:
+        """Draws from (0, 1), with examples first. They are new at each step, and the same at every validation."""
+        return uniform(self._randomness(), shape, site)
+
+    @property
+    def step(self) -> Array:
+        """How many optimiser updates came before this batch."""
+        if self.is_initializing():
+            return jnp.int32(0)
+        source = self._outermost.variables.get("randomness", {}).get("source")
+        require(
+            source and source[0].step is not None, "The task reads network.step, which exists only during training."
+        )
+        return source[0].step
+
+    @nn.nowrap
+    def model(self, name: str) -> "Network":
+        """One of the task's auxiliary models."""
+        names = [each.part.removeprefix(AUXILIARY) for each in self.auxiliary]
+        require(name in names, f"The task has no auxiliary model {name!r}; return it from its `auxiliary` method.")
+        return getattr(self, AUXILIARY + name)
 
     def _output(self, states_BTD: Array) -> tuple[Array, Array, Array | None]:
         require(
@@ -148,22 +187,64 @@ class Network(nn.Module):
             "and CoVe by the translate task.",
         )
         states_BTD, table_VD, bias_V = self.lm(states_BTD)
-        return states_BTD, self.tokens.embedding if table_VD is None else table_VD, bias_V
+        return states_BTD, self._tokens.embedding if table_VD is None else table_VD, bias_V
 
-    def _noise(self) -> Noise:
+    @property
+    def _outermost(self) -> "Network":
+        """A network inside another, as a head or an auxiliary model, takes its randomness and execution from there."""
+        found, module = self, self.parent
+        while isinstance(module, nn.Module):
+            found, module = module if isinstance(module, Network) else found, module.parent
+        return found
+
+    @property
+    def _role(self) -> AuxiliaryNetwork | None:
+        outer = self._outermost
+        return next((each for each in outer.auxiliary if self.parent is outer and each.part == self.name), None)
+
+    @property
+    def _tokens(self) -> Any:
+        return (self._outermost if self._role and self._role.tie_embeddings else self).tokens
+
+    @property
+    def _execution(self) -> Execution:
+        execution = self._outermost.execution
+        serves = self._outermost is self or not obstacle_to(execution.kernel, self.config, execution)
+        return execution if serves else dataclasses.replace(execution, kernel="plain")
+
+    def _randomness(self) -> Randomness:
         """Each use gets its own bits, so a task that runs the backbone twice drops different units."""
-        if not self.has_variable("noise", "source"):
-            return Noise()
-        noise, uses = self.variables["noise"]["source"]
-        return noise.fork(next(uses))
+        if not self._outermost.has_variable("randomness", "source") or (self._role and self._role.frozen):
+            return Randomness()
+        randomness, uses = self._outermost.variables["randomness"]["source"]
+        return randomness.fork(next(uses))
 
     @nn.nowrap
-    def run(self, params: Params, function: Callable[..., T], *args: Any, noise: Noise | None = None) -> T:
-        """`function(network, *args)` with these parameters; dropout is on if there is `noise`."""
-        params = with_whole_tables(params, self.execution.mesh)
-        variables = {"params": params, **({"noise": {"source": (noise, itertools.count())}} if noise else {})}
+    def run(self, params: Params, function: Callable[..., T], *args: Any, noise: Randomness | None = None) -> T:
+        """`function(network, *args)` with these parameters; dropout is on if there is `noise`, a `Randomness`."""
+        return self._apply(params, function, args, noise, False)
+
+    @nn.nowrap
+    def loss(
+        self, params: Params, task: Any, batch: Any, randomness: Randomness | None = None
+    ) -> tuple[Array, dict[str, Term]]:
+        """The task's loss and its terms, with those that blocks have sown into the collection `losses`."""
+        terms, sown = self._apply(params, task.loss, (batch,), randomness, "losses")
+        frozen = {each.part for each in self.auxiliary if each.frozen}
+        reported = summed_terms({part: tree for part, tree in sown.get("losses", {}).items() if part not in frozen})
+        require(
+            not terms.keys() & reported.keys(),
+            f"A block and the task both have a term among {', '.join(reported)}; rename one.",
+        )
+        return weighted_loss(terms | reported), terms | reported
+
+    @nn.nowrap
+    def _apply(self, params: Params, function: Any, args: Any, randomness: Randomness | None, mutable: Any) -> Any:
+        variables = {"params": with_whole_tables(params, self.execution.mesh)}
+        if randomness:
+            variables["randomness"] = {"source": (randomness, itertools.count())}
         with jax.default_matmul_precision(self.execution.matmul_precision):
-            return nn.apply(function, self)(variables, *args)
+            return nn.apply(function, self, mutable=mutable)(variables, *args)
 
     @nn.nowrap
     def initial_params(self, seed: Array | int, function: Callable[..., Any], *args: Any) -> Params:

@@ -17,7 +17,7 @@ from gptbert.nn import attention
 from gptbert.nn.attention import Visibility
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.layers import dense, gelu, initializer, norm, position_initializer, rotate
-from gptbert.nn.noise import Noise
+from gptbert.nn.randomness import Randomness
 
 
 @flax.struct.dataclass
@@ -26,7 +26,7 @@ class Context:
 
     positions_BT: Array
     visible: Visibility
-    noise: Noise
+    noise: Randomness
     execution: Execution = flax.struct.field(pytree_node=False)
     kept: list[Array] | None = flax.struct.field(pytree_node=False, default=None)
     word_starts_BT: Array | None = None  # for a model that reads characters

@@ -4,16 +4,17 @@ import dataclasses
 from typing import TypeVar
 
 import numpy as np
+from jax.sharding import Mesh
 
 from gptbert.data.source import Columns
 from gptbert.devices.sharding import on_mesh
 from gptbert.errors import require
 from gptbert.nn.config import Config, Execution
-from gptbert.nn.network import Network, parameter_shapes
+from gptbert.nn.network import AUXILIARY, AuxiliaryNetwork, Network, parameter_shapes
 from gptbert.store.code import compilation_key
 from gptbert.store.records import digest
 from gptbert.store.weights import Params, checksums, flatten, on_host, unflatten
-from gptbert.tasks.protocol import Task
+from gptbert.tasks.protocol import Auxiliary, Task
 from gptbert.text.tokenizer import Tokenizer, spellings_of
 
 _BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")
@@ -37,8 +38,11 @@ class ModelParts:
         """The Flax module that `params` belong to."""
         head = self.task.head(self.config) if self.task else None
         spellings = spellings_of(self.tokenizer) if self.config.filters else None
+        auxiliary = tuple(_auxiliary_network(*each, self) for each in auxiliary_models(self).items())
         code = compilation_key(self.config, self.config.block, self.config.backbone, self.task)
-        return Network(self.config, head, dataclasses.replace(execution or self.execution, code=code), spellings)
+        return Network(
+            self.config, head, dataclasses.replace(execution or self.execution, code=code), spellings, auxiliary
+        )
 
     @property
     def fingerprint(self) -> str:
@@ -58,6 +62,43 @@ class ModelParts:
 M = TypeVar("M", bound=ModelParts)
 
 
+def auxiliary_models(model: ModelParts) -> dict[str, Auxiliary]:
+    """Of its task, by the part that holds each one's parameters."""
+    return {AUXILIARY + name: each for name, each in (model.task.auxiliary(model.config) if model.task else {}).items()}
+
+
+def _auxiliary_network(part: str, auxiliary: Auxiliary, main: ModelParts) -> AuxiliaryNetwork:
+    own = auxiliary.model
+    own = ModelParts(own, {}, main.tokenizer) if isinstance(own, Config) else own
+    shapes = [(each.config.vocab_size, each.config.token_width) for each in (own, main)]
+    require(
+        not auxiliary.tie_embeddings or shapes[0] == shapes[1],
+        f"To tie embeddings, {part} needs the main model's vocab_size and width, {shapes[1]}; it has {shapes[0]}.",
+    )
+    if auxiliary.frozen:  # so that the fused kernels serve it
+        own = dataclasses.replace(own, config=dataclasses.replace(own.config, attention_dropout=0.0))
+    return AuxiliaryNetwork(part, own.network(Execution()), auxiliary.frozen, auxiliary.tie_embeddings)
+
+
+def auxiliary_params(model: ModelParts, frozen: bool) -> Params:
+    """The weights that the task's frozen models have, or that its trained ones start from."""
+    return {
+        part: {name: tree for name, tree in each.model.params.items() if name != "tokens" or not each.tie_embeddings}
+        for part, each in auxiliary_models(model).items()
+        if each.frozen == frozen and isinstance(each.model, ModelParts)
+    }
+
+
+def frozen_models(model: ModelParts, mesh: Mesh | None) -> Params:
+    """They are arguments of a compiled step, divided like any weights, and are never saved."""
+    params = auxiliary_params(model, frozen=True)
+    return on_mesh(params, mesh) if mesh else params
+
+
+def has_task_layers(task: Task, config: Config) -> bool:
+    return bool(task.head(config) or any(not each.frozen for each in task.auxiliary(config).values()))
+
+
 def executed(model: M, execution: Execution) -> M:
     """A copy that is computed so, with its parameters on that mesh."""
     assert execution.mesh is not None
@@ -65,7 +106,7 @@ def executed(model: M, execution: Execution) -> M:
 
 
 def without_task(params: Params) -> Params:
-    return {name: part for name, part in params.items() if name != "head"}
+    return {name: part for name, part in params.items() if name != "head" and not name.startswith(AUXILIARY)}
 
 
 def require_task_layers(model: ModelParts, remedy: str = "") -> None:

@@ -3,12 +3,10 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import flax.linen as nn
-import flax.struct
 import numpy as np
-from jax import Array
 
 from gptbert.data.examples import Example, read_examples
 from gptbert.data.order import Windows
@@ -18,21 +16,13 @@ from gptbert.errors import require
 from gptbert.metrics.scores import Scores
 from gptbert.nn.config import Config
 from gptbert.nn.network import Network
+from gptbert.nn.terms import Term as Term
 from gptbert.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from gptbert.tasks.parts import ModelParts
+
 Batch = dict[str, Any]  # arrays with rows first; `tokens` and `lengths` are among them
-
-
-@flax.struct.dataclass
-class Term:
-    """A part of a loss, as a sum and a count, so that micro-batches and devices add up exactly.
-
-    The loss is the sum of `weight * total / count` over the terms. A term of weight 0 is only reported.
-    """
-
-    total: Array
-    count: Array
-    weight: float = flax.struct.field(pytree_node=False, default=1.0)
 
 
 class Layout(NamedTuple):
@@ -41,6 +31,25 @@ class Layout(NamedTuple):
     config: Config
     tokenizer: Tokenizer
     seq_len: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Auxiliary:
+    """A second model that a loss runs, such as a teacher or a generator. A `Config` gives it fresh weights.
+
+    It shares the run's precision and mesh. A trained one also has dropout, and is saved with the task's head.
+    """
+
+    model: "ModelParts | Config"
+    _: dataclasses.KW_ONLY
+    frozen: bool = False
+    tie_embeddings: bool = False  # it uses, and trains, the main model's token embeddings
+
+    def __post_init__(self) -> None:
+        require(
+            not (self.frozen and (self.tie_embeddings or isinstance(self.model, Config))),
+            "A frozen auxiliary model needs trained weights, embeddings included; give a Model, and no tie_embeddings.",
+        )
 
 
 class Task(abc.ABC):
@@ -52,6 +61,10 @@ class Task(abc.ABC):
     def head(self, config: Config) -> nn.Module | None:
         """Layers of the task's own, which `loss` reaches as `network.head`."""
         return None
+
+    def auxiliary(self, config: Config) -> Mapping[str, Auxiliary]:
+        """Other models by name, which `loss` reaches as `network.model(name)`."""
+        return {}
 
     @abc.abstractmethod
     def loss(self, network: Network, batch: Batch) -> dict[str, Term]:

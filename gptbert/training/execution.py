@@ -53,7 +53,14 @@ def make_program(settings: Training, job: Job, devices: Sequence[Any] | None = N
         )
     optimizer = job.recipe.make_optimizer(execution)
     shared = is_built_in(config, config.block, config.backbone, job.task, optimizer.kind)
-    return Program(job.start.network(execution), job.task, optimizer, microbatches, job.frozen, shared or object())
+    return Program(
+        dataclasses.replace(job.start, task=job.task).network(execution),
+        job.task,
+        optimizer,
+        microbatches,
+        job.frozen,
+        shared or object(),
+    )
 
 
 def choose_execution(
@@ -83,7 +90,7 @@ def choose_execution(
     return Execution(
         dtype=dtype,
         kernel=kernel,
-        query_chunk=0 if stored or kernel != "plain" else _QUERY_CHUNK,
+        query_chunk=0 if stored else _QUERY_CHUNK,
         scan=scan,
         remat=bool(settings.remat),
         logits_bytes=logits_bytes,

@@ -21,6 +21,7 @@ from gptbert.model import Model
 from gptbert.nn.config import Execution
 from gptbert.store.checkpoints import Checkpoints
 from gptbert.store.weights import on_host
+from gptbert.tasks.parts import frozen_models
 from gptbert.tasks.protocol import Batch
 from gptbert.training.clocks import Speedometer, Vote
 from gptbert.training.job import Job, Validation
@@ -102,6 +103,7 @@ class Loop:
 
     def _take_steps(self, show: Callable[[float, str], None]) -> None:
         job, schedule = self.job, self.job.recipe.make_schedule(self.job.steps)
+        teachers = frozen_models(dataclasses.replace(job.start, task=job.task), self.program.mesh)
         compiled: dict[Any, Any] = {}
         launched: _Launched | None = None
         on_cpu = platform_of(self.program.mesh) == "cpu"  # there a launch may block, which would misplace the timings
@@ -123,12 +125,12 @@ class Loop:
                     launched = launched and self._finish(launched)
                     with self._speed.paused():
                         show(done, "compiling")
-                        compiled[shape] = train_step.lower(self.program, self.state, batch, knobs).compile()
+                        compiled[shape] = train_step.lower(self.program, self.state, batch, knobs, teachers).compile()
                 if self._tracer.switches_at(done):
                     launched = launched and self._finish(launched)
                     with self._speed.paused():
                         self._tracer.switch()
-                self.state, metrics = compiled[shape](self.state, batch, knobs)
+                self.state, metrics = compiled[shape](self.state, batch, knobs, teachers)
                 # Metrics are read a step late, so that the devices always have the next step to work on.
                 launched = launched and self._finish(launched)
                 launched = _Launched(metrics, lr, batch["tokens"].size)

@@ -20,6 +20,7 @@ from gptbert.store.records import describe
 from gptbert.store.weights import Params
 from gptbert.tasks.causal import Causal
 from gptbert.tasks.masked import Masked
+from gptbert.tasks.parts import frozen_models, has_task_layers, without_task
 from gptbert.tasks.protocol import Batch, Layout, Objective
 from gptbert.tasks.two_way import TwoWay
 from gptbert.training.corpora import open_streams, training_corpora
@@ -88,9 +89,13 @@ def pretraining_parts(
     )
     objective = settings.objective or usual_objective(config)()
     same_head = describe(model.task) == describe(objective)
-    params = {name: part for name, part in model.params.items() if name != "head" or same_head}
+    params = model.params if same_head else without_task(model.params)
     model = dataclasses.replace(
-        model, params=params, task=objective if objective.head(config) else None, seq_len=None, missing_task=None
+        model,
+        params=params,
+        task=objective if has_task_layers(objective, config) else None,
+        seq_len=None,
+        missing_task=None,
     )
     return (
         model,
@@ -133,7 +138,12 @@ def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
         count = 0
         for name, (stream, weight) in held_out.items():
             batches = rows.validation(stream, most_tokens, recipe.batch_size)
-            means, scored = mean_losses(program, params, batches, recipe.batch_size)
+            means, scored = mean_losses(
+                program,
+                params | frozen_models(dataclasses.replace(model, task=objective), program.mesh),
+                batches,
+                recipe.batch_size,
+            )
             metrics = {term: metrics.get(term, 0) + weight * mean for term, mean in means.items()}
             each |= {f"{term}/{name}": mean for term, mean in means.items() if settings.validation or len(held_out) > 1}
             count += scored

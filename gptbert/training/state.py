@@ -11,6 +11,7 @@ from gptbert.console import note
 from gptbert.devices.sharding import put, state_shardings
 from gptbert.errors import require
 from gptbert.nn.network import Network
+from gptbert.nn.randomness import for_validation
 from gptbert.store.weights import Params, check_shapes, on_host
 from gptbert.tasks.protocol import Batch, Task
 from gptbert.training.step import Program, State
@@ -24,11 +25,21 @@ def row_shapes(batch: Batch) -> Shapes:
 
 def _plain(program: Program) -> Network:
     """Without the mesh and the kernels, which could not take a single row."""
-    return Network(program.network.config, program.network.head, spellings=program.network.spellings)
+    return Network(
+        program.network.config,
+        program.network.head,
+        spellings=program.network.spellings,
+        auxiliary=program.network.auxiliary,
+    )
 
 
 def _fresh_params(program: Program, shapes: Shapes, seed: Any) -> Params:
     return _plain(program).initial_params(seed, program.task.loss, _filler(shapes))
+
+
+def _trained(program: Program, params: Params) -> Params:
+    frozen = [each.part for each in program.network.auxiliary if each.frozen]
+    return {name: part for name, part in params.items() if name not in frozen}
 
 
 def _filler(shapes: Shapes) -> Batch:
@@ -38,7 +49,7 @@ def _filler(shapes: Shapes) -> Batch:
 @functools.lru_cache(maxsize=32)
 def abstract_state(program: Program, shapes: Shapes) -> State:
     """Shapes and shardings of the parts that the task's loss uses, and of the trained ones' moments."""
-    params = jax.eval_shape(lambda: _fresh_params(program, shapes, 0))
+    params = jax.eval_shape(lambda: _trained(program, _fresh_params(program, shapes, 0)))
     require(trained := program.split(params)[0], "Every parameter is frozen; freeze fewer layers.")
     state = {"params": params, "optimizer": jax.eval_shape(program.optimizer.build(0.0, 0.0).init, trained)}
     return with_shardings(state, program)
@@ -54,8 +65,9 @@ def with_shardings(tree: Any, program: Program) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _complete(program: Program, shapes: Shapes, given: Params, seed: jax.Array) -> tuple[State, dict[str, jax.Array]]:
     params = _fresh_params(program, shapes, seed) | given
+    terms = _plain(program).loss(params, program.task, _filler(shapes), for_validation(jnp.arange(1), jnp.int32(0)))[1]
+    params = _trained(program, params)
     state = {"params": params, "optimizer": program.optimizer.build(0.0, 0.0).init(program.split(params)[0])}
-    terms = _plain(program).run(params, program.task.loss, _filler(shapes))
     counts = {name: term.count for name, term in terms.items()}
     return jax.lax.with_sharding_constraint(state, state_shardings(state, program.mesh)), counts
 

@@ -15,7 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from gptbert.devices.mesh import ROWS, row_shards
 from gptbert.devices.sharding import state_shardings
 from gptbert.nn.network import Network
-from gptbert.nn.noise import Noise
+from gptbert.nn.randomness import Randomness, for_validation
+from gptbert.nn.terms import weighted_loss
 from gptbert.store.weights import Params, flatten, unflatten
 from gptbert.tasks.batching import fill_rows
 from gptbert.tasks.protocol import Batch, Task, Term
@@ -84,23 +85,18 @@ class Knobs(NamedTuple):
         return cls(np.uint32(seed), np.uint32(step), np.float32(lr), np.float32(decay))
 
 
-def weighted_loss(terms: dict[str, Term], counts: dict[str, Any] | None = None) -> Any:
-    counts = counts or {name: term.count for name, term in terms.items()}
-    return sum(
-        term.weight * term.total / (counts[name] + (counts[name] == 0)) for name, term in terms.items() if term.weight
-    )
-
-
 def _joined(trained: Params, frozen: Params) -> Params:
     return unflatten(flatten(trained) | flatten(frozen)) if frozen else trained
 
 
-def _gradients(program: Program, params: Params, batch: Batch, knobs: Knobs) -> tuple[Params, dict[str, Term]]:
+def _gradients(
+    program: Program, params: Params, teachers: Params, batch: Batch, knobs: Knobs
+) -> tuple[Params, dict[str, Term]]:
     (parts, rows), (params, frozen) = batch["tokens"].shape[:2], program.split(params)
 
     def terms_of(params: Params, part: Batch, index: Array | int) -> dict[str, Term]:
-        noise = Noise.for_rows(knobs.seed, knobs.step, index * rows + jnp.arange(rows))  # type: ignore[arg-type]
-        return program.network.run(_joined(params, frozen), program.task.loss, part, noise=noise)
+        noise = Randomness.for_step(knobs.seed, knobs.step, index * rows + jnp.arange(rows))  # type: ignore[arg-type]
+        return program.network.loss(_joined(params, frozen) | teachers, program.task, part, noise)[1]
 
     @functools.partial(jax.grad, has_aux=True)
     def gradients_of(params: Params, part: Batch, index: Array | int, counts: Any) -> tuple[Array, dict[str, Term]]:
@@ -124,9 +120,11 @@ def _gradients(program: Program, params: Params, batch: Batch, knobs: Knobs) -> 
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def train_step(program: Program, state: State, batch: Batch, knobs: Knobs) -> tuple[State, dict[str, Array]]:
+def train_step(
+    program: Program, state: State, batch: Batch, knobs: Knobs, teachers: Params | None = None
+) -> tuple[State, dict[str, Array]]:
     """A step whose loss or gradient is not finite leaves the state as it was; its metrics show it."""
-    gradients, terms = _gradients(program, state["params"], batch, knobs)
+    gradients, terms = _gradients(program, state["params"], teachers or {}, batch, knobs)
     loss, norm, clip = weighted_loss(terms), optax.tree.norm(gradients), program.optimizer.clip
     if clip:
         gradients = optax.tree.scale(clip / jnp.maximum(norm, clip), gradients)
@@ -143,4 +141,9 @@ def train_step(program: Program, state: State, batch: Batch, knobs: Knobs) -> tu
 
 @functools.partial(jax.jit, static_argnums=0)
 def evaluation_step(program: Program, params: Params, batch: Batch) -> dict[str, Term]:
-    return jax.tree.map(jnp.sum, jax.lax.map(lambda part: program.network.run(params, program.task.loss, part), batch))
+    numbers = jnp.arange(batch["lengths"].size).reshape(batch["lengths"].shape)
+    terms = jax.lax.map(
+        lambda x: program.network.loss(params, program.task, x[0], for_validation(x[1], jnp.int32(0)))[1],
+        (batch, numbers),
+    )
+    return jax.tree.map(jnp.sum, terms)

@@ -21,7 +21,7 @@ from gptbert.nn.network import Network
 from gptbert.store.files import local_cache_root
 from gptbert.store.weights import Params
 from gptbert.tasks.headed import Headed
-from gptbert.tasks.parts import executed
+from gptbert.tasks.parts import executed, without_task
 from gptbert.tasks.protocol import Row
 from gptbert.text.tokenizer import with_vectors
 from gptbert.training.execution import choose_execution
@@ -42,7 +42,7 @@ def _lowest(config: Config, layers: int, name: str) -> list[str]:
 
 def transferred(model: Model, settings: Finetune) -> Model:
     """The model's parameters as training takes them over."""
-    params = {name: part for name, part in model.params.items() if name != "head" or settings.keep_head}
+    params = dict(model.params) if settings.keep_head else without_task(model.params)
     if settings.transfer_layers is not None:
         kept = _lowest(model.config, settings.transfer_layers, "transfer_layers")
         if settings.transfer_layers < model.config.layers:
