@@ -72,7 +72,7 @@ _HOMES = {
 }
 
 __all__ = [
-    "Causal", "Choice", "Classify", "Complete", "Config", "DivergedError", "Evaluate", "Evaluation", "Finetune",
+    "Auxiliary", "Causal", "Choice", "Classify", "Complete", "Config", "DivergedError", "Evaluate", "Evaluation", "Finetune",
     "Interrupted", "Layout", "Masked", "Model", "Objective", "Plan", "Pretrain", "Regress", "Result", "Span", "Table",
     "Tag", "Term", "Tokenizer", "Translate", "TwoWay", "UsageError", "Windows", "connect", "count_parameters",
     "evaluate", "finetune", "glue", "inspect", "load", "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain",

@@ -327,7 +327,7 @@ def test_a_teacher_is_a_field_and_an_argument_of_the_step_and_is_not_saved(corpu
     for name, teacher in {"first": first, "second": second}.items():
         run = gb.pretrain(small("gpt", corpus, tmp_path / name, objective=Taught(teacher=teacher)))
         expected = optax.softmax_cross_entropy_with_integer_labels(teacher.logits(batch["tokens"]), batch["targets"])
-        assert tiny.log(run.out)[0]["teacher_loss"] == pytest.approx(expected.mean(), rel=1e-5)
+        assert tiny.log(run.out)[0]["teacher_loss"] == pytest.approx(float(expected.mean()), rel=1e-5)
         assert run.model.params.keys() == gb.load(run.out, step=2).params.keys() == {"tokens", "backbone"}
     with pytest.raises(gb.UsageError, match=r"task\.teacher\.fingerprint"):
         gb.pretrain(small("gpt", corpus, tmp_path / "first", objective=Taught(teacher=second)))

@@ -93,7 +93,16 @@ typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repe
 num_return_sequences return_dict_in_generate forced_bos_token_id forced_eos_token_id remove_invalid_values
 exponential_decay_length_penalty suppress_tokens begin_suppress_tokens sentence_transformers""".split()  # noqa: SIM905
 _HARMLESS_BEGINNINGS = ("_", "output_", "summary_", "pooler_", "sbert_")
-_NOT_MATHS = ("name", "bias", "init_truncated", "init_depth_scaled", "init_positions", "rope_base", "mlp_width")
+_NOT_MATHS = (
+    "name",
+    "origin",
+    "bias",
+    "init_truncated",
+    "init_depth_scaled",
+    "init_positions",
+    "rope_base",
+    "mlp_width",
+)
 
 
 def read_config(source: dict[str, Any], name: str, ignore: Collection[str] = ()) -> Config:
