@@ -284,3 +284,39 @@ def test_a_finished_run_can_be_scored_anew_but_not_relabelled(mixture, unbroken,
 def test_a_metric_with_nothing_to_average_survives_a_rerun(mixture, tmp_path):
     settings = run_of(mixture, tmp_path, steps=1, objective=gb.Masked(mix=(0, 0.2, 0.8)))
     assert all(np.isnan(gb.pretrain(settings).metrics["mask_loss"]) for _ in range(2))
+
+
+@pytest.mark.parametrize("size", [2, 7])
+def test_pretraining_with_another_batch_size_goes_on_from_the_examples_seen(size, corpus, tmp_path):
+    def settings(**changes):
+        return tiny.settings("gpt", corpus, tmp_path, checkpoint_every=2, allow_changes=True, **changes)
+
+    interrupt(settings(), 3)
+    interrupt(settings(batch_size=size), 5)
+    result = gb.pretrain(settings(batch_size=size))
+    seen = [row["ids"] for step in range(1, 7) for row in gb.inspect(settings(batch_size=size), step)]
+    in_order = gb.inspect(tiny.settings("gpt", corpus, batch_size=2 * 4 + 4 * size))
+    assert seen == [row["ids"] for row in in_order] and result.tokens == 16 * len(seen)
+    assert result.resumed_from == 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Counting(gb.Regress):
+    """Each label is a power of two, so their sum says which examples a step had."""
+
+    def terms(self, logits, batch):
+        return super().terms(logits / 1e9, batch) | {
+            "sum": gb.Term(batch["labels"].sum(), batch["lengths"].max() > 0, 0)
+        }
+
+
+@pytest.mark.parametrize(("size", "steps"), [(2, 2 + 3 + 7), (8, 2 + 1 + 2)])
+def test_fine_tuning_with_another_batch_size_takes_each_example_once_an_epoch(size, steps, tmp_path):
+    options = {"model": tiny.random_model("bert", layers=1), "task": Counting(), "epochs": 2, "log_every": 1}
+    options |= {"train": [("a", 2.0**n) for n in range(13)], "checkpoint_every": 2, "by_length": False}
+    with pytest.raises(Stop):
+        gb.finetune(gb.Finetune(out=tmp_path, batch_size=4, **options, **stop_at(3)))
+    changed = gb.Finetune(out=tmp_path, batch_size=size, allow_changes=True, **options)
+    assert [gb.finetune(changed).resumed_from for _ in range(2)] == [2, steps]
+    seen = [n for entry in tiny.log(tmp_path) for n in range(13) if int(entry["sum"]) >> n & 1]
+    assert sorted(seen[:13]) == sorted(seen[13:]) == list(range(13))

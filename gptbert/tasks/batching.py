@@ -1,5 +1,6 @@
 """Rows of unequal length as batches, with little padding and few shapes to compile."""
 
+import copy
 import functools
 from collections.abc import Sequence
 
@@ -87,12 +88,39 @@ class Epochs:
         self._rows, self._size, self._seed, self._by_length = rows, batch_size, seed, by_length
         self._lengths = bucket_lengths(row_lengths(rows), limit)
         self._padded = fixed_lengths(row_lengths(rows), limit, shapes) if shapes else self._lengths
+        self._begin(0, 0, [], None)
+
+    def _begin(self, step: int, epoch: int, leftover: list[np.ndarray], before: "Epochs | None") -> None:
+        """From `step` on come the `leftover` batches of an epoch that was under way, and then `epoch`."""
+        self._first_step, self._epoch, self._leftover, self._before = step, epoch, leftover, before
         self._plan = functools.lru_cache(maxsize=2)(self._batches)
-        self.steps = -(-len(rows) // batch_size)  # in one epoch
+        self.steps = -(-len(self._rows) // self._size)  # in one epoch
+
+    def resized(self, step: int, batch_size: int) -> "Epochs":
+        """With another batch size from `step` on. The epoch under way goes on with the rows that it has not had."""
+        epoch, batches = self._remaining(step)
+        unseen, later = np.concatenate(batches), copy.copy(self)
+        later._size = batch_size
+        later._begin(step, epoch + 1, np.split(unseen, range(batch_size, len(unseen), batch_size)), self)
+        return later
+
+    def total_steps(self, epochs: float) -> int:
+        if epochs >= self._epoch:
+            return self._first_step + len(self._leftover) + round((epochs - self._epoch) * self.steps)
+        return self._first_step + len(self._leftover) - round((self._epoch - epochs) * self.steps)
+
+    def _remaining(self, step: int) -> tuple[int, list[np.ndarray]]:
+        """The epoch that `step` is in, and its batches from there on."""
+        if self._before and step < self._first_step:
+            return self._before._remaining(step)
+        if (turn := step - self._first_step) < len(self._leftover):
+            return self._epoch - 1, self._leftover[turn:]
+        epoch, turn = divmod(turn - len(self._leftover), self.steps)
+        return self._epoch + epoch, self._plan(self._epoch + epoch)[turn:]
 
     def batch(self, done: int, rows: np.ndarray | None = None) -> Batch:
         """An epoch's last batch may be short: `rows` past its end are left out."""
-        indices = self._plan(done // self.steps)[done % self.steps]
+        indices = self._remaining(done)[1][0]
         own = indices if rows is None else indices[rows[rows < len(indices)]]
         batch = collate([self._rows[index] for index in (*own, indices[0])], int(self._padded[indices].max()))
         return {name: array[:-1] for name, array in batch.items()}  # the extra row gives an empty batch its shapes

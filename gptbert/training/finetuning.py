@@ -83,6 +83,13 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
     steps, longest = max(1, round(settings.epochs * steps_per_epoch)), max(row_lengths(taught.rows))
     shapes = None if platform_of(None) == "cpu" else 1 + (steps > _LONG_RUN)
 
+    def in_epochs(rows: Sequence[Row]) -> Epochs:
+        (_, size, _), *later = folder.batch_history(recipe.batch_size)
+        epochs = Epochs(rows, recipe.seq_len, size, settings.seed, settings.by_length, shapes)
+        return functools.reduce(lambda before, change: before.resized(*change[:2]), later, epochs)
+
+    steps = max(1, in_epochs(taught.rows).total_steps(settings.epochs))
+
     @functools.cache  # on first use, so that a finished run computes no features
     def prepared() -> tuple[Epochs, list[DevSet]]:
         def ready(encoded: Encoded) -> Encoded:
@@ -92,9 +99,7 @@ def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
                 else encoded
             )
 
-        epochs = Epochs(
-            ready(taught).rows, recipe.seq_len, recipe.batch_size, settings.seed, settings.by_length, shapes
-        )
+        epochs = in_epochs(ready(taught).rows)
         return epochs, [dataclasses.replace(each, encoded=ready(each.encoded)) for each in dev]
 
     def validate(program: Program, params: Params, start: Model = model) -> Validation:

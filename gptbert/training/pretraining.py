@@ -112,7 +112,12 @@ def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
         settings.ramp_from is None or (settings.ramp_steps and settings.ramp_from < recipe.batch_size),
         f"ramp_from needs ramp_steps, and must be below the batch's {recipe.batch_size} rows.",
     )
-    ramp = Ramp(settings.ramp_from or 1, recipe.batch_size, settings.ramp_steps)
+    ramp: Any = None
+    growth = [settings.ramp_steps, settings.ramp_from]
+    for start, size, (steps, first) in (
+        folder.batch_history(recipe.batch_size, growth) if folder else [(0, recipe.batch_size, growth)]
+    ):
+        ramp = Ramp(first or 1, size, steps, start, ramp)
     rows = Rows(objective, Layout(model.config, model.tokenizer, recipe.seq_len))
     training, held_out = open_streams(settings, corpora, rows)
     mixture, most_tokens = list(training.values()), settings.validation_tokens or _VALIDATION_TOKENS

@@ -18,6 +18,7 @@ from gptbert.console import note
 from gptbert.devices import hosts
 from gptbert.errors import ChangedRunError, UsageError, require
 from gptbert.nn.config import Config
+from gptbert.store.checkpoints import saved_steps
 from gptbert.store.code import as_first_release, library_source
 from gptbert.store.files import (
     PathLike,
@@ -106,6 +107,16 @@ class RunFolder:
     def for_defaults(self, config: Config) -> Config:
         return dataclasses.replace(config, origin=config.name) if self.chose_by_name else config
 
+    def batch_history(self, batch_size: int, ramp: list[Any] | None = None) -> list[list[Any]]:
+        """Each batch size that the run has had, ending with this one: [its first step, the size, its ramp]."""
+        saved = max(saved_steps(self.checkpoints), default=0) or (self.result() or {}).get("step", 0)
+        record = self.record()
+        if not (saved and record["configuration"]):
+            return [[0, batch_size, ramp]]
+        first = [[0, record["configuration"]["batch_size"], record["configuration"].get("ramp")]]
+        history = [each for each in record.get("batch_history", first) if each[0] < saved]
+        return history if history[-1][1:] == [batch_size, ramp] else [*history, [saved, batch_size, ramp]]
+
     def differences(self, resolved: dict[str, Any]) -> list[Difference]:
         """From the stored configuration. A name is only a label, and what cannot be compared counts as changed."""
         stored = self.record()["configuration"]
@@ -151,7 +162,8 @@ class RunFolder:
         )
 
     def begin(self, configuration: dict[str, Any], attempt: dict[str, Any]) -> None:
-        kept = {"defaults_by_name": True} if self.chose_by_name else {}
+        kept: dict[str, Any] = {"defaults_by_name": True} if self.chose_by_name else {}
+        kept["batch_history"] = self.batch_history(configuration["batch_size"], configuration.get("ramp"))
         self._result.unlink(missing_ok=True)
         versions = {"python": platform.python_version(), _SOURCE: library_source()}
         for package in _PACKAGES:

@@ -39,13 +39,27 @@ class Ramp:
     first: int
     full: int
     steps: int
+    # If the run had another batch size before: the step at which this one took over, and that one.
+    start: int = 0
+    before: "Ramp | None" = None
 
     def size(self, done: int) -> int:
+        if self.before and done < self.start:
+            return self.before.size(done)
+        return self._size(done)
+
+    def _size(self, done: int) -> int:
         return self.full if done >= self.steps else self.first + (self.full - self.first) * done // self.steps
 
     def rows_before(self, done: int) -> int:
+        if self.before and done < self.start:
+            return self.before.rows_before(done)
+        seen = self.before.rows_before(self.start) if self.before else 0
+        return seen + self._rows(done) - self._rows(self.start)
+
+    def _rows(self, done: int) -> int:
         return self._totals[min(done, self.steps)] + max(0, done - self.steps) * self.full
 
     @functools.cached_property
     def _totals(self) -> list[int]:
-        return list(itertools.accumulate(map(self.size, range(self.steps)), initial=0))
+        return list(itertools.accumulate(map(self._size, range(self.steps)), initial=0))
