@@ -11,7 +11,7 @@ import jax
 
 import gptbert as gb
 from gptbert.nn import footprint
-from gptbert.training.planning import planned_step
+from gptbert.recipes.planning import planned_step
 
 CASES: list[tuple[str, dict[str, Any]]] = [
     ("gpt2-small", {"batch_size": 32, "microbatches": 1}),

@@ -52,7 +52,7 @@ PREPARING = Row(
 
 def our_batches(unit: Any, inputs: Inputs, turns: Turns) -> None:
     import gptbert as gb
-    from gptbert.training.pretraining import pretraining_job
+    from gptbert.recipes.pretraining import pretraining_job
 
     job = pretraining_job(_settings(inputs, objective=gb.Masked(unit=unit), limit=6))
     turns.begin()

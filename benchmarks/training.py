@@ -62,7 +62,7 @@ def prepare(work: Work, inputs: Inputs) -> None:
     import torch
     import transformers
 
-    from gptbert.training.pretraining import pretraining_job
+    from gptbert.recipes.pretraining import pretraining_job
 
     torch.manual_seed(0)
     if work.family == "gpt":
@@ -95,13 +95,13 @@ def ours(work: Work, inputs: Inputs, turns: Turns) -> None:
 
     import gptbert as gb
     from gptbert.nn.network import training_flops
-    from gptbert.training.execution import make_program
-    from gptbert.training.pretraining import pretraining_job
-    from gptbert.training.step import weighted_loss
+    from gptbert.train.execution import make_step_config
+    from gptbert.recipes.pretraining import pretraining_job
+    from gptbert.train.step import weighted_loss
 
     model, batches = gb.load(inputs.scratch / "model"), _batches(work, inputs)
     settings = _settings(work, inputs, model=model, out=inputs.scratch / "run", checkpoint_every=0, validate_every=0)
-    program = make_program(settings, pretraining_job(settings))
+    program = make_step_config(settings, pretraining_job(settings))
 
     @jax.jit
     def check(params: Any, batch: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gptbert import glue, nn, prompting
-    from gptbert.data.order import Windows
+    from gptbert.data.tokens.order import Windows
     from gptbert.devices.connecting import connect
     from gptbert.errors import DivergedError, Interrupted, UsageError
     from gptbert.evaluation.evaluating import evaluate
@@ -13,32 +13,32 @@ if TYPE_CHECKING:
     from gptbert.model import Model, load
     from gptbert.nn.config import Config
     from gptbert.nn.network import count_parameters
-    from gptbert.nn.presets import preset
+    from gptbert.presets import preset
     from gptbert.study.reporting import report
     from gptbert.study.sweeping import sweep
     from gptbert.study.table import Table
-    from gptbert.tasks.causal import Causal
-    from gptbert.tasks.choice import Choice
-    from gptbert.tasks.classify import Classify
-    from gptbert.tasks.complete import Complete
-    from gptbert.tasks.masked import Masked
-    from gptbert.tasks.protocol import Auxiliary, Layout, Objective, Term
-    from gptbert.tasks.regress import Regress
-    from gptbert.tasks.span import Span
-    from gptbert.tasks.tag import Tag
-    from gptbert.tasks.translate import Translate
-    from gptbert.tasks.two_way import TwoWay
+    from gptbert.tasks.objectives.causal import Causal
+    from gptbert.tasks.supervised.choice import Choice
+    from gptbert.tasks.supervised.classify import Classify
+    from gptbert.tasks.supervised.complete import Complete
+    from gptbert.tasks.objectives.masked import Masked
+    from gptbert.tasks.base import Auxiliary, Layout, Objective, Term
+    from gptbert.tasks.supervised.regress import Regress
+    from gptbert.tasks.supervised.span import Span
+    from gptbert.tasks.supervised.tag import Tag
+    from gptbert.baselines.translate import Translate
+    from gptbert.baselines.two_way import TwoWay
     from gptbert.text.loading import load_tokenizer
     from gptbert.text.tokenizer import Tokenizer
-    from gptbert.training.corpora import train_tokenizer
-    from gptbert.training.finetuning import finetune
-    from gptbert.training.job import Result
-    from gptbert.training.planning import Plan, plan
-    from gptbert.training.pretraining import inspect, prepare, pretrain
-    from gptbert.training.settings import Finetune, Pretrain
+    from gptbert.recipes.corpora import train_tokenizer
+    from gptbert.recipes.finetuning import finetune
+    from gptbert.train.job import Result
+    from gptbert.recipes.planning import Plan, plan
+    from gptbert.recipes.pretraining import inspect, prepare, pretrain
+    from gptbert.train.settings import Finetune, Pretrain
 
 _HOMES = {
-    "data.order": ["Windows"],
+    "data.tokens.order": ["Windows"],
     "devices.connecting": ["connect"],
     "errors": ["DivergedError", "Interrupted", "UsageError"],
     "evaluation.evaluating": ["evaluate"],
@@ -46,29 +46,29 @@ _HOMES = {
     "model": ["Model", "load"],
     "nn.config": ["Config"],
     "nn.network": ["count_parameters"],
-    "nn.presets": ["preset"],
+    "presets": ["preset"],
     "study.reporting": ["report"],
     "study.sweeping": ["sweep"],
     "study.table": ["Table"],
-    "tasks.causal": ["Causal"],
-    "tasks.choice": ["Choice"],
-    "tasks.classify": ["Classify"],
-    "tasks.complete": ["Complete"],
-    "tasks.masked": ["Masked"],
-    "tasks.protocol": ["Auxiliary", "Layout", "Objective", "Term"],
-    "tasks.regress": ["Regress"],
-    "tasks.span": ["Span"],
-    "tasks.tag": ["Tag"],
-    "tasks.translate": ["Translate"],
-    "tasks.two_way": ["TwoWay"],
+    "tasks.objectives.causal": ["Causal"],
+    "tasks.supervised.choice": ["Choice"],
+    "tasks.supervised.classify": ["Classify"],
+    "tasks.supervised.complete": ["Complete"],
+    "tasks.objectives.masked": ["Masked"],
+    "tasks.base": ["Auxiliary", "Layout", "Objective", "Term"],
+    "tasks.supervised.regress": ["Regress"],
+    "tasks.supervised.span": ["Span"],
+    "tasks.supervised.tag": ["Tag"],
+    "baselines.translate": ["Translate"],
+    "baselines.two_way": ["TwoWay"],
     "text.loading": ["load_tokenizer"],
     "text.tokenizer": ["Tokenizer"],
-    "training.corpora": ["train_tokenizer"],
-    "training.finetuning": ["finetune"],
-    "training.job": ["Result"],
-    "training.planning": ["Plan", "plan"],
-    "training.pretraining": ["inspect", "prepare", "pretrain"],
-    "training.settings": ["Finetune", "Pretrain"],
+    "recipes.corpora": ["train_tokenizer"],
+    "recipes.finetuning": ["finetune"],
+    "train.job": ["Result"],
+    "recipes.planning": ["Plan", "plan"],
+    "recipes.pretraining": ["inspect", "prepare", "pretrain"],
+    "train.settings": ["Finetune", "Pretrain"],
 }
 
 __all__ = [

@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gptbert.data.source import Source
-from gptbert.data.tfds import held_out_source
+from gptbert.data.io.source import Source
+from gptbert.data.io.tfds import held_out_source
 from gptbert.devices import hosts
 from gptbert.errors import UsageError, require
 from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.model import Model, as_model
 from gptbert.store.files import PathLike, output_file, write_whole
-from gptbert.tasks.classify import Classify
-from gptbert.tasks.labels import Classes
-from gptbert.tasks.regress import Regress
+from gptbert.tasks.supervised.classify import Classify
+from gptbert.tasks.supervised.labels import Classes
+from gptbert.tasks.supervised.regress import Regress
 
 __all__ = ["average", "submit"]
 

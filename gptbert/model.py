@@ -27,7 +27,7 @@ from gptbert.store.released import locate
 from gptbert.store.weights import check_shapes
 from gptbert.tasks.parts import ModelParts, executed, require_fits, require_output_layer, with_vocabulary, without_task
 from gptbert.tasks.prompts import encode_pair
-from gptbert.tasks.protocol import Task
+from gptbert.tasks.base import Task
 
 
 class Model(ModelParts):

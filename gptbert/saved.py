@@ -9,13 +9,13 @@ from typing import Any
 from jax.sharding import Mesh
 
 from gptbert.console import note
-from gptbert.data.source import Columns
+from gptbert.data.io.source import Columns
 from gptbert.devices import hosts
 from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import ChangedRunError, require
 from gptbert.nn.config import Config
-from gptbert.nn.presets import PRESETS
-from gptbert.nn.recurrent import BACKBONES
+from gptbert.presets import PRESETS
+from gptbert.baselines.recurrent import BACKBONES
 from gptbert.store.code import as_first_release
 from gptbert.store.files import (
     PathLike,
@@ -28,7 +28,7 @@ from gptbert.store.files import (
 )
 from gptbert.store.records import describe, differences, listed
 from gptbert.store.weights import load_weights, weight_files
-from gptbert.tasks.builtin import TASKS
+from gptbert.builtin import TASKS
 from gptbert.tasks.parts import ModelParts, without_task
 from gptbert.text.tokenizer import read_saved_tokenizer
 

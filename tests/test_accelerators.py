@@ -22,7 +22,7 @@ from gptbert.inference import generating, runner
 from gptbert.inference.sampling import _likeliest_until
 from gptbert.nn.config import Execution
 from gptbert.tasks.batching import Epochs
-from gptbert.tasks.protocol import Row
+from gptbert.tasks.base import Row
 
 
 def estimate(arch, target, **options):

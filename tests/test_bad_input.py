@@ -15,8 +15,8 @@ from test_stored import STORED
 
 import gptbert as gb
 from gptbert.cli.main import main
-from gptbert.data.files import RECORD_LIMIT
-from gptbert.data.source import Source
+from gptbert.data.io.files import RECORD_LIMIT
+from gptbert.data.io.source import Source
 from gptbert.store.files import JSON_DEPTH, parse_json
 
 FRESH = "--arch gpt-tiny --tokenizer bytes --out new"
@@ -65,7 +65,7 @@ CASES = {
     "new label": (
         write("a.csv", b"text,label\na,cat\n"),
         "evaluate --model models/classify --data a.csv",
-        "line 2, has the label 'cat', which is not among dog, fox; mend",
+        "line 2, has the label 'cat', which is not among dog, fox; fix",
     ),
     "long text": (None, f"embed --model models/classify {'x' * 99}", "longer than the context of 32; shorten"),
     "no head": (None, "predict --model models/classify --task tag dog", "no head for tag; fine-tune"),

@@ -17,9 +17,9 @@ from stand_in_bucket import StandIn
 from test_resuming import interrupt, without_speeds
 
 import gptbert as gb
-from gptbert.data import building
+from gptbert.data.tokens import building
 from gptbert.store.files import as_path
-from gptbert.training import logs
+from gptbert.runs import logs
 
 
 @pytest.fixture

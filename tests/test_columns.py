@@ -8,7 +8,7 @@ import tiny
 
 import gptbert as gb
 from gptbert.cli.main import main
-from gptbert.data.source import Columns, Source
+from gptbert.data.io.source import Columns, Source
 from gptbert.store.records import describe
 
 ROWS = [{"text": f"title {i}", "body": f"body {i}", "label": str(i % 2), "coarse": str(i // 2)} for i in range(4)]

@@ -18,12 +18,12 @@ import texts
 from test_text import KINDS, trained
 
 import gptbert as gb
-from gptbert.data import building
-from gptbert.data import corpus as corpus_module
-from gptbert.data.building import Annotator, cache_for
-from gptbert.data.cache import END, SENTENCE, WORD
-from gptbert.data.corpus import Corpus
-from gptbert.data.stream import Stream, hold_out
+from gptbert.data.tokens import building
+from gptbert.data.tokens import corpus as corpus_module
+from gptbert.data.tokens.building import Annotator, cache_for
+from gptbert.data.tokens.cache import END, SENTENCE, WORD
+from gptbert.data.tokens.corpus import Corpus
+from gptbert.data.tokens.stream import Stream, hold_out
 from gptbert.text.sentences import sentence_starts
 from gptbert.text.words import WordList
 
@@ -239,7 +239,8 @@ def test_ten_times_the_corpus_takes_no_more_memory(tmp_path):
     script = """
         import sys, tracemalloc, gptbert as gb
         from pathlib import Path
-        from gptbert.data import building, corpus
+        from gptbert.data.tokens import building
+        from gptbert.data.tokens import corpus
         building._BATCH_CHARACTERS, building._BATCHES_PER_SHARD, building.os.cpu_count = 1, 10**6, lambda: 1
         annotator = building.Annotator(gb.load_tokenizer(sys.argv[1]))
         tracemalloc.start()
@@ -273,7 +274,7 @@ def test_one_huge_document_among_many_is_not_held_out_whole(tmp_path, monkeypatc
     (tmp_path / "a.txt").write_text("short\n" * 120 + "long " * 2000)
     cache = build(tmp_path / "a.txt", tmp_path, documents="line")
     assert stored_documents(hold_out(cache, 0.02)[1]) == ["long " * 40]
-    monkeypatch.setattr("gptbert.data.stream._MOST_TAILS", 100)
+    monkeypatch.setattr("gptbert.data.tokens.stream._MOST_TAILS", 100)
     with pytest.raises(gb.UsageError, match="so unequal"):
         hold_out(cache, 0.02)
 

@@ -11,7 +11,7 @@ import pytest
 import tiny
 
 import gptbert as gb
-from gptbert.training.schedules import Ramp
+from gptbert.train.schedules import Ramp
 
 FOLDER = Path(__file__).parent.parent / "experiments"
 SCRIPTS = sorted(

@@ -9,15 +9,15 @@ import texts
 import tiny
 
 import gptbert as gb
-from gptbert.data.examples import Example, read_examples
-from gptbert.data.source import Source
+from gptbert.data.datasets.examples import Example, read_examples
+from gptbert.data.io.source import Source
 from gptbert.tasks.batching import collate
 from gptbert.tasks.formats import with_format_tokens
 from gptbert.tasks.parts import with_vocabulary
-from gptbert.tasks.protocol import Layout
-from gptbert.training.finetuning import finetuning_job
-from gptbert.training.run_folder import RunFolder
-from gptbert.training.step import weighted_loss
+from gptbert.tasks.base import Layout
+from gptbert.recipes.finetuning import finetuning_job
+from gptbert.runs.folder import RunFolder
+from gptbert.train.step import weighted_loss
 
 
 @pytest.fixture(scope="module")

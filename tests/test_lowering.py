@@ -7,8 +7,8 @@ import pytest
 import tiny
 
 import gptbert as gb
-from gptbert.training import planning
-from gptbert.training.step import train_step
+from gptbert.recipes import planning
+from gptbert.train.step import train_step
 
 # No two sizes are alike, so that a shape tells what a tensor is.
 ROWS, LENGTH, WIDTH, VOCABULARY = 3, 640, 256, 2176
@@ -57,5 +57,5 @@ def test_the_fast_recipes_lower_to_lean_programs(arch, predicted, monkeypatch):
 
 
 def test_those_checks_notice_the_plain_float32_path(monkeypatch):
-    monkeypatch.setattr("gptbert.training.execution._QUERY_CHUNK", 0)
+    monkeypatch.setattr("gptbert.train.execution._QUERY_CHUNK", 0)
     assert len(faults(lowered("gpt2-small", monkeypatch, precision="float32", logits_mib=1024), LENGTH)) == 4

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gptbert as gb
-from gptbert.data.examples import Example
+from gptbert.data.datasets.examples import Example
 from gptbert.metrics import answers
 from gptbert.metrics.entities import score_entities
 from gptbert.metrics.generated import score_texts

@@ -10,8 +10,8 @@ import pytest
 import tiny
 
 from gptbert.store.weights import flatten
-from gptbert.training.optimizers import Optimizer
-from gptbert.training.schedules import Schedule
+from gptbert.train.optim import Optimizer
+from gptbert.train.schedules import Schedule
 
 NAMES = ["adamw", "bert-adam", "lamb", "muon"]
 

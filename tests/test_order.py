@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gptbert as gb
-from gptbert.data.cache import TokenCache
-from gptbert.data.order import hashed, interleave, shuffled
+from gptbert.data.tokens.cache import TokenCache
+from gptbert.data.tokens.order import hashed, interleave, shuffled
 
 
 def order(size, seed=0, epoch=0):

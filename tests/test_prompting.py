@@ -10,7 +10,7 @@ import tiny
 
 import gptbert as gb
 from gptbert import prompting
-from gptbert.data.source import Source
+from gptbert.data.io.source import Source
 from gptbert.prompting.engine import Engine, _windows
 from gptbert.prompting.perplexity import detokenised
 

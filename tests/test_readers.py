@@ -9,8 +9,8 @@ import pyarrow.parquet
 import pytest
 
 import gptbert as gb
-from gptbert.data.examples import read_examples
-from gptbert.data.source import Source
+from gptbert.data.datasets.examples import read_examples
+from gptbert.data.io.source import Source
 
 ROWS = [('He said "go', "1"), ("a, b; c", "0"), ('"Quoted" start', "1"), ('ends so"', "0")]
 

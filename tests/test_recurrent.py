@@ -14,11 +14,11 @@ import texts
 import tiny
 
 import gptbert as gb
-from gptbert.data.examples import Example
-from gptbert.data.source import Source
-from gptbert.data.vectors import read_vectors
-from gptbert.nn.characters import spelt_words, word_starts
-from gptbert.nn.lstm import LstmWeights
+from gptbert.data.datasets.examples import Example
+from gptbert.data.io.source import Source
+from gptbert.data.datasets.vectors import read_vectors
+from gptbert.baselines.characters import spelt_words, word_starts
+from gptbert.baselines.lstm import LstmWeights
 from gptbert.nn.network import parameter_shapes
 from gptbert.text.spellings import PAD, SENTENCE_START, WORD_END, WORD_START
 from gptbert.text.tokenizer import spellings_of

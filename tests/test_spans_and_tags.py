@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gptbert as gb
-from gptbert.data.source import Source
+from gptbert.data.io.source import Source
 from gptbert.metrics.entities import entities_in
 from gptbert.tasks.formats import with_format_tokens
-from gptbert.tasks.protocol import Layout
+from gptbert.tasks.base import Layout
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)
 LAYOUTS = {

@@ -13,8 +13,8 @@ import stored_code
 import tiny
 
 import gptbert as gb
-from gptbert.data.cache import TokenCache
-from gptbert.data.stream import Stream
+from gptbert.data.tokens.cache import TokenCache
+from gptbert.data.tokens.stream import Stream
 from gptbert.store.files import FORMATS
 
 STORED = Path(__file__).with_name("stored")

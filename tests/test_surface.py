@@ -15,9 +15,9 @@ import gptbert as gb
 from gptbert.cli.flags import add_flags
 from gptbert.cli.main import _COMMANDS
 from gptbert.devices.connecting import Connection
-from gptbert.nn.presets import PRESETS
+from gptbert.presets import PRESETS
 from gptbert.prompting.engine import Benchmark
-from gptbert.tasks.protocol import Supervised
+from gptbert.tasks.base import Supervised
 
 PINNED = Path(__file__).with_name("surface.txt")
 

@@ -14,7 +14,7 @@ from test_buckets import bucket  # noqa: F401
 from test_resuming import Stop
 
 import gptbert as gb
-from gptbert.data.files import find_files
+from gptbert.data.io.files import find_files
 from gptbert.store.code import fingerprint
 
 

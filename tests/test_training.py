@@ -17,19 +17,19 @@ from own_code import RunningMean, TwoViews
 
 import gptbert as gb
 from gptbert.store.checkpoints import saved_steps
-from gptbert.training.execution import make_program
-from gptbert.training.state import abstract_state, initial_state, row_shapes
-from gptbert.training.step import Knobs, train_step
+from gptbert.train.execution import make_step_config
+from gptbert.train.state import abstract_state, initial_state, row_shapes
+from gptbert.train.step import StepScalars, train_step
 
 
 def one_step(corpus, family, edit=lambda batch: batch, lr=0.1, **changes):
     settings = tiny.settings(family, corpus, **changes)
     job = tiny.pretraining_job(settings)
-    program, batch = make_program(settings, job), edit(job.batch(0))
+    program, batch = make_step_config(settings, job), edit(job.batch(0))
     state = initial_state(program, row_shapes(batch), job.start.params, 0)
     before = jax.tree.map(np.array, state["params"])
-    knobs = Knobs(np.uint32(0), np.uint32(0), np.float32(lr), np.float32(0))
-    after, metrics = train_step(program, state, program.place(batch, settings.batch_size), knobs)
+    scalars = StepScalars(np.uint32(0), np.uint32(0), np.float32(lr), np.float32(0))
+    after, metrics = train_step(program, state, program.place(batch, settings.batch_size), scalars)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state)), "the state is donated"
     return before, after, metrics
 
@@ -82,11 +82,11 @@ def test_bfloat16_compute_keeps_float32_weights_moments_and_loss(corpus):
 def test_float32_reaches_every_product_in_full_precision(corpus):
     settings = tiny.settings("bert", corpus, precision="float32", optimizer="muon", arch=tiny.arch("bert", layers=1))
     job = tiny.pretraining_job(settings)
-    program, batch = make_program(settings, job), job.batch(0)
+    program, batch = make_step_config(settings, job), job.batch(0)
 
-    knobs = Knobs(np.uint32(0), np.uint32(0), np.float32(0), np.float32(0))
+    scalars = StepScalars(np.uint32(0), np.uint32(0), np.float32(0), np.float32(0))
     text = train_step.lower(
-        program, abstract_state(program, row_shapes(batch)), program.place(batch, 4), knobs
+        program, abstract_state(program, row_shapes(batch)), program.place(batch, 4), scalars
     ).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert len(products) > 20 and all("HIGHEST, HIGHEST" in line for line in products)
@@ -358,7 +358,7 @@ def test_text_that_the_vocabulary_does_not_know_is_refused(corpus, tmp_path):
 
 
 def test_reading_metrics_a_step_late_as_on_an_accelerator_changes_nothing(usual, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("gptbert.training.loop.platform_of", lambda mesh: "gpu")
+    monkeypatch.setattr("gptbert.train.loop.platform_of", lambda mesh: "gpu")
     late = gb.pretrain(tiny.settings("gpt", corpus, tmp_path, keep_steps=(3,)))
     assert tiny.losses(tmp_path) == tiny.losses(usual.out)
     tiny.assert_trees_equal(late.model.params, usual.model.params)

@@ -10,11 +10,12 @@ import numpy as np
 
 import gptbert as gb
 from gptbert.devices import chips, mesh
-from gptbert.nn import attention, footprint
+from gptbert.nn import attention
+from gptbert.nn import footprint
 from gptbert.nn.network import parameter_shapes
-from gptbert.training import execution
-from gptbert.training.pretraining import pretraining_job
-from gptbert.training.recipes import finetuning_recipe, pretraining_recipe
+from gptbert.train import execution
+from gptbert.recipes.pretraining import pretraining_job
+from gptbert.train.hyperparameters import finetuning_defaults, pretraining_defaults
 
 
 def arch(family, **changes):
@@ -37,7 +38,7 @@ def job(family, data, **changes):
 
 
 def hyperparameters(config, task=None):
-    return finetuning_recipe(config, task) if task else pretraining_recipe(config)
+    return finetuning_defaults(config, task) if task else pretraining_defaults(config)
 
 
 def random_params(config, seed=0, scale=0.3):

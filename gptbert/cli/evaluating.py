@@ -7,15 +7,15 @@ from gptbert import glue
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
 from gptbert.cli.inputs import add_inputs, take_inputs, take_model
 from gptbert.cli.printing import prediction_line, score_lines
-from gptbert.data.source import Source
+from gptbert.data.io.source import Source
 from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.evaluation import evaluating
 from gptbert.evaluation.settings import Evaluate
 from gptbert.inference.predicting import Encoded, Predictor, read_as_trained, task_of
 from gptbert.store.files import output_file, write_json_lines
-from gptbert.tasks.builtin import TASKS
-from gptbert.tasks.tag import Tag
+from gptbert.builtin import TASKS
+from gptbert.tasks.supervised.tag import Tag
 
 
 def _take_task(flags: Flags) -> Any:
@@ -43,10 +43,10 @@ def predict(parser: argparse.ArgumentParser) -> Action:
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         task = _take_task(flags)
         if "glue" in flags:
-            idle = flags.keys() & {"text", "limit", "batch_size"}
+            unused = flags.keys() & {"text", "limit", "batch_size"}
             require(
-                not idle and not task,
-                f"{', '.join(map(spelt, idle or ['task']))}: no effect with --glue; leave it out.",
+                not unused and not task,
+                f"{', '.join(map(spelt, unused or ['task']))}: no effect with --glue; leave it out.",
             )
             require(
                 "data" in flags and "out" in flags and not flags["texts"],

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from gptbert.cli.flags import Flags, add_flags, spelt
-from gptbert.data.source import Source
+from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.evaluation.settings import Evaluate
 from gptbert.model import Model, load

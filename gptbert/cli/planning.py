@@ -6,7 +6,7 @@ from typing import Any
 from gptbert.cli.flags import Action, Flags
 from gptbert.cli.training import add_pretraining_flags, pretraining_settings
 from gptbert.devices.connecting import connect
-from gptbert.training import planning
+from gptbert.recipes import planning
 
 
 def plan(parser: argparse.ArgumentParser) -> Action:

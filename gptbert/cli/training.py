@@ -8,11 +8,12 @@ from gptbert.cli.printing import score_lines
 from gptbert.errors import require
 from gptbert.model import load
 from gptbert.nn.config import Config
-from gptbert.nn.presets import PRESETS, preset
-from gptbert.tasks.builtin import OBJECTIVES, TASKS
-from gptbert.training import finetuning, pretraining
-from gptbert.training.job import Result
-from gptbert.training.settings import Finetune, Pretrain
+from gptbert.presets import PRESETS, preset
+from gptbert.builtin import OBJECTIVES, TASKS
+from gptbert.recipes import finetuning
+from gptbert.recipes import pretraining
+from gptbert.train.job import Result
+from gptbert.train.settings import Finetune, Pretrain
 
 
 def add_pretraining_flags(parser: argparse.ArgumentParser) -> None:

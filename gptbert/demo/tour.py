@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from gptbert.console import note
-from gptbert.data.corpus import Corpus
-from gptbert.data.files import find_files
-from gptbert.data.tfds import is_tfds
+from gptbert.data.tokens.corpus import Corpus
+from gptbert.data.io.files import find_files
+from gptbert.data.io.tfds import is_tfds
 from gptbert.demo.text import docstrings, manual_topics
 from gptbert.errors import require
-from gptbert.nn.presets import preset
+from gptbert.presets import preset
 from gptbert.store.files import PathLike, as_folder, size_and_version, write_whole
-from gptbert.tasks.classify import Classify
-from gptbert.tasks.masked import Masked
-from gptbert.training.finetuning import finetune
-from gptbert.training.pretraining import pretrain
-from gptbert.training.settings import Finetune, Pretrain
+from gptbert.tasks.supervised.classify import Classify
+from gptbert.tasks.objectives.masked import Masked
+from gptbert.recipes.finetuning import finetune
+from gptbert.recipes.pretraining import pretrain
+from gptbert.train.settings import Finetune, Pretrain
 
 _CLASSES, _TRAIN_EACH, _DEV_EACH = 8, 16, 64
 _OWN_CHARACTERS = 1_500_000

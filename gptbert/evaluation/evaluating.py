@@ -3,23 +3,23 @@
 import dataclasses
 from typing import Any
 
-from gptbert.data.source import Columns, Source
-from gptbert.data.tfds import held_out_source
+from gptbert.data.io.source import Columns, Source
+from gptbert.data.io.tfds import held_out_source
 from gptbert.devices import hosts
 from gptbert.devices.connecting import connect
 from gptbert.errors import UsageError, require
 from gptbert.evaluation.objectives import score_objective
-from gptbert.evaluation.settings import Evaluate, Evaluation, refuse_idle
+from gptbert.evaluation.settings import Evaluate, Evaluation, refuse_unused
 from gptbert.inference.predicting import Encoded, Predictor, read_as_trained, task_of
 from gptbert.inference.runner import Runner
 from gptbert.model import Model, as_model
 from gptbert.prompting import BENCHMARKS
 from gptbert.prompting.engine import Benchmark, Engine, Outcome, Trial
-from gptbert.store import witness
+from gptbert.store import dependencies
 from gptbert.store.files import output_file, write_json_lines
-from gptbert.tasks.builtin import OBJECTIVES, TASKS
+from gptbert.builtin import OBJECTIVES, TASKS
 from gptbert.tasks.parts import require_task_layers
-from gptbert.tasks.protocol import Objective, Supervised, changed_fields
+from gptbert.tasks.base import Objective, Supervised, changed_fields
 
 NAMED: dict[str, type] = TASKS | OBJECTIVES | BENCHMARKS
 
@@ -53,7 +53,7 @@ def _evaluate(settings: Evaluate) -> Evaluation:
         outcome = _score_task(settings, with_task(model, task))
     if out:
         hosts.by_leader(write_json_lines, out, outcome.records)
-    witness.saw_scores(outcome.scores.metrics, outcome.scores.details)
+    dependencies.saw_scores(outcome.scores.metrics, outcome.scores.details)
     protocol = outcome.scores.protocol + "; computed in bfloat16" * (model.execution.dtype != "float32")
     return Evaluation(**vars(outcome.scores) | {"protocol": protocol}, count=outcome.count, records=outcome.records)
 
@@ -79,7 +79,7 @@ def _run_benchmark(settings: Evaluate, model: Model, benchmark: Benchmark) -> Ou
 
 
 def _score_task(settings: Evaluate, model: Model) -> Outcome:
-    refuse_idle(
+    refuse_unused(
         settings,
         "shots",
         "shared_shots",

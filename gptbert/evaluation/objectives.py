@@ -9,16 +9,16 @@ import numpy as np
 from jax import Array
 
 from gptbert.console import progress
-from gptbert.data.building import Annotator, cache_for
-from gptbert.data.corpus import Corpus
-from gptbert.data.order import Windows, window_count
-from gptbert.data.prefetch import one_ahead
-from gptbert.data.source import Source
-from gptbert.data.stream import Stream
-from gptbert.data.tfds import held_out_source
+from gptbert.data.tokens.building import Annotator, cache_for
+from gptbert.data.tokens.corpus import Corpus
+from gptbert.data.tokens.order import Windows, window_count
+from gptbert.data.io.prefetch import one_ahead
+from gptbert.data.io.source import Source
+from gptbert.data.tokens.stream import Stream
+from gptbert.data.io.tfds import held_out_source
 from gptbert.devices.sharding import by_rows
 from gptbert.errors import require
-from gptbert.evaluation.settings import Evaluate, refuse_idle
+from gptbert.evaluation.settings import Evaluate, refuse_unused
 from gptbert.inference.runner import Runner
 from gptbert.metrics.scores import of_sums
 from gptbert.model import Model
@@ -29,8 +29,8 @@ from gptbert.store.files import cache_root
 from gptbert.store.weights import Params, on_host
 from gptbert.tasks.batching import fill_rows
 from gptbert.tasks.parts import require_output_layer, without_spare_rows, without_task
-from gptbert.tasks.protocol import Batch, Layout, Objective, Term
-from gptbert.training.start import check_coverage
+from gptbert.tasks.base import Batch, Layout, Objective, Term
+from gptbert.train.start import check_coverage
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -48,7 +48,7 @@ def _terms_by_example(
 
 def score_objective(settings: Evaluate, model: Model, objective: Objective) -> Outcome:
     """Every window of the text, with masks that depend only on the text, the vocabulary, the length and the seed."""
-    refuse_idle(settings, "shots", "shared_shots", "train", "label", "out", because="on a pretraining objective")
+    refuse_unused(settings, "shots", "shared_shots", "train", "label", "out", because="on a pretraining objective")
     source = Source.of(settings.data, settings.text, settings.encoding)
     require(
         source.locations and len(source.text) < 2,

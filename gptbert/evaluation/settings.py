@@ -10,7 +10,7 @@ from gptbert.nn.config import Precision
 from gptbert.prompting.engine import Benchmark
 from gptbert.settings import check_fields, setting
 from gptbert.store.files import PathLike
-from gptbert.tasks.protocol import Task
+from gptbert.tasks.base import Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ class Evaluate:
         check_fields(self)
 
 
-def refuse_idle(settings: Evaluate, *names: str, because: str) -> None:
+def refuse_unused(settings: Evaluate, *names: str, because: str) -> None:
     fields = {field.name: field.default for field in dataclasses.fields(settings)}
     given = [
         name

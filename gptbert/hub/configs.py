@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gptbert.errors import UsageError, require
 from gptbert.nn.config import Config
-from gptbert.nn.presets import preset
+from gptbert.presets import preset
 
 
 class Family(NamedTuple):

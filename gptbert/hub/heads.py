@@ -7,13 +7,13 @@ from typing import Any
 
 from gptbert.errors import UsageError, require
 from gptbert.hub.configs import FAMILIES, read_config
-from gptbert.tasks.choice import Choice
-from gptbert.tasks.classify import Classify
-from gptbert.tasks.headed import Headed
+from gptbert.tasks.supervised.choice import Choice
+from gptbert.tasks.supervised.classify import Classify
+from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.tasks.parts import ModelParts
-from gptbert.tasks.regress import Regress
-from gptbert.tasks.span import Span
-from gptbert.tasks.tag import Tag
+from gptbert.tasks.supervised.regress import Regress
+from gptbert.tasks.supervised.span import Span
+from gptbert.tasks.supervised.tag import Tag
 
 _ENDINGS: dict[type, str] = {
     Classify: "ForSequenceClassification",
@@ -46,7 +46,7 @@ def read_ending(source: dict[str, Any], name: str) -> str:
     return ending
 
 
-def read_task(source: dict[str, Any], ending: str, name: str) -> Headed | None:
+def read_task(source: dict[str, Any], ending: str, name: str) -> TaskWithHead | None:
     if "head" not in PARTS[ending]:
         return None
     problem = source.get("problem_type")
@@ -94,7 +94,7 @@ def write_task(model: ModelParts, written: dict[str, Any]) -> tuple[str, dict[st
         ), {}
     remedy = "Leave the head out (--no-head, or head=False) to export the rest."
     kind = _predicts_as(task)
-    if kind is None or not isinstance(task, Headed):
+    if kind is None or not isinstance(task, TaskWithHead):
         raise UsageError(f"transformers has no class for the head of {type(task).__name__}. {remedy}")
     ending, theirs = _ENDINGS[kind], read_config(written, "The model")
     obstacles = {

@@ -14,9 +14,9 @@ from gptbert.nn.network import Network, mean_state
 from gptbert.settings import check_fields, setting
 from gptbert.store.weights import flatten
 from gptbert.tasks.formats import Format
-from gptbert.tasks.headed import chosen_layers
+from gptbert.tasks.supervised.with_head import chosen_layers
 from gptbert.tasks.parts import require_fits
-from gptbert.tasks.protocol import Batch, Layout
+from gptbert.tasks.base import Batch, Layout
 
 Pooling = Literal["mean", "cls", "last", "pooler", "token", "word"]
 

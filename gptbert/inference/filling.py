@@ -17,7 +17,7 @@ from gptbert.inference.scoring import Likelihood, judge
 from gptbert.nn.network import Network
 from gptbert.tasks.batching import power_of_two
 from gptbert.tasks.parts import ModelParts, require_fits, require_output_layer
-from gptbert.tasks.protocol import Batch, Row
+from gptbert.tasks.base import Batch, Row
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from gptbert.console import note
-from gptbert.data.examples import Example
-from gptbert.data.source import Source
+from gptbert.data.datasets.examples import Example
+from gptbert.data.io.source import Source
 from gptbert.errors import UsageError
 from gptbert.inference.generating import generate
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.metrics.scores import Scores
 from gptbert.tasks.parts import ModelParts, require_task_layers
-from gptbert.tasks.protocol import Layout, Row, Supervised
+from gptbert.tasks.base import Layout, Row, Supervised
 
 
 class Predictor(Runner):

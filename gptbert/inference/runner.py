@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from gptbert.console import progress
-from gptbert.data.prefetch import one_ahead
+from gptbert.data.io.prefetch import one_ahead
 from gptbert.devices.mesh import platform_of, row_shards
 from gptbert.devices.sharding import by_rows
 from gptbert.errors import require
@@ -18,7 +18,7 @@ from gptbert.nn.network import Network
 from gptbert.store.weights import Params, on_host
 from gptbert.tasks.batching import bucket_lengths, collate, fill_rows, fixed_lengths, padded_rows, row_lengths
 from gptbert.tasks.parts import ModelParts, frozen_models
-from gptbert.tasks.protocol import Batch, Row
+from gptbert.tasks.base import Batch, Row
 
 Function = Callable[[Network, Batch], Any]
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gptbert.console import progress
-from gptbert.data.prefetch import one_ahead
+from gptbert.data.io.prefetch import one_ahead
 from gptbert.devices.mesh import row_shards
 from gptbert.inference.caching import Cache, Ids, advance, by_shared_prefix, cache_of, can_cache, common_length, fitted
 from gptbert.inference.runner import Runner

@@ -18,19 +18,19 @@ def is_chinese(texts: Sequence[str]) -> bool:
 
 def squad(answer: str, references: Sequence[str]) -> tuple[float, float]:
     """The best over the references. Without any, only an empty answer is right."""
-    words, golds = _squad_words(answer), list(filter(None, map(_squad_words, references))) or [[]]
-    shared = [sum((collections.Counter(words) & collections.Counter(gold)).values()) for gold in golds]
-    return float(words in golds), max(_f1(count, words, gold) for count, gold in zip(shared, golds, strict=True))
+    words, accepted = _squad_words(answer), list(filter(None, map(_squad_words, references))) or [[]]
+    shared = [sum((collections.Counter(words) & collections.Counter(gold)).values()) for gold in accepted]
+    return float(words in accepted), max(_f1(count, words, gold) for count, gold in zip(shared, accepted, strict=True))
 
 
 def cmrc(answer: str, references: Sequence[str]) -> tuple[float, float]:
     """The overlap is the longest common run of Chinese characters and other words."""
-    text, *golds = (each.lower().strip().translate(_CMRC_PUNCTUATION) for each in (answer, *(references or [""])))
+    text, *accepted = (each.lower().strip().translate(_CMRC_PUNCTUATION) for each in (answer, *(references or [""])))
     units, best = _cmrc_units(text), 0.0
-    for gold in map(_cmrc_units, golds):
+    for gold in map(_cmrc_units, accepted):
         run = difflib.SequenceMatcher(None, units, gold, autojunk=False).find_longest_match().size
         best = max(best, _f1(run, units, gold))
-    return float(text in golds), best
+    return float(text in accepted), best
 
 
 def _f1(shared: int, found: list[str], gold: list[str]) -> float:

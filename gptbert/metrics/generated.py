@@ -27,13 +27,13 @@ def _squad(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
 
 def _exact_match(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
     """Those rules would erase an answer such as "A" or "-", and take a minus sign or a decimal point for nothing."""
-    chinese = answers.is_chinese([golds[0] for golds in references])
+    chinese = answers.is_chinese([accepted[0] for accepted in references])
     rule, pairs, literal = answers.cmrc if chinese else answers.squad, [], 0
-    for text, golds in zip(texts, references, strict=True):
-        erased = all(rule("", [gold])[0] for gold in golds)
-        signed = any(re.fullmatch(r"-[\d.]*\d|\d*\.\d+", each.strip().rstrip(".")) for each in (text, *golds))
-        same = float(text.strip().rstrip(".").casefold() in [gold.strip().rstrip(".").casefold() for gold in golds])
-        pairs.append((same, same) if erased or signed else rule(text, golds))
+    for text, accepted in zip(texts, references, strict=True):
+        erased = all(rule("", [gold])[0] for gold in accepted)
+        signed = any(re.fullmatch(r"-[\d.]*\d|\d*\.\d+", each.strip().rstrip(".")) for each in (text, *accepted))
+        same = float(text.strip().rstrip(".").casefold() in [gold.strip().rstrip(".").casefold() for gold in accepted])
+        pairs.append((same, same) if erased or signed else rule(text, accepted))
         literal += erased or signed
     exact, f1 = zip(*pairs, strict=True)
     protocol = f"answers compared by {'CMRC' if chinese else 'SQuAD'}'s rules"
@@ -44,7 +44,7 @@ def _exact_match(texts: Sequence[str], references: Sequence[Sequence[str]]) -> S
 def _bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
     from sacrebleu.metrics import BLEU
 
-    splitter = "zh" if answers.is_chinese([golds[0] for golds in references]) else "13a"
+    splitter = "zh" if answers.is_chinese([accepted[0] for accepted in references]) else "13a"
     counter = BLEU(tokenize=splitter, effective_order=True)  # only its counts are used
     each = map(counter.sentence_score, texts, references)
 
@@ -71,7 +71,7 @@ def _rouge(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
     from rouge_score import rouge_scorer, tokenizers
 
     # The usual tokenizer deletes every letter but a to z.
-    letters = "".join(filter(str.isalpha, "".join(golds[0][:200] for golds in references[:200])))
+    letters = "".join(filter(str.isalpha, "".join(accepted[0][:200] for accepted in references[:200])))
     english = sum(map(str.isascii, letters)) >= 0.99 * len(letters)
     word = re.compile(rf"{UNSPACED.pattern.removesuffix('+')}|(?:(?!{UNSPACED.pattern})\w)+")
     any_script = types.SimpleNamespace(tokenize=lambda text: word.findall(text.casefold()))
@@ -80,8 +80,8 @@ def _rouge(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
         list(kinds.values()), tokenizer=tokenizers.DefaultTokenizer(True) if english else any_script
     )
     each = [
-        scorer.score_multi(["\n".join(sentences_of(gold)) for gold in golds], "\n".join(sentences_of(text)))
-        for text, golds in zip(texts, references, strict=True)
+        scorer.score_multi(["\n".join(sentences_of(gold)) for gold in accepted], "\n".join(sentences_of(text)))
+        for text, accepted in zip(texts, references, strict=True)
     ]
     units = "stemmed words" if english else "words, or characters in scripts without spaces"
     return means(

@@ -40,14 +40,14 @@ def token_losses(
         table_VD -= jax.lax.stop_gradient(table_VD.mean(axis=0))
     output = (table_VD.astype(states_BTD.dtype), bias_V)
     if mesh is None or mesh.size == 1 or rows % row_shards(mesh):
-        total_11, losses_BT = _in_pieces(execution, states_BTD, output, targets_BT, weights_BT)
+        total_11, losses_BT = _in_chunks(execution, states_BTD, output, targets_BT, weights_BT)
     else:  # left to itself, XLA would gather the table and exchange its gradient for every piece
         own, whole = PartitionSpec(ROWS, "tensor"), PartitionSpec()
         states_BTD, targets_BT, weights_BT = (
             _padded(x, mesh.shape["tensor"]) for x in (states_BTD, targets_BT, weights_BT)
         )
         total_11, losses_BT = jax.shard_map(
-            functools.partial(_in_pieces, execution),
+            functools.partial(_in_chunks, execution),
             mesh=mesh,
             in_specs=(own, whole, own, own),
             out_specs=own,
@@ -60,7 +60,7 @@ def _padded(x_BT: Array, multiple: int) -> Array:
     return jnp.pad(x_BT, [(0, 0), (0, -x_BT.shape[1] % multiple)] + [(0, 0)] * (x_BT.ndim - 2))
 
 
-def _in_pieces(
+def _in_chunks(
     execution: Execution, states_BTD: Array, output: Any, targets_BT: Array, weights_BT: Array
 ) -> tuple[Array, Array]:
     table_VD, bias_V = output
@@ -87,8 +87,8 @@ def _piece(vocabulary: int, states_BTD: Array, output: Any, targets_BT: Array, d
     if vocabulary < len(table_VD):
         logits_BTV = jnp.where(ids_V < vocabulary, logits_BTV, -jnp.inf)
     normaliser_BT = jax.nn.logsumexp(logits_BTV, axis=-1)
-    slopes_BTV = jnp.exp(logits_BTV - normaliser_BT[..., None]) - (ids_V == targets_BT[..., None])
-    return normaliser_BT - target_BT, slopes_BTV
+    gradients_BTV = jnp.exp(logits_BTV - normaliser_BT[..., None]) - (ids_V == targets_BT[..., None])
+    return normaliser_BT - target_BT, gradients_BTV
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -105,14 +105,14 @@ def _losses_forward(vocabulary: int, states_NBTD: Array, output: Any, targets_NB
 
     def add_piece(sums: Any, piece: tuple[Array, Array, Array]) -> Any:
         states_BTD, targets_BT, weights_BT = piece
-        losses_BT, slopes_BTV = _piece(vocabulary, states_BTD, output, targets_BT, dtype)
-        slopes_BTV = (slopes_BTV * weights_BT[..., None]).astype(dtype)
-        # In this order a CPU transposes the states, and not the far larger slopes.
+        losses_BT, gradients_BTV = _piece(vocabulary, states_BTD, output, targets_BT, dtype)
+        gradients_BTV = (gradients_BTV * weights_BT[..., None]).astype(dtype)
+        # In this order a CPU transposes the states, and not the far larger gradients.
         table_DV = sums[0] + jax.lax.dot(
-            states_BTD, slopes_BTV, dimension_numbers=(((0, 1), (0, 1)), ((), ())), preferred_element_type=jnp.float32
+            states_BTD, gradients_BTV, dimension_numbers=(((0, 1), (0, 1)), ((), ())), preferred_element_type=jnp.float32
         )
-        bias_V = None if sums[1] is None else sums[1] + slopes_BTV.sum(axis=(0, 1), dtype=jnp.float32)
-        return (table_DV, bias_V), (losses_BT, slopes_BTV @ output[0])
+        bias_V = None if sums[1] is None else sums[1] + gradients_BTV.sum(axis=(0, 1), dtype=jnp.float32)
+        return (table_DV, bias_V), (losses_BT, gradients_BTV @ output[0])
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x.T, jnp.float32), output)
     to_output, (losses_NBT, to_states) = jax.lax.scan(add_piece, zeros, (states_NBTD, targets_NBT, weights_NBT))

@@ -14,7 +14,7 @@ from jax import Array
 from gptbert.devices.sharding import by_rows, with_whole_tables
 from gptbert.errors import require
 from gptbert.nn.attention import Tree, Visibility, obstacle_to
-from gptbert.nn.characters import Characters, word_starts
+from gptbert.baselines.characters import Characters, word_starts
 from gptbert.nn.config import Config, Direction, Execution
 from gptbert.nn.layers import dense, gelu, initializer, norm
 from gptbert.nn.logits import all_logits, token_losses

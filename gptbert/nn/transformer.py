@@ -59,8 +59,8 @@ class Attention(nn.Module):
 
         places_BT = jnp.arange(length)[None] if context.visible.places_BT is None else context.visible.places_BT
         if self.is_mutable_collection("cache"):
-            k_BTHE = self._remember("keys", k_BTHE, places_BT, context)
-            v_BTHE = self._remember("values", v_BTHE, places_BT, context)
+            k_BTHE = self._update_cache("keys", k_BTHE, places_BT, context)
+            v_BTHE = self._update_cache("values", v_BTHE, places_BT, context)
 
         showing = self.is_mutable_collection("attention")
 
@@ -83,7 +83,7 @@ class Attention(nn.Module):
             mixed_BTHE = attention.recomputed(q_BTHE, k_BTHE, v_BTHE, attend, execution.query_chunk)
         return dense(config, mixed_BTHE.reshape(rows, length, -1), config.width, "output", residual=True)
 
-    def _remember(self, name: str, new_BTHE: Array, places_BT: Array, context: Context) -> Array:
+    def _update_cache(self, name: str, new_BTHE: Array, places_BT: Array, context: Context) -> Array:
         """Without a cache the new entries become one. It has heads before places, as the products read it."""
         cache_BHKE = new_BTHE.swapaxes(1, 2)
         if self.has_variable("cache", name):

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from gptbert.data.source import Source
+from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.inference import generating, scoring
 from gptbert.inference.caching import Ids, require_causal

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import Literal
 
-from gptbert.data.files import format_of, read_lines
-from gptbert.data.source import Source
+from gptbert.data.io.files import format_of, read_lines
+from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.metrics.scores import of_sums
 from gptbert.prompting.engine import Outcome, Trial

@@ -9,9 +9,9 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from gptbert.data.corpus import Corpus, DocumentRule
-from gptbert.data.files import format_of, read_lines
-from gptbert.data.source import Source
+from gptbert.data.tokens.corpus import Corpus, DocumentRule
+from gptbert.data.io.files import format_of, read_lines
+from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.metrics.answers import is_chinese
 from gptbert.metrics.scores import of_sums

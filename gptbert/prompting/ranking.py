@@ -5,16 +5,16 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from gptbert.data.choices import read_choices
-from gptbert.data.examples import read_examples
-from gptbert.data.source import Source
+from gptbert.data.datasets.choices import read_choices
+from gptbert.data.datasets.examples import read_examples
+from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.metrics.classes import checked_for_collapse, matthews
 from gptbert.metrics.scores import means, of_sums
 from gptbert.prompting.engine import Benchmark, Outcome, Trial
 from gptbert.prompting.shots import FewShot, Item
 from gptbert.settings import setting
-from gptbert.tasks.labels import Classes
+from gptbert.tasks.supervised.labels import Classes
 from gptbert.tasks.prompts import encode_pair
 
 Normalization = Literal["plain", "token", "character", "unconditional"]
@@ -41,7 +41,7 @@ class Ranking(FewShot):
         engine, rule = trial.engine, self.normalization or self.usual
         posed, protocol = self.pose(trial, Item.pairs, engine.context + 1)
         pairs = [pair for each in posed for pair in each.encoded]
-        require(all(pair.continuation for pair in pairs), f"{trial.source.name} has an empty choice; mend it.")
+        require(all(pair.continuation for pair in pairs), f"{trial.source.name} has an empty choice; fix it.")
         answers = [answer for each in posed for _, answer in each.item.pairs()]
         totals = np.array([each.total for each in engine.score([pair[:2] for pair in pairs])])
         ranks = {
@@ -118,7 +118,7 @@ class Winograd(Ranking):
         items = []
         for example in read_choices(source):
             before, _, after = "".join(example.texts[:2]).partition("_")
-            require(after.strip(), f"{example.where} needs a _ for the pronoun, and some text after it; mend it.")
+            require(after.strip(), f"{example.where} needs a _ for the pronoun, and some text after it; fix it.")
             items.append(Item(tuple(before + option for option in example.texts[2:]), (after,), example.label))
         return items
 
@@ -168,7 +168,7 @@ class Cola(Benchmark):
         texts, gold = [each.texts[0] for each in examples], [classes.index(each.label, each.where) for each in examples]
         values = []
         for example, windows in zip(examples, trial.engine.score_texts(texts), strict=True):
-            require(windows, f"{example.where} has no tokens to score; mend it.")
+            require(windows, f"{example.where} has no tokens to score; fix it.")
             values.append(np.concatenate([each.log_probabilities for each in windows]).mean(dtype=np.float64))
         return texts, np.array(values), np.array(gold)
 

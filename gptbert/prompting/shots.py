@@ -10,8 +10,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from gptbert.console import note
-from gptbert.data.order import hashed, shuffled
-from gptbert.data.source import Source
+from gptbert.data.tokens.order import hashed, shuffled
+from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.prompting.engine import Benchmark, Trial
 from gptbert.tasks.prompts import Request, encode_pair, spaced

@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from gptbert.data.parallel import language_name, translation_columns, translation_records
-from gptbert.data.source import Source
+from gptbert.data.datasets.parallel import language_name, translation_columns, translation_records
+from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.metrics.generated import sentences_of
 from gptbert.prompting.engine import Outcome, Trial
 from gptbert.prompting.shots import Item
-from gptbert.prompting.writing import FORM_HELP, Form, Writing, answers_in
+from gptbert.prompting.generation import FORM_HELP, Form, Writing, answers_in
 from gptbert.settings import setting
 
 

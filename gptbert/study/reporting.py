@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gptbert.data.source import is_location
+from gptbert.data.io.source import is_location
 from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.store.files import PathLike, as_folder, as_path, output_file, read_versioned, write_whole
@@ -18,7 +18,7 @@ from gptbert.study import plotting
 from gptbert.study.cells import GRID
 from gptbert.study.rendering import html_table
 from gptbert.study.table import Table, sheet_of
-from gptbert.training.logs import read_log
+from gptbert.runs.logs import read_log
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff }

@@ -21,10 +21,10 @@ from gptbert.errors import ChangedRunError, require
 from gptbert.evaluation.settings import Evaluation
 from gptbert.store.code import as_first_release, examine, fingerprint, library_source, package_of
 from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_remote
-from gptbert.store.witness import Witness, witnessed
+from gptbert.store.dependencies import Dependencies, tracking
 from gptbert.study.cells import GRID, Cell, Slot, changed_files, write_grid
 from gptbert.study.table import Table
-from gptbert.training.job import Result
+from gptbert.train.job import Result
 
 Outcome = Result | Evaluation | float
 Trial = Callable[..., Outcome | Mapping[str, Outcome]]
@@ -144,7 +144,7 @@ def _title(slot: Slot) -> str:
 class _Worker:
     trial: Trial
     keep_checkpoints: bool
-    earlier: Witness = dataclasses.field(default_factory=Witness)  # a trial may have cached what earlier cells read
+    earlier: Dependencies = dataclasses.field(default_factory=Dependencies)  # a trial may have cached what earlier cells read
 
     def attempt(self, slot: Slot, values: dict[str, Any], wait: bool) -> bool:
         """Returns False if another machine is at it."""
@@ -167,8 +167,8 @@ class _Worker:
         hosts.by_leader(slot.write, record)
         used = hosts.by_leader((folder := slot.folder(record["start"])).exists)
         try:
-            with witnessed() as witness, hosts.together():
-                scores = _scores(self.trial(**values, seed=slot.seed, out=folder), witness)
+            with tracking() as dependencies, hosts.together():
+                scores = _scores(self.trial(**values, seed=slot.seed, out=folder), dependencies)
         except Exception as error:
             if hosts.is_stranded(error):
                 raise
@@ -179,13 +179,13 @@ class _Worker:
             note(f"{_title(slot)} failed, and the sweep goes on. {failure['error']}")
             return hosts.by_leader(slot.write, record | {"failure": failure | {"traceback": traceback.format_exc()}})
         finally:
-            self.earlier.sources |= witness.sources
-            self.earlier.files |= {name: each for name, each in witness.files.items() if not _within(name, slot.sweep)}
-        read = {"files": self.earlier.files | witness.files, "sources": self.earlier.sources}
+            self.earlier.sources |= dependencies.sources
+            self.earlier.files |= {name: each for name, each in dependencies.files.items() if not _within(name, slot.sweep)}
+        read = {"files": self.earlier.files | dependencies.files, "sources": self.earlier.sources}
         result = (
             scores
             | read
-            | {"library": library_source(), "start": record["start"], "runs": list(map(slot.stored, witness.runs))}
+            | {"library": library_source(), "start": record["start"], "runs": list(map(slot.stored, dependencies.runs))}
         )
         hosts.by_leader(slot.write, record | {"results": record["results"] | {slot.identity: result}})
 
@@ -211,7 +211,7 @@ def _drop_checkpoints(slot: Slot) -> None:
             folder.rmtree() if is_remote(folder) else shutil.rmtree(folder)  # type: ignore[attr-defined]
 
 
-def _scores(returned: Any, witness: Witness) -> dict[str, Any]:
+def _scores(returned: Any, dependencies: Dependencies) -> dict[str, Any]:
     """A result inside a dictionary gives its metrics under its key: `sst2 accuracy`."""
     metrics: dict[str, float] = {}
     collapsed, protocols, bare = [], [], []
@@ -229,6 +229,6 @@ def _scores(returned: Any, witness: Witness) -> dict[str, Any]:
             metrics[bare[-1]] = float(each)
     require(metrics, "The trial returned no metric; give its run validation data.")
     # A bare number does not say which model it is from: those that a collapsed one has are marked, or else all.
-    collapsed += [name for name in bare if metrics[name] in witness.collapsed]
-    collapsed = collapsed or bare * bool(witness.collapsed)
+    collapsed += [name for name in bare if metrics[name] in dependencies.collapsed]
+    collapsed = collapsed or bare * bool(dependencies.collapsed)
     return {"metrics": finite_or_none(metrics), "collapsed": collapsed, "protocols": protocols}

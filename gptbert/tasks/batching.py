@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gptbert.data.order import hashed, shuffled
-from gptbert.tasks.protocol import Batch, Row
+from gptbert.data.tokens.order import hashed, shuffled
+from gptbert.tasks.base import Batch, Row
 
 _MOST_BUCKETS = 6
 _MANY_ROWS = 256

@@ -7,8 +7,8 @@ import numpy as np
 
 from gptbert.errors import require
 from gptbert.nn.config import Config
-from gptbert.tasks.pairs import fit_pair
-from gptbert.tasks.protocol import Layout, Row
+from gptbert.tasks.objectives.pairs import fit_pair
+from gptbert.tasks.base import Layout, Row
 from gptbert.text.tokenizer import Tokenizer
 
 
@@ -19,7 +19,7 @@ def with_format_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     return tokenizer
 
 
-def with_known_marks(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+def with_known_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     """A frozen GPT cannot learn new tokens: its end token opens and divides, and the text's last token is read."""
     if config.family == "gpt" and "end" in tokenizer.specials:
         (end,) = tokenizer.tokens([tokenizer.specials["end"]])

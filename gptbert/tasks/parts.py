@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 from jax.sharding import Mesh
 
-from gptbert.data.source import Columns
+from gptbert.data.io.source import Columns
 from gptbert.devices.sharding import on_mesh
 from gptbert.errors import require
 from gptbert.nn.config import Config, Execution
@@ -14,7 +14,7 @@ from gptbert.nn.network import AUXILIARY, AuxiliaryNetwork, Network, parameter_s
 from gptbert.store.code import compilation_key
 from gptbert.store.records import digest
 from gptbert.store.weights import Params, checksums, flatten, on_host, unflatten
-from gptbert.tasks.protocol import Auxiliary, Task
+from gptbert.tasks.base import Auxiliary, Task
 from gptbert.text.tokenizer import Tokenizer, spellings_of
 
 _BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")

@@ -18,11 +18,14 @@ import tiny
 from processes import Hosts
 
 import gptbert as gb
-from gptbert.data import building
+from gptbert.data.tokens import building
 from gptbert.devices import clusters, hosts
 from gptbert.store.checkpoints import saved_steps
-from gptbert.training import clocks, logs, loop, pretraining
-from gptbert.training.rows import Rows
+from gptbert.train import clocks
+from gptbert.runs import logs
+from gptbert.train import loop
+from gptbert.recipes import pretraining
+from gptbert.train.rows import Rows
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +86,7 @@ def test_hosts_share_the_building_of_the_token_cache(pair, corpus, tmp_path):
 
 def on_a_bucket(corpus, root):
     with mock.patch.dict(os.environ, STAND_IN_BUCKETS=str(root), GPTBERT_CACHE=str(root / f"disk{hosts.index()}")):
-        compiled = mock.patch("gptbert.training.running.use_compilation_cache")
+        compiled = mock.patch("gptbert.train.running.use_compilation_cache")
         with compiled:
             return pretrain(corpus, "gs://b/run")
 

@@ -16,7 +16,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
 import gptbert as gb
-from gptbert.data.source import Source
+from gptbert.data.io.source import Source
 from gptbert.metrics.entities import score_entities
 from gptbert.metrics.generated import score_texts
 from gptbert.prompting.harness import HarnessModel

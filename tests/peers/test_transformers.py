@@ -9,7 +9,7 @@ from peer_models import arrays, converted, randomised
 
 import gptbert as gb
 from gptbert.store.weights import flatten, unflatten
-from gptbert.training.step import weighted_loss
+from gptbert.train.step import weighted_loss
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (3, 11))
 GPT = {"vocab_size": 50, "n_positions": 20, "n_embd": 24, "n_layer": 3, "n_head": 4}

@@ -1,0 +1,1 @@
+"""The LSTM, ELMo and CoVe, with their objectives."""

@@ -1,0 +1,105 @@
+"""An example for a task, and reading those that are one text or a pair with a label."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from gptbert.data.io.records import Record, find_column
+from gptbert.data.io.source import Source
+from gptbert.errors import UsageError, require
+
+# Column names that need no flags: GLUE's, and a few more in common use.
+_TEXTS = [
+    ("sentence1", "sentence2"),
+    ("question", "sentence"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("#1 String", "#2 String"),
+    ("text_a", "text_b"),
+    ("text", "text_pair"),
+    ("sentence",),
+    ("text",),
+    ("text_a",),
+]
+LABELS = ("label", "gold_label", "is_duplicate", "Quality")
+_SIMILARITY = {"#1 string", "question1", "equivalent"}  # columns or classes of MRPC and QQP
+
+
+class Example(NamedTuple):
+    texts: tuple[str, ...]
+    label: Any = None
+    where: str = "An example"  # for messages
+    classes: tuple[str, ...] = ()  # in their order, if the source declares them; a translation's two languages
+    id: str | None = None  # the data set's own
+    unordered: bool = False  # the pair is known to mean the same either way round
+    words: tuple[tuple[int, int], ...] | None = None  # slices of the text, if it came divided
+    document: int | None = None  # neighbours with the same number are context for each other
+
+
+def read_examples(source: Source, labels: Sequence[str] = LABELS) -> list[Example]:
+    """Columns are named in any letter case; left out, they are looked for among the usual names."""
+    text_options = [source.text] if source.text else _TEXTS
+    label_options = [(name,) for name in ([source.label] if source.label else labels)]
+    first = source.items[0] if source.items is not None else None
+    width = len(first) - source.labelled if isinstance(first, list | tuple) else 0
+    positional = [*(source.text or (("text_a", "text_b") if width == 2 else ("text",))), label_options[0][0]]
+    parts = source.parts(
+        list(itertools.chain(*text_options, *label_options)), positional if source.labelled else positional[:-1]
+    )
+    return source.take(
+        example for part in parts for example in _examples(part, text_options, label_options if source.labelled else [])
+    )
+
+
+def _examples(records: Iterator[Record], text_options: list[Any], label_options: list[Any]) -> Iterator[Example]:
+    names: Any = None
+    texts: list[str] = []
+    for record in records:
+        if record.fields.keys() != names:  # records of JSON need not have the same fields
+            found = _columns(record, text_options, "--text")
+            require(
+                names is None or len(found) == len(texts),
+                f"{record.where} has {len(found)} text(s), unlike the first record; fix it.",
+            )
+            names, texts = record.fields.keys(), found
+            label = _columns(record, label_options, "--label")[0] if label_options else ""
+            classes = record.classes.get(label, ())
+            unordered = bool(_SIMILARITY & {texts[0].casefold(), *classes})
+        cells = tuple(record.text(column).strip() for column in texts)
+        require(
+            any(cells) or len(cells) < 2 or not label,
+            f"{record.where} has neither text of its pair; if it is a row of totals or units, remove it.",
+        )
+        yield Example(
+            cells, label_in(record, label) if label else None, record.where, classes, id_of(record), unordered
+        )
+
+
+def label_in(record: Record, column: str) -> Any:
+    value = record.get(column)
+    value = record.text(column).strip() if isinstance(value, str | bytes) else value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None or value == "" or value != value:
+        raise UsageError(
+            f"{record.where} has no label in {column!r}; label it, or remove it. An unlabelled split is for predict."
+        )
+    return value
+
+
+def id_of(record: Record) -> str | None:
+    column = record.find("idx", "index", "id")
+    value = None if column is None else record.get(column)
+    return value.decode(errors="replace") if isinstance(value, bytes) else None if value is None else str(value).strip()
+
+
+def _columns(record: Record, options: list[tuple[str, ...]], flag: str) -> list[str]:
+    matches = [[find_column(name, record.fields) or "" for name in option] for option in options]
+    matches = [match for match in matches if all(match)]
+    matches = [match for match in matches if not any(set(match) < set(other) for other in matches)]
+    wanted = f"no column {' and '.join(map(repr, options[0]))} among" if len(options) == 1 else "the columns"
+    unlabelled = " An unlabelled split is for predict." if flag == "--label" and not matches else ""
+    require(
+        len(matches) == 1,
+        f"{record.where} has {wanted} {', '.join(record.fields)}; say which to use with {flag}.{unlabelled}",
+    )
+    return matches[0]

@@ -1,0 +1,94 @@
+"""Parallel text, as records with a column for each language."""
+
+import html
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gptbert.data.io.files import format_of, read_lines
+from gptbert.data.io.records import Record
+from gptbert.data.io.source import Source
+from gptbert.errors import require
+
+# Each language's name, and then the codes that files and columns go by.
+_LANGUAGES = [
+    ("English", "en", "eng"), ("French", "fr", "fra", "fre"), ("German", "de", "deu", "ger"), ("Spanish", "es", "spa"),
+    ("Italian", "it", "ita"), ("Portuguese", "pt", "por"), ("Dutch", "nl", "nld"), ("Romanian", "ro", "ron"),
+    ("Czech", "cs", "ces", "cze"), ("Russian", "ru", "rus"), ("Finnish", "fi", "fin"), ("Turkish", "tr", "tur"),
+    ("Polish", "pl", "pol"), ("Hindi", "hi", "hin"), ("Arabic", "ar", "ara"), ("Chinese", "zh", "zho", "cmn"),
+    ("Japanese", "ja", "jpn"), ("Korean", "ko", "kor"), ("Vietnamese", "vi", "vie"),
+]  # fmt: skip
+
+
+def language_codes() -> list[str]:
+    return [code for names in _LANGUAGES for code in names]
+
+
+def language_name(code: str) -> str | None:
+    return next((names[0] for names in _LANGUAGES if code.casefold() in map(str.casefold, names)), None)
+
+
+def aligned_files(source: Source) -> dict[str, Path]:
+    """By the ending that names their language, if the source is two files with a sentence on each line."""
+    files = source.files(any_format=True) if source.is_files else []
+    if len(files) != 2 or any(format_of(path) != "text" for path in files):
+        return {}
+    parts = [re.split(r"[._-]", path.name) for path in files]
+    endings = [next(filter(language_name, reversed(own)), path.stem) for own, path in zip(parts, files, strict=True)]
+    return dict(zip(endings if len(set(endings)) == 2 else ["source", "target"], files, strict=True))
+
+
+def parallel_records(source: Source, expected: Sequence[str], positional: Sequence[str]) -> Iterator[Record]:
+    if not (files := aligned_files(source)):
+        for record in source.records(expected, positional):
+            nested = record.fields.get("translation")  # Hugging Face's layout
+            yield record._replace(fields=record.fields | nested) if isinstance(nested, dict) else record
+        return
+    paths = list(files.values())
+    one, other = (_segments(path, source.encoding) for path in paths)
+    require(
+        len(one) == len(other),
+        f"{paths[0]} has {len(one):,} lines and {paths[1]} has {len(other):,}; they must be aligned line by line.",
+    )
+    for number, pair in enumerate(zip(one, other, strict=True), 1):
+        if any(pair):
+            yield Record(f"{paths[0]}, line {number},", dict(zip(files, pair, strict=True)))
+
+
+def translation_records(source: Source) -> list[Record]:
+    expected = [*language_codes(), *source.text, source.label or "", "source", "target"]
+    expected = expected if source.labelled else ["source", *expected]  # the name of a plain line of text
+    return source.take(parallel_records(source, expected, ["source", "target"]))
+
+
+def translation_columns(source: Source, record: Record, languages: Sequence[str]) -> list[str]:
+    """From and to. Text that is only to be translated needs no second column, and may get an empty name."""
+    if source.text or source.label:
+        require(
+            len(source.text) == 1 and (source.label or not source.labelled),
+            "Name the source's column with text, and the target's with label.",
+        )
+        return [record.column(source.text[0]), record.column(source.label) if source.label else ""]
+    if record.find("source") and (record.find("target") or not source.labelled):
+        return [record.column("source"), record.find("target") or ""]
+    named = {language_name(column): column for column in record.fields if language_name(column)}
+    wanted = [language_name(language) for language in languages] or list(named) * (len(source.locations) == 2)
+    if not source.labelled and wanted and wanted[0] in named:
+        return [named[wanted[0]], ""]
+    require(
+        len(set(wanted)) == len(wanted) == 2 and set(wanted) <= named.keys(),
+        f"{record.where} has {', '.join(record.fields)}; say from which to which with --languages, "
+        "or with --text and --label.",
+    )
+    return [named[language] for language in wanted]
+
+
+def _segments(path: Path, encoding: str) -> list[str]:
+    lines = [line.strip() for line in read_lines(path, encoding)]
+    if lines and re.match(r"<(src|ref|tst)set\b", lines[0]):  # WMT's SGML
+        return [
+            html.unescape(match[1]).strip() for line in lines if (match := re.fullmatch("<seg[^>]*>(.*)</seg>", line))
+        ]
+    while lines and not lines[-1]:
+        lines.pop()
+    return lines

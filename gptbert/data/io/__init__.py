@@ -1,0 +1,1 @@
+"""Files, tables and TensorFlow Datasets, as records."""

@@ -1,0 +1,135 @@
+"""Finding the files that a source names, and reading them as text."""
+
+import bz2
+import codecs
+import glob
+import gzip
+import io
+import lzma
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow
+
+from gptbert.console import note
+from gptbert.errors import UsageError, require
+from gptbert.store import buckets
+from gptbert.store import dependencies
+from gptbert.store.files import PathLike, as_path, is_remote
+
+RECORD_LIMIT = 2**27  # characters in one line of JSON or one row of a table
+
+_OPENERS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda file: pyarrow.input_stream(file, compression="zstd"),
+}
+_FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **dict.fromkeys([".tsv", ".csv", ".tab"], "table"),
+    ".parquet": "parquet",
+    **dict.fromkeys(["", ".txt", ".text", ".md", ".rst", ".raw", ".tokens"], "text"),
+}
+
+
+def format_of(path: Path, unknown: str = "text") -> str:
+    """json, table, parquet or text, by the ending under any compression."""
+    return _FORMATS.get(ending_of(path), unknown)
+
+
+def ending_of(path: Path) -> str:
+    inner = path.with_suffix("") if path.suffix.lower() in (*_OPENERS, ".gzip") else path  # pandas: .parquet.gzip
+    return inner.suffix.lower()
+
+
+def find_files(source: PathLike, any_format: bool = False) -> list[Path]:
+    """A file, the files that match a glob, or those of a known format under a folder; in order of name."""
+    path = as_path(source)
+    if path.is_file():
+        dependencies.saw_files([path])
+        return [path]
+    if not path.is_dir():
+        matches = _matching(str(path))
+        require(matches, f"{source} does not exist; give a file, a folder, a glob or tfds:NAME.")
+        dependencies.saw_source(path, matches)
+        return matches
+    found = _matching(f"{glob.escape(str(path).rstrip('/'))}/**")
+    dependencies.saw_source(path, found)
+    files = [file for file in found if any_format or format_of(file, unknown="")]
+    require(files, f"{source} holds no text, JSON Lines, Parquet or table file; name other files with a glob.")
+    if others := sorted(set(found) - set(files)):
+        note(f"Left out {len(others)} file(s) of unknown format, such as {others[0]}; a glob takes any file.")
+    return files
+
+
+def _matching(pattern: str) -> list[Path]:
+    """Hidden files are left out, unless the pattern names them."""
+    if not is_remote(pattern):
+        return sorted(filter(Path.is_file, map(Path, glob.glob(pattern, recursive=True))))
+    return sorted(file for file in buckets.matching_files(pattern) if str(file).count("/.") == pattern.count("/."))
+
+
+def text_encoding(name: str) -> str:
+    """UTF-8 files may begin with a byte-order mark."""
+    try:
+        canonical = codecs.lookup(name).name
+        "a".encode(name)  # refuses codecs such as hex, which are not for text
+    except LookupError as error:
+        raise UsageError(f"There is no encoding named {name!r}; try utf-8, utf-16, cp1252 or gb18030.") from error
+    return "utf-8-sig" if canonical == "utf-8" else canonical
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file, _OPENERS.get(path.suffix.lower(), nullcontext)(file) as raw:
+            yield raw
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise UsageError(f"Cannot read {path} ({error}); check that the file is whole.") from error
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    try:
+        with open_bytes(path) as raw:
+            yield io.TextIOWrapper(raw, encoding)
+    except UnicodeError as error:
+        name = encoding.removesuffix("-sig")
+        raise UsageError(f"{path} is not {name} text; name its encoding with --encoding.") from error
+
+
+@contextmanager
+def open_seekable(path: Path) -> Iterator[Any]:
+    """A compressed file is unpacked to a temporary one."""
+    with open_bytes(path) as raw, tempfile.TemporaryFile() as unpacked:
+        if compressed := path.suffix.lower() in _OPENERS:
+            shutil.copyfileobj(raw, unpacked)
+        yield unpacked if compressed else raw
+
+
+def checked_text(text: str, path: Path) -> str:
+    if "\0" in text:
+        raise UsageError(f"{path} holds zero bytes, so it is binary or UTF-16; give text, or set --encoding utf-16.")
+    return text
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 1), ""), 1):
+            if len(line) > RECORD_LIMIT:
+                raise UsageError(f"{path}, line {number}, is over {RECORD_LIMIT:,} characters; put a record on a line.")
+            yield checked_text(line, path)
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """For a file that is one record."""
+    with open_text(path, encoding) as file:
+        text = file.read(RECORD_LIMIT + 1)
+    require(len(text) <= RECORD_LIMIT, f"{path} is over {RECORD_LIMIT:,} characters; divide it, or use JSON Lines.")
+    return checked_text(text, path)

@@ -1,0 +1,1 @@
+"""The token cache, and the order in which it is read."""

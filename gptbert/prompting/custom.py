@@ -1,0 +1,99 @@
+"""The user's own benchmark, from a file and a template."""
+
+import dataclasses
+from typing import Any
+
+from gptbert.data.datasets.examples import LABELS
+from gptbert.data.datasets.answer_labels import Labelled, answer_indices
+from gptbert.data.io.source import Source
+from gptbert.data.datasets.templates import Template, unescaped
+from gptbert.errors import require
+from gptbert.metrics.generated import TextMetric
+from gptbert.prompting.engine import Benchmark, Outcome, Trial
+from gptbert.prompting.ranking import Normalization, Ranking
+from gptbert.prompting.shots import Item
+from gptbert.prompting.generation import Writing
+from gptbert.settings import setting
+from gptbert.tasks.supervised.complete import read_completions
+
+_FOR_WRITING = ("target", "metric", "stop", "max_new_tokens", "beams", "length_penalty")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prompt(Benchmark):
+    """With `choices` they are ranked by likelihood; without, the model writes its answer."""
+
+    template: str = setting("{prompt}", r"The prompt, with {column} for a cell and \n for a line break.")
+    choices: tuple[str, ...] = setting((), "Answers to rank: words or templates. --label names the right one's column.")
+    normalization: Normalization | None = setting(None, "What ranks the choices; by default plain.")
+    target: str | None = setting(None, "The answer's template; by default the column target, completion or answer.")
+    metric: TextMetric | None = setting(None, "How written answers are scored; by default exact_match.")
+    stop: tuple[str, ...] = setting((), "An answer ends before these strings; by default a line break.")
+    max_new_tokens: int | None = setting(None, "The longest answer; by default 32.", low=1)
+    beams: int | None = setting(None, "Above 1, beam search.", low=1)
+    length_penalty: float | None = setting(None, "For beam search.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        unused = [
+            name
+            for name in (_FOR_WRITING if self.choices else ["normalization"])
+            if getattr(self, name) not in (None, ())
+        ]
+        require(
+            not unused, f"{', '.join(unused)}: no effect {'with' if self.choices else 'without'} choices; leave it out."
+        )
+
+    def run(self, trial: Trial) -> Outcome:
+        if not self.choices:
+            search = {
+                "max_new_tokens": self.max_new_tokens,
+                "beams": self.beams or 1,
+                "length_penalty": self.length_penalty,
+            }
+            return _Written(own=self, **search).run(trial)  # type: ignore[arg-type]
+        return _Ranked(own=self, normalization=self.normalization).run(trial)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Ranked(Ranking):
+    own: Prompt
+
+    def wording(self) -> str:
+        return f"{self.own.template!r} with the choices {list(self.own.choices)}"
+
+    def items(self, source: Source) -> list[Item]:
+        require(not source.text, "The template names the columns, so text has no effect; leave it out.")
+        template, labels, rows = (
+            Template(self.own.template),
+            [source.label] if source.label else [*LABELS, "answer"],
+            [],
+        )
+        for record in source.records([*template.columns, *labels], [*template.columns, labels[0]]):
+            choices = tuple(text for choice in self.own.choices for text in Template(choice).each(record))
+            require(len(choices) > 1, f"{record.where} has {len(choices)} choice(s); give two or more.")
+            rows.append(Labelled(record, record.column(*labels), choices))
+        filled = [template.fill(template.cells(row.record)) for row in source.take(rows)]
+        labels = answer_indices(rows)  # from every row, whatever the limit
+        return [
+            Item((prompt,), tuple(row.choices), gold, cut)
+            for (prompt, cut), row, gold in zip(filled, rows, labels, strict=False)
+        ]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Written(Writing):
+    own: Prompt
+
+    def items(self, source: Source) -> list[Item]:
+        template = Template(self.own.template)
+        filled = [
+            (*template.fill(each.texts), each.label) for each in read_completions(source, template, self.own.target)
+        ]
+        return [Item((prompt,), answers, cut=cut) for prompt, cut, answers in filled]
+
+    def rules(self) -> tuple[str, str]:
+        return self.own.metric or "exact_match", repr(self.own.template)
+
+    def decoding(self) -> dict[str, Any]:
+        return {"temperature": 0, "stop": tuple(map(unescaped, self.own.stop)) or ("\n",)}

@@ -1,0 +1,1 @@
+"""Pretraining, fine-tuning and planning: short functions that assemble a trainer."""

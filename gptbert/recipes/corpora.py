@@ -1,0 +1,133 @@
+"""The corpora that a pretraining run's settings name."""
+
+import dataclasses
+import os
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gptbert.data.tokens.building import Annotator, cache_for, vocabulary_for
+from gptbert.data.tokens.corpus import Corpus
+from gptbert.data.io.files import text_encoding
+from gptbert.data.io.source import named_locations
+from gptbert.data.tokens.stream import Stream, hold_out
+from gptbert.data.io.tfds import held_out_source
+from gptbert.errors import UsageError, require
+from gptbert.nn.config import Config
+from gptbert.store.files import cache_root
+from gptbert.tasks.base import Objective
+from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.training import VocabularyKind
+from gptbert.text.words import WordList
+from gptbert.train.rows import Rows
+from gptbert.train.settings import Pretrain, Sources
+from gptbert.train.start import check_coverage, is_uncased
+
+_HOLDOUT = 0.02
+
+Streams = dict[str, tuple[Stream, float]]  # by name, each with its weight
+
+
+def _corpus(settings: Pretrain, sources: Any) -> Corpus:
+    return Corpus(
+        tuple(_listed(sources)),
+        settings.documents,
+        settings.text or "text",
+        text_encoding(settings.encoding),
+        settings.limit,
+    )
+
+
+def _validation_corpus(settings: Pretrain, sources: Any) -> Corpus:
+    return dataclasses.replace(_corpus(settings, map(held_out_source, _listed(sources))), limit=None)
+
+
+def _listed(sources: Any) -> list[Any]:
+    return [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+
+
+def training_corpora(settings: Pretrain) -> list[tuple[Corpus, float]]:
+    """With their shares, which add up to 1."""
+    sources, weights = _listed(settings.data), settings.weights
+    require(sources, "Give data: a file, a folder, a glob or tfds:NAME.")
+    if isinstance(settings.data, Mapping):
+        require(not weights, "data already gives each source's weight; leave weights out.")
+        weights = tuple(settings.data.values())
+    if not weights:
+        return [(_corpus(settings, sources), 1.0)]
+    require(
+        len(weights) == len(sources) and min(weights) > 1e-5 * sum(weights),
+        f"Give a positive weight, at least 1e-5 of their sum, for each of the {len(sources)} source(s); got {weights}.",
+    )
+    return [(_corpus(settings, source), weight / sum(weights)) for source, weight in zip(sources, weights, strict=True)]
+
+
+def validation_corpora(settings: Pretrain) -> dict[str, Corpus]:
+    if settings.validation is None:
+        return {}
+    require(settings.holdout is None, "Give validation corpora or a holdout share, not both.")
+    named = (
+        settings.validation
+        if isinstance(settings.validation, Mapping)
+        else named_locations(_listed(settings.validation))
+    )
+    return {name: _validation_corpus(settings, source) for name, source in named.items()}
+
+
+def train_tokenizer(
+    data: Sources, kind: VocabularyKind = "bpe", vocab_size: int = 8192, lowercase: bool | None = None, **reading: Any
+) -> Tokenizer:
+    """The vocabulary that a run would train. `reading` takes Pretrain's text, documents, encoding, limit, cache."""
+    settings = Pretrain(arch=Config(vocab_size=vocab_size), data=data, lowercase=lowercase, **reading)
+    kinds = typing.get_args(VocabularyKind)
+    require(kind in kinds, f"kind is {kind!r}; it must be one of {', '.join(kinds)}.")
+    return vocabulary_for(
+        training_corpora(settings), kind, vocab_size, is_uncased(kind, lowercase, Config()), cache_root(settings.cache)
+    )
+
+
+def open_streams(settings: Pretrain, corpora: list[tuple[Corpus, float]], rows: Rows) -> tuple[Streams, Streams]:
+    """The training and the validation streams, tokenised if need be, and checked against the objective."""
+    named, root = validation_corpora(settings), cache_root(settings.cache)
+    share = 0 if named else _HOLDOUT if settings.holdout is None else settings.holdout
+    _refuse_unused(settings, rows.objective, [*(corpus for corpus, _ in corpora), *named.values()], bool(share or named))
+    segmenter = settings.segmenter
+    if not (segmenter is None or callable(segmenter)):
+        segmenter = WordList.read(segmenter)
+    annotator = Annotator(rows.layout.tokenizer, settings.sentences, segmenter)
+    training, held_out = {}, {}
+    for corpus, weight in corpora:
+        require(corpus.name not in training, f"{corpus.name} is in the mixture twice; give it once.")
+        stream = Stream(cache_for(corpus, annotator, root))
+        if share:
+            stream, held = hold_out(stream.cache, share, corpus.name)
+            held_out[corpus.name] = (held, weight)
+        rows.objective.check(rows.layout, stream)
+        require(
+            len(stream) > rows.stride,
+            f"{corpus.name} has {len(stream)} tokens to train on, too few for a row; give more text or lower seq_len.",
+        )
+        sample, _ = stream.read(np.linspace(0, len(stream) - rows.stride, 256, dtype=np.int64), rows.stride)
+        check_coverage(annotator.tokenizer, sample, corpus.name)
+        training[corpus.name] = (stream, weight)
+    held_out |= {name: (Stream(cache_for(corpus, annotator, root)), 1 / len(named)) for name, corpus in named.items()}
+    for name, (stream, _) in held_out.items():
+        try:
+            rows.objective.check(rows.layout, stream)
+        except UsageError as error:
+            raise UsageError(f"Cannot validate on {name}. {error}") from error
+    return training, held_out
+
+
+def _refuse_unused(settings: Pretrain, objective: Objective, corpora: list[Corpus], validates: bool) -> None:
+    require(
+        objective.uses_boundaries or (settings.segmenter is None and settings.sentences == "prose"),
+        "segmenter and sentences have no effect on this objective; leave them out.",
+    )
+    require(
+        settings.text is None or any(corpus.has_columns for corpus in corpora),
+        f"text names the column {settings.text!r}, but the sources are plain text; leave it out.",
+    )
+    require(validates or not settings.validation_tokens, "validation_tokens has no effect with nothing held out.")

@@ -1,0 +1,82 @@
+"""The dev sets of a fine-tuning run, and their scores."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gptbert.data.datasets.parallel import aligned_files
+from gptbert.data.io.source import Source, is_location, named_locations
+from gptbert.data.io.tfds import dev_splits, held_out_source, is_whole_data_set
+from gptbert.devices import hosts
+from gptbert.errors import require
+from gptbert.inference.predicting import Encoded, Predictor, task_of
+from gptbert.store.files import write_json_lines
+from gptbert.baselines.translate import Translate
+from gptbert.train.job import Validation
+from gptbert.train.settings import Finetune
+
+
+def dev_sources(settings: Finetune) -> dict[str, Source]:
+    """By name. A whole TFDS data set brings its own."""
+    dev = settings.dev
+    if dev is None:
+        splits = dev_splits(settings.train) if is_whole_data_set(settings.train) else []
+        dev = {split: f"{settings.train}:{split}" for split in splits}
+    elif not isinstance(dev, Mapping):
+        listed = [dev] if is_location(dev) else dev
+        several = isinstance(listed, list | tuple) and listed and all(map(is_location, listed))
+        if several and isinstance(settings.task, Translate):
+            several = not aligned_files(Source.of(listed))
+        dev = named_locations(listed, lambda location: Path(location).name) if several else {"dev": dev}
+    require(all(isinstance(name, str) for name in dev), "dev must map names to examples.")
+    require(dev or settings.dev_limit is None, "dev_limit has no effect without a dev set; leave it out.")
+    return {
+        name: Source.of(
+            held_out_source(data), settings.text, settings.encoding, label=settings.label, limit=settings.dev_limit
+        )
+        for name, data in dev.items()
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class DevSet:
+    name: str
+    origin: str
+    encoded: Encoded
+
+
+def validate(predictor: Predictor, sets: list[DevSet]) -> Validation:
+    """The first set's metrics go by their plain names. With several, each also has its own: `accuracy/NAME`."""
+    if not sets:
+        return Validation()
+    predictions = [each.encoded.predict(predictor) for each in sets]
+    scores = [
+        each.encoded.score(task_of(predictor.model), found, each.origin)
+        for each, found in zip(sets, predictions, strict=True)
+    ]
+
+    def gathered(field: str) -> dict[str, Any]:
+        own = {
+            f"{key}/{each.name}": value
+            for each, one in zip(sets, scores, strict=True)
+            for key, value in getattr(one, field).items()
+        }
+        return getattr(scores[0], field) | (own if len(sets) > 1 else {})
+
+    protocol = ". Also ".join(each.protocol for each in scores)
+    return Validation(
+        gathered("metrics"),
+        len(predictions[0]),
+        protocol,
+        gathered("standard_errors"),
+        gathered("details"),
+        predictions,
+    )
+
+
+def write_predictions(folder: Path, sets: list[DevSet], validation: Validation) -> None:
+    for number, (each, predictions) in enumerate(zip(sets, validation.predictions, strict=True)):
+        ending = f"-{number + 1}-{re.sub(r'[^0-9A-Za-z_]+', '-', each.name)}" if number else ""
+        hosts.by_leader(write_json_lines, folder / f"predictions{ending}.jsonl", each.encoded.records(predictions))

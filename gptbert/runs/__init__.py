@@ -1,0 +1,1 @@
+"""A run's folder, its resume checks and its logs."""

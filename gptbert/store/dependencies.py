@@ -1,0 +1,60 @@
+"""What a sweep's cell reads and trains, so that the sweep can tell later whether its result still holds."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gptbert.store.files import size_and_version
+from gptbert.store.records import digest
+
+
+@dataclasses.dataclass
+class Dependencies:
+    files: dict[str, str] = dataclasses.field(default_factory=dict)  # each one's version when it was first read
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)  # folders and globs, and what they held
+    runs: list[str] = dataclasses.field(default_factory=list)
+    collapsed: list[float] = dataclasses.field(default_factory=list)  # scores of models that predict a single class
+
+
+_present: list[Dependencies] = []
+
+
+@contextmanager
+def tracking() -> Iterator[Dependencies]:
+    _present.append(Dependencies())
+    try:
+        yield _present[-1]
+    finally:
+        _present.pop()
+
+
+def in_sweep() -> bool:
+    return bool(_present)
+
+
+def version_of(file: Path) -> str | None:
+    return digest(size_and_version(file)) if file.is_file() else None
+
+
+def saw_files(files: Iterable[Path]) -> None:
+    for file in files if _present else ():
+        if str(file) not in _present[-1].files and (version := version_of(file)):
+            _present[-1].files[str(file)] = version
+
+
+def saw_source(source: Path, files: list[Path]) -> None:
+    for dependencies in _present[-1:]:
+        dependencies.sources.setdefault(str(source), digest(files))
+    saw_files(files)
+
+
+def saw_run(folder: Path) -> None:
+    for dependencies in _present[-1:]:
+        dependencies.runs += {str(folder)} - set(dependencies.runs)
+
+
+def saw_scores(metrics: Mapping[str, float], details: Mapping[str, Any]) -> None:
+    if _present and details.get("collapsed"):
+        _present[-1].collapsed += metrics.values()

@@ -1,0 +1,53 @@
+"""Next-token prediction on packed documents."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+from gptbert.data.tokens.cache import END
+from gptbert.data.tokens.order import Windows
+from gptbert.data.tokens.stream import Stream
+from gptbert.errors import require
+from gptbert.nn.network import Network
+from gptbert.settings import check_fields, setting
+from gptbert.tasks.base import Batch, Layout, Objective, Term
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Causal(Objective):
+    """Predicts each token from those before it, or from those after it if attention runs right to left."""
+
+    isolate_documents: bool = setting(False, "No attention across documents, and positions restart in each.")
+    uses_boundaries = False
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def check(self, layout: Layout, stream: Stream) -> None:
+        require(
+            layout.config.attention != "bidirectional",
+            "With bidirectional attention a position sees the token it predicts; use causal attention, or masked LM.",
+        )
+
+    def batch(self, windows: Windows, layout: Layout) -> Batch:
+        ids, flags, lengths_B = windows.read(layout.seq_len + 1)
+        forward = layout.config.attention == "causal"
+        inputs, targets = (np.s_[:, :-1], np.s_[:, 1:]) if forward else (np.s_[:, 1:], np.s_[:, :-1])
+        batch = {"tokens": ids[inputs], "targets": ids[targets], "lengths": lengths_B - 1}
+        if self.isolate_documents:
+            # An end token goes with the document that it predicts into, so both settings score the same targets.
+            opens_BT = flags[:, :-1] & END > 0
+            index_T = np.arange(layout.seq_len, dtype=np.int32)
+            batch["documents"] = np.cumsum(opens_BT, axis=1, dtype=np.int32)
+            batch["positions"] = index_T - np.maximum.accumulate(opens_BT * index_T, axis=1)
+        return batch
+
+    def loss(self, network: Network, batch: Batch) -> dict[str, Term]:
+        tokens_BT, lengths_B = batch["tokens"], batch["lengths"]
+        states_BTD = network(
+            tokens_BT, lengths_B, documents_BT=batch.get("documents"), positions_BT=batch.get("positions")
+        )
+        real_BT = jnp.arange(tokens_BT.shape[1]) < lengths_B[:, None]
+        total, _ = network.token_losses(states_BTD, batch["targets"], real_BT)
+        return {"token_loss": Term(total, real_BT.sum())}

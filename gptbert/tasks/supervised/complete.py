@@ -1,0 +1,136 @@
+"""Writing a target after a prompt, with the loss on the target alone."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from gptbert.data.datasets.examples import Example, id_of
+from gptbert.data.datasets.parallel import aligned_files, parallel_records
+from gptbert.data.io.source import Source
+from gptbert.data.datasets.templates import Template, unescaped
+from gptbert.errors import require
+from gptbert.metrics.generated import TextMetric, score_texts
+from gptbert.metrics.scores import Scores
+from gptbert.nn.config import Config
+from gptbert.nn.network import Network
+from gptbert.settings import check_fields, setting
+from gptbert.tasks.prompts import encode_pair, spaced
+from gptbert.tasks.base import Batch, Engine, Layout, Row, Supervised, Term
+from gptbert.text.tokenizer import Tokenizer
+
+_TARGETS = ("target", "completion", "answer")
+
+
+def read_completions(source: Source, template: Template, target: str | None) -> list[Example]:
+    """An example's texts are the template's cells, and its label holds every accepted answer."""
+    source.refuse_columns("The templates name the columns")
+    require(template.columns, f"The template {template.text!r} names no column; write one as {{name}}.")
+    wanted = Template(target).columns if target else _TARGETS
+    require(wanted, f"The target {target!r} names no column; write one as {{name}}.")
+    names = [*template.columns, *wanted]
+    read = parallel_records if aligned_files(source).keys() >= set(template.columns) else Source.records
+
+    def example(record: Any) -> Example:
+        answers = None
+        if source.labelled:
+            answers = tuple(filter(str.strip, Template(target or f"{{{record.column(*wanted)}}}").each(record)))
+            require(answers, f"{record.where} has no target; give it one, or remove it.")
+        return Example(template.cells(record), answers, record.where, id=id_of(record))
+
+    return source.take(map(example, read(source, names, names[: len(template.columns) + source.labelled])))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Complete(Supervised):
+    template: str | None = setting(None, r"With {column} for a cell and \n for a line break; by default {prompt}.")
+    target: str | None = setting(None, "The answer, likewise; by default the column target, completion or answer.")
+    metric: TextMetric | None = setting(None, "How answers are scored; by default exact_match.")
+    max_new_tokens: int | None = setting(None, "By default the longest training target, up to half the context.", low=1)
+    stop: tuple[str, ...] = setting((), "An answer ends before these strings, as it does at the end token.")
+    lm_weight: float = setting(0.0, "Weight of a language-model loss on the prompt.", low=0)
+
+    adjustable = ("template", "target", "metric", "max_new_tokens", "stop")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @property
+    def main_metric(self) -> str:
+        return "rougeL" if self.metric == "rouge" else self.metric or "exact_match"
+
+    def read(self, source: Source) -> list[Example]:
+        return read_completions(source, Template(self.template or "{prompt}"), self.target)
+
+    def fitted(self, examples: Sequence[Example], config: Config) -> Self:
+        require(
+            config.attention == "causal", f"complete needs causal attention, and this model's is {config.attention}."
+        )
+        return self
+
+    def vocabulary(self, tokenizer: Tokenizer, config: Config) -> Tokenizer:
+        return tokenizer.with_specials(end="<|endoftext|>")  # GPT-1 has none
+
+    def sized(self, rows: Sequence[Row], layout: Layout) -> Self:
+        longest = max(int(row.arrays["scored"].sum()) for row in rows)
+        return dataclasses.replace(
+            self, max_new_tokens=self.max_new_tokens or min(longest + 8, layout.config.context // 2)
+        )
+
+    def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
+        template, tokenizer, rows = Template(self.template or "{prompt}"), layout.tokenizer, []
+        new = self.max_new_tokens or 32
+        room = min(layout.seq_len, layout.config.context - new)
+        require(training or room > 0, f"max_new_tokens is {new}, which fills the model's context; lower it.")
+        for number, example in enumerate(examples):
+            require(
+                len(example.texts) == len(template.columns),
+                f"{example.where} needs a text for each of {', '.join(template.columns)}.",
+            )
+            prompt, cut = template.fill(example.texts)
+            if not training:
+                ids, _, truncated = encode_pair(tokenizer, prompt.rstrip(" "), "", room, cut)
+                rows.append(Row({"tokens": np.array(ids, np.int32), "lengths": np.int32(len(ids))}, number, truncated))
+                continue
+            whole = encode_pair(tokenizer, prompt, spaced(prompt, example.label[0]))
+            # A target that is cut short has no end token, or the model would learn to stop there.
+            target = (*whole.continuation, tokenizer.special("end"))[
+                : max(layout.seq_len // 2, layout.seq_len + 1 - len(whole.context))
+            ]
+            context = whole.context
+            if truncated := len(context) + len(target) > layout.seq_len + 1:
+                context = encode_pair(tokenizer, prompt.rstrip(" "), "", layout.seq_len + 1 - len(target), cut).context
+            ids_T = np.array(context + target, np.int32)
+            scored_T = (np.arange(1, len(ids_T)) >= len(context)).astype(np.int32)
+            arrays = {
+                "tokens": ids_T[:-1],
+                "targets": ids_T[1:],
+                "scored": scored_T,
+                "lengths": np.int32(len(scored_T)),
+            }
+            rows.append(Row(arrays, number, truncated or len(target) <= len(whole.continuation)))
+        return rows
+
+    def loss(self, network: Network, batch: Batch) -> dict[str, Term]:
+        states_BTD, scored_BT = network(batch["tokens"], batch["lengths"]), batch["scored"]
+        terms = {"target_loss": Term(network.token_losses(states_BTD, batch["targets"], scored_BT)[0], scored_BT.sum())}
+        if self.lm_weight:
+            prompt_BT = (jnp.arange(scored_BT.shape[1]) < batch["lengths"][:, None]) - scored_BT
+            total = network.token_losses(states_BTD, batch["targets"], prompt_BT)[0]
+            terms["token_loss"] = Term(total, prompt_BT.sum(), self.lm_weight)
+        return terms
+
+    def predict(self, engine: Engine, rows: Sequence[Row], examples: Sequence[Example]) -> list[dict[str, str]]:
+        prompts = [row.arrays["tokens"].tolist() for row in rows]
+        texts = engine.complete(prompts, self.max_new_tokens or 32, [unescaped(stop) for stop in self.stop])
+        return [{"text": text.strip()} for text in texts]
+
+    def score(self, predictions: Sequence[dict[str, str]], examples: Sequence[Example]) -> Scores:
+        scores = score_texts(
+            self.metric or "exact_match", [each["text"] for each in predictions], [each.label for each in examples]
+        )
+        return dataclasses.replace(
+            scores, protocol=f"greedy, up to {self.max_new_tokens or 32} tokens; {scores.protocol}"
+        )

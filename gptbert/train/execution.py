@@ -1,0 +1,105 @@
+"""Choosing how a run is computed on the devices at hand."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from gptbert.console import note
+from gptbert.devices.chips import is_old_gpu
+from gptbert.devices.mesh import device_of, make_mesh, row_shards
+from gptbert.errors import require
+from gptbert.nn import footprint
+from gptbert.nn.attention import choose_kernel
+from gptbert.nn.config import Config, Execution
+from gptbert.nn.network import count_parameters
+from gptbert.store.code import is_built_in
+from gptbert.train.job import Job
+from gptbert.train.settings import Training
+from gptbert.train.step import StepConfig
+
+_LOGITS_MIB = {"cpu": 8, "gpu": 4096, "tpu": 1024}
+_MOST_UNROLLED = 24  # layers
+_QUERY_CHUNK = 128
+
+
+def make_step_config(settings: Training, job: Job, devices: Sequence[Any] | None = None) -> StepConfig:
+    require(job.task.__hash__, f"Make {type(job.task).__name__} a frozen dataclass: a compiled step is kept under it.")
+    config, batch_size = job.start.config, job.recipe.batch_size
+    execution = choose_execution(settings, config, job.row_shape[1], devices)
+    rows, coupled = math.ceil(batch_size / row_shards(execution.mesh)), job.task.couples_examples
+    require(
+        not coupled or settings.microbatches in (None, 1),
+        f"{type(job.task).__name__} couples the examples of a batch, so gradient accumulation would change its loss; "
+        "leave microbatches out.",
+    )
+    too_large = _examples_that_fit(config, execution, job.row_shape) < (rows if coupled else 1)
+    if too_large and settings.remat is None and not config.backbone:
+        execution = dataclasses.replace(execution, remat=True)
+    require(
+        (settings.microbatches or 1) <= batch_size,
+        f"{settings.microbatches} micro-batches are more than the batch's {batch_size} rows; ask for fewer.",
+    )
+    most = _examples_that_fit(config, execution, job.row_shape)
+    # The fewest that fit and leave little of the last one empty.
+    fewest = (k for k in range(1, rows) if math.ceil(rows / k) <= most and -rows % k <= rows / 8)
+    microbatches = settings.microbatches or (1 if coupled else next(fewest, rows))
+    if microbatches > 1 and not (settings.microbatches or is_built_in(job.task)):
+        note(
+            f"Each batch is computed in {microbatches} micro-batches. If the loss of {type(job.task).__name__} compares "
+            "examples with each other, that changes it: set couples_examples = True on the class."
+        )
+    optimizer = job.recipe.make_optimizer(execution)
+    shared = is_built_in(config, config.block, config.backbone, job.task, optimizer.kind)
+    return StepConfig(
+        dataclasses.replace(job.start, task=job.task).network(execution),
+        job.task,
+        optimizer,
+        microbatches,
+        job.frozen,
+        shared or object(),
+    )
+
+
+def choose_execution(
+    settings: Training, config: Config, length: int, devices: Sequence[Any] | None = None
+) -> Execution:
+    mesh = make_mesh(settings.mesh, footprint.STATE_BYTES * count_parameters(config), config.width, devices)
+    device = device_of(mesh)
+    dtype = jnp.dtype(
+        settings.precision or ("float32" if device.platform == "cpu" or is_old_gpu(device) else "bfloat16")
+    )
+    if is_old_gpu(device):
+        slow = "Training is in float32" if dtype == jnp.float32 else "bfloat16 will be slow"
+        note(f"{slow}: a {device.device_kind} has no bfloat16 arithmetic.")
+    kernel, reason = choose_kernel(settings.kernel, config, Execution(dtype=dtype, mesh=mesh))
+    if reason:
+        note(reason)
+    require(
+        not ((settings.scan or settings.remat) and config.backbone),
+        "scan and remat apply to the built-in backbone's blocks; leave them out.",
+    )
+    scan = config.layers > _MOST_UNROLLED and not config.backbone if settings.scan is None else settings.scan
+    # Each chunk of the logits passes over the output table's gradient, so much smaller chunks than that only cost time.
+    logits_bytes = max(2**20 * _LOGITS_MIB[device.platform], 8 * config.vocab_size * config.width)
+    if settings.logits_mib is not None:
+        logits_bytes = int(2**20 * settings.logits_mib)
+    stored = device.platform == "cpu" and length <= _QUERY_CHUNK  # small matrices, and a CPU is short of arithmetic
+    return Execution(
+        dtype=dtype,
+        kernel=kernel,
+        query_chunk=0 if stored else _QUERY_CHUNK,
+        scan=scan,
+        remat=bool(settings.remat),
+        logits_bytes=logits_bytes,
+        mesh=mesh,
+    )
+
+
+def _examples_that_fit(config: Config, execution: Execution, shape: tuple[int, int]) -> int:
+    """On one device."""
+    fixed, per_example = footprint.training(config, execution, shape, accumulates=True)
+    fixed += footprint.logits_bytes(config, execution, 2**31)
+    return footprint.Footprint(fixed, per_example).examples_that_fit(execution)

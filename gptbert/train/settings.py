@@ -1,0 +1,173 @@
+"""The settings of a run. Each is declared here once, for Python and the command line."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from gptbert.devices.mesh import MeshShape
+from gptbert.errors import require
+from gptbert.model import Model
+from gptbert.nn.config import Config, Kernel, Precision
+from gptbert.settings import check_fields, setting
+from gptbert.store.files import PathLike
+from gptbert.tasks.supervised.classify import Classify
+from gptbert.tasks.base import Objective, Supervised
+from gptbert.text.sentences import SentenceRule
+from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.words import Segmenter
+from gptbert.train.optim import OptimizerName, OwnOptimizer
+from gptbert.train.schedules import ScheduleName
+
+Sources = PathLike | Sequence[PathLike]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training:
+    """What pretraining and fine-tuning share. A setting left at None takes the recipe's value for the model."""
+
+    arch: str | Config | None = setting(None, "A preset, with fresh weights: gpt-tiny, bert-base, ...", parse=str)
+    model: str | PathLike | Model | None = setting(None, "Trained weights: a run, a folder or a hub name.", parse=str)
+    out: str | PathLike | None = setting(None, "The run's folder. The same command on it resumes the run.", parse=str)
+    tokenizer: str | PathLike | Tokenizer | None = setting(
+        None, "bytes, a path or a hub name; or wordpiece, bpe or sentencepiece to train one on the data.", parse=str
+    )
+    lowercase: bool | None = setting(
+        None, "Train an uncased vocabulary; by default, if it is a Transformer's WordPiece."
+    )
+    encoding: str = setting("utf-8", "The text files' encoding.")
+    limit: int | None = setting(None, "Train on only the first N documents or examples of each source.", low=1)
+    seed: int = setting(0, "Decides initial weights, order, masks and dropout.", low=0, high=2**32 - 1)
+    batch_size: int | None = setting(None, "Rows in one update, over all devices and micro-batches.", low=1)
+    seq_len: int | None = setting(None, "Tokens in a row.", low=1)
+    dropout: float | None = setting(None, "Every kind of dropout at once.", low=0, high=0.999)
+    attention_dropout: float | None = setting(None, "Attention's alone; fused kernels need 0.", low=0, high=0.999)
+
+    optimizer: OptimizerName | OwnOptimizer | None = setting(
+        None, "bert-adam has no bias correction.", parse=OptimizerName
+    )
+    lr: float | None = setting(None, "The peak learning rate.", low=0)
+    weight_decay: float | None = setting(None, "Decoupled; biases and norms are exempt.", low=0)
+    betas: tuple[float, ...] | None = setting(None, "Adam's two decay rates.", low=0, high=0.999999)
+    eps: float | None = setting(None, "Adam's epsilon.", low=0)
+    clip: float = setting(1.0, "The largest global gradient norm; 0 for no clipping.", low=0)
+    schedule: ScheduleName | None = setting(None, "bert and gpt1 are those papers' released code, quirks and all.")
+    warmup: float | None = setting(None, "Steps of warm-up, or below 1 a share of the steps.", low=0)
+    final_lr_ratio: float | None = setting(None, "Where the decay ends, as a share of the peak.", low=0, high=1)
+    decay_steps: int | None = setting(None, "The step at which the decay ends; by default the last.", low=1)
+    max_skipped: int = setting(3, "Non-finite steps in a row that are skipped before the run stops.", low=0)
+
+    precision: Precision | None = setting(None, "Of compute; by default bfloat16, but not on a CPU.")
+    mesh: MeshShape | None = setting(None, "Such as data=2,fsdp=2,tensor=2; by default as the size needs.", parse=str)
+    microbatches: int | None = setting(None, "Parts a batch is computed in; by default as memory requires.", low=1)
+    kernel: Kernel | None = setting(None, "Attention kernel; by default the platform's fused one where it can serve.")
+    scan: bool | None = setting(None, "Compile one layer and loop over it; by default above 24 layers.")
+    remat: bool | None = setting(None, "Recompute each layer in the backward pass; by default if memory requires.")
+    logits_mib: float | None = setting(None, "Memory for logits on a device, past which they come in pieces.", low=0)
+    cache: str | PathLike | None = setting(
+        None, "For token caches; by default GPTBERT_CACHE or ~/.cache/gptbert.", parse=str
+    )
+
+    log_every: int = setting(10, "Steps between lines of metrics.jsonl.", low=1)
+    profile: bool = setting(False, "Write a JAX trace of three steps into the run's profile/ folder.")
+    validate_every: int | None = setting(None, "Steps between validations; 0 for only at the end.", low=0)
+    checkpoint_every: int | None = setting(None, "Steps between checkpoints; 0 for only at the end.", low=0)
+    checkpoint_minutes: float | None = setting(
+        None, "Also save this long after the last one; by default 30, unless checkpoint_every is given.", low=0
+    )
+    keep_last: int = setting(2, "How many of the newest checkpoints to keep.", low=1)
+    keep_steps: tuple[int, ...] = setting((), "Steps to save and keep for good; 0 is the initial weights.", low=0)
+    keep_best: str | None = setting(
+        None, "Also keep the best checkpoint: min:validation_loss, max:validation_accuracy."
+    )
+    callback: Callable[[Model, int], Mapping[str, float] | None] | None = setting(None)
+    callback_every: int | None = setting(None, low=1)
+    allow_changes: bool = setting(False, "Resume even though settings that change the results differ.")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        require(
+            (self.arch is None) != (self.model is None),
+            "Give either arch, for fresh weights of a preset such as gpt-tiny, or model, for trained weights.",
+        )
+        require(
+            self.model is None or (self.tokenizer is None),
+            "A trained model keeps its own vocabulary; leave tokenizer out.",
+        )
+        require(self.betas is None or len(self.betas) == 2, f"betas is {self.betas}; give two numbers.")
+        require(self.callback or not self.callback_every, "callback_every is set but there is no callback; give one.")
+        require(
+            self.keep_best is None or self.keep_best.startswith(("min:", "max:")),
+            f"keep_best is {self.keep_best!r}; give min: or max: and a metric, such as min:validation_loss.",
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pretrain(Training):
+    data: str | Sources | Mapping[PathLike, float] = setting(
+        (), "Files, folders, globs or tfds:NAME[:SPLIT].", parse=tuple[str, ...]
+    )
+    weights: tuple[float, ...] = setting((), "Each source's share of the rows; without, the sources are joined.", low=0)
+    objective: Objective | None = setting(None)  # by default masked under bidirectional attention, else causal
+    steps: int = setting(1000, "Optimiser updates.", low=1)
+    ramp_steps: int = setting(0, "Steps over which the batch grows linearly to batch_size, as GPT-3's does.", low=0)
+    ramp_from: int | None = setting(None, "Rows in the first of them; by default 1.", low=1)
+    text: str | None = setting(None, "The column that holds the text, in sources that have columns; by default text.")
+    documents: Literal["file", "paragraph", "line"] = setting(
+        "file", "A document is a whole file or record, a stretch between blank lines, or a line."
+    )
+    sentences: SentenceRule = setting("prose", "Sentences are found by punctuation, or are given one to a line.")
+    segmenter: str | PathLike | Segmenter | None = setting(
+        None, "A word list for Chinese, in place of jieba.", parse=str
+    )
+    holdout: float | None = setting(None, "The share held out for validation; by default 0.02.", low=0, high=0.5)
+    validation: str | Sources | Mapping[str, PathLike] | None = setting(
+        None, "Validation corpora in place of a held-out share, each SOURCE or NAME=SOURCE.", parse=tuple[str, ...]
+    )
+    validation_tokens: int | None = setting(
+        None, "Validate on at most this many tokens of each corpus; by default 262,144.", low=1
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Finetune(Training):
+    train: str | Any = setting(help="Labelled examples: files, folders, globs or tfds:NAME.", parse=tuple[str, ...])
+    dev: str | Any = setting(
+        None, "Labelled examples to score; several sets are each SOURCE or NAME=SOURCE.", parse=tuple[str, ...]
+    )
+    dev_limit: int | None = setting(None, "Score only the first N examples of each dev set.", low=1)
+    task: Supervised = setting(Classify())
+    text: str | tuple[str, ...] = setting((), "The column of the text, or the two of a pair.", parse=tuple[str, ...])
+    label: str | None = setting(None, "The column of the label.")
+    epochs: float = setting(3, "Passes over the training set.", low=0)
+    by_length: bool = setting(True, "Batch rows of like length, which saves padding; otherwise batches are random.")
+    freeze_layers: int | None = setting(None, "Do not train the embeddings and the lowest N layers.", low=0)
+    freeze_backbone: bool = setting(False, "Train only the head and any pooler, on features computed once.")
+    transfer_layers: int | None = setting(None, "Take only the embeddings and the lowest N layers of --model.", low=0)
+    word_vectors: str | PathLike | None = setting(
+        None, "A GloVe file for --arch. Its words join the vocabulary, and their vectors are not trained.", parse=str
+    )
+    keep_head: bool = setting(False, "Go on with the head and labels of a fine-tuned --model, not with new ones.")
+    keep: Literal["last", "best"] = setting("last", "The model to keep: the last, or the best on the first dev set.")
+    patience: int | None = setting(None, "Stop after this many validations in a row that bring no new best.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.train, list) and len(self.train) == 1 and isinstance(self.train[0], str):
+            object.__setattr__(self, "train", self.train[0])
+        require(
+            isinstance(self.task, Supervised), f"task is {self.task!r:.60}; give a task such as gptbert.Classify()."
+        )
+        require(
+            not (self.word_vectors and self.model), "A trained model keeps its own vectors; leave word_vectors out."
+        )
+        require(self.epochs > 0, "epochs must be above 0.")
+        require(
+            not self.freeze_backbone or self.freeze_layers is None, "Give freeze_layers or freeze_backbone, not both."
+        )
+        require(
+            self.model is not None or self.transfer_layers is None, "transfer_layers needs a trained model; give one."
+        )
+        require(
+            self.validate_every != 0 or not (self.patience or self.keep == "best"),
+            "keep and patience need validations; raise validate_every.",
+        )

@@ -1,0 +1,89 @@
+"""The model that a run starts from: trained weights, or an architecture and a vocabulary."""
+
+import dataclasses
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gptbert.console import note
+from gptbert.errors import require
+from gptbert.model import Model, as_model
+from gptbert.nn.config import Config
+from gptbert.presets import PRESETS, preset
+from gptbert.store.records import digest
+from gptbert.store.weights import checksums
+from gptbert.text.loading import load_tokenizer
+from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
+from gptbert.text.training import VocabularyKind
+from gptbert.runs.folder import RunFolder
+from gptbert.train.settings import Training
+
+TrainVocabulary = Callable[[VocabularyKind, int, bool], Tokenizer]
+
+
+def starting_model(
+    settings: Training, train: TrainVocabulary, folder: RunFolder | None
+) -> tuple[Model, dict[str, Any]]:
+    """The model, and what identifies it when the run is resumed."""
+    identity: dict[str, Any] = {"vocabulary": None, "initial_weights": None}
+    if settings.model is not None:
+        model = as_model(settings.model)
+        identity["initial_weights"] = digest(checksums(model.params))
+    else:
+        config = settings.arch if isinstance(settings.arch, Config) else preset(str(settings.arch))
+        kind: Any = (
+            settings.tokenizer if settings.tokenizer is not None else {"gpt": "bpe", "bert": "wordpiece"}[config.family]
+        )
+        if kind in typing.get_args(VocabularyKind):
+            lowercase = is_uncased(kind, settings.lowercase, config)
+            identity["vocabulary"] = [kind, config.vocab_size, lowercase]
+            tokenizer = _stored_vocabulary(folder, identity["vocabulary"]) or train(kind, config.vocab_size, lowercase)
+        else:
+            tokenizer = kind if isinstance(kind, Tokenizer) else load_tokenizer(kind)
+            require(
+                config.vocab_size in (len(tokenizer), PRESETS.get(config.origin or config.name, Config()).vocab_size),
+                f"vocab_size is {config.vocab_size} but the tokenizer has {len(tokenizer)}; leave vocab_size out.",
+            )
+        model = Model(dataclasses.replace(config, vocab_size=len(tokenizer)), {}, tokenizer)
+    if identity["vocabulary"] is None:
+        uncased = model.tokenizer.lowercase
+        require(
+            settings.lowercase in (None, uncased),
+            f"lowercase is {settings.lowercase}, but the vocabulary is {'un' * uncased}cased; leave lowercase out.",
+        )
+    identity |= vocabulary_identity(model.tokenizer)
+    require(
+        model.config.attends or not settings.attention_dropout,
+        "This backbone has no attention; leave attention_dropout out.",
+    )
+    attention = settings.dropout if settings.attention_dropout is None else settings.attention_dropout
+    rates: dict[str, Any] = {"dropout": settings.dropout, "attention_dropout": attention}
+    config = dataclasses.replace(model.config, **{name: rate for name, rate in rates.items() if rate is not None})
+    return dataclasses.replace(model, config=config, stored_as="float32"), identity
+
+
+def vocabulary_identity(tokenizer: Tokenizer) -> dict[str, str]:
+    return {"vocabulary_fingerprint": digest(tokenizer.tokens(range(len(tokenizer))))}
+
+
+def check_coverage(tokenizer: Tokenizer, ids: np.ndarray, name: str) -> None:
+    """Text in another script becomes a row of unknown tokens, which a model predicts perfectly."""
+    unknown = np.mean(ids[~tokenizer.is_control[ids]] == tokenizer.specials.get("unk", -1)) if ids.size else 0
+    message = f"The vocabulary does not know {unknown:.0%} of the tokens of {name}"
+    require(not unknown > 0.5, f"{message}; use a model or a tokenizer made for its language.")
+    if unknown > 0.01:
+        note(f"{message}.")
+
+
+def is_uncased(kind: VocabularyKind, lowercase: bool | None, config: Config) -> bool:
+    """BERT's vocabulary is, but not ELMo's or CoVe's."""
+    return kind == "wordpiece" and config.attends if lowercase is None else lowercase
+
+
+def _stored_vocabulary(folder: RunFolder | None, request: list[Any]) -> Tokenizer | None:
+    """A resumed run keeps the vocabulary it began with, whatever has become of the cache or the libraries."""
+    if folder is None or not any(folder.checkpoints.glob("[0-9]*")) or not (folder.model / DESCRIPTION).exists():
+        return None
+    return read_saved_tokenizer(folder.model) if folder.record()["configuration"]["vocabulary"] == request else None

@@ -1,1 +1,0 @@
-"""Settings, optimisers, the step, the loop and run folders."""
