@@ -4,13 +4,11 @@ python -m benchmarks.memory
 """
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 
 import gptbert as gb
-from gptbert.nn import footprint
 from gptbert.recipes.planning import planned_step
 
 CASES: list[tuple[str, dict[str, Any]]] = [
@@ -25,21 +23,16 @@ CASES: list[tuple[str, dict[str, Any]]] = [
 ]
 
 
-def estimate(settings: gb.Pretrain) -> int:
-    """What a plan for these devices would say without a compiler."""
-    program, job, predicted = planned_step(settings, jax.devices())
-    shards = program.mesh.size // program.mesh.shape["tensor"]
-    shape = (math.ceil(job.recipe.batch_size / shards / program.microbatches), job.recipe.seq_len)
-    return footprint.of_step(job.start.config, program.network.execution, shape, predicted, program.microbatches)
-
-
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     gb.connect(platform="cpu", hosts=1)
     print("| Model | Settings | XLA, GiB | Estimate, GiB | Error |\n" + "|---" * 5 + "|")
     for arch, options in CASES:
         settings = dataclasses.replace(gb.Pretrain(arch=arch), **options)
-        compiled, estimated = gb.plan(settings).bytes_per_device / 2**30, estimate(settings) / 2**30
+        compiled, estimated = (
+            gb.plan(settings).bytes_per_device / 2**30,
+            planned_step(settings, jax.devices()).estimate() / 2**30,
+        )
         shown = ", ".join(f"{name} {value}" for name, value in options.items())
         print(
             f"| `{arch}` | {shown} | {compiled:.1f} | {estimated:.1f} | {estimated / compiled - 1:+.0%} |", flush=True

@@ -52,12 +52,11 @@ PREPARING = Row(
 
 def our_batches(unit: Any, inputs: Inputs, turns: Turns) -> None:
     import gptbert as gb
-    from gptbert.recipes.pretraining import pretraining_job
 
-    job = pretraining_job(_settings(inputs, objective=gb.Masked(unit=unit), limit=6))
+    data = gb.dataset(_settings(inputs, objective=gb.Masked(unit=unit), limit=6))
     turns.begin()
     for first in itertools.count(0, 40):
-        batches = [job.batch(step) for step in range(first, first + 40)]
+        batches = [data.batch(step) for step in range(first, first + 40)]
         tokens, chosen = (sum(int(batch[name].sum()) for batch in batches) for name in ("lengths", "scored"))
         turns.end(tokens, chosen / tokens)
 

@@ -62,7 +62,7 @@ def prepare(work: Work, inputs: Inputs) -> None:
     import torch
     import transformers
 
-    from gptbert.recipes.pretraining import pretraining_job
+    import gptbert as gb
 
     torch.manual_seed(0)
     if work.family == "gpt":
@@ -75,9 +75,9 @@ def prepare(work: Work, inputs: Inputs) -> None:
         config = transformers.BertConfig(**rates)
     _peer_class(work)(config).save_pretrained(inputs.scratch / "model")
     transformers.AutoTokenizer.from_pretrained(vocabulary).save_pretrained(inputs.scratch / "model")
-    job = pretraining_job(_settings(work, inputs, arch=arch, tokenizer=inputs.scratch / "model"))
+    data = gb.dataset(_settings(work, inputs, arch=arch, tokenizer=inputs.scratch / "model"))
     for step in range(work.steps):
-        np.savez(inputs.scratch / f"{step}.npz", **job.batch(step))
+        np.savez(inputs.scratch / f"{step}.npz", **data.batch(step))
 
 
 def _batches(work: Work, inputs: Inputs) -> list[dict[str, np.ndarray]]:
@@ -95,19 +95,16 @@ def ours(work: Work, inputs: Inputs, turns: Turns) -> None:
 
     import gptbert as gb
     from gptbert.nn.network import training_flops
-    from gptbert.train.execution import make_step_config
-    from gptbert.recipes.pretraining import pretraining_job
-    from gptbert.train.step import weighted_loss
+    from gptbert.train.execution import choose_execution
 
     model, batches = gb.load(inputs.scratch / "model"), _batches(work, inputs)
     settings = _settings(work, inputs, model=model, out=inputs.scratch / "run", checkpoint_every=0, validate_every=0)
-    program = make_step_config(settings, pretraining_job(settings))
+    network = model.network(choose_execution(settings, model.config, work.seq_len))
+    task = gb.Causal() if work.family == "gpt" else gb.Masked()
 
     @jax.jit
     def check(params: Any, batch: Any) -> Any:
-        loss, gradients = jax.value_and_grad(
-            lambda at: weighted_loss(program.network.run(at, program.task.loss, batch))
-        )(params)
+        loss, gradients = jax.value_and_grad(lambda at: network.loss(at, task, batch)[0])(params)
         return loss, optax.tree.norm(gradients)
 
     first = list(map(float, check(model.params, batches[0])))

@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gptbert import glue, nn, prompting
+    from gptbert.baselines.translate import Translate
+    from gptbert.baselines.two_way import TwoWay
+    from gptbert.data.datasets.examples import Example
     from gptbert.data.tokens.order import Windows
     from gptbert.devices.connecting import connect
     from gptbert.errors import DivergedError, Interrupted, UsageError
@@ -13,31 +16,39 @@ if TYPE_CHECKING:
     from gptbert.model import Model, load
     from gptbert.nn.config import Config
     from gptbert.nn.network import count_parameters
+    from gptbert.nn.terms import Term
     from gptbert.presets import preset
+    from gptbert.recipes.corpora import train_tokenizer
+    from gptbert.recipes.datasets import dataset
+    from gptbert.recipes.finetuning import finetune
+    from gptbert.recipes.planning import Plan, plan
+    from gptbert.recipes.pretraining import inspect, prepare, pretrain
+    from gptbert.selftest.checks import Check, check
     from gptbert.study.reporting import report
     from gptbert.study.sweeping import sweep
     from gptbert.study.table import Table
+    from gptbert.tasks.base import Auxiliary, Layout, Objective, Row, Supervised, Task
     from gptbert.tasks.objectives.causal import Causal
+    from gptbert.tasks.objectives.masked import Masked
     from gptbert.tasks.supervised.choice import Choice
     from gptbert.tasks.supervised.classify import Classify
     from gptbert.tasks.supervised.complete import Complete
-    from gptbert.tasks.objectives.masked import Masked
-    from gptbert.tasks.base import Auxiliary, Layout, Objective, Term
+    from gptbert.tasks.supervised.multi_label import MultiLabel
     from gptbert.tasks.supervised.regress import Regress
     from gptbert.tasks.supervised.span import Span
     from gptbert.tasks.supervised.tag import Tag
-    from gptbert.baselines.translate import Translate
-    from gptbert.baselines.two_way import TwoWay
     from gptbert.text.loading import load_tokenizer
     from gptbert.text.tokenizer import Tokenizer
-    from gptbert.recipes.corpora import train_tokenizer
-    from gptbert.recipes.finetuning import finetune
-    from gptbert.train.job import Result
-    from gptbert.recipes.planning import Plan, plan
-    from gptbert.recipes.pretraining import inspect, prepare, pretrain
-    from gptbert.train.settings import Finetune, Pretrain
+    from gptbert.train.dataset import Dataset, Mixture
+    from gptbert.train.hooks import Hook
+    from gptbert.train.result import Result
+    from gptbert.train.settings import Finetune, Pretrain, Training
+    from gptbert.train.trainer import Trainer
 
 _HOMES = {
+    "baselines.translate": ["Translate"],
+    "baselines.two_way": ["TwoWay"],
+    "data.datasets.examples": ["Example"],
     "data.tokens.order": ["Windows"],
     "devices.connecting": ["connect"],
     "errors": ["DivergedError", "Interrupted", "UsageError"],
@@ -46,37 +57,43 @@ _HOMES = {
     "model": ["Model", "load"],
     "nn.config": ["Config"],
     "nn.network": ["count_parameters"],
+    "nn.terms": ["Term"],
     "presets": ["preset"],
+    "recipes.corpora": ["train_tokenizer"],
+    "recipes.datasets": ["dataset"],
+    "recipes.finetuning": ["finetune"],
+    "recipes.planning": ["Plan", "plan"],
+    "recipes.pretraining": ["inspect", "prepare", "pretrain"],
+    "selftest.checks": ["Check", "check"],
     "study.reporting": ["report"],
     "study.sweeping": ["sweep"],
     "study.table": ["Table"],
+    "tasks.base": ["Auxiliary", "Layout", "Objective", "Row", "Supervised", "Task"],
     "tasks.objectives.causal": ["Causal"],
+    "tasks.objectives.masked": ["Masked"],
     "tasks.supervised.choice": ["Choice"],
     "tasks.supervised.classify": ["Classify"],
     "tasks.supervised.complete": ["Complete"],
-    "tasks.objectives.masked": ["Masked"],
-    "tasks.base": ["Auxiliary", "Layout", "Objective", "Term"],
+    "tasks.supervised.multi_label": ["MultiLabel"],
     "tasks.supervised.regress": ["Regress"],
     "tasks.supervised.span": ["Span"],
     "tasks.supervised.tag": ["Tag"],
-    "baselines.translate": ["Translate"],
-    "baselines.two_way": ["TwoWay"],
     "text.loading": ["load_tokenizer"],
     "text.tokenizer": ["Tokenizer"],
-    "recipes.corpora": ["train_tokenizer"],
-    "recipes.finetuning": ["finetune"],
-    "train.job": ["Result"],
-    "recipes.planning": ["Plan", "plan"],
-    "recipes.pretraining": ["inspect", "prepare", "pretrain"],
-    "train.settings": ["Finetune", "Pretrain"],
+    "train.dataset": ["Dataset", "Mixture"],
+    "train.hooks": ["Hook"],
+    "train.result": ["Result"],
+    "train.settings": ["Finetune", "Pretrain", "Training"],
+    "train.trainer": ["Trainer"],
 }
 
 __all__ = [
-    "Auxiliary", "Causal", "Choice", "Classify", "Complete", "Config", "DivergedError", "Evaluate", "Evaluation", "Finetune",
-    "Interrupted", "Layout", "Masked", "Model", "Objective", "Plan", "Pretrain", "Regress", "Result", "Span", "Table",
-    "Tag", "Term", "Tokenizer", "Translate", "TwoWay", "UsageError", "Windows", "connect", "count_parameters",
-    "evaluate", "finetune", "glue", "inspect", "load", "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain",
-    "prompting", "report", "sweep", "train_tokenizer",
+    "Auxiliary", "Causal", "Check", "Choice", "Classify", "Complete", "Config", "Dataset", "DivergedError", "Evaluate",
+    "Evaluation", "Example", "Finetune", "Hook", "Interrupted", "Layout", "Masked", "Mixture", "Model", "MultiLabel",
+    "Objective", "Plan", "Pretrain", "Regress", "Result", "Row", "Span", "Supervised", "Table", "Tag", "Task", "Term",
+    "Tokenizer", "Trainer", "Training", "Translate", "TwoWay", "UsageError", "Windows", "check", "connect",
+    "count_parameters", "dataset", "evaluate", "finetune", "glue", "inspect", "load", "load_tokenizer", "nn", "plan",
+    "prepare", "preset", "pretrain", "prompting", "report", "sweep", "train_tokenizer",
 ]  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Notes and progress bars, all on standard error."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,18 @@ _SECONDS_BETWEEN_LINES = 15
 
 def note(message: str) -> None:
     _console.print(message)
+
+
+note_once = functools.cache(note)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    before, _console.quiet = _console.quiet, True
+    try:
+        yield
+    finally:
+        _console.quiet = before
 
 
 @contextmanager

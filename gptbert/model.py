@@ -1,5 +1,6 @@
 """The public `Model`, and `load`."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any, Self
 
@@ -25,9 +26,17 @@ from gptbert.nn.network import count_parameters, parameter_shapes
 from gptbert.store.files import PathLike
 from gptbert.store.released import locate
 from gptbert.store.weights import check_shapes
-from gptbert.tasks.parts import ModelParts, executed, require_fits, require_output_layer, with_vocabulary, without_task
-from gptbert.tasks.prompts import encode_pair
 from gptbert.tasks.base import Task
+from gptbert.tasks.parts import (
+    ModelParts,
+    executed,
+    require_fits,
+    require_output_layer,
+    with_config,
+    with_vocabulary,
+    without_task,
+)
+from gptbert.tasks.prompts import encode_pair
 
 
 class Model(ModelParts):
@@ -134,6 +143,10 @@ class Model(ModelParts):
     def add_tokens(self, tokens: Sequence[str], seed: int = 0) -> Self:
         """A copy in which each of `tokens` is one token. Continue training it to give them a meaning."""
         return with_vocabulary(self, self.tokenizer.with_tokens(tokens), seed)
+
+    def with_block(self, block: type | None, seed: int = 0, **options: Any) -> Self:
+        """A copy with another block, which gets `options`, on the same weights. Its new parameters are listed."""
+        return with_config(self, dataclasses.replace(self.config, block=block, block_options=options), seed)
 
     def save(self, folder: PathLike) -> None:
         """In gptbert's own format, which holds any model."""

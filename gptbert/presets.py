@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import replace
 from typing import Any
 
+from gptbert.baselines.recurrent import LSTM, CoVe, ELMo
 from gptbert.errors import require
 from gptbert.nn.config import Config
-from gptbert.baselines.recurrent import LSTM, CoVe, ELMo
 
 _GPT2 = Config()
 _GPT1 = Config(vocab_size=40478, context=512, norm_position="post", init_depth_scaled=False, init_positions="normal")
@@ -132,6 +132,7 @@ def preset(name: str, /, **changes: Any) -> Config:
         require(not unread, f"{', '.join(sorted(unread))}: no effect on {name}; leave it out.")
     elif not config.backbone:
         require(not changes.keys() & {"cells", "word_bytes"}, "cells and word_bytes have no effect on a Transformer.")
-    unused = {"learned": "rope_base", "rope": "init_positions"}[config.positions]
-    require(unused not in changes, f"{unused} has no effect with {config.positions} positions; leave it out.")
+    for field, needs in {"rope_base": "rope", "init_positions": "learned"}.items():
+        unused = field in changes and config.positions != needs
+        require(not unused, f"{field} has no effect with {config.positions} positions; leave it out.")
     return config

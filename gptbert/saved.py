@@ -8,14 +8,15 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from gptbert.baselines.recurrent import BACKBONES
+from gptbert.builtin import TASKS
 from gptbert.console import note
 from gptbert.data.io.source import Columns
 from gptbert.devices import hosts
 from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import ChangedRunError, require
-from gptbert.nn.config import Config
+from gptbert.nn.config import Config, as_tuples
 from gptbert.presets import PRESETS
-from gptbert.baselines.recurrent import BACKBONES
 from gptbert.store.code import as_first_release
 from gptbert.store.files import (
     PathLike,
@@ -28,7 +29,6 @@ from gptbert.store.files import (
 )
 from gptbert.store.records import describe, differences, listed
 from gptbert.store.weights import load_weights, weight_files
-from gptbert.builtin import TASKS
 from gptbert.tasks.parts import ModelParts, without_task
 from gptbert.text.tokenizer import read_saved_tokenizer
 
@@ -64,16 +64,12 @@ def _config_class(config: Config) -> dict[str, Any] | None:
     fields = {field.name for field in dataclasses.fields(config)}
     added = [name for base in type(config).__mro__ if base not in Config.__mro__ for name in vars(base)]
     has_code = any(name == "__post_init__" or not (name in fields or name.startswith("__")) for name in added)
-    is_plain = all(_frozen(describe(value := getattr(config, name))) == value for name in fields - _CONFIG_FIELDS)
+    is_plain = all(as_tuples(describe(value := getattr(config, name))) == value for name in fields - _CONFIG_FIELDS)
     return describe(type(config)) if has_code or not is_plain else None
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
-
-
 def _rebuilt_config(fields: dict[str, Any], given: Any) -> Config:
-    extra = {name: _frozen(value) for name, value in fields.items() if name not in _CONFIG_FIELDS}
+    extra = {name: as_tuples(value) for name, value in fields.items() if name not in _CONFIG_FIELDS}
     kind = given if isinstance(given, type) else type(given)
     if given is None:
         added = [(name, object) for name in extra]
@@ -112,6 +108,8 @@ def _described(folder: Path, own: dict[str, Any]) -> tuple[ModelParts, int]:
     description = read_versioned(folder / DESCRIPTION, "model")
     config, recorded, kind = description["config"], description["task"], own["config"]
     config.setdefault("origin", config["name"] if config["name"] in (*PRESETS, "released") else None)  # format 1
+    if lacking := _CONFIG_FIELDS - config.keys() - {"block_options"}:  # any other field is a subclass's
+        raise KeyError(f"its configuration lacks {sorted(lacking)}, and adds {sorted(config.keys() - _CONFIG_FIELDS)}")
     config |= {role: _own_code(folder, role, config[role], own[role]) for role in ("block", "backbone")}
     if description.get("config_class"):
         kind = _own_code(folder, "config", description["config_class"], kind)

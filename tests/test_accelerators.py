@@ -21,8 +21,8 @@ from gptbert.devices import chips, clusters, compilation, hosts
 from gptbert.inference import generating, runner
 from gptbert.inference.sampling import _likeliest_until
 from gptbert.nn.config import Execution
-from gptbert.tasks.batching import Epochs
 from gptbert.tasks.base import Row
+from gptbert.tasks.batching import Epochs
 
 
 def estimate(arch, target, **options):

@@ -18,8 +18,8 @@ from test_resuming import interrupt, without_speeds
 
 import gptbert as gb
 from gptbert.data.tokens import building
-from gptbert.store.files import as_path
 from gptbert.runs import logs
+from gptbert.store.files import as_path
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_a_cache_larger_than_the_disk_is_read_by_range(bucket, corpus, tmp_path,
     monkeypatch.setattr(building, "_BATCHES_PER_SHARD", 2)
     monkeypatch.setenv("GPTBERT_CACHE", str(tmp_path / "disk"))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(1000))
-    remote, local = tiny.job("bert", "gs://b/text", cache="gs://b/cache"), tiny.job("bert", corpus)
+    remote, local = tiny.dataset("bert", "gs://b/text", cache="gs://b/cache"), tiny.dataset("bert", corpus)
     assert len(list(bucket.rglob("*.tokens"))) > 3 and not list((tmp_path / "disk/copies").rglob("*.tokens"))
     StandIn.read.clear()
     for step in range(50):
@@ -91,7 +91,7 @@ def test_a_cache_larger_than_the_disk_is_read_by_range(bucket, corpus, tmp_path,
     assert 0 < sum(size for _, size in StandIn.read) <= 50 * 4 * 2 * 3 * 16 * 3  # rows, passages, tokens, bytes
     next(bucket.rglob("*.tokens")).write_bytes(b"short")
     with pytest.raises(gb.UsageError, match="damaged"):
-        tiny.job("bert", "gs://b/text", cache="gs://b/cache")
+        tiny.dataset("bert", "gs://b/text", cache="gs://b/cache")
 
 
 def test_what_a_long_log_writes_grows_only_as_fast_as_the_log(bucket):

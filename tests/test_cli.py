@@ -101,10 +101,10 @@ def test_using_a_language_model(call, tmp_path, capsys):
 
 def test_inspect_shows_the_batch_that_the_step_trains_on(call, corpus, capsys):
     flags = f"inspect --arch bert-tiny {SMALL} --data {corpus} --tokenizer bytes --step 3 --seed 5"
-    rows, job = call(flags)["rows"], tiny.job("bert", corpus, seed=5)
-    batch = job.batch(2)
+    rows, dataset = call(flags)["rows"], tiny.dataset("bert", corpus, seed=5)
+    batch = dataset.batch(2)
     for index, row in enumerate(rows):
-        assert row["inputs"] == job.start.tokenizer.tokens(batch["tokens"][index, : batch["lengths"][index]])
+        assert row["inputs"] == dataset.model.tokenizer.tokens(batch["tokens"][index, : batch["lengths"][index]])
         assert row["chosen"] == batch["chosen"][index, batch["scored"][index] > 0].tolist()
         assert "[MASK]" not in row["tokens"] and len(row["tokens"]) == len(row["inputs"])
     main(flags.split())

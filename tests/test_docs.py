@@ -22,7 +22,9 @@ EXAMPLES = {
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
 }
 COMMANDS = {  # those that need a TPU's compiler or a bucket are left to tests/tpu and test_tpu_setup.py
-    page: lines for page, text in PAGES.items() if (lines := re.findall(r"^gptbert (?!plan |.*[$])(.*)", text, re.M))
+    page: lines
+    for page, text in PAGES.items()
+    if (lines := re.findall(r"^gptbert (?!plan |check|saves .*[$])(.*)", text, re.M))
 }
 
 

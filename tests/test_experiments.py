@@ -11,7 +11,7 @@ import pytest
 import tiny
 
 import gptbert as gb
-from gptbert.train.schedules import Ramp
+from gptbert.recipes.pretraining import Ramp
 
 FOLDER = Path(__file__).parent.parent / "experiments"
 SCRIPTS = sorted(
@@ -47,7 +47,7 @@ def test_gpt3s_schedule_is_the_papers_in_tokens(size, monkeypatch):
 
     run = gpt3_pretrain.recipe(Scale("paper", "data", "out"), size)
     ramp = Ramp(run.ramp_from, run.batch_size, run.ramp_steps)
-    tokens = [2048 * ramp.rows_before(step) for step in (1, run.warmup, run.decay_steps, run.steps)]
+    tokens = [2048 * ramp.examples_before(step) for step in (1, run.warmup, run.decay_steps, run.steps)]
     assert tokens == pytest.approx([32768, 375e6, 260e9, 300e9], rel=0.02)
 
 
@@ -56,7 +56,7 @@ def test_the_hybrid_is_a_language_model_on_causal_rows_and_a_shifted_masked_one_
     from hybrid import Hybrid
 
     model, objective = tiny.random_model("bert"), Hybrid(causal_share=0.25)
-    batch = tiny.job("bert", corpus, objective=objective, batch_size=400).batch(0)
+    batch = tiny.dataset("bert", corpus, objective=objective, batch_size=400).batch(0)
     assert batch["causal"].mean() == pytest.approx(0.25, abs=0.07)
     causal, masked = (
         {name: each[rows][:2] for name, each in batch.items()} for rows in (batch["causal"], ~batch["causal"])

@@ -11,12 +11,10 @@ import tiny
 import gptbert as gb
 from gptbert.data.datasets.examples import Example, read_examples
 from gptbert.data.io.source import Source
+from gptbert.tasks.base import Layout
 from gptbert.tasks.batching import collate
 from gptbert.tasks.formats import with_format_tokens
 from gptbert.tasks.parts import with_vocabulary
-from gptbert.tasks.base import Layout
-from gptbert.recipes.finetuning import finetuning_job
-from gptbert.runs.folder import RunFolder
 from gptbert.train.step import weighted_loss
 
 
@@ -97,12 +95,9 @@ def test_fine_tuning_learns_saves_its_labels_and_predicts_as_it_scored(family, f
 
 def test_an_epoch_takes_each_example_once_with_its_last_batch_short(tmp_path):
     (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"{chr(65 + i)}\t{i % 2}\n" for i in range(23)))
-    job = finetuning_job(
-        gb.Finetune(model=tiny.random_model("bert"), train=tmp_path / "a.tsv", batch_size=5, epochs=2),
-        RunFolder(tmp_path / "run"),
-    )
-    first, second = (np.concatenate([job.batch(done)["tokens"][:, 1] for done in range(k, k + 5)]) for k in (0, 5))
-    assert job.steps == 10 and sorted(first) == sorted(second) == list(range(65, 88)) and (first != second).any()
+    dataset = gb.dataset(gb.Finetune(model=tiny.random_model("bert"), train=tmp_path / "a.tsv", batch_size=5, epochs=2))
+    first, second = (np.concatenate([dataset.batch(done)["tokens"][:, 1] for done in range(k, k + 5)]) for k in (0, 5))
+    assert dataset.steps == 10 and sorted(first) == sorted(second) == list(range(65, 88)) and (first != second).any()
 
 
 def test_a_pooler_that_was_never_trained_is_flagged(files, tmp_path, capsys):

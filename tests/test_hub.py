@@ -89,7 +89,7 @@ def without(ending):
         ({"intermediate_size": 8}, None, r"intermediate.dense.bias is \(24,\), not \(8,\)"),
         ({"architectures": ["BertForTokenClassification"]}, None, "classifier.weight is missing"),
         (
-            {"architectures": ["BertForSequenceClassification"], "problem_type": "multi_label_classification"},
+            {"architectures": ["BertForSequenceClassification"], "problem_type": "regression"},
             None,
             "problem_type",
         ),

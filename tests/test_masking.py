@@ -17,9 +17,9 @@ UNITS = ["token", "word", "ngram", "span"]
 def draw(data, tokenizer=None, rows=512, seq_len=64, step=0, run=None, **objective):
     tokenizer = tokenizer or trained("wordpiece")
     options = {"arch": tiny.arch("bert", context=512), "tokenizer": tokenizer, "batch_size": rows, "seq_len": seq_len}
-    job = tiny.job("bert", data, objective=gb.Masked(**objective), holdout=0, **options | (run or {}))
-    batch = job.batch(step)
-    original, chosen = job.task.uncorrupted(batch)
+    dataset = tiny.dataset("bert", data, objective=gb.Masked(**objective), holdout=0, **options | (run or {}))
+    batch = dataset.batch(step)
+    original, chosen = dataset.task.uncorrupted(batch)
     maskable = ~tokenizer.is_control[original] & (np.arange(seq_len) < batch["lengths"][:, None])
     return batch, original, chosen, maskable
 

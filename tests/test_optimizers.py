@@ -10,8 +10,7 @@ import pytest
 import tiny
 
 from gptbert.store.weights import flatten
-from gptbert.train.optim import Optimizer
-from gptbert.train.schedules import Schedule
+from gptbert.train.optim import Optimizer, Schedule
 
 NAMES = ["adamw", "bert-adam", "lamb", "muon"]
 

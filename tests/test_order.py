@@ -47,16 +47,16 @@ def test_a_mixture_keeps_its_shares_and_numbers_each_source_in_turn():
 @pytest.mark.parametrize("family", ["gpt", "bert"])
 def test_a_row_depends_on_its_number_and_not_on_the_batch_size(family, corpus):
     data = {f"{corpus}/00[0-4].txt": 3, f"{corpus}/00[5-9].txt": 1}
-    large, small = tiny.job(family, data, batch_size=12), tiny.job(family, data, batch_size=4)
+    large, small = tiny.dataset(family, data, batch_size=12), tiny.dataset(family, data, batch_size=4)
     parts = [small.batch(step) for step in (3, 4, 5)]
     tiny.assert_trees_equal(large.batch(1), {name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
-    assert (tiny.job(family, data, batch_size=12, seed=1).batch(1)["tokens"] != large.batch(1)["tokens"]).any()
+    assert (tiny.dataset(family, data, batch_size=12, seed=1).batch(1)["tokens"] != large.batch(1)["tokens"]).any()
 
 
 def test_weights_set_the_share_of_rows_however_small_a_source(tmp_path):
     (tmp_path / "a.txt").write_text("a " * 50)
     (tmp_path / "b.txt").write_text("b " * 5000)
-    batch = tiny.job("gpt", [tmp_path / "a.txt", tmp_path / "b.txt"], weights=(3, 1), batch_size=400).batch(2)
+    batch = tiny.dataset("gpt", [tmp_path / "a.txt", tmp_path / "b.txt"], weights=(3, 1), batch_size=400).batch(2)
     assert (batch["tokens"] == ord("a")).any(axis=1).sum() == pytest.approx(300, abs=1)
 
 
@@ -64,7 +64,7 @@ def test_weights_set_the_share_of_rows_however_small_a_source(tmp_path):
 def test_an_epoch_scores_every_token_once_and_end_tokens_count(direction, tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(lines := ["abcdefghijk", "lmnopqrstuvw", "xyz0123456789ABC"]))
     options = {"arch": tiny.arch("gpt", attention=direction), "documents": "line", "holdout": 0, "batch_size": 3}
-    batch = tiny.job("gpt", tmp_path / "a.txt", **options).batch(0)
+    batch = tiny.dataset("gpt", tmp_path / "a.txt", **options).batch(0)
     real = np.arange(16) < batch["lengths"][:, None]
     stream = [byte for line in lines for byte in [*line.encode(), 256]]
     pairs = itertools.pairwise(stream if direction == "causal" else stream[::-1])
@@ -78,7 +78,7 @@ def test_an_isolated_document_has_the_loss_that_it_would_have_alone(direction, t
 
     def loss(isolate):
         objective = gb.Causal(isolate_documents=isolate)
-        batch = tiny.job(
+        batch = tiny.dataset(
             "gpt", tmp_path / "a.txt", model=model, objective=objective, documents="line", holdout=0
         ).batch(0)
         return total({name: array[:1] for name, array in batch.items()})
@@ -98,13 +98,13 @@ def test_an_isolated_document_has_the_loss_that_it_would_have_alone(direction, t
 
 
 def test_a_late_step_reads_no_more_than_an_early_one(corpus, monkeypatch):
-    job, reads, read = tiny.job("bert", corpus), [], TokenCache.read_into
+    dataset, reads, read = tiny.dataset("bert", corpus), [], TokenCache.read_into
     monkeypatch.setattr(
         TokenCache, "read_into", lambda self, wanted: reads.extend(len(out) for out, _ in wanted) or read(self, wanted)
     )
-    job.batch(0)
+    dataset.batch(0)
     early = sum(reads)
-    job.batch(10**9)
+    dataset.batch(10**9)
     assert 0 < sum(reads) - early <= early
 
 
@@ -117,7 +117,7 @@ def test_the_held_out_part_and_the_vocabulary_do_not_depend_on_the_seed(corpus, 
 
 
 def test_a_growing_batch_takes_the_same_rows_in_the_same_order(corpus, tmp_path):
-    whole, ramped = tiny.job("gpt", corpus), tiny.job("gpt", corpus, ramp_steps=3, ramp_from=1)
+    whole, ramped = tiny.dataset("gpt", corpus), tiny.dataset("gpt", corpus, ramp_steps=3, ramp_from=1)
     batches = [ramped.batch(done)["tokens"] for done in range(5)]
     assert list(map(len, batches)) == [1, 2, 3, 4, 4]
     rows = np.concatenate([whole.batch(done)["tokens"] for done in range(4)])

@@ -323,7 +323,7 @@ class Taught(gb.Causal):
 def test_a_teacher_is_a_field_and_an_argument_of_the_step_and_is_not_saved(corpus, tmp_path):
     first = tiny.random_model("gpt", layers=1, dropout=0.5, mlp_width=4096)
     second = dataclasses.replace(first, params=tiny.random_params(first.config, seed=1))
-    batch = tiny.job("gpt", corpus, holdout=0).batch(0)
+    batch = tiny.dataset("gpt", corpus, holdout=0).batch(0)
     for name, teacher in {"first": first, "second": second}.items():
         run = gb.pretrain(small("gpt", corpus, tmp_path / name, objective=Taught(teacher=teacher)))
         expected = optax.softmax_cross_entropy_with_integer_labels(teacher.logits(batch["tokens"]), batch["targets"])

@@ -279,7 +279,7 @@ def test_summaries_by_instruction_are_greedy_and_seq_len_bounds_the_prompt(model
     for seq_len in (None, 31):
         run(model, task, [("Dogs run.", "A dog.")], seq_len=seq_len)
     assert [prompt for prompt, _ in asked] == ["summarize: Dogs run.\nsummary:", "summarize: Dog\nsummary:"]
-    assert asked[0][1].heat == 0
+    assert asked[0][1].resolved_temperature == 0
 
 
 def test_documents_divide_the_text_and_beams_reach_the_search(model, answering, tmp_path):

@@ -14,11 +14,11 @@ import texts
 import tiny
 
 import gptbert as gb
-from gptbert.data.datasets.examples import Example
-from gptbert.data.io.source import Source
-from gptbert.data.datasets.vectors import read_vectors
 from gptbert.baselines.characters import spelt_words, word_starts
 from gptbert.baselines.lstm import LstmWeights
+from gptbert.data.datasets.examples import Example
+from gptbert.data.datasets.vectors import read_vectors
+from gptbert.data.io.source import Source
 from gptbert.nn.network import parameter_shapes
 from gptbert.text.spellings import PAD, SENTENCE_START, WORD_END, WORD_START
 from gptbert.text.tokenizer import spellings_of
@@ -70,7 +70,7 @@ def test_elmo_reads_whole_words_as_bytes(pieces):
 
 def test_neither_of_elmos_directions_sees_its_target(pieces, corpus):
     model = tiny.random_model("elmo", pieces)
-    batch = tiny.job("elmo", corpus, tokenizer=pieces, seq_len=32, batch_size=1).batch(0)
+    batch = tiny.dataset("elmo", corpus, tokenizer=pieces, seq_len=32, batch_size=1).batch(0)
     states = jax.jit(lambda tokens: model.network().run(model.params, lambda network: network(tokens)))
     tokens, (forward, backward) = batch["tokens"][0], np.split(states(batch["tokens"])[0], 2, axis=-1)
     starts = [i for i, token in enumerate(pieces.tokens(tokens)) if i < 2 or not token.startswith("##")]
@@ -189,10 +189,10 @@ def test_the_lstm_generates_what_its_logits_say():
     [
         (lambda pieces, corpus: gb.preset("elmo-tiny", heads=2), "heads: no effect on elmo-tiny"),
         (lambda pieces, corpus: gb.preset("gpt-tiny", cells=8), "no effect on a Transformer"),
-        (lambda pieces, corpus: tiny.job("bert", corpus, objective=gb.TwoWay()), "each sees its targets"),
-        (lambda pieces, corpus: tiny.job("elmo", corpus), "needs a WordPiece vocabulary"),
-        (lambda pieces, corpus: tiny.job("cove", corpus), "translate"),
-        (lambda pieces, corpus: tiny.job("lstm", corpus, attention_dropout=0.1), "has no attention"),
+        (lambda pieces, corpus: tiny.dataset("bert", corpus, objective=gb.TwoWay()), "each sees its targets"),
+        (lambda pieces, corpus: tiny.dataset("elmo", corpus), "needs a WordPiece vocabulary"),
+        (lambda pieces, corpus: tiny.dataset("cove", corpus), "translate"),
+        (lambda pieces, corpus: tiny.dataset("lstm", corpus, attention_dropout=0.1), "has no attention"),
         (lambda pieces, corpus: tiny.random_model("elmo", pieces).fill_mask(["a [MASK]"]), "do not predict tokens"),
         (lambda pieces, corpus: tiny.random_model("cove", pieces).export(corpus.parent / "none"), "cannot express"),
     ],

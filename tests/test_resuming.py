@@ -166,7 +166,7 @@ def test_editing_ones_own_block_is_a_change(corpus, tmp_path, monkeypatch):
 
 
 def test_a_moved_corpus_and_a_lost_cache_still_resume(tmp_path, monkeypatch):
-    monkeypatch.setattr("gptbert.train.running.prepare_compiling", lambda *cache, **hosts: None)  # keeps its folder
+    monkeypatch.setattr("gptbert.runs.folder.prepare_compiling", lambda *cache, **hosts: None)  # keeps its folder
     data = texts.write_documents(tmp_path / "data", 3, 20)
     options = {
         "tokenizer": "bpe",

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import gptbert as gb
 from gptbert.data.io.source import Source
 from gptbert.metrics.entities import entities_in
-from gptbert.tasks.formats import with_format_tokens
 from gptbert.tasks.base import Layout
+from gptbert.tasks.formats import with_format_tokens
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)
 LAYOUTS = {

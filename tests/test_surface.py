@@ -25,7 +25,7 @@ PINNED = Path(__file__).with_name("surface.txt")
 def parameters(name, function):
     yield f"{name}()"
     for place, each in enumerate(p for p in inspect.signature(function).parameters.values() if p.name != "self"):
-        if each.name in ("parent", "name") and ".nn." in name:  # Flax's
+        if each.name.startswith("_") or (each.name in ("parent", "name") and ".nn." in name):  # the second, Flax's
             continue
         kind = f"argument {place}" if each.kind == each.POSITIONAL_OR_KEYWORD else each.kind.description
         plain = isinstance(each.default, str | int | float | tuple | None)
@@ -34,11 +34,13 @@ def parameters(name, function):
 
 
 def members(name, cls):
-    if dataclasses.is_dataclass(cls):
+    if dataclasses.is_dataclass(cls) or cls in (gb.Trainer, gb.Mixture):
         yield from parameters(name, cls)
     ours = [base for base in cls.__mro__ if base.__module__.startswith("gptbert")]
     names = {member for base in ours for member in vars(base) if member[0] != "_" or member == "__call__"}
-    if issubclass(cls, Supervised | Benchmark):  # of these, only the fields and a head's loss are public
+    if (
+        issubclass(cls, Supervised | Benchmark) and cls is not Supervised
+    ):  # of these, only the fields and a head's loss are public
         names &= {"terms"}
     for member in sorted(names - set(getattr(cls, "__dataclass_fields__", ())) - {"scope"}):
         value = getattr(cls, member)

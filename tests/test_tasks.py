@@ -14,9 +14,9 @@ import gptbert as gb
 from gptbert.data.io.source import Source
 from gptbert.evaluation.evaluating import with_task
 from gptbert.store.weights import flatten
+from gptbert.tasks.base import Layout, Row
 from gptbert.tasks.batching import Epochs, collate
 from gptbert.tasks.parts import with_vocabulary
-from gptbert.tasks.base import Layout, Row
 from gptbert.train.step import weighted_loss
 
 slow = pytest.mark.slow

@@ -18,18 +18,20 @@ from own_code import RunningMean, TwoViews
 import gptbert as gb
 from gptbert.store.checkpoints import saved_steps
 from gptbert.train.execution import make_step_config
-from gptbert.train.state import abstract_state, initial_state, row_shapes
-from gptbert.train.step import StepScalars, train_step
+from gptbert.train.step import StepScalars, programs_for
+
+
+def programs_and_data(settings):
+    data = gb.dataset(settings)
+    chosen = tiny.hyperparameters(data.model.config).overridden(settings, data.model.config)
+    return programs_for(make_step_config(settings, data.model, chosen, (1, chosen.seq_len))), data
 
 
 def one_step(corpus, family, edit=lambda batch: batch, lr=0.1, **changes):
-    settings = tiny.settings(family, corpus, **changes)
-    job = tiny.pretraining_job(settings)
-    program, batch = make_step_config(settings, job), edit(job.batch(0))
-    state = initial_state(program, row_shapes(batch), job.start.params, 0)
-    before = jax.tree.map(np.array, state["params"])
-    scalars = StepScalars(np.uint32(0), np.uint32(0), np.float32(lr), np.float32(0))
-    after, metrics = train_step(program, state, program.place(batch, settings.batch_size), scalars)
+    programs, data = programs_and_data(tiny.settings(family, corpus, **changes))
+    state = programs.initial_state(batch := edit(data.batch(0)), data.model.params, 0)
+    before, placed = jax.tree.map(np.array, state["params"]), programs.config.place(batch, data.batch_size)
+    after, metrics = programs.train_step(state, {}, placed, StepScalars.of(0, 0, lr, 0))
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state)), "the state is donated"
     return before, after, metrics
 
@@ -81,13 +83,14 @@ def test_bfloat16_compute_keeps_float32_weights_moments_and_loss(corpus):
 
 def test_float32_reaches_every_product_in_full_precision(corpus):
     settings = tiny.settings("bert", corpus, precision="float32", optimizer="muon", arch=tiny.arch("bert", layers=1))
-    job = tiny.pretraining_job(settings)
-    program, batch = make_step_config(settings, job), job.batch(0)
-
-    scalars = StepScalars(np.uint32(0), np.uint32(0), np.float32(0), np.float32(0))
-    text = train_step.lower(
-        program, abstract_state(program, row_shapes(batch)), program.place(batch, 4), scalars
-    ).as_text()
+    programs, data = programs_and_data(settings)
+    inputs = (
+        programs.abstract_state(data.batch(0)),
+        {},
+        programs.config.place(data.batch(0), 4),
+        StepScalars.of(0, 0, 0, 0),
+    )
+    text = programs.train_step.lower(*inputs).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert len(products) > 20 and all("HIGHEST, HIGHEST" in line for line in products)
 
@@ -163,7 +166,12 @@ def test_isolating_documents_changes_the_result_by_itself(tmp_path):
     losses = [
         gb.pretrain(
             tiny.settings(
-                "gpt", text, tmp_path / str(each), objective=gb.Causal(isolate_documents=each), documents="line"
+                "gpt",
+                text,
+                tmp_path / str(each),
+                objective=gb.Causal(isolate_documents=each),
+                documents="line",
+                holdout=0,
             )
         ).loss
         for each in (False, True)
@@ -216,8 +224,8 @@ def test_the_log_and_the_record(corpus, tmp_path):
     assert [entry["step"] for entry in log if "validation_loss" in entry] == [4, 7]
     assert (log[-1]["loss"], log[-1]["validation_loss"]) == (result.loss, result.validation_loss)
     assert log[-1]["loss"] == pytest.approx(log[-1]["token_loss"] + log[-1]["sentence_loss"])
-    job = tiny.job("bert", corpus)
-    assert result.tokens == sum(job.batch(done)["lengths"].sum() for done in range(7)) < 7 * 4 * 16 + 1
+    dataset = tiny.dataset("bert", corpus)
+    assert result.tokens == sum(dataset.batch(done)["lengths"].sum() for done in range(7)) < 7 * 4 * 16 + 1
     for entry in log:
         assert entry["padded_tokens_per_second"] * entry["seconds"] == pytest.approx(4 * 16)
         assert entry["tokens_per_second"] <= entry["padded_tokens_per_second"] and entry["gradient_norm"] > 0
@@ -284,8 +292,8 @@ def test_a_non_finite_step_is_skipped_and_named_or_stops_the_run(tmp_path, capsy
         "keep_last": 12,
         "log_every": 100,
     }
-    job = tiny.job("gpt", tmp_path / "a.txt", **options)
-    bad = [done + 1 for done in range(12) if (job.batch(done)["tokens"] == ord("~")).any()]
+    dataset = tiny.dataset("gpt", tmp_path / "a.txt", **options)
+    bad = [done + 1 for done in range(12) if (dataset.batch(done)["tokens"] == ord("~")).any()]
     assert len(bad) == 2 and 1 < bad[0] < 11
     result = gb.pretrain(tiny.settings("gpt", tmp_path / "a.txt", tmp_path / "skips", keep_steps=bad[:1], **options))
     assert result.skipped_steps == bad and f"Step {bad[0]} has loss nan" in capsys.readouterr().err
@@ -343,22 +351,22 @@ def test_compiled_steps_are_kept_on_disk(usual):
     assert list(Path(os.environ["GPTBERT_CACHE"]).glob("compiled/jit_train_step*"))
 
 
-def test_an_ablation_keeps_its_presets_recipe(corpus):
-    recipes = [
-        tiny.pretraining_job(gb.Pretrain(arch=gb.preset("bert-tiny", **change), tokenizer="bytes", data=corpus)).recipe
+def test_an_ablation_keeps_its_presets_hyperparameters():
+    found = [
+        tiny.hyperparameters(gb.preset("bert-tiny", **change))
         for change in ({}, {"norm_position": "pre"}, {"width": 512})
     ]
-    assert recipes[0] == recipes[1] == recipes[2]
+    assert found[0] == found[1] == found[2]
 
 
 def test_text_that_the_vocabulary_does_not_know_is_refused(corpus, tmp_path):
     (tmp_path / "a.txt").write_text("北京是中国的首都。" * 100)
     with pytest.raises(gb.UsageError, match="does not know 100%"):
-        tiny.job("gpt", tmp_path / "a.txt", tokenizer=gb.train_tokenizer(corpus, "wordpiece", 100))
+        tiny.dataset("gpt", tmp_path / "a.txt", tokenizer=gb.train_tokenizer(corpus, "wordpiece", 100))
 
 
 def test_reading_metrics_a_step_late_as_on_an_accelerator_changes_nothing(usual, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("gptbert.train.loop.platform_of", lambda mesh: "gpu")
+    monkeypatch.setattr("gptbert.train.trainer.platform_of", lambda mesh: "gpu")
     late = gb.pretrain(tiny.settings("gpt", corpus, tmp_path, keep_steps=(3,)))
     assert tiny.losses(tmp_path) == tiny.losses(usual.out)
     tiny.assert_trees_equal(late.model.params, usual.model.params)

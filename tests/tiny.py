@@ -10,11 +10,9 @@ import numpy as np
 
 import gptbert as gb
 from gptbert.devices import chips, mesh
-from gptbert.nn import attention
-from gptbert.nn import footprint
+from gptbert.nn import attention, footprint
 from gptbert.nn.network import parameter_shapes
 from gptbert.train import execution
-from gptbert.recipes.pretraining import pretraining_job
 from gptbert.train.hyperparameters import finetuning_defaults, pretraining_defaults
 
 
@@ -33,8 +31,8 @@ def settings(family, data, out=None, **changes):
     return gb.Pretrain(data=data, out=out, **usual | {"log_every": 1} | changes)
 
 
-def job(family, data, **changes):
-    return pretraining_job(settings(family, data, **changes))
+def dataset(family, data, **changes):
+    return gb.dataset(settings(family, data, **changes))
 
 
 def hyperparameters(config, task=None):

@@ -38,9 +38,11 @@ class Characters(nn.Module):
     config: Config
 
     @nn.compact
-    def __call__(self, spellings: Spellings, tokens_BT: Array, starts_BT: Array, dtype: jnp.dtype) -> Array:
-        """Each token gets its word's vector."""
-        config = self.config
+    def __call__(
+        self, spellings: Spellings, tokens_BT: Array, lengths_B: Array | None, dtype: jnp.dtype
+    ) -> tuple[Array, Array]:
+        """Each token gets its word's vector. Also where words start."""
+        config, starts_BT = self.config, word_starts(spellings, tokens_BT, lengths_B)
         words_BTW = spelt_words(spellings, tokens_BT, starts_BT, config.word_bytes)
         table = nn.Embed(PAD + 1, _BYTE_WIDTH, dtype, embedding_init=nn.initializers.normal(0.6), name="bytes")
         bytes_BTWC, found = table(words_BTW), []
@@ -56,4 +58,4 @@ class Characters(nn.Module):
             )
             x_BTF += jax.nn.sigmoid(gate_BTF - 2) * (jax.nn.relu(news_BTF) - x_BTF)
         words_BTE = nn.Dense(config.token_width, dtype=dtype, name="projection")(x_BTF)
-        return jnp.take_along_axis(words_BTE, jnp.cumsum(starts_BT, axis=1)[..., None] - 1, axis=1)
+        return jnp.take_along_axis(words_BTE, jnp.cumsum(starts_BT, axis=1)[..., None] - 1, axis=1), starts_BT

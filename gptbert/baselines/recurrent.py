@@ -9,9 +9,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from gptbert.baselines.characters import Characters
+from gptbert.baselines.lstm import LstmWeights
 from gptbert.errors import require
 from gptbert.nn.config import Config
-from gptbert.baselines.lstm import LstmWeights
 from gptbert.nn.transformer import Context
 
 _ELMO_CLIP = 3.0
@@ -60,6 +61,8 @@ class ELMo(Recurrent):
 
     parts = 2
     fields = ("cells", "filters", "word_bytes")
+    reader: ClassVar[type] = Characters  # in place of a table of token embeddings
+    small_learning_rate: ClassVar[float] = 4e-3  # at the LSTM's, it learns little but word frequencies
 
     @nn.compact
     def __call__(self, x_BTE: Array, segments_BT: Array | None, context: Context) -> Array:

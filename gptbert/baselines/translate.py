@@ -9,6 +9,8 @@ import numpy as np
 import optax
 from jax import Array
 
+from gptbert.baselines.recurrent import CoVe
+from gptbert.baselines.translator import BEGIN_OR_END, LstmDecoder, Translator
 from gptbert.data.datasets.examples import Example, id_of
 from gptbert.data.datasets.parallel import language_name, translation_columns, translation_records
 from gptbert.data.io.source import Source
@@ -17,12 +19,11 @@ from gptbert.metrics.generated import uncased_bleu, uncased_words
 from gptbert.metrics.scores import Scores
 from gptbert.nn.config import Config
 from gptbert.nn.network import Network
-from gptbert.baselines.recurrent import CoVe
-from gptbert.baselines.translator import BEGIN_OR_END, Decoder, Translator
 from gptbert.settings import check_fields, setting
+from gptbert.tasks.base import Batch, Inference, Layout, Row, Supervised, Term
 from gptbert.tasks.formats import Format
 from gptbert.tasks.supervised.with_head import mean_over
-from gptbert.tasks.base import Batch, Engine, Layout, Row, Supervised, Term
+from gptbert.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,7 @@ class Translate(Supervised):
     written: tuple[int, ...] = dataclasses.field(default=(), repr=False)
 
     adjustable = ("max_new_tokens",)
+    reads_aligned_files = True
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -56,6 +58,9 @@ class Translate(Supervised):
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
         return dataclasses.replace(self, languages=self.languages or examples[0].classes)
 
+    def vocabulary(self, tokenizer: Tokenizer, config: Config) -> Tokenizer:
+        return tokenizer
+
     def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
         for example in examples:
             require(len(example.texts) == 1, f"{example.where} has {len(example.texts)} texts; the model takes 1.")
@@ -75,9 +80,9 @@ class Translate(Supervised):
             f"The vocabulary cannot spell {lost} of the first {len(sample)} targets: it lacks their letters or strips "
             "their accents. Train one with --no-lowercase.",
         )
-        return [self._taught(row, ids, layout) for row, ids in zip(rows, targets, strict=True)]
+        return [self._with_targets(row, ids, layout) for row, ids in zip(rows, targets, strict=True)]
 
-    def _taught(self, row: Row, ids: np.ndarray, layout: Layout) -> Row:
+    def _with_targets(self, row: Row, ids: np.ndarray, layout: Layout) -> Row:
         targets = np.append(ids, layout.tokenizer.special("end")).astype(np.int32)[: layout.seq_len]
         size = max(len(targets), row.arrays["lengths"])
         arrays = row.arrays | {"targets": targets, "scored": np.ones(len(targets), np.int32)}
@@ -98,7 +103,7 @@ class Translate(Supervised):
     def head(self, config: Config) -> Translator:
         return Translator(len(self.written), parent=None)
 
-    def _decoder(self, network: Network, batch: Batch) -> Decoder:
+    def _decoder(self, network: Network, batch: Batch) -> LstmDecoder:
         states_BSD, head = network(batch["tokens"], batch["lengths"], batch.get("segments")), network.head
         if network.config.backbone is CoVe:  # as in the paper, the decoder does not see the word vectors
             states_BSD = states_BSD[..., network.config.token_width :]
@@ -109,15 +114,17 @@ class Translate(Supervised):
         places_V = np.zeros(network.config.vocab_size, np.int32)
         places_V[list(self.written)] = np.arange(len(self.written))
         targets_BT, rate = jnp.asarray(places_V)[batch["targets"]], network.config.dropout
-        logits = self._decoder(network, batch).taught(targets_BT, lambda x, site: network.dropout(x, rate, site))
+        logits = self._decoder(network, batch).teacher_forced(
+            targets_BT, lambda x, site: network.dropout(x, rate, site)
+        )
         return mean_over(optax.softmax_cross_entropy_with_integer_labels(logits, targets_BT), batch["scored"] > 0)
 
     def greedy(self, network: Network, batch: Batch) -> Array:
         return self._decoder(network, batch).greedy(self.max_new_tokens or 0)
 
-    def predict(self, engine: Engine, rows: Sequence[Row], examples: Sequence[Example]) -> list[dict[str, Any]]:
+    def predict(self, model: Inference, rows: Sequence[Row], examples: Sequence[Example]) -> list[dict[str, Any]]:
         written, texts = np.array(self.written), []
-        for words_T, row in zip(engine.outputs(self.greedy, rows), rows, strict=True):
+        for words_T, row in zip(model.outputs(self.greedy, rows), rows, strict=True):
             texts.append(row.origin.decode(written[words_T[np.cumsum(words_T == BEGIN_OR_END) == 0]]).strip())
         return [{"text": text} for text in texts]
 

@@ -16,7 +16,7 @@ _LAYERS = 2
 BEGIN_OR_END = 0  # among the decoder's words
 
 
-class Decoder(NamedTuple):
+class LstmDecoder(NamedTuple):
     """The weights, and one batch's source."""
 
     words_CE: Array
@@ -47,7 +47,7 @@ class Decoder(NamedTuple):
     def logits(self, x_D: Array) -> Array:
         return x_D @ self.output_DC + self.bias_C
 
-    def taught(self, targets_BT: Array, dropout: Any) -> Array:
+    def teacher_forced(self, targets_BT: Array, dropout: Any) -> Array:
         """The logits of each target, given the right words before it."""
         before_BT = jnp.pad(targets_BT[:, :-1], ((0, 0), (1, 0)), constant_values=BEGIN_OR_END)
         kept_BTLD = dropout(jnp.ones((*targets_BT.shape, _LAYERS + 1, len(self.output_DC))), "decoder")
@@ -68,10 +68,10 @@ class Translator(nn.Module):
     words: int
 
     @nn.compact
-    def __call__(self, source_BSD: Array, lengths_B: Array) -> Decoder:
+    def __call__(self, source_BSD: Array, lengths_B: Array) -> LstmDecoder:
         source_BSD, width, draw = source_BSD.astype(jnp.float32), source_BSD.shape[-1], nn.initializers.glorot_uniform()
         inputs = [width // 2 + width] + [width] * (_LAYERS - 1)
-        return Decoder(
+        return LstmDecoder(
             self.param("embedding", nn.initializers.normal(0.3), (self.words, width // 2)),
             [LstmWeights(width, name=f"layer_{number}")(size) for number, size in enumerate(inputs)],
             self.param("merge_kernel", draw, (2 * width, width)),

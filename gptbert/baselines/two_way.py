@@ -8,11 +8,11 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
+from gptbert.baselines.recurrent import ELMo
 from gptbert.data.tokens.order import Windows
 from gptbert.data.tokens.stream import Stream
 from gptbert.errors import require
 from gptbert.nn.network import Network
-from gptbert.baselines.recurrent import ELMo
 from gptbert.tasks.base import Batch, Layout, Objective, Term
 from gptbert.text.tokenizer import spellings_of
 

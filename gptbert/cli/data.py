@@ -6,9 +6,9 @@ from typing import Any
 
 from gptbert.cli.flags import Action, Flags, add_flags
 from gptbert.cli.training import add_pretraining_flags, pretraining_settings
-from gptbert.text.training import VocabularyKind
 from gptbert.recipes import pretraining
 from gptbert.recipes.corpora import train_tokenizer
+from gptbert.text.training import VocabularyKind
 from gptbert.train.settings import Pretrain
 
 

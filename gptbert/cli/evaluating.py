@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from gptbert import glue
+from gptbert.builtin import TASKS
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
 from gptbert.cli.inputs import add_inputs, take_inputs, take_model
 from gptbert.cli.printing import prediction_line, score_lines
@@ -14,7 +15,6 @@ from gptbert.evaluation import evaluating
 from gptbert.evaluation.settings import Evaluate
 from gptbert.inference.predicting import Encoded, Predictor, read_as_trained, task_of
 from gptbert.store.files import output_file, write_json_lines
-from gptbert.builtin import TASKS
 from gptbert.tasks.supervised.tag import Tag
 
 

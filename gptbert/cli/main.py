@@ -21,6 +21,7 @@ _CTRL_C = 130
 # The module's function of the command's name adds the flags, and returns the function that acts on them.
 _COMMANDS = {
     "demo": ("training", "Pretrain and fine-tune a tiny GPT and BERT, offline, in about three minutes."),
+    "check": ("checking", "Check in a few minutes that training and inference are right on these devices."),
     "pretrain": ("training", "Pretrain on text, or resume the run in --out."),
     "finetune": ("training", "Fine-tune on labelled examples, or resume the run in --out."),
     "evaluate": ("evaluating", "Score a model on a fine-tuned task, a pretraining objective or a prompted benchmark."),
@@ -95,6 +96,8 @@ def run(argv: Sequence[str]) -> None:
                 hosts.leave_at_exit(_CTRL_C)
             raise
     print(json.dumps(finite_or_none(result), allow_nan=False) if as_json else text)
+    if result.get("passed") is False:
+        sys.exit(1)
 
 
 def _unraisable(problem: Any, usual: Any = sys.unraisablehook) -> None:

@@ -24,6 +24,8 @@ def score_lines(result: Any) -> list[str]:
 def prediction_line(prediction: dict[str, Any]) -> str:
     if "label" in prediction:
         return f"{prediction['label']}\t{prediction['probabilities'][prediction['label']]:.4f}"
+    if "labels" in prediction:
+        return ",".join(prediction["labels"]) or "(no label)"
     if "choice" in prediction:
         return f"{prediction['choice']}\t{max(prediction['probabilities']):.4f}\t{prediction['text']}"
     if "value" in prediction:

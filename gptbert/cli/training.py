@@ -3,16 +3,15 @@
 import argparse
 from typing import Any
 
+from gptbert.builtin import OBJECTIVES, TASKS, usual_objective
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
 from gptbert.cli.printing import score_lines
 from gptbert.errors import require
 from gptbert.model import load
 from gptbert.nn.config import Config
 from gptbert.presets import PRESETS, preset
-from gptbert.builtin import OBJECTIVES, TASKS
-from gptbert.recipes import finetuning
-from gptbert.recipes import pretraining
-from gptbert.train.job import Result
+from gptbert.recipes import finetuning, pretraining
+from gptbert.train.result import Result
 from gptbert.train.settings import Finetune, Pretrain
 
 
@@ -30,7 +29,7 @@ def pretraining_settings(flags: Flags) -> Pretrain:
         name = named
         if name is None and {"arch", "model"} & settings.keys():
             config = settings.get("arch") or load(settings["model"]).config
-            name = next(name for name, cls in OBJECTIVES.items() if cls is pretraining.usual_objective(config))
+            name = next(name for name, cls in OBJECTIVES.items() if cls is usual_objective(config))
         name = name or "causal"
         settings["objective"] = OBJECTIVES[name](**take(flags, OBJECTIVES[name]))
         require(not flags, f"{', '.join(map(spelt, flags))}: no effect with the {name} objective; leave it out.")

@@ -10,8 +10,8 @@ import numpy as np
 from gptbert.cli.flags import Action, Flags, add_flags
 from gptbert.cli.inputs import add_inputs, take_inputs, take_model
 from gptbert.data.datasets.examples import read_examples
-from gptbert.data.io.source import Source
 from gptbert.data.datasets.templates import unescaped
+from gptbert.data.io.source import Source
 from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.hub.exporting import DTYPES

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from gptbert.console import note
-from gptbert.data.tokens.corpus import Corpus
 from gptbert.data.io.files import find_files
 from gptbert.data.io.tfds import is_tfds
+from gptbert.data.tokens.corpus import Corpus
 from gptbert.demo.text import docstrings, manual_topics
 from gptbert.errors import require
 from gptbert.presets import preset
-from gptbert.store.files import PathLike, as_folder, size_and_version, write_whole
-from gptbert.tasks.supervised.classify import Classify
-from gptbert.tasks.objectives.masked import Masked
 from gptbert.recipes.finetuning import finetune
 from gptbert.recipes.pretraining import pretrain
+from gptbert.store.files import PathLike, as_folder, size_and_version, write_whole
+from gptbert.tasks.objectives.masked import Masked
+from gptbert.tasks.supervised.classify import Classify
 from gptbert.train.settings import Finetune, Pretrain
 
 _CLASSES, _TRAIN_EACH, _DEV_EACH = 8, 16, 64

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gptbert.devices.mesh import ROWS, row_shards
+from gptbert.errors import require
 from gptbert.store.weights import on_host
 
 BY_ROWS = PartitionSpec(ROWS)
@@ -21,10 +22,16 @@ _RULES = (
 )
 
 
-def state_shardings(tree: Any, mesh: Mesh) -> Any:
+def state_shardings(tree: Any, mesh: Mesh, config: Any = None) -> Any:
+    """The `sharding_rules` of the configuration's own block or backbone come first."""
+    modules = (config.block, config.backbone) if config else ()
+    rules = [*(rule for module in modules for rule in getattr(module, "sharding_rules", ())), *_RULES]
+    unknown = {axis for _, axes in rules for axis in axes} - {None, "fsdp", "tensor"}
+    require(not unknown, f"sharding_rules name the axes {sorted(map(str, unknown))}; give fsdp, tensor or None.")
+
     def sharding(path: Any, leaf: Any) -> NamedSharding:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        axes = next((axes for pattern, axes in _RULES if re.search(pattern, name) and len(axes) == len(leaf.shape)), ())
+        axes = next((axes for pattern, axes in rules if re.search(pattern, name) and len(axes) == len(leaf.shape)), ())
         fitting = [
             axis if axis and mesh.shape[axis] > 1 and size % mesh.shape[axis] == 0 else None
             for axis, size in zip(axes, leaf.shape, strict=False)
@@ -39,13 +46,13 @@ def put(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: np.asarray(array[index]))
 
 
-def on_mesh(params: Any, mesh: Mesh) -> Any:
+def on_mesh(params: Any, mesh: Mesh, config: Any = None) -> Any:
     """What is not yet in its place passes through the host, a tensor at a time."""
 
     def placed(leaf: Any, sharding: NamedSharding) -> jax.Array:
         return leaf if getattr(leaf, "sharding", None) == sharding else put(on_host(leaf), sharding)
 
-    return jax.tree.map(placed, params, state_shardings(params, mesh))
+    return jax.tree.map(placed, params, state_shardings(params, mesh, config))
 
 
 def by_rows(array: jax.Array, mesh: Mesh | None, heads: bool = False) -> jax.Array:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from gptbert.builtin import OBJECTIVES, TASKS
 from gptbert.data.io.source import Columns, Source
 from gptbert.data.io.tfds import held_out_source
 from gptbert.devices import hosts
@@ -14,12 +15,11 @@ from gptbert.inference.predicting import Encoded, Predictor, read_as_trained, ta
 from gptbert.inference.runner import Runner
 from gptbert.model import Model, as_model
 from gptbert.prompting import BENCHMARKS
-from gptbert.prompting.engine import Benchmark, Engine, Outcome, Trial
+from gptbert.prompting.engine import Benchmark, BenchmarkRun, Engine, ScoredItems
 from gptbert.store import dependencies
 from gptbert.store.files import output_file, write_json_lines
-from gptbert.builtin import OBJECTIVES, TASKS
-from gptbert.tasks.parts import require_task_layers
 from gptbert.tasks.base import Objective, Supervised, changed_fields
+from gptbert.tasks.parts import require_task_layers
 
 NAMED: dict[str, type] = TASKS | OBJECTIVES | BENCHMARKS
 
@@ -63,9 +63,9 @@ def _source(settings: Evaluate, data: Any, split: str, limit: int | None) -> Sou
     return dataclasses.replace(source, locations=tuple(held_out_source(each, split) for each in source.locations))
 
 
-def _run_benchmark(settings: Evaluate, model: Model, benchmark: Benchmark) -> Outcome:
+def _run_benchmark(settings: Evaluate, model: Model, benchmark: Benchmark) -> ScoredItems:
     require(settings.shots or not settings.shared_shots, "shared_shots needs shots; give some.")
-    trial = Trial(
+    trial = BenchmarkRun(
         engine=Engine(Runner(model, settings.batch_size), settings.seq_len or model.config.context),
         source=_source(settings, settings.data, benchmark.split, settings.limit),
         train=None if settings.train is None else _source(settings, settings.train, "train", None),
@@ -78,7 +78,7 @@ def _run_benchmark(settings: Evaluate, model: Model, benchmark: Benchmark) -> Ou
     return dataclasses.replace(outcome, scores=dataclasses.replace(outcome.scores, protocol=protocol))
 
 
-def _score_task(settings: Evaluate, model: Model) -> Outcome:
+def _score_task(settings: Evaluate, model: Model) -> ScoredItems:
     refuse_unused(
         settings,
         "shots",
@@ -91,7 +91,7 @@ def _score_task(settings: Evaluate, model: Model) -> Outcome:
     source = _source(settings, settings.data, "validation", settings.limit)
     encoded = Encoded.of(model, read_as_trained(model, source), "examples")
     predictions = encoded.predict(Predictor(model, settings.batch_size))
-    return Outcome(encoded.score(task, predictions, source.name), len(predictions), encoded.records(predictions))
+    return ScoredItems(encoded.score(task, predictions, source.name), len(predictions), encoded.records(predictions))
 
 
 def with_task(model: Model, given: Any) -> Model:

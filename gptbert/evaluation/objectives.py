@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 
 from gptbert.console import progress
+from gptbert.data.io.prefetch import one_ahead
+from gptbert.data.io.source import Source
+from gptbert.data.io.tfds import held_out_source
 from gptbert.data.tokens.building import Annotator, cache_for
 from gptbert.data.tokens.corpus import Corpus
 from gptbert.data.tokens.order import Windows, window_count
-from gptbert.data.io.prefetch import one_ahead
-from gptbert.data.io.source import Source
 from gptbert.data.tokens.stream import Stream
-from gptbert.data.io.tfds import held_out_source
 from gptbert.devices.sharding import by_rows
 from gptbert.errors import require
 from gptbert.evaluation.settings import Evaluate, refuse_unused
@@ -24,12 +24,12 @@ from gptbert.metrics.scores import of_sums
 from gptbert.model import Model
 from gptbert.nn.network import Network
 from gptbert.nn.randomness import for_validation
-from gptbert.prompting.engine import Outcome
+from gptbert.prompting.engine import ScoredItems
 from gptbert.store.files import cache_root
 from gptbert.store.weights import Params, on_host
+from gptbert.tasks.base import Batch, Layout, Objective, Term
 from gptbert.tasks.batching import fill_rows
 from gptbert.tasks.parts import require_output_layer, without_spare_rows, without_task
-from gptbert.tasks.base import Batch, Layout, Objective, Term
 from gptbert.train.start import check_coverage
 
 
@@ -46,7 +46,7 @@ def _terms_by_example(
     return jax.vmap(terms)(batch, first + jnp.arange(len(batch["tokens"])))
 
 
-def score_objective(settings: Evaluate, model: Model, objective: Objective) -> Outcome:
+def score_objective(settings: Evaluate, model: Model, objective: Objective) -> ScoredItems:
     """Every window of the text, with masks that depend only on the text, the vocabulary, the length and the seed."""
     refuse_unused(settings, "shots", "shared_shots", "train", "label", "out", because="on a pretraining objective")
     source = Source.of(settings.data, settings.text, settings.encoding)
@@ -111,7 +111,7 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> O
         np.stack([part for term in terms.values() for part in (term.total, term.count)], 1), metrics, protocol
     )
     details = {"counts": {name: float(term.count.sum()) for name, term in terms.items()}}
-    return Outcome(dataclasses.replace(scores, details=details), rows, [])
+    return ScoredItems(dataclasses.replace(scores, details=details), rows, [])
 
 
 def _require_parts(network: Network, objective: Objective, params: Params, batch: Batch) -> None:

@@ -7,16 +7,18 @@ from typing import Any
 
 from gptbert.errors import UsageError, require
 from gptbert.hub.configs import FAMILIES, read_config
+from gptbert.tasks.parts import ModelParts
 from gptbert.tasks.supervised.choice import Choice
 from gptbert.tasks.supervised.classify import Classify
-from gptbert.tasks.supervised.with_head import TaskWithHead
-from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.supervised.multi_label import MultiLabel
 from gptbert.tasks.supervised.regress import Regress
 from gptbert.tasks.supervised.span import Span
 from gptbert.tasks.supervised.tag import Tag
+from gptbert.tasks.supervised.with_head import TaskWithHead
 
 _ENDINGS: dict[type, str] = {
     Classify: "ForSequenceClassification",
+    MultiLabel: "ForSequenceClassification",
     Regress: "ForSequenceClassification",
     Choice: "ForMultipleChoice",
     Span: "ForQuestionAnswering",
@@ -50,7 +52,6 @@ def read_task(source: dict[str, Any], ending: str, name: str) -> TaskWithHead | 
     if "head" not in PARTS[ending]:
         return None
     problem = source.get("problem_type")
-    require(problem != "multi_label_classification", f"{name} sets problem_type to {problem}, which is not supported.")
     try:
         names = source.get("id2label") or {
             str(i): f"LABEL_{i}" for i in range(source.get("num_labels", source.get("_num_labels", 2)))
@@ -62,8 +63,9 @@ def read_task(source: dict[str, Any], ending: str, name: str) -> TaskWithHead | 
             if len(labels) == 1 and ending == _ENDINGS[Regress]
             else next(t for t in _ENDINGS if _ENDINGS[t] == ending)
         )
+        task = MultiLabel if problem == "multi_label_classification" and ending == _ENDINGS[MultiLabel] else task
         fields = dict(source.get("gptbert", {}).get("task", {}))
-        if task in (Classify, Tag):
+        if task in (Classify, MultiLabel, Tag):
             fields["labels"] = labels
         if task is Classify and len(labels) == 2:
             fields.setdefault("positive", labels[1])
@@ -75,7 +77,13 @@ def read_task(source: dict[str, Any], ending: str, name: str) -> TaskWithHead | 
 def _predicts_as(task: object) -> type | None:
     """The built-in task, if this is one or differs from one only in its loss."""
     for kind in (each for each in _ENDINGS if isinstance(task, each)):
-        names = {name for name in dir(kind) if not name.startswith(("__", "_abc"))} - {"terms", "loss"}
+        names = {name for name in dir(kind) if not name.startswith(("__", "_abc"))} - {
+            "terms",
+            "loss",
+            "extra_columns",
+            "couples_examples",
+            "auxiliary",
+        }
         names -= {field.name for field in dataclasses.fields(kind)}
         if all(inspect.getattr_static(type(task), name) is inspect.getattr_static(kind, name) for name in names):
             return kind
@@ -114,5 +122,6 @@ def write_task(model: ModelParts, written: dict[str, Any]) -> tuple[str, dict[st
         "id2label": dict(enumerate(labels)),
         "label2id": {label: index for index, label in enumerate(labels)},
         **({"problem_type": "regression"} if isinstance(task, Regress) else {}),
+        **({"problem_type": "multi_label_classification"} if isinstance(task, MultiLabel) else {}),
         "gptbert": {"task": fields, "seq_len": model.seq_len},
     }

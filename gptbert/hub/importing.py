@@ -20,9 +20,9 @@ from gptbert.nn.network import parameter_shapes
 from gptbert.store.files import PathLike, read_json
 from gptbert.store.released import locate
 from gptbert.store.weights import Params, read_tensors
-from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.tasks.parts import ModelParts
 from gptbert.tasks.supervised.span import Span
+from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.text.loading import TOKENIZER_FILES, load_tokenizer
 
 MODEL_FILES = ["config.json", "model.safetensors*", "model-*.safetensors", *TOKENIZER_FILES]
@@ -46,7 +46,12 @@ def import_model(folder: Path, name: PathLike, ignore: Collection[str] = ()) -> 
 
 
 def read_params(
-    tensors: dict[str, np.ndarray], config: Config, naming: Naming, parts: set[str], task: TaskWithHead | None, name: str
+    tensors: dict[str, np.ndarray],
+    config: Config,
+    naming: Naming,
+    parts: set[str],
+    task: TaskWithHead | None,
+    name: str,
 ) -> tuple[Config, Params]:
     """An output table that differs from the embeddings is untied, whatever the configuration said."""
     tensors, table, embeddings = (

@@ -13,10 +13,10 @@ from gptbert.inference.runner import Runner
 from gptbert.nn.network import Network, mean_state
 from gptbert.settings import check_fields, setting
 from gptbert.store.weights import flatten
-from gptbert.tasks.formats import Format
-from gptbert.tasks.supervised.with_head import chosen_layers
-from gptbert.tasks.parts import require_fits
 from gptbert.tasks.base import Batch, Layout
+from gptbert.tasks.formats import Format
+from gptbert.tasks.parts import require_fits
+from gptbert.tasks.supervised.with_head import chosen_layers
 
 Pooling = Literal["mean", "cls", "last", "pooler", "token", "word"]
 

@@ -15,9 +15,9 @@ from gptbert.inference.caching import Ids
 from gptbert.inference.runner import Runner
 from gptbert.inference.scoring import Likelihood, judge
 from gptbert.nn.network import Network
+from gptbert.tasks.base import Batch, Row
 from gptbert.tasks.batching import power_of_two
 from gptbert.tasks.parts import ModelParts, require_fits, require_output_layer
-from gptbert.tasks.base import Batch, Row
 
 
 @dataclasses.dataclass(frozen=True)

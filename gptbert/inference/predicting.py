@@ -7,23 +7,19 @@ from typing import Any
 from gptbert.console import note
 from gptbert.data.datasets.examples import Example
 from gptbert.data.io.source import Source
-from gptbert.errors import UsageError
+from gptbert.errors import UsageError, require
 from gptbert.inference.generating import generate
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.metrics.scores import Scores
-from gptbert.tasks.parts import ModelParts, require_task_layers
 from gptbert.tasks.base import Layout, Row, Supervised
+from gptbert.tasks.parts import ModelParts, require_task_layers
 
 
 class Predictor(Runner):
     def complete(self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
         decoding = Decoding(max_new_tokens=max_new_tokens, temperature=0, stop=tuple(stop))
-        # The key-value cache takes the plain path, whatever a training step takes.
-        plain = dataclasses.replace(
-            self.model, execution=dataclasses.replace(self.model.execution, kernel="plain", scan=False, remat=False)
-        )
-        return generate(dataclasses.replace(self, model=plain), [tuple(ids) for ids in prompts], decoding)
+        return generate(self, [tuple(ids) for ids in prompts], decoding)
 
 
 def task_of(model: ModelParts) -> Supervised:
@@ -59,7 +55,14 @@ class Encoded:
     @classmethod
     def of(cls, model: ModelParts, examples: Sequence[Example], name: str, training: bool = False) -> "Encoded":
         layout = Layout(model.config, model.tokenizer, model.seq_len or model.config.context)
-        encoded = cls(examples, task_of(model).encode(examples, layout, training), layout.seq_len)
+        rows = task_of(model).encode(examples, layout, training)
+        if len(rows) == len(examples) and not any(row.example for row in rows):  # one for each, left unnumbered
+            rows = [row._replace(example=number) for number, row in enumerate(rows)]
+        if training and examples and examples[0].extra:
+            clash = examples[0].extra.keys() & {*rows[0].arrays, *rows[0].fixed} if rows else ()
+            require(not clash, f"The batch already has {', '.join(clash)}; rename that extra column.")
+            rows = [row._replace(arrays=row.arrays | dict(examples[row.example].extra)) for row in rows]
+        encoded = cls(examples, rows, layout.seq_len)
         if encoded.truncated:
             note(f"{encoded.truncated:,} of {len(examples):,} {name} are cut to {layout.seq_len} tokens.")
         return encoded
@@ -73,6 +76,8 @@ class Encoded:
 
     def score(self, task: Supervised, predictions: Sequence[Any], name: str) -> Scores:
         scores, cut = task.score(predictions, self.examples), f"{self.truncated:,} cut to {self.seq_len} tokens"
+        if not isinstance(scores, Scores):
+            scores = Scores({key: float(value) for key, value in scores.items()}, f"scored by {type(task).__name__}")
         return dataclasses.replace(
             scores, protocol=f"{len(self.examples):,} examples of {name}, {cut}; {scores.protocol}"
         )

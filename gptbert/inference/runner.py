@@ -16,9 +16,9 @@ from gptbert.errors import require
 from gptbert.nn import footprint
 from gptbert.nn.network import Network
 from gptbert.store.weights import Params, on_host
+from gptbert.tasks.base import Batch, Row
 from gptbert.tasks.batching import bucket_lengths, collate, fill_rows, fixed_lengths, padded_rows, row_lengths
 from gptbert.tasks.parts import ModelParts, frozen_models
-from gptbert.tasks.base import Batch, Row
 
 Function = Callable[[Network, Batch], Any]
 

@@ -2,6 +2,7 @@
 
 from gptbert.nn.layers import dense, norm
 from gptbert.nn.network import Network
+from gptbert.nn.randomness import Randomness
 from gptbert.nn.transformer import MLP, Attention, Block, Context, Transformer
 
-__all__ = ["MLP", "Attention", "Block", "Context", "Network", "Transformer", "dense", "norm"]
+__all__ = ["MLP", "Attention", "Block", "Context", "Network", "Randomness", "Transformer", "dense", "norm"]

@@ -72,10 +72,18 @@ def attention_weights(scores_BHQK: Array, mask_B1QK: Array) -> Array:
     return jax.nn.softmax(jnp.where(mask_B1QK, scores_BHQK.astype(jnp.float32), -1e30))
 
 
-def plain(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, mask_B1QK: Array, drop: Callable[[Array], Array]) -> Array:
+def plain(
+    q_BQHE: Array,
+    k_BKHE: Array,
+    v_BKHE: Array,
+    mask_B1QK: Array,
+    drop: Callable[[Array], Array],
+    bias_BHQK: Array | None = None,
+) -> Array:
     """`drop` is handed the weights."""
     scores_BHQK = jnp.einsum("bqhe,bkhe->bhqk", q_BQHE, k_BKHE, preferred_element_type=jnp.float32)
-    weights_BHQK = attention_weights(scores_BHQK * q_BQHE.shape[-1] ** -0.5, mask_B1QK)
+    scores_BHQK *= q_BQHE.shape[-1] ** -0.5
+    weights_BHQK = attention_weights(scores_BHQK if bias_BHQK is None else scores_BHQK + bias_BHQK, mask_B1QK)
     return jnp.einsum("bhqk,bkhe->bqhe", drop(weights_BHQK.astype(v_BKHE.dtype)), v_BKHE)
 
 

@@ -25,13 +25,15 @@ class Config:
     vocab_size: int = setting(50257, "Tokens in a vocabulary trained on the data.", low=1)
     context: int = setting(1024, "The longest sequence.", low=1)
     layers: int = setting(12, "Transformer blocks, or LSTM layers.", low=1, high=1000)
-    width: int = setting(768, "Size of the hidden states.", low=1)
+    width: int = setting(768, "The hidden size.", low=1)
     heads: int = setting(12, "Attention heads.", low=1)
     mlp_width: int | None = setting(None, "Inner size of the MLP: 4 x width, or 8/3 x width for SwiGLU.", low=1)
 
     attention: Direction = setting("causal", "Which positions a position sees.")
     window: int | None = setting(None, "Every second layer sees only positions nearer than this.", low=1)
-    positions: Literal["learned", "rope"] = setting("learned", "Position embeddings, or rotary attention.")
+    positions: Literal["learned", "rope", "none"] = setting(
+        "learned", "Position embeddings, rotary attention, or neither."
+    )
     position_offset: int = 0  # unused rows at the start of the position table; RoBERTa has 2
     rope_base: float = setting(10_000.0, "Base of RoPE's wavelengths.", low=1)
     segments: int = setting(0, "Rows of segment embeddings; 0 for none.", low=0)
@@ -55,7 +57,9 @@ class Config:
         None, "Of each LSTM layer, whose output is then projected; by default it is not.", low=1
     )
     filters: tuple[int, ...] = setting((), "ELMo's character filters of width 1, 2, 3 and so on.", low=1)
-    word_bytes: int = setting(50, "The bytes of a word that ELMo reads, its two marks included.", low=3, high=50)
+    word_bytes: int = setting(
+        50, "The bytes of a word that ELMo reads, its two boundary symbols included.", low=3, high=50
+    )
 
     dropout: float = setting(0.1, low=0, high=0.999)  # on embeddings, residual branches and heads
     attention_dropout: float = setting(0.1, low=0, high=0.999)
@@ -68,10 +72,20 @@ class Config:
     )
 
     block: type | None = None  # a Flax module to use in place of `Block`
+    # Plain values for the block's own fields. Give a dictionary; it is kept as sorted pairs, so that it can be hashed.
+    block_options: Any = dataclasses.field(default=(), metadata={"later": True})
     backbone: type | None = None  # a Flax module to use in place of `Transformer`
 
     def __post_init__(self) -> None:
         check_fields(self)
+        options = {name: as_tuples(value) for name, value in sorted(dict(self.block_options).items())}
+        object.__setattr__(self, "block_options", tuple(options.items()))
+        unknown = options.keys() - getattr(self.block, "__dataclass_fields__", {}).keys()
+        require(not unknown, f"block_options has {', '.join(sorted(unknown))}, but the block has no such field.")
+        require(
+            _is_plain(self.block_options),
+            "block_options are saved with the model, so give only numbers, texts, None and tuples of those.",
+        )
         require(self.width % self.heads == 0, f"width {self.width} must be a multiple of heads {self.heads}.")
         require(self.positions != "rope" or self.head_size % 2 == 0, "RoPE needs an even width / heads.")
         require(self.window is None or self.layers > 1, "window applies to every second layer: it needs two or more.")
@@ -103,6 +117,15 @@ class Config:
     def inner_width(self) -> int:
         gated = -(-8 * self.width // (3 * 64)) * 64  # three matrices of this size weigh as much as GELU's two
         return self.mlp_width or (gated if self.activation == "swiglu" else 4 * self.width)
+
+
+def as_tuples(value: Any) -> Any:
+    """JSON gives tuples back as lists."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, str | int | float | None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

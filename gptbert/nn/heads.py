@@ -22,7 +22,7 @@ class Head(nn.Module):
 
     def setup(self) -> None:
         self.linear = nn.Dense(self.outputs, kernel_init=initializer(self.config))
-        if self.mixed_layers:  # ELMo's scalar mix
+        if self.mixed_layers:  # the scalar mix of Peters et al. (2018)
             self.mix = self.param("mix", nn.initializers.zeros, (self.mixed_layers,))
             self.scale = self.param("scale", nn.initializers.ones, ())
         self.lstm = [_BiLSTM(self.lstm_width) for _ in range(_LSTM_LAYERS * bool(self.lstm_width))]

@@ -109,7 +109,10 @@ def _losses_forward(vocabulary: int, states_NBTD: Array, output: Any, targets_NB
         gradients_BTV = (gradients_BTV * weights_BT[..., None]).astype(dtype)
         # In this order a CPU transposes the states, and not the far larger gradients.
         table_DV = sums[0] + jax.lax.dot(
-            states_BTD, gradients_BTV, dimension_numbers=(((0, 1), (0, 1)), ((), ())), preferred_element_type=jnp.float32
+            states_BTD,
+            gradients_BTV,
+            dimension_numbers=(((0, 1), (0, 1)), ((), ())),
+            preferred_element_type=jnp.float32,
         )
         bias_V = None if sums[1] is None else sums[1] + gradients_BTV.sum(axis=(0, 1), dtype=jnp.float32)
         return (table_DV, bias_V), (losses_BT, gradients_BTV @ output[0])

@@ -14,7 +14,6 @@ from jax import Array
 from gptbert.devices.sharding import by_rows, with_whole_tables
 from gptbert.errors import require
 from gptbert.nn.attention import Tree, Visibility, obstacle_to
-from gptbert.baselines.characters import Characters, word_starts
 from gptbert.nn.config import Config, Direction, Execution
 from gptbert.nn.layers import dense, gelu, initializer, norm
 from gptbert.nn.logits import all_logits, token_losses
@@ -69,7 +68,7 @@ class Network(nn.Module):
         config = self.config
         linear = functools.partial(nn.Dense, kernel_init=initializer(config))
         table = functools.partial(nn.Embed, config.vocab_size, config.token_width, embedding_init=initializer(config))
-        self.tokens: Any = Characters(config) if config.filters else table()
+        self.tokens: Any = config.backbone.reader(config) if hasattr(config.backbone, "reader") else table()  # type: ignore[union-attr]
         self.backbone = (config.backbone or Transformer)(config)
         self.lm = Output(config)
         self.pooler = linear(config.width)
@@ -109,12 +108,10 @@ class Network(nn.Module):
         return by_rows(self.backbone(by_rows(x_BTE, mesh), segments_BT, context), mesh)
 
     def _embedded(self, tokens_BT: Array, lengths_B: Array | None) -> tuple[Array, Array | None]:
-        if not self.config.filters:
+        if isinstance(self._tokens, nn.Embed):
             return self._tokens(tokens_BT), None
         require(self.spellings or self.is_initializing(), "This network needs spellings; take it from Model.network().")
-        spellings = self.spellings or blank()
-        starts_BT = word_starts(spellings, tokens_BT, lengths_B)
-        return self._tokens(spellings, tokens_BT, starts_BT, self._execution.dtype), starts_BT
+        return self._tokens(self.spellings or blank(), tokens_BT, lengths_B, self._execution.dtype)
 
     def layers(self, tokens_BT: Array, lengths_B: Array | None = None, segments_BT: Array | None = None) -> list[Array]:
         """The states of the embeddings, and then of each layer."""
@@ -167,7 +164,7 @@ class Network(nn.Module):
         """How many optimiser updates came before this batch."""
         if self.is_initializing():
             return jnp.int32(0)
-        source = self._outermost.variables.get("randomness", {}).get("source")
+        source: Any = self._outermost.variables.get("randomness", {}).get("source")
         require(
             source and source[0].step is not None, "The task reads network.step, which exists only during training."
         )
@@ -183,8 +180,7 @@ class Network(nn.Module):
     def _output(self, states_BTD: Array) -> tuple[Array, Array, Array | None]:
         require(
             states_BTD.shape[-1] == self.config.token_width,
-            "This model's states do not predict tokens. ELMo is trained and scored by the two-way objective, "
-            "and CoVe by the translate task.",
+            "This model's states do not predict tokens. Train and score it by its own task: two-way, or translate.",
         )
         states_BTD, table_VD, bias_V = self.lm(states_BTD)
         return states_BTD, self._tokens.embedding if table_VD is None else table_VD, bias_V

@@ -1,9 +1,11 @@
 """The Transformer that GPT-1, GPT-2, GPT-3 and BERT are configurations of.
 
-Names end in their axes: B rows, T positions, D width, H heads, E head size, F inner width.
+Names end in their axes: B sequences, T positions, Q queries, K keys, D hidden size, H heads, E head size,
+F the MLP's inner size.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -12,12 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gptbert.console import note_once
 from gptbert.devices.sharding import by_rows
 from gptbert.nn import attention
 from gptbert.nn.attention import Visibility
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.layers import dense, gelu, initializer, norm, position_initializer, rotate
 from gptbert.nn.randomness import Randomness
+from gptbert.nn.terms import summed_terms
 
 
 @flax.struct.dataclass
@@ -30,6 +34,13 @@ class Context:
     execution: Execution = flax.struct.field(pytree_node=False)
     kept: list[Array] | None = flax.struct.field(pytree_node=False, default=None)
     word_starts_BT: Array | None = None  # for a model that reads characters
+    _layer: int | None = flax.struct.field(pytree_node=False, default=None)
+    _scanned_layer: Array | None = None
+
+    @property
+    def layer(self) -> Any:
+        """The block's index, from 0. It is an array if the layers are scanned."""
+        return self._scanned_layer if self._layer is None else self._layer
 
     def keep(self, x_BTD: Array) -> None:
         """A backbone offers the states below its last, lowest first, to heads and to `embed`."""
@@ -41,14 +52,16 @@ class Context:
 
     def for_layer(self, layer: int | Array, window: int | None) -> "Context":
         visible = self.visible.replace(window=window)  # type: ignore[attr-defined]
-        return Context(self.positions_BT, visible, self.noise.fork(layer), self.execution)
+        index: dict[str, Any] = {"_layer" if isinstance(layer, int) else "_scanned_layer": layer}
+        return Context(self.positions_BT, visible, self.noise.fork(layer), self.execution, **index)
 
 
 class Attention(nn.Module):
     config: Config
 
     @nn.compact
-    def __call__(self, x_BTD: Array, context: Context) -> Array:
+    def __call__(self, x_BTD: Array, context: Context, bias: Callable[[Array, Array], Array] | None = None) -> Array:
+        """`bias(query positions [B, Q], key positions [B, K])` is added to the scores, [B, H, Q, K]; B may be 1."""
         config, (rows, length, _) = self.config, x_BTD.shape
         q_BTHE, k_BTHE, v_BTHE = (
             dense(config, x_BTD, config.width, name).reshape(rows, length, config.heads, config.head_size)
@@ -57,39 +70,48 @@ class Attention(nn.Module):
         if config.positions == "rope":
             q_BTHE, k_BTHE = (rotate(x, context.positions_BT, config.rope_base) for x in (q_BTHE, k_BTHE))
 
-        places_BT = jnp.arange(length)[None] if context.visible.places_BT is None else context.visible.places_BT
+        visible, execution, showing = context.visible, context.execution, self.is_mutable_collection("attention")
+        cached, positions_BK = visible.places_BT is not None, context.positions_BT
+        indices_BT = jnp.arange(length)[None] if visible.places_BT is None else visible.places_BT
         if self.is_mutable_collection("cache"):
-            k_BTHE = self._update_cache("keys", k_BTHE, places_BT, context)
-            v_BTHE = self._update_cache("values", v_BTHE, places_BT, context)
+            k_BTHE = self._update_cache("keys", k_BTHE, indices_BT, context)
+            v_BTHE = self._update_cache("values", v_BTHE, indices_BT, context)
+            positions_BK = visible.tree.positions_BK if visible.tree else jnp.arange(k_BTHE.shape[1])[None]
 
-        showing = self.is_mutable_collection("attention")
-
-        def attend(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, queries_Q: Array | None = None) -> Array:
+        def attend(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, chunk_Q: Array | None = None) -> Array:
             def drop(weights_BHQK: Array) -> Array:
                 if showing:
                     self.sow("attention", "weights", weights_BHQK)
-                site = f"{self.name}/weights"
-                return context.noise.dropout(weights_BHQK, config.attention_dropout, site, queries_Q=queries_Q)
+                return context.noise.dropout(
+                    weights_BHQK, config.attention_dropout, f"{self.name}/weights", queries_Q=chunk_Q
+                )
 
-            mask_B1QK = context.visible.mask(places_BT if queries_Q is None else queries_Q[None], k_BKHE.shape[1])
-            return attention.plain(q_BQHE, k_BKHE, v_BKHE, mask_B1QK, drop)
+            indices_BQ, positions_BQ = (
+                x if chunk_Q is None else x.take(chunk_Q, axis=1, mode="clip")
+                for x in (indices_BT, context.positions_BT)
+            )
+            mask_B1QK, bias_BHQK = visible.mask(indices_BQ, k_BKHE.shape[1]), bias and bias(positions_BQ, positions_BK)
+            return attention.plain(q_BQHE, k_BKHE, v_BKHE, mask_B1QK, drop, bias_BHQK)  # type: ignore[arg-type]
 
-        execution = context.execution
-        if showing or context.visible.places_BT is not None or not (execution.query_chunk or execution.is_fused):
-            mixed_BTHE = attend(q_BTHE, k_BTHE, v_BTHE)
-        elif execution.is_fused:
-            mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, context.visible, execution)
-        else:
+        if bias and execution.is_fused:
+            note_once(
+                f"The {execution.kernel} kernel takes no bias, so attention with one takes the plain, slower path."
+            )
+        if execution.is_fused and not (showing or cached or bias):
+            mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, visible, execution)
+        elif execution.query_chunk and not (showing or cached):
             mixed_BTHE = attention.recomputed(q_BTHE, k_BTHE, v_BTHE, attend, execution.query_chunk)
+        else:
+            mixed_BTHE = attend(q_BTHE, k_BTHE, v_BTHE)
         return dense(config, mixed_BTHE.reshape(rows, length, -1), config.width, "output", residual=True)
 
-    def _update_cache(self, name: str, new_BTHE: Array, places_BT: Array, context: Context) -> Array:
-        """Without a cache the new entries become one. It has heads before places, as the products read it."""
+    def _update_cache(self, name: str, new_BTHE: Array, indices_BT: Array, context: Context) -> Array:
+        """Without a KV cache the new entries become one. It has heads before positions, as the products read it."""
         cache_BHKE = new_BTHE.swapaxes(1, 2)
         if self.has_variable("cache", name):
-            write = jax.vmap(jax.vmap(lambda old_KE, places_T, new_TE: old_KE.at[places_T].set(new_TE, mode="drop")))
-            places_BHT = jnp.broadcast_to(places_BT[:, None], cache_BHKE.shape[:3])
-            cache_BHKE = write(self.get_variable("cache", name), places_BHT, cache_BHKE)
+            write = jax.vmap(jax.vmap(lambda old_KE, indices_T, new_TE: old_KE.at[indices_T].set(new_TE, mode="drop")))
+            indices_BHT = jnp.broadcast_to(indices_BT[:, None], cache_BHKE.shape[:3])
+            cache_BHKE = write(self.get_variable("cache", name), indices_BHT, cache_BHKE)
         self.put_variable("cache", name, by_rows(cache_BHKE, context.execution.mesh, heads=True))
         return cache_BHKE.swapaxes(1, 2)
 
@@ -147,18 +169,21 @@ class Transformer(nn.Module):
             x_BTD = norm(config, x_BTD, "embedding_norm")
         x_BTD = context.dropout(x_BTD, config.dropout, "embeddings").astype(execution.dtype)
 
+        # Layers that keep a KV cache or show their attention weights run one by one, as they are.
+        as_in_training = not (self.is_mutable_collection("cache") or self.is_mutable_collection("attention"))
         block: Any = config.block or Block
-        if execution.remat:
+        if execution.remat and as_in_training:
             block = nn.remat(block, prevent_cse=not execution.scan)
+        block = functools.partial(block, config, **dict(config.block_options))
         windows = (None, config.window) if config.window else (None,)  # GPT-3 alternates dense and banded layers
         scanned = 0
-        if execution.scan and not self.is_initializing():
+        if execution.scan and as_in_training and not self.is_initializing():
             scanned = config.layers - config.layers % len(windows)
-            x_BTD = self._scan(block(config, parent=None), scanned, windows, x_BTD, context)
+            x_BTD = self._scan(block(parent=None), scanned, windows, x_BTD, context)
         for layer in range(scanned, config.layers):
             context.keep(x_BTD)
             layer_context = context.for_layer(layer, windows[layer % len(windows)])
-            x_BTD = block(config, name=f"layer_{layer}")(by_rows(x_BTD, execution.mesh), layer_context)
+            x_BTD = block(name=f"layer_{layer}")(by_rows(x_BTD, execution.mesh), layer_context)
         return norm(config, x_BTD, "final_norm") if config.norm_position == "pre" else x_BTD
 
     @nn.nowrap
@@ -167,14 +192,17 @@ class Transformer(nn.Module):
         params, period = [self.variables["params"][f"layer_{layer}"] for layer in range(layers)], len(windows)
         stacks = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *params[turn::period]) for turn in range(period)]
 
-        def run_period(x_BTD: Any, inputs: tuple[Array, list[Any]]) -> tuple[Array, list[Array]]:
-            (first, weights), entering = inputs, []
+        def run_period(x_BTD: Any, inputs: tuple[Array, list[Any]]) -> tuple[Array, Any]:
+            (first, weights), entering, sown = inputs, [], {}
             for turn, window in enumerate(windows):
                 entering.append(x_BTD := by_rows(x_BTD, context.execution.mesh))
-                x_BTD = block.apply({"params": weights[turn]}, x_BTD, context.for_layer(first + turn, window))
-            return x_BTD, [] if context.kept is None else entering
+                own = context.for_layer(first + turn, window)
+                x_BTD, sown[str(turn)] = block.apply({"params": weights[turn]}, x_BTD, own, mutable="losses")
+            return x_BTD, ([] if context.kept is None else entering, sown)
 
-        x_BTD, entered = jax.lax.scan(run_period, x_BTD, (jnp.arange(0, layers, period), stacks))
+        x_BTD, (entered, sown) = jax.lax.scan(run_period, x_BTD, (jnp.arange(0, layers, period), stacks))
+        for name, term in summed_terms(sown).items():
+            self.sow("losses", name, term)
         for layer in range(layers if entered else 0):
             context.keep(entered[layer % period][layer // period])
         return x_BTD

@@ -1,11 +1,11 @@
 """Benchmarks that prompt a language model and change no weight. Give one to `Evaluate` as its task."""
 
-from gptbert.prompting.lambada import Lambada
 from gptbert.prompting.custom import Prompt
+from gptbert.prompting.generation import OpenQa, Summarization
+from gptbert.prompting.lambada import Lambada
 from gptbert.prompting.perplexity import Perplexity, Ptb, WikiText
 from gptbert.prompting.ranking import Cola, Piqa, Race, Sst2, StoryCloze, Winograd
 from gptbert.prompting.translation import Translation
-from gptbert.prompting.generation import OpenQa, Summarization
 
 __all__ = [
     "Cola", "Lambada", "OpenQa", "Perplexity", "Piqa", "Prompt", "Ptb", "Race", "Sst2", "StoryCloze", "Summarization",

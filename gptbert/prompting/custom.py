@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any
 
-from gptbert.data.datasets.examples import LABELS
 from gptbert.data.datasets.answer_labels import Labelled, answer_indices
-from gptbert.data.io.source import Source
+from gptbert.data.datasets.examples import LABELS
 from gptbert.data.datasets.templates import Template, unescaped
+from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.metrics.generated import TextMetric
-from gptbert.prompting.engine import Benchmark, Outcome, Trial
+from gptbert.prompting.engine import Benchmark, BenchmarkRun, ScoredItems
+from gptbert.prompting.generation import Writing
 from gptbert.prompting.ranking import Normalization, Ranking
 from gptbert.prompting.shots import Item
-from gptbert.prompting.generation import Writing
 from gptbert.settings import setting
 from gptbert.tasks.supervised.complete import read_completions
 
@@ -44,7 +44,7 @@ class Prompt(Benchmark):
             not unused, f"{', '.join(unused)}: no effect {'with' if self.choices else 'without'} choices; leave it out."
         )
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: BenchmarkRun) -> ScoredItems:
         if not self.choices:
             search = {
                 "max_new_tokens": self.max_new_tokens,
@@ -74,10 +74,10 @@ class _Ranked(Ranking):
             require(len(choices) > 1, f"{record.where} has {len(choices)} choice(s); give two or more.")
             rows.append(Labelled(record, record.column(*labels), choices))
         filled = [template.fill(template.cells(row.record)) for row in source.take(rows)]
-        labels = answer_indices(rows)  # from every row, whatever the limit
+        indices = answer_indices(rows)  # from every row, whatever the limit
         return [
             Item((prompt,), tuple(row.choices), gold, cut)
-            for (prompt, cut), row, gold in zip(filled, rows, labels, strict=False)
+            for (prompt, cut), row, gold in zip(filled, rows, indices, strict=False)
         ]
 
 

@@ -68,7 +68,7 @@ def _windows(ids: Ids, context: int, stride: int) -> Iterator[tuple[Ids, Ids]]:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Trial:
+class BenchmarkRun:
     """What a benchmark is asked to do."""
 
     engine: Engine
@@ -84,7 +84,7 @@ class Trial:
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class ScoredItems:
     scores: Scores
     count: int
     records: list[dict[str, Any]]  # every prompt and answer
@@ -98,4 +98,4 @@ class Benchmark(abc.ABC):
         check_fields(self)
 
     @abc.abstractmethod
-    def run(self, trial: Trial) -> Outcome: ...
+    def run(self, trial: BenchmarkRun) -> ScoredItems: ...

@@ -12,7 +12,7 @@ from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.inference.sampling import Decoding
 from gptbert.metrics.generated import score_texts, sentences_of
-from gptbert.prompting.engine import Outcome, Trial
+from gptbert.prompting.engine import BenchmarkRun, ScoredItems
 from gptbert.prompting.shots import FewShot, Item
 from gptbert.settings import setting
 
@@ -38,7 +38,7 @@ class Writing(FewShot):
     def trimmed(self, text: str) -> str:
         return text.strip()
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: BenchmarkRun) -> ScoredItems:
         engine, (metric, form) = trial.engine, self.rules()
         new = self.max_new_tokens or min(self.longest, engine.context // 2)
         require(new < engine.context, f"max_new_tokens {new} fills the context of {engine.context}; lower it.")
@@ -66,7 +66,7 @@ class Writing(FewShot):
             for each, text in zip(posed, texts, strict=True)
         ]
         protocol = f"{form}; {protocol}; {how}, up to {new} tokens; {scores.protocol}"
-        return Outcome(dataclasses.replace(scores, protocol=protocol), len(posed), records)
+        return ScoredItems(dataclasses.replace(scores, protocol=protocol), len(posed), records)
 
 
 def _columns(

@@ -8,7 +8,7 @@ from gptbert.data.io.files import format_of, read_lines
 from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.metrics.scores import of_sums
-from gptbert.prompting.engine import Outcome, Trial
+from gptbert.prompting.engine import BenchmarkRun, ScoredItems
 from gptbert.prompting.shots import FewShot, Item
 from gptbert.settings import setting
 
@@ -38,7 +38,7 @@ class Lambada(FewShot):
             items.append(Item((context + " ____. ->" * (self.form == "blank"),), (" " + word,)))
         return items
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: BenchmarkRun) -> ScoredItems:
         if self.form is None:
             return dataclasses.replace(self, form="blank" if trial.shots else "plain").run(trial)
         posed, protocol = self.pose(trial, Item.pairs, trial.engine.context + 1)
@@ -67,4 +67,4 @@ class Lambada(FewShot):
             "the last word to be the likeliest, and last_token_accuracy only its last; perplexity is per last word"
         )
         counts = [(1, each["right"], each["last_token_right"], each["log_probability"]) for each in records]
-        return Outcome(of_sums(counts, metrics, protocol), len(records), records)
+        return ScoredItems(of_sums(counts, metrics, protocol), len(records), records)

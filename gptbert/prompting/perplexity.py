@@ -9,13 +9,13 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from gptbert.data.tokens.corpus import Corpus, DocumentRule
 from gptbert.data.io.files import format_of, read_lines
 from gptbert.data.io.source import Source
+from gptbert.data.tokens.corpus import Corpus, DocumentRule
 from gptbert.errors import require
 from gptbert.metrics.answers import is_chinese
 from gptbert.metrics.scores import of_sums
-from gptbert.prompting.engine import Benchmark, Outcome, Trial
+from gptbert.prompting.engine import Benchmark, BenchmarkRun, ScoredItems
 from gptbert.settings import setting
 from gptbert.text.words import word_slices
 
@@ -53,7 +53,7 @@ class _WholeTexts(Benchmark):
     def detokeniser(self) -> tuple[str, list[tuple[str, str]]]:
         return "no detokeniser", []
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: BenchmarkRun) -> ScoredItems:
         trial.refuse_shots("Perplexity")
         engine, texts, (name, rules) = trial.engine, trial.source.take(self.texts(trial.source)), self.detokeniser()
         scored = engine.score_texts([detokenised(text, rules) for text in texts], self.stride)
@@ -90,7 +90,7 @@ class _WholeTexts(Benchmark):
             [(window.total, len(window.likeliest)) for window in itertools.chain(*scored)], metrics, protocol
         )
         scores.details.update(tokens=tokens, words=words, bytes=size)
-        return Outcome(scores, len(texts), records)
+        return ScoredItems(scores, len(texts), records)
 
 
 def detokenised(text: str, rules: list[tuple[str, str]]) -> str:

@@ -11,11 +11,11 @@ from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.metrics.classes import checked_for_collapse, matthews
 from gptbert.metrics.scores import means, of_sums
-from gptbert.prompting.engine import Benchmark, Outcome, Trial
+from gptbert.prompting.engine import Benchmark, BenchmarkRun, ScoredItems
 from gptbert.prompting.shots import FewShot, Item
 from gptbert.settings import setting
-from gptbert.tasks.supervised.labels import Classes
 from gptbert.tasks.prompts import encode_pair
+from gptbert.tasks.supervised.labels import Classes
 
 Normalization = Literal["plain", "token", "character", "unconditional"]
 _RULES = {
@@ -37,7 +37,7 @@ class Ranking(FewShot):
     def wording(self) -> str:
         return self.form
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: BenchmarkRun) -> ScoredItems:
         engine, rule = trial.engine, self.normalization or self.usual
         posed, protocol = self.pose(trial, Item.pairs, engine.context + 1)
         pairs = [pair for each in posed for pair in each.encoded]
@@ -70,7 +70,9 @@ class Ranking(FewShot):
             _RULES[name][0]: values for name, values in right.items() if len(posed[0].item.prompts) == 1
         }
         scores = means(columns, f"{self.wording()}; {protocol}; accuracy ranks by {_RULES[rule][1]}")
-        return Outcome(checked_for_collapse(scores, [f"choice {pick}" for pick in chosen[rule]]), len(posed), records)
+        return ScoredItems(
+            checked_for_collapse(scores, [f"choice {pick}" for pick in chosen[rule]]), len(posed), records
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,7 +141,7 @@ class Sst2(Ranking):
 class Cola(Benchmark):
     threshold: float | None = setting(None, "By default the best on --train or, without it, the median score.")
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: BenchmarkRun) -> ScoredItems:
         trial.refuse_shots("cola", train=self.threshold is not None)
         texts, values, gold = self._scored(trial, trial.source)
         threshold, origin = (np.median(values), "the median") if self.threshold is None else (self.threshold, "given")
@@ -161,9 +163,9 @@ class Cola(Benchmark):
             "gold": gold.tolist(),
         }
         records = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
-        return Outcome(of_sums(np.eye(4)[2 * gold + predicted], metrics, protocol), len(texts), records)
+        return ScoredItems(of_sums(np.eye(4)[2 * gold + predicted], metrics, protocol), len(texts), records)
 
-    def _scored(self, trial: Trial, source: Source) -> tuple[list[str], np.ndarray, np.ndarray]:
+    def _scored(self, trial: BenchmarkRun, source: Source) -> tuple[list[str], np.ndarray, np.ndarray]:
         examples, classes = read_examples(source), Classes(("unacceptable", "acceptable"))
         texts, gold = [each.texts[0] for each in examples], [classes.index(each.label, each.where) for each in examples]
         values = []

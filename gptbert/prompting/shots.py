@@ -10,10 +10,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from gptbert.console import note
-from gptbert.data.tokens.order import hashed, shuffled
 from gptbert.data.io.source import Source
+from gptbert.data.tokens.order import hashed, shuffled
 from gptbert.errors import require
-from gptbert.prompting.engine import Benchmark, Trial
+from gptbert.prompting.engine import Benchmark, BenchmarkRun
 from gptbert.tasks.prompts import Request, encode_pair, spaced
 from gptbert.text.tokenizer import Tokenizer
 
@@ -51,7 +51,9 @@ class FewShot(Benchmark):
     @abc.abstractmethod
     def items(self, source: Source) -> list[Item]: ...
 
-    def pose(self, trial: Trial, pairs: Callable[[Item], list[tuple[str, str]]], room: int) -> tuple[list[Posed], str]:
+    def pose(
+        self, trial: BenchmarkRun, pairs: Callable[[Item], list[tuple[str, str]]], room: int
+    ) -> tuple[list[Posed], str]:
         """The items with their examples in `room` tokens, and the protocol."""
         require(trial.shots or not trial.train, "The examples of train need shots to be shown; give some.")
         items, origin, posed = self.items(trial.source), trial.train or trial.source, []
@@ -90,7 +92,7 @@ def _drawn(pool: Sequence[Item], seed: int, key: int) -> Iterator[Item]:
         yield from (pool[index] for index in shuffled(places, len(pool), hashed(seed, "shots", key)))
 
 
-def _fitted(trial: Trial, item: Item, pairs: list[tuple[str, str]], shown: list[str], room: int) -> Posed:
+def _fitted(trial: BenchmarkRun, item: Item, pairs: list[tuple[str, str]], shown: list[str], room: int) -> Posed:
     """The last examples go first, so that shared prompts keep their common beginning."""
 
     def with_shots(shots: int) -> Posed:

@@ -6,9 +6,9 @@ from gptbert.data.datasets.parallel import language_name, translation_columns, t
 from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.metrics.generated import sentences_of
-from gptbert.prompting.engine import Outcome, Trial
-from gptbert.prompting.shots import Item
+from gptbert.prompting.engine import BenchmarkRun, ScoredItems
 from gptbert.prompting.generation import FORM_HELP, Form, Writing, answers_in
+from gptbert.prompting.shots import Item
 from gptbert.settings import setting
 
 
@@ -19,7 +19,7 @@ class Translation(Writing):
 
     longest, separator, split = 100, "\n", "test"
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: BenchmarkRun) -> ScoredItems:
         """The direction is settled by the test data, and then holds for the examples too."""
         first = translation_records(trial.source)[0]
         names = list(map(language_name, translation_columns(trial.source, first, self.languages)))

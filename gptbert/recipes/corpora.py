@@ -1,27 +1,27 @@
 """The corpora that a pretraining run's settings name."""
 
 import dataclasses
+import numbers
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gptbert.data.tokens.building import Annotator, cache_for, vocabulary_for
-from gptbert.data.tokens.corpus import Corpus
 from gptbert.data.io.files import text_encoding
-from gptbert.data.io.source import named_locations
-from gptbert.data.tokens.stream import Stream, hold_out
+from gptbert.data.io.source import is_location, named_locations
 from gptbert.data.io.tfds import held_out_source
+from gptbert.data.tokens.building import Annotator, cache_for, vocabulary_for
+from gptbert.data.tokens.corpus import Corpus, InMemory
+from gptbert.data.tokens.stream import Stream, hold_out
 from gptbert.errors import UsageError, require
 from gptbert.nn.config import Config
 from gptbert.store.files import cache_root
-from gptbert.tasks.base import Objective
+from gptbert.tasks.base import Layout, Objective
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind
 from gptbert.text.words import WordList
-from gptbert.train.rows import Rows
 from gptbert.train.settings import Pretrain, Sources
 from gptbert.train.start import check_coverage, is_uncased
 
@@ -41,11 +41,30 @@ def _corpus(settings: Pretrain, sources: Any) -> Corpus:
 
 
 def _validation_corpus(settings: Pretrain, sources: Any) -> Corpus:
-    return dataclasses.replace(_corpus(settings, map(held_out_source, _listed(sources))), limit=None)
+    return dataclasses.replace(
+        _corpus(settings, [each if isinstance(each, InMemory) else held_out_source(each) for each in _listed(sources)]),
+        limit=None,
+    )
 
 
-def _listed(sources: Any) -> list[Any]:
-    return [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+def _listed(sources: Any, name: str = "records") -> list[Any]:
+    """Locations, and records in memory. A list of strings names files."""
+    if isinstance(sources, str | os.PathLike | InMemory):
+        return [sources]
+    if not isinstance(sources, Mapping) and _holds_records(sources):
+        return [InMemory(name, sources)]
+    return [_listed(each, f"{name} {number}")[0] for number, each in enumerate(sources, 1)]
+
+
+def _holds_records(data: Any) -> bool:
+    if hasattr(data, "iloc") or hasattr(data, "column_names"):  # a data frame, or a Hugging Face data set
+        require(
+            hasattr(data, "__len__"),
+            "A streamed data set cannot be read twice; save it as Parquet, and give the files.",
+        )
+        return True
+    require(isinstance(data, Iterable), f"{data!r:.60} is neither a path nor records like {{'text': ...}}.")
+    return isinstance(data, Sequence) and bool(data) and isinstance(data[0], Mapping)
 
 
 def training_corpora(settings: Pretrain) -> list[tuple[Corpus, float]]:
@@ -53,6 +72,10 @@ def training_corpora(settings: Pretrain) -> list[tuple[Corpus, float]]:
     sources, weights = _listed(settings.data), settings.weights
     require(sources, "Give data: a file, a folder, a glob or tfds:NAME.")
     if isinstance(settings.data, Mapping):
+        require(
+            all(isinstance(weight, numbers.Real) for weight in settings.data.values()),
+            "A dictionary as data maps each path to its weight. Of a data set with splits, give one: data['train'].",
+        )
         require(not weights, "data already gives each source's weight; leave weights out.")
         weights = tuple(settings.data.values())
     if not weights:
@@ -68,11 +91,12 @@ def validation_corpora(settings: Pretrain) -> dict[str, Corpus]:
     if settings.validation is None:
         return {}
     require(settings.holdout is None, "Give validation corpora or a holdout share, not both.")
-    named = (
-        settings.validation
-        if isinstance(settings.validation, Mapping)
-        else named_locations(_listed(settings.validation))
-    )
+    named: Any = settings.validation
+    if not isinstance(named, Mapping):
+        listed = _listed(named, "validation")
+        named = named_locations(filter(is_location, listed)) | {
+            str(each): each for each in listed if not is_location(each)
+        }
     return {name: _validation_corpus(settings, source) for name, source in named.items()}
 
 
@@ -88,34 +112,36 @@ def train_tokenizer(
     )
 
 
-def open_streams(settings: Pretrain, corpora: list[tuple[Corpus, float]], rows: Rows) -> tuple[Streams, Streams]:
+def open_streams(
+    settings: Pretrain, corpora: list[tuple[Corpus, float]], objective: Objective, layout: Layout
+) -> tuple[Streams, Streams]:
     """The training and the validation streams, tokenised if need be, and checked against the objective."""
     named, root = validation_corpora(settings), cache_root(settings.cache)
     share = 0 if named else _HOLDOUT if settings.holdout is None else settings.holdout
-    _refuse_unused(settings, rows.objective, [*(corpus for corpus, _ in corpora), *named.values()], bool(share or named))
+    _refuse_unused(settings, objective, [*(corpus for corpus, _ in corpora), *named.values()], bool(share or named))
     segmenter = settings.segmenter
     if not (segmenter is None or callable(segmenter)):
         segmenter = WordList.read(segmenter)
-    annotator = Annotator(rows.layout.tokenizer, settings.sentences, segmenter)
-    training, held_out = {}, {}
+    annotator = Annotator(layout.tokenizer, settings.sentences, segmenter)
+    training, held_out, stride = {}, {}, objective.stride(layout.seq_len)
     for corpus, weight in corpora:
         require(corpus.name not in training, f"{corpus.name} is in the mixture twice; give it once.")
         stream = Stream(cache_for(corpus, annotator, root))
         if share:
             stream, held = hold_out(stream.cache, share, corpus.name)
             held_out[corpus.name] = (held, weight)
-        rows.objective.check(rows.layout, stream)
+        objective.check(layout, stream)
         require(
-            len(stream) > rows.stride,
-            f"{corpus.name} has {len(stream)} tokens to train on, too few for a row; give more text or lower seq_len.",
+            len(stream) > stride,
+            f"{corpus.name} has {len(stream)} tokens to train on, too few for a sequence; give more text or lower seq_len.",
         )
-        sample, _ = stream.read(np.linspace(0, len(stream) - rows.stride, 256, dtype=np.int64), rows.stride)
+        sample, _ = stream.read(np.linspace(0, len(stream) - stride, 256, dtype=np.int64), stride)
         check_coverage(annotator.tokenizer, sample, corpus.name)
         training[corpus.name] = (stream, weight)
     held_out |= {name: (Stream(cache_for(corpus, annotator, root)), 1 / len(named)) for name, corpus in named.items()}
     for name, (stream, _) in held_out.items():
         try:
-            rows.objective.check(rows.layout, stream)
+            objective.check(layout, stream)
         except UsageError as error:
             raise UsageError(f"Cannot validate on {name}. {error}") from error
     return training, held_out

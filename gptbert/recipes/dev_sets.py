@@ -13,8 +13,7 @@ from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.store.files import write_json_lines
-from gptbert.baselines.translate import Translate
-from gptbert.train.job import Validation
+from gptbert.train.result import Validation
 from gptbert.train.settings import Finetune
 
 
@@ -27,7 +26,7 @@ def dev_sources(settings: Finetune) -> dict[str, Source]:
     elif not isinstance(dev, Mapping):
         listed = [dev] if is_location(dev) else dev
         several = isinstance(listed, list | tuple) and listed and all(map(is_location, listed))
-        if several and isinstance(settings.task, Translate):
+        if several and settings.task.reads_aligned_files:
             several = not aligned_files(Source.of(listed))
         dev = named_locations(listed, lambda location: Path(location).name) if several else {"dev": dev}
     require(all(isinstance(name, str) for name in dev), "dev must map names to examples.")

@@ -1,5 +1,6 @@
-"""Fine-tuning: from settings to a job for the loop."""
+"""Fine-tuning: a data set of labelled examples, and the trainer on it."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -10,146 +11,197 @@ from typing import Any
 import numpy as np
 
 from gptbert.console import note
-from gptbert.data.tokens.building import SAMPLE_CHARACTERS
-from gptbert.data.datasets.examples import Example
+from gptbert.data.datasets.examples import Example, with_extra_columns
 from gptbert.data.io.source import Columns, Source
+from gptbert.data.tokens.building import SAMPLE_CHARACTERS
 from gptbert.devices.mesh import platform_of
 from gptbert.errors import require
-from gptbert.inference.predicting import Encoded, Predictor, task_of
+from gptbert.inference.predicting import Encoded, Predictor
 from gptbert.model import Model
-from gptbert.store.records import digest
-from gptbert.store.weights import Params
-from gptbert.tasks.batching import Epochs, fixed_lengths, row_lengths
-from gptbert.tasks.formats import with_known_special_tokens
-from gptbert.tasks.supervised.with_head import TaskWithHead
-from gptbert.tasks.parts import require_task_layers, with_vocabulary
-from gptbert.tasks.base import Layout, Row, Supervised, changed_fields
-from gptbert.text.tokenizer import Tokenizer
-from gptbert.text.training import VocabularyKind, train_vocabulary
 from gptbert.recipes import dev_sets
 from gptbert.recipes.dev_sets import DevSet
-from gptbert.train.job import Job, Result, Validation
+from gptbert.recipes.transfer import frozen_patterns, transferred, with_features, with_word_vectors
+from gptbert.runs.folder import RunFolder, run_context
+from gptbert.store.records import digest
+from gptbert.tasks.base import Batch, Layout, Row, Supervised, changed_fields
+from gptbert.tasks.batching import Epochs, fixed_lengths, row_lengths
+from gptbert.tasks.formats import with_known_special_tokens
+from gptbert.tasks.parts import require_task_layers, with_vocabulary
+from gptbert.tasks.supervised.with_head import TaskWithHead
+from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.training import VocabularyKind, train_vocabulary
+from gptbert.train.dataset import BatchHistory, Dataset
+from gptbert.train.hooks import EarlyStopping, Hook
 from gptbert.train.hyperparameters import finetuning_defaults
-from gptbert.runs.folder import RunFolder
-from gptbert.train.running import train
+from gptbert.train.result import Result, Validation
 from gptbert.train.settings import Finetune
-from gptbert.train.start import check_coverage, starting_model, vocabulary_identity
-from gptbert.train.step import StepConfig
-from gptbert.recipes.transfer import frozen_paths, transferred, with_features, with_word_vectors
+from gptbert.train.start import check_coverage, release_loaded_weights, starting_model, vocabulary_identity
+from gptbert.train.trainer import Trainer
 
 _LONG_RUN = 1000  # steps, past which an accelerator gains from compiling a second, shorter length
 
 
 def finetune(settings: Finetune) -> Result:
     """Trains, or resumes, the run in `settings.out`."""
-    return train(settings, finetuning_job)
+    with run_context(settings.out, settings.cache) as (folder, cache):
+        data = LabelledDataset(dataclasses.replace(settings, cache=cache), folder)
+        data = data._resized(folder.batch_history(data.batch_size))
+        chooses = settings.keep == "best" or settings.patience
+        require(data._dev or not chooses, "keep and patience choose on a dev set; give one.")
+        resolved = dataclasses.replace(
+            settings,
+            cache=cache,
+            freeze=(*settings.freeze, *frozen_patterns(data.model.config, settings)),
+            keep_best=settings.keep_best or (f"max:validation_{data.task.main_metric}" if chooses else None),
+        )
+        hooks = [*release_loaded_weights(settings, data.model), _Conclude(data, settings.keep == "best")]
+        hooks += [EarlyStopping(settings.patience)] if settings.patience else []
+        record = {"keep": settings.keep, "patience": settings.patience, "freeze_layers": settings.freeze_layers}
+        record |= {"freeze": settings.freeze or None}  # type: ignore[dict-item]
+        return Trainer(resolved, data.task, data, model=data.model, hooks=hooks, record=record).run()
 
 
-def finetuning_job(settings: Finetune, folder: RunFolder) -> Job:
-    source = Source.of(settings.train, settings.text, settings.encoding, label=settings.label, limit=settings.limit)
-    examples, sources = settings.task.read(source), dev_sets.dev_sources(settings)
-    dev_examples = {name: settings.task.read(each) for name, each in sources.items()}
-    require(
-        sources or not (settings.keep == "best" or settings.patience),
-        "keep and patience choose on a dev set; give one.",
-    )
-    model, identity = starting_model(settings, functools.partial(_train_vocabulary, examples), folder)
-    if settings.word_vectors:
-        model = with_word_vectors(model, settings)
-        table_VE = model.params["tokens"]["embedding"]
-        identity["word_vectors"] = digest(table_VE[table_VE.any(axis=1)])
-    task, config = _fitted_task(settings, model, examples), model.config
-    recipe = finetuning_defaults(folder.for_defaults(config), task).overridden(settings, config)
-    with_marks = with_known_special_tokens if settings.freeze_backbone else task.vocabulary
-    model = with_vocabulary(model, with_marks(model.tokenizer, config), settings.seed)
-    identity |= vocabulary_identity(model.tokenizer)  # with the task's marks, as a resumed run finds it stored
-    columns = Columns(source.text, source.label)
-    model = dataclasses.replace(
-        transferred(model, settings), task=task, seq_len=recipe.seq_len, columns=columns, missing_task=None
-    )
-    taught = Encoded.of(model, examples, "training examples", training=True)
-    require(taught.rows, f"{source.name} has nothing to train on.")
-    model = dataclasses.replace(
-        model, task=task.sized(taught.rows, Layout(model.config, model.tokenizer, recipe.seq_len))
-    )
-    dev = [
-        DevSet(name, sources[name].name, Encoded.of(model, each, "dev examples")) for name, each in dev_examples.items()
-    ]
-    check_coverage(model.tokenizer, np.concatenate([_real_tokens(row) for row in taught.rows]), source.name)
-    if empty := [example for example in examples if not any(example.texts) or not example.texts[-1]]:
-        note(f"{empty[0].where} has an empty text, as do {len(empty) - 1:,} other training examples.")
+class LabelledDataset(Dataset):
+    """A task's examples, in epochs, with the dev sets that score them."""
 
-    steps_per_epoch = math.ceil(len(taught.rows) / recipe.batch_size)
-    steps, longest = max(1, round(settings.epochs * steps_per_epoch)), max(row_lengths(taught.rows))
-    shapes = None if platform_of(None) == "cpu" else 1 + (steps > _LONG_RUN)
+    model: Model
+    task: Supervised
+    steps: int
 
-    def in_epochs(rows: Sequence[Row]) -> Epochs:
-        (_, size, _), *later = folder.batch_history(recipe.batch_size)
-        epochs = Epochs(rows, recipe.seq_len, size, settings.seed, settings.by_length, shapes)
+    def __init__(self, settings: Finetune, folder: RunFolder | None = None) -> None:
+        source = Source.of(settings.train, settings.text, settings.encoding, label=settings.label, limit=settings.limit)
+        examples = with_extra_columns(settings.task.read(source), source, settings.task.extra_columns)
+        sources = dev_sets.dev_sources(settings)
+        dev_examples = {name: settings.task.read(each) for name, each in sources.items()}
+        model, self._identity = starting_model(settings, functools.partial(_train_vocabulary, examples), folder)
+        if settings.word_vectors:
+            model = with_word_vectors(model, settings)
+            table_VE = model.params["tokens"]["embedding"]
+            self._identity["word_vectors"] = digest(table_VE[table_VE.any(axis=1)])
+        task, config = _fitted_task(settings, model, examples), model.config
+        chosen = finetuning_defaults(folder.for_defaults(config) if folder else config, task).overridden(
+            settings, config
+        )
+        with_special_tokens = with_known_special_tokens if settings.freeze_backbone else task.vocabulary
+        model = with_vocabulary(model, with_special_tokens(model.tokenizer, config), settings.seed)
+        self._identity |= vocabulary_identity(
+            model.tokenizer
+        )  # with the task's tokens, as a resumed run finds it stored
+        model = dataclasses.replace(
+            transferred(model, settings),
+            task=task,
+            seq_len=chosen.seq_len,
+            columns=Columns(source.text, source.label),
+            missing_task=None,
+        )
+        self._train = Encoded.of(model, examples, "training examples", training=True)
+        require(rows := self._train.rows, f"{source.name} has nothing to train on.")
+        self.task = task.sized(rows, Layout(model.config, model.tokenizer, chosen.seq_len))
+        self.model = dataclasses.replace(model, task=self.task)
+        self._dev = [
+            DevSet(name, sources[name].name, Encoded.of(self.model, each, "dev examples"))
+            for name, each in dev_examples.items()
+        ]
+        check_coverage(model.tokenizer, np.concatenate([_real_tokens(row) for row in rows]), source.name)
+        if empty := [example for example in examples if not any(example.texts) or not example.texts[-1]]:
+            note(f"{empty[0].where} has an empty text, as do {len(empty) - 1:,} other training examples.")
+
+        self._settings, self.batch_size, self._history = settings, chosen.batch_size, [[0, chosen.batch_size]]
+        self._epoch_steps = math.ceil(len(rows) / self.batch_size)
+        self.steps = max(1, round(settings.epochs * self._epoch_steps))
+        self._shapes = None if platform_of(None) == "cpu" else 1 + (self.steps > _LONG_RUN)
+
+    def batch(self, step: int) -> Batch:
+        return self._epochs.batch(step)
+
+    def part(self, step: int, examples: np.ndarray) -> Batch:
+        return self._epochs.batch(step, examples)
+
+    def validate(self, trainer: Trainer) -> Validation:
+        longest = max((length for each in self._dev for length in row_lengths(each.encoded.rows)), default=0)
+        return dev_sets.validate(Predictor(trainer.model, longest=longest), self._ready_dev)
+
+    @functools.cached_property  # on first use, so that a finished run computes no features
+    def _epochs(self) -> Epochs:
+        _ = self._ready_dev  # now, while the weights that the run starts from are still there
+        return self._in_epochs(self._with_features(self._train).rows)
+
+    @functools.cached_property
+    def _ready_dev(self) -> list[DevSet]:
+        return [dataclasses.replace(each, encoded=self._with_features(each.encoded)) for each in self._dev]
+
+    def _with_features(self, encoded: Encoded) -> Encoded:
+        if not self._settings.freeze_backbone:
+            return encoded
+        return dataclasses.replace(encoded, rows=with_features(self.model, encoded.rows, self._settings))
+
+    def _in_epochs(self, rows: Sequence[Row]) -> Epochs:
+        (first, *later), settings = self._history, self._settings
+        epochs = Epochs(rows, self._seq_len, first[1], settings.seed, settings.by_length, self._shapes)
         return functools.reduce(lambda before, change: before.resized(*change[:2]), later, epochs)
 
-    steps = max(1, in_epochs(taught.rows).total_steps(settings.epochs))
+    @property
+    def _seq_len(self) -> int:
+        return self._train.seq_len
 
-    @functools.cache  # on first use, so that a finished run computes no features
-    def prepared() -> tuple[Epochs, list[DevSet]]:
-        def ready(encoded: Encoded) -> Encoded:
-            return (
-                dataclasses.replace(encoded, rows=with_features(model, encoded.rows, settings))
-                if settings.freeze_backbone
-                else encoded
-            )
+    @property
+    def _example_shape(self) -> tuple[int, int]:
+        longest = max(row_lengths(self._train.rows))
+        padded = int(fixed_lengths([longest], self._seq_len)[0]) if self._shapes else longest
+        return math.prod(self._train.rows[0].arrays["tokens"].shape[:-1]), padded
 
-        epochs = in_epochs(ready(taught).rows)
-        return epochs, [dataclasses.replace(each, encoded=ready(each.encoded)) for each in dev]
+    def _record(self) -> dict[str, Any]:
+        chosen = ("epochs", "by_length", "freeze_backbone", "transfer_layers", "keep_head")
+        dev = [
+            _fingerprint(each.encoded.rows) | {"labels": digest([example.label for example in each.encoded.examples])}
+            for each in self._dev
+        ]
+        data = {"train": _fingerprint(self._train.rows), "dev": dev}
+        return self._identity | {name: getattr(self._settings, name) for name in chosen} | data
 
-    def validate(program: StepConfig, params: Params, start: Model = model) -> Validation:
-        trained = dataclasses.replace(start, params=params, execution=program.network.execution)
-        most = max((length for each in dev for length in row_lengths(each.encoded.rows)), default=0)
-        return dev_sets.validate(Predictor(trained, longest=most), prepared()[1])
+    def _sources_of_batches(self) -> dict[str, Any]:
+        return {"seed": self._settings.seed, "task": self.task}
 
-    def conclude(program: StepConfig, trained: Model, validation: Validation) -> tuple[Model, Validation]:
+    def _resized(self, history: BatchHistory) -> "LabelledDataset":
+        if [each[:2] for each in history] == self._history:
+            return self
+        resized = copy.copy(self)
+        resized._history = [each[:2] for each in history]
+        vars(resized).pop("_epochs", None)
+        resized.steps = resized._in_epochs(self._train.rows).total_steps(self._settings.epochs)
+        return resized
+
+
+@dataclasses.dataclass
+class _Conclude(Hook):
+    """Takes the best model if it is wanted, lets the task calibrate itself on the dev set, and writes the predictions."""
+
+    data: LabelledDataset
+    keeps_best: bool
+
+    changes_results = False  # the settings record it
+
+    def is_due(self, trainer: Trainer, step: int) -> bool:
+        return False
+
+    def finish(self, trainer: Trainer) -> None:
+        last, best, dev = trainer.progress.step, trainer.progress.best_step, self.data._dev
+        which = "the last step's model" + f" (stopped early, at step {last:,} of {trainer.steps:,})" * (
+            last < trainer.steps
+        )
+        if self.keeps_best and best is not None:
+            which = f"the model of step {best:,} of {last:,}, chosen by {trainer.settings.keep_best}, so that score is optimistic"
+            if best != last:
+                trainer.restore_weights(best)
+        validation = trainer.validation or trainer.validate()
         if (
             dev
-            and (tuned := task_of(trained).calibrated(validation.predictions[0], dev[0].encoded.examples))
-            != trained.task
+            and (tuned := self.data.task.calibrated(validation.predictions[0], dev[0].encoded.examples)) != trainer.task
         ):
-            trained = dataclasses.replace(trained, task=tuned)
-            validation = validate(program, trained.params, trained)
-        dev_sets.write_predictions(folder.path, dev, validation)
-        return trained, validation
-
-    chosen = [
-        "epochs",
-        "by_length",
-        "freeze_layers",
-        "freeze_backbone",
-        "transfer_layers",
-        "keep_head",
-        "keep",
-        "patience",
-    ]
-    identity |= {name: getattr(settings, name) for name in chosen} | {"train": _fingerprint(taught.rows)}
-    labels = [digest([example.label for example in each.encoded.examples]) for each in dev]
-    return Job(
-        start=model,
-        task=task_of(model),
-        recipe=recipe,
-        steps=steps,
-        batch=lambda done, rows=None: prepared()[0].batch(done, rows),
-        row_shape=(
-            math.prod(taught.rows[0].arrays["tokens"].shape[:-1]),
-            int(fixed_lengths([longest], recipe.seq_len)[0]) if shapes else longest,
-        ),
-        validate=validate,
-        validate_every=steps_per_epoch,
-        identity=identity
-        | {"dev": [_fingerprint(each.encoded.rows) | {"labels": own} for each, own in zip(dev, labels, strict=True)]},
-        frozen=frozen_paths(config, settings),
-        patience=settings.patience,
-        keep_best=f"max:validation_{task.main_metric}" if settings.keep == "best" or settings.patience else None,
-        keeps_best=settings.keep == "best",
-        conclude=conclude,
-    )
+            trainer.task = tuned
+            validation = trainer.validate()
+        dev_sets.write_predictions(trainer.folder.path, dev, validation)
+        trainer.validation = dataclasses.replace(validation, protocol=f"{which}; {validation.protocol}")
 
 
 def _train_vocabulary(examples: Sequence[Example], kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:

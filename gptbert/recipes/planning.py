@@ -8,7 +8,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ import numpy as np
 from gptbert.console import note
 from gptbert.data.tokens.building import Annotator, cache_for
 from gptbert.data.tokens.corpus import Corpus
+from gptbert.data.tokens.order import Windows
 from gptbert.data.tokens.stream import Stream
 from gptbert.devices import chips
 from gptbert.devices.connecting import all_devices
@@ -24,17 +25,16 @@ from gptbert.errors import require
 from gptbert.model import Model
 from gptbert.nn import footprint
 from gptbert.nn.network import count_parameters, training_flops
+from gptbert.recipes.pretraining import for_pretraining, objective_batch
+from gptbert.store.weights import Params
 from gptbert.tasks.base import Batch, Layout, Objective
+from gptbert.tasks.parts import auxiliary_params
 from gptbert.text.training import bytes_tokenizer
 from gptbert.train.execution import make_step_config
-from gptbert.train.job import Job
-from gptbert.recipes.pretraining import pretraining_parts
 from gptbert.train.hyperparameters import Hyperparameters
-from gptbert.train.rows import Rows
 from gptbert.train.settings import Pretrain
 from gptbert.train.start import starting_model
-from gptbert.train.state import abstract_state, row_shapes
-from gptbert.train.step import StepScalars, StepConfig, train_step
+from gptbert.train.step import StepConfig, StepScalars, programs_for
 
 _COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(.*?channel_id=(\d+)"
@@ -85,28 +85,28 @@ def plan(settings: Pretrain, target: str | None = None, *, slices: int = 1, util
     devices: list[Any] = (
         (chips.planned_devices if estimated else chips.compiler_devices)(target, slices) if target else all_devices()
     )
-    program, job, predicted = planned_step(settings, devices)
-    config, recipe, execution, row = job.start.config, job.recipe, program.network.execution, job.batch(0)
+    step = planned_step(settings, devices)
+    program, hyperparameters, predicted = step.config, step.hyperparameters, step.predicted
+    config, execution = program.network.config, program.network.execution
     if estimated:
-        rows = math.ceil(recipe.batch_size / row_shards(program.mesh) / program.microbatches)
-        needed, text = footprint.of_step(config, execution, (rows, recipe.seq_len), predicted, program.microbatches), ""
+        needed, text = step.estimate(), ""
     else:
         note(f"Compiling the step for {len(devices):,} x {devices[0].device_kind}.")
-        needed, text = _compile(program, row, recipe.batch_size)
+        needed, text = _compile(step)
     available = chips.memory_of(devices[0])
     if devices[0].platform == "cpu":
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
-    flops = recipe.batch_size * training_flops(config, recipe.seq_len, predicted)
+    flops = hyperparameters.batch_size * training_flops(config, hyperparameters.seq_len, predicted)
     peak = chips.published_flops(devices[0]) or chips.measured_flops(execution.dtype)
     fits = (estimated or bool(text)) and needed <= available
     return Plan(
         fits=fits,
-        advice=[] if fits else _advice(program, recipe.batch_size, available),
+        advice=[] if fits else _advice(program, hyperparameters.batch_size, available),
         parameters=count_parameters(config),
         devices=f"{len(devices)} x {devices[0].device_kind}",
         mesh=dict(program.mesh.shape),
-        batch_size=recipe.batch_size,
-        seq_len=recipe.seq_len,
+        batch_size=hyperparameters.batch_size,
+        seq_len=hyperparameters.seq_len,
         microbatches=program.microbatches,
         scan=execution.scan,
         remat=execution.remat,
@@ -126,36 +126,66 @@ def plan(settings: Pretrain, target: str | None = None, *, slices: int = 1, util
     )
 
 
-def planned_step(settings: Pretrain, devices: Sequence[Any]) -> tuple[StepConfig, Job, int]:
-    """Also how many of a sequence's positions get logits. The job's batch is one made-up sequence."""
+class PlannedStep(NamedTuple):
+    config: StepConfig
+    hyperparameters: Hyperparameters
+    example: Batch  # a made-up one
+    frozen_models: Params
+
+    @property
+    def predicted(self) -> int:
+        """How many of a sequence's positions get logits."""
+        return self.example["targets" if "targets" in self.example else "tokens"].size
+
+    def estimate(self) -> int:
+        """Of the bytes on a device. An auxiliary model counts as one more model of its size that is trained."""
+        config, network = self.config, self.config.network
+        examples = math.ceil(self.hyperparameters.batch_size / row_shards(config.mesh) / config.microbatches)
+        shape = (examples, self.hyperparameters.seq_len)
+        models = [network.config, *(each.network.config for each in network.auxiliary)]
+        return sum(
+            footprint.of_step(each, network.execution, shape, self.predicted, config.microbatches) for each in models
+        )
+
+    def traced(self) -> Any:
+        shape, sharding = self.config.batch_layout(self.hyperparameters.batch_size)
+        batch = {
+            name: jax.ShapeDtypeStruct((*shape, *x.shape[1:]), x.dtype, sharding=sharding)
+            for name, x in self.example.items()
+        }
+        programs = programs_for(self.config)
+        state, frozen = programs.abstract_state(self.example), self.config.abstract(self.frozen_models)
+        return programs.train_step.trace(state, frozen, batch, StepScalars.of(0, 0, 0, 0))
+
+
+def planned_step(settings: Pretrain, devices: Sequence[Any]) -> PlannedStep:
     model, identity = starting_model(settings, lambda *request: bytes_tokenizer(), None)
     if identity["vocabulary"]:  # it is yet to be trained, and may come out smaller
         model = dataclasses.replace(
             model, config=dataclasses.replace(model.config, vocab_size=identity["vocabulary"][1])
         )
-    model, objective, recipe = pretraining_parts(settings, model)
-    row, shape = _made_up_row(model, objective, recipe), (1, recipe.seq_len)
-    job = Job(start=model, task=objective, recipe=recipe, steps=settings.steps, batch=lambda done: row, row_shape=shape)
-    return make_step_config(settings, job, devices), job, row["targets" if "targets" in row else "tokens"].size
+    model, objective, hyperparameters = for_pretraining(settings, model)
+    config = make_step_config(settings, model, hyperparameters, (1, hyperparameters.seq_len), devices)
+    return PlannedStep(
+        config, hyperparameters, _made_up_row(model, objective, hyperparameters), auxiliary_params(model, frozen=True)
+    )
 
 
-def _made_up_row(model: Model, objective: Objective, recipe: Hyperparameters) -> Batch:
+def _made_up_row(model: Model, objective: Objective, hyperparameters: Hyperparameters) -> Batch:
     """Only its shapes matter, and only the objective knows them."""
-    layout = Layout(model.config, model.tokenizer, recipe.seq_len)
+    layout = Layout(model.config, model.tokenizer, hyperparameters.seq_len)
     with tempfile.TemporaryDirectory() as scratch:
-        (text := Path(scratch, "text.txt")).write_text(("One two three. " * recipe.seq_len + "\n") * 4)
+        (text := Path(scratch, "text.txt")).write_text(("One two three. " * hyperparameters.seq_len + "\n") * 4)
         stream = Stream(cache_for(Corpus((text,), "line"), Annotator(model.tokenizer), Path(scratch)))
         objective.check(layout, stream)
-        return Rows(objective, layout).training([(stream, 1.0)], 0, np.arange(1))
+        windows = Windows.numbered(stream, objective.stride(layout.seq_len), np.arange(1), 0, "training")
+        return objective_batch(objective, layout, dataclasses.replace(windows, step=0, progress=0))
 
 
-def _compile(program: StepConfig, row: Batch, rows: int) -> tuple[int, str]:
+def _compile(step: PlannedStep) -> tuple[int, str]:
     """The bytes needed on a device, and the program's text."""
-    shape, sharding = program.batch_layout(rows)
-    batch = {name: jax.ShapeDtypeStruct((*shape, *x.shape[1:]), x.dtype, sharding=sharding) for name, x in row.items()}
-    lowered = train_step.lower(program, abstract_state(program, row_shapes(row)), batch, StepScalars.of(0, 0, 0, 0))
     try:
-        compiled = lowered.compile()
+        compiled = step.traced().lower().compile()
     except jax.errors.JaxRuntimeError as error:
         if not ("RESOURCE_EXHAUSTED" in str(error) and (used := _USED.search(str(error)))):
             raise
@@ -173,11 +203,14 @@ def _advice(program: StepConfig, batch_size: int, available: int) -> list[str]:
         count = math.ceil(2 * state / available)
         return [f"Weights, gradients and moments alone take {state / 2**30:,.0f} GiB: use {count:,} devices or more."]
     remedies = {
-        f"Raise --microbatches, or leave it out: a device takes {rows:,} rows at once. No result changes.": rows > 1,
+        f"Raise --microbatches, or leave it out: a device takes {rows:,} examples at once. No result changes.": rows
+        > 1,
         "Move devices from data to fsdp in --mesh, which divides the weights and moments.": mesh.shape["data"] > 1
         and state / (mesh.size / mesh.shape["data"]) > available / 4,
-        "Pass --remat, which stores less for about a third more computing.": not (execution.remat or config.backbone),
+        "Pass --remat (gradient checkpointing), which stores less for about a third more computing.": not (
+            execution.remat or config.backbone
+        ),
         "Pass --precision bfloat16.": execution.dtype == np.float32 and not chips.is_old_gpu(mesh.devices.flat[0]),
-        "Give --mesh a tensor axis, which divides each row; or lower --seq-len; or use larger chips.": rows == 1,
+        "Give --mesh a tensor axis, which divides each sequence; or lower --seq-len; or use larger chips.": rows == 1,
     }
     return [remedy for remedy, applies in remedies.items() if applies]

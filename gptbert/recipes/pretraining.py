@@ -1,64 +1,66 @@
-"""Pretraining: from settings to a job for the loop."""
+"""Pretraining: a data set of running text, and the trainer on it."""
 
+import copy
 import dataclasses
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from gptbert.builtin import usual_objective
 from gptbert.console import note
 from gptbert.data.tokens.building import vocabulary_for
+from gptbert.data.tokens.order import Windows, interleave, window_count
 from gptbert.data.tokens.stream import Stream
 from gptbert.devices import hosts, stopping
 from gptbert.devices.connecting import connect
 from gptbert.errors import require
 from gptbert.model import Model
-from gptbert.nn.config import Config
-from gptbert.baselines.recurrent import CoVe, ELMo
-from gptbert.store.files import cache_root
-from gptbert.store.records import describe
-from gptbert.store.weights import Params
-from gptbert.tasks.objectives.causal import Causal
-from gptbert.tasks.objectives.masked import Masked
-from gptbert.tasks.parts import frozen_models, has_task_layers, without_task
-from gptbert.tasks.base import Batch, Layout, Objective
-from gptbert.baselines.two_way import TwoWay
 from gptbert.recipes.corpora import open_streams, training_corpora
-from gptbert.train.job import Job, Result, Validation
+from gptbert.runs.folder import RunFolder, run_context
+from gptbert.store.files import cache_root
+from gptbert.tasks.base import Batch, Layout, Objective
+from gptbert.tasks.parts import for_task
+from gptbert.train.dataset import BatchHistory, Dataset
 from gptbert.train.hyperparameters import Hyperparameters, pretraining_defaults
-from gptbert.train.rows import Rows
-from gptbert.runs.folder import RunFolder
-from gptbert.train.running import train
-from gptbert.train.schedules import Ramp
+from gptbert.train.result import Result, Validation
 from gptbert.train.settings import Pretrain
-from gptbert.train.start import starting_model
-from gptbert.train.step import StepConfig
-from gptbert.train.validating import mean_losses
+from gptbert.train.start import release_loaded_weights, starting_model
+from gptbert.train.trainer import Trainer
 
 _VALIDATION_TOKENS = 2**18
-_FIRST = np.zeros(1, np.int64)  # gives its shapes to a host that has no row
+_FIRST = np.zeros(1, np.int64)  # gives its shapes to a host that has no example
 
 
 def pretrain(settings: Pretrain) -> Result:
     """Trains, or resumes, the run in `settings.out`. On a finished run it only returns the result."""
-    return train(settings, pretraining_job)
+    with run_context(settings.out, settings.cache) as (folder, cache):
+        settings = dataclasses.replace(settings, cache=cache)
+        data = CorpusDataset(settings, folder)
+        return Trainer(
+            settings, data.task, data, model=data.model, hooks=release_loaded_weights(settings, data.model)
+        ).run()
 
 
 def prepare(settings: Pretrain) -> dict[str, Any]:
     """Builds the vocabulary and the token caches that the run will need, and describes them."""
     connect()
     with hosts.together(), stopping.listening():
-        job = pretraining_job(settings)
-    return {"vocabulary": len(job.start.tokenizer), **{name: job.identity[name] for name in ("data", "validation")}}
+        data = CorpusDataset(settings)
+    return {"vocabulary": len(data.model.tokenizer), **{name: data._record()[name] for name in ("data", "validation")}}
 
 
 def inspect(settings: Pretrain, step: int = 1) -> list[dict[str, Any]]:
-    """The rows of the batch whose loss is logged at `step`, counting from 1."""
+    """The sequences of the batch whose loss is logged at `step`, counting from 1."""
     require(1 <= step < 2**32, f"Steps count from 1, as in metrics.jsonl; got {step}.")
-    job = pretraining_job(settings, RunFolder(settings.out) if settings.out else None)
-    assert isinstance(job.task, Objective)
-    batch, tokenizer = job.batch(step - 1), job.start.tokenizer
-    tokens_BT, chosen_BT = job.task.uncorrupted(batch)
+    folder = RunFolder(settings.out) if settings.out else None
+    data = CorpusDataset(settings, folder)
+    if folder:
+        data = data._resized(folder.batch_history(data.batch_size, data._record()["ramp"]))
+    batch, tokenizer = data.batch(step - 1), data.model.tokenizer
+    tokens_BT, chosen_BT = data.task.uncorrupted(batch)
     return [
         {
             "tokens": tokenizer.tokens(tokens_BT[row, :length]),
@@ -72,104 +74,161 @@ def inspect(settings: Pretrain, step: int = 1) -> list[dict[str, Any]]:
     ]
 
 
-def usual_objective(config: Config) -> type[Objective]:
-    if config.backbone is ELMo:
-        return TwoWay
-    return Masked if config.attention == "bidirectional" else Causal
-
-
-def pretraining_parts(
+def for_pretraining(
     settings: Pretrain, model: Model, folder: RunFolder | None = None
 ) -> tuple[Model, Objective, Hyperparameters]:
-    """The model keeps a head only if it is the objective's own."""
     config = model.config
-    require(
-        settings.objective or config.backbone is not CoVe,
-        "CoVe learns from parallel text; train it with finetune and the translate task.",
-    )
     objective = settings.objective or usual_objective(config)()
-    same_head = describe(model.task) == describe(objective)
-    params = model.params if same_head else without_task(model.params)
-    model = dataclasses.replace(
-        model,
-        params=params,
-        task=objective if has_task_layers(objective, config) else None,
-        seq_len=None,
-        missing_task=None,
+    hyperparameters = pretraining_defaults(folder.for_defaults(config) if folder else config).overridden(
+        settings, config
     )
-    return (
-        model,
-        objective,
-        pretraining_defaults(folder.for_defaults(config) if folder else config).overridden(settings, config),
-    )
+    return dataclasses.replace(for_task(model, objective), seq_len=None), objective, hyperparameters
 
 
-def pretraining_job(settings: Pretrain, folder: RunFolder | None = None) -> Job:
-    corpora, root = training_corpora(settings), cache_root(settings.cache)
-    model, identity = starting_model(settings, functools.partial(vocabulary_for, corpora, root=root), folder)
-    model, objective, recipe = pretraining_parts(settings, model, folder)
-    require(
-        settings.ramp_from is None or (settings.ramp_steps and settings.ramp_from < recipe.batch_size),
-        f"ramp_from needs ramp_steps, and must be below the batch's {recipe.batch_size} rows.",
-    )
-    ramp: Any = None
-    growth = [settings.ramp_steps, settings.ramp_from]
-    for start, size, (steps, first) in (
-        folder.batch_history(recipe.batch_size, growth) if folder else [(0, recipe.batch_size, growth)]
-    ):
-        ramp = Ramp(first or 1, size, steps, start, ramp)
-    rows = Rows(objective, Layout(model.config, model.tokenizer, recipe.seq_len))
-    training, held_out = open_streams(settings, corpora, rows)
-    mixture, most_tokens = list(training.values()), settings.validation_tokens or _VALIDATION_TOKENS
+def objective_batch(objective: Objective, layout: Layout, windows: Windows) -> Batch:
+    batch = objective.batch(windows, layout)
+    require({"tokens", "lengths"} <= batch.keys(), "An objective's batch must hold `tokens` and `lengths`.")
+    layout.tokenizer.checked(batch["tokens"])
+    return batch
 
-    def batch(done: int, numbers: np.ndarray | None = None) -> Batch:
-        first, size = ramp.rows_before(done), ramp.size(done)
-        numbers = np.arange(size) if numbers is None else numbers[numbers < size]
-        found = rows.training(mixture, settings.seed, first + (numbers if len(numbers) else _FIRST))
-        return {name: array[: len(numbers)] for name, array in found.items()}
 
-    for name, (stream, weight) in training.items():
-        epochs = ramp.rows_before(settings.steps) * rows.stride * weight / len(stream)
-        note(f"{name}: {len(stream):,} tokens in {stream.documents:,} document(s), for {epochs:.3g} epochs.")
-    short = objective.uses_boundaries and any(len(each) < 8 * rows.stride * each.documents for each, _ in mixture)
-    if short and (filled := rows.training(mixture, 0, np.arange(256))["lengths"].mean() / recipe.seq_len) < 0.75:
-        note(f"Documents are short, so rows are {filled:.0%} full and an epoch reads about that much; lower seq_len.")
+class CorpusDataset(Dataset):
+    """An objective's sequences, from a corpus or a mixture of them."""
 
-    def validate(program: StepConfig, params: Params) -> Validation:
-        if not held_out:
+    model: Model
+    task: Objective
+    steps: int
+
+    def __init__(self, settings: Pretrain, folder: RunFolder | None = None) -> None:
+        corpora, root = training_corpora(settings), cache_root(settings.cache)
+        model, self._identity = starting_model(settings, functools.partial(vocabulary_for, corpora, root=root), folder)
+        self.model, self.task, hyperparameters = for_pretraining(settings, model, folder)
+        self._settings, self.steps, self.batch_size = settings, settings.steps, hyperparameters.batch_size
+        require(
+            settings.ramp_from is None or (settings.ramp_steps and settings.ramp_from < self.batch_size),
+            f"ramp_from needs ramp_steps, and must be below the batch size of {self.batch_size}.",
+        )
+        self._ramp = Ramp(settings.ramp_from or 1, self.batch_size, settings.ramp_steps)
+        self._layout = Layout(model.config, model.tokenizer, hyperparameters.seq_len)
+        self._stride = stride = self.task.stride(hyperparameters.seq_len)
+        training, self._held_out = open_streams(settings, corpora, self.task, self._layout)
+        self._mixture = list(training.values())
+
+        for name, (stream, weight) in training.items():
+            epochs = self._ramp.examples_before(settings.steps) * stride * weight / len(stream)
+            note(f"{name}: {len(stream):,} tokens in {stream.documents:,} document(s), for {epochs:.3g} epochs.")
+        short = self.task.uses_boundaries and any(len(each) < 8 * stride * each.documents for each, _ in self._mixture)
+        if short and (filled := self._sequences(0, 0, np.arange(256))["lengths"].mean() / self._seq_len) < 0.75:
+            note(
+                f"Documents are short, so sequences are {filled:.0%} full and an epoch reads about that much; lower seq_len."
+            )
+
+    def batch(self, step: int) -> Batch:
+        return self.part(step, np.arange(self._ramp.size(step)))
+
+    def part(self, step: int, examples: np.ndarray) -> Batch:
+        examples = examples[examples < self._ramp.size(step)]
+        numbers = self._ramp.examples_before(step) + (examples if len(examples) else _FIRST)
+        return {
+            name: array[: len(examples)] for name, array in self._sequences(self._settings.seed, step, numbers).items()
+        }
+
+    def validate(self, trainer: Trainer) -> Validation:
+        if not self._held_out:
             return Validation()
         metrics: dict[str, float] = {}
         each: dict[str, float] = {}
-        count = 0
-        for name, (stream, weight) in held_out.items():
-            batches = rows.validation(stream, most_tokens, recipe.batch_size)
-            means, scored = mean_losses(
-                program,
-                params | frozen_models(dataclasses.replace(model, task=objective), program.mesh),
-                batches,
-                recipe.batch_size,
-            )
+        count, named = 0, self._settings.validation is not None
+        for name, (stream, weight) in self._held_out.items():
+            size = min(window_count(stream, self._stride), -(-self._validation_tokens // self._stride))
+            means, count = trainer.mean_losses(self._validation_batches(stream, size)), count + size
             metrics = {term: metrics.get(term, 0) + weight * mean for term, mean in means.items()}
-            each |= {f"{term}/{name}": mean for term, mean in means.items() if settings.validation or len(held_out) > 1}
-            count += scored
-        held, trained = (sum(len(stream) for stream, _ in part.values()) for part in (held_out, training))
-        source = ", ".join(held_out) if settings.validation else f"a held-out {held / (held + trained):.1%} of the data"
+            each |= {f"{term}/{name}": mean for term, mean in means.items() if named or len(self._held_out) > 1}
+        held, trained = (sum(len(stream) for stream, _ in part) for part in (self._held_out.values(), self._mixture))
+        source = ", ".join(self._held_out) if named else f"a held-out {held / (held + trained):.1%} of the data"
         return Validation(
-            metrics | each, count, f"losses in nats on {count:,} rows of {recipe.seq_len} tokens of {source}"
+            metrics | each, count, f"losses in nats on {count:,} sequences of {self._seq_len} tokens of {source}"
         )
 
-    identity |= {"data": _fingerprints(mixture), "validation": _fingerprints(list(held_out.values()))}
-    return Job(
-        start=model,
-        task=objective,
-        recipe=recipe,
-        steps=settings.steps,
-        batch=batch,
-        row_shape=(1, recipe.seq_len),
-        validate=validate,
-        validate_every=min(1000, max(100, settings.steps // 10)),
-        identity=identity | {"validation_tokens": most_tokens, "ramp": [settings.ramp_steps, settings.ramp_from]},
-    )
+    def _sequences(self, seed: int, step: int, numbers: np.ndarray) -> Batch:
+        sources, counts = interleave(numbers, [weight for _, weight in self._mixture])
+        parts = []
+        for source in np.unique(sources):
+            windows = Windows.numbered(
+                self._mixture[source][0], self._stride, counts[sources == source], seed, f"training {source}"
+            )
+            windows = dataclasses.replace(windows, step=step, progress=min(1, step / self.steps))
+            parts.append(objective_batch(self.task, self._layout, windows))
+        if len(parts) == 1:
+            return parts[0]
+        in_order = np.argsort(np.argsort(sources, kind="stable"))
+        return {name: np.concatenate([part[name] for part in parts])[in_order] for name in parts[0]}
+
+    def _validation_batches(self, stream: Stream, size: int) -> Iterator[Batch]:
+        """The same sequences and masks every time, whatever the run's seed and batch size."""
+        for first in range(0, size, self.batch_size):
+            numbers = np.arange(first, min(size, first + self.batch_size))
+            yield objective_batch(
+                self.task, self._layout, Windows.numbered(stream, self._stride, numbers, 0, "validation")
+            )
+
+    @property
+    def _validation_tokens(self) -> int:
+        return self._settings.validation_tokens or _VALIDATION_TOKENS
+
+    @property
+    def _example_shape(self) -> tuple[int, int]:
+        return 1, self._layout.seq_len
+
+    def _record(self) -> dict[str, Any]:
+        return self._identity | {
+            "data": _fingerprints(self._mixture),
+            "validation": _fingerprints(list(self._held_out.values())),
+            "validation_tokens": self._validation_tokens,
+            "ramp": [self._settings.ramp_steps, self._settings.ramp_from],
+        }
+
+    def _sources_of_batches(self) -> dict[str, Any]:
+        return {"seed": self._settings.seed, "task": self.task, "steps": self.steps}
+
+    def _resized(self, history: BatchHistory) -> "CorpusDataset":
+        resized, ramp = copy.copy(self), None
+        for start, size, (steps, first) in history:
+            ramp = resized._ramp = Ramp(first or 1, size, steps, start, ramp)
+        return resized
+
+
+@dataclasses.dataclass(frozen=True)
+class Ramp:
+    """A batch that grows. Its shape does not: the examples that it lacks are zeros, and count for nothing."""
+
+    first: int
+    full: int
+    steps: int
+    # If the run had another batch size before: the step at which this one took over, and that one.
+    start: int = 0
+    before: "Ramp | None" = None
+
+    def size(self, done: int) -> int:
+        if self.before and done < self.start:
+            return self.before.size(done)
+        return self._size(done)
+
+    def _size(self, done: int) -> int:
+        return self.full if done >= self.steps else self.first + (self.full - self.first) * done // self.steps
+
+    def examples_before(self, done: int) -> int:
+        if self.before and done < self.start:
+            return self.before.examples_before(done)
+        seen = self.before.examples_before(self.start) if self.before else 0
+        return seen + self._examples(done) - self._examples(self.start)
+
+    def _examples(self, done: int) -> int:
+        return self._totals[min(done, self.steps)] + max(0, done - self.steps) * self.full
+
+    @functools.cached_property
+    def _totals(self) -> list[int]:
+        return list(itertools.accumulate(map(self._size, range(self.steps)), initial=0))
 
 
 def _fingerprints(streams: list[tuple[Stream, float]]) -> list[dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 import tempfile
 from collections.abc import Sequence
 
@@ -11,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gptbert.console import note
-from gptbert.data.io.files import find_files
 from gptbert.data.datasets.vectors import read_vectors
+from gptbert.data.io.files import find_files
 from gptbert.errors import require
 from gptbert.inference.runner import Runner
 from gptbert.model import Model
@@ -20,9 +19,9 @@ from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import Network
 from gptbert.store.files import local_cache_root
 from gptbert.store.weights import Params
-from gptbert.tasks.supervised.with_head import TaskWithHead
-from gptbert.tasks.parts import executed, without_task
 from gptbert.tasks.base import Row
+from gptbert.tasks.parts import executed, without_task
+from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.text.tokenizer import with_vectors
 from gptbert.train.execution import choose_execution
 from gptbert.train.settings import Finetune
@@ -57,10 +56,13 @@ def transferred(model: Model, settings: Finetune) -> Model:
 
 
 def with_word_vectors(model: Model, settings: Finetune) -> Model:
-    """Fresh weights under the file's vectors. A token that the file lacks is all zeros, as in CoVe's paper."""
+    """Fresh weights under the file's vectors. A token that the file lacks is all zeros (McCann et al. 2017)."""
     config, (path, *others) = model.config, find_files(str(settings.word_vectors))
     require(not others, f"{settings.word_vectors} names several files; give one file of word vectors.")
-    require(not config.filters, "A model that reads characters has no table of word vectors; leave word_vectors out.")
+    require(
+        not hasattr(config.backbone, "reader"),
+        "A model that reads characters has no table of word vectors; leave word_vectors out.",
+    )
     tokenizer, vectors = with_vectors(model.tokenizer, read_vectors(path, config.token_width, "utf-8-sig"))
     require(vectors, f"{path} has no vector for a single word; give a word and its numbers on each line.")
     table_VE = np.zeros((len(tokenizer), config.token_width), np.float32)
@@ -71,11 +73,11 @@ def with_word_vectors(model: Model, settings: Finetune) -> Model:
     return Model(dataclasses.replace(config, vocab_size=len(tokenizer)), params, tokenizer)
 
 
-def frozen_paths(config: Config, settings: Finetune) -> str | None:
-    """A pattern for the parameters that get no update."""
+def frozen_patterns(config: Config, settings: Finetune) -> list[str]:
+    """For the parameters that freeze_layers and word_vectors leave as they are."""
     if settings.freeze_layers is None:
-        return "tokens/" if settings.word_vectors else None
-    return f"(tokens|backbone/({'|'.join(map(re.escape, _lowest(config, settings.freeze_layers, 'freeze_layers')))}))/"
+        return ["^tokens/"] if settings.word_vectors else []
+    return [f"^(tokens|backbone/({'|'.join(_lowest(config, settings.freeze_layers, 'freeze_layers'))}))/"]
 
 
 def with_features(model: Model, rows: Sequence[Row], settings: Finetune) -> list[Row]:

@@ -10,36 +10,82 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
 from gptbert.console import note
-from gptbert.devices import hosts
+from gptbert.devices import hosts, stopping
+from gptbert.devices.compilation import prepare_compiling
+from gptbert.devices.connecting import all_devices
 from gptbert.errors import ChangedRunError, UsageError, require
 from gptbert.nn.config import Config
-from gptbert.store.checkpoints import saved_steps
+from gptbert.store.checkpoints import NO_ROOM, saved_steps
 from gptbert.store.code import as_first_release, library_source
+from gptbert.store.dependencies import in_sweep
 from gptbert.store.files import (
     PathLike,
     as_folder,
+    cache_root,
+    finite_or_none,
     is_remote,
     read_versioned,
     stored_version,
     write_versioned,
     write_whole,
 )
-from gptbert.store.records import Difference, describe, differences, unreadable_parts
-from gptbert.store.dependencies import in_sweep
+from gptbert.store.records import Difference, describe, differences, listed, unreadable_parts
 
-_PACKAGES = ("gptbert", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "sentencepiece", "numpy")
+_PACKAGES = (
+    "gptbert",
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "tokenizers",
+    "sentencepiece",
+    "numpy",
+    "libtpu",
+)
 # What a checkpoint's arrays mean.
 _FIXED = {
     "vocabulary", "vocabulary_fingerprint", "initial_weights", "freeze", "freeze_layers", "freeze_backbone",
     "transfer_layers", "keep_head",
 }  # fmt: skip
-SCORING = {"validation", "validation_tokens", "dev"}
+SCORING = {"validate", "validation", "validation_tokens", "dev"}
 _SOURCE = "gptbert source"
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), _SOURCE: library_source()}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+class ResumeStatus(NamedTuple):
+    saved_step: int | None
+    result: dict[str, Any] | None  # if this very run has finished
+    changes: list[Difference]  # that it goes on with
+
+
+@contextmanager
+def run_context(out: PathLike | None, cache: PathLike | None) -> Iterator[tuple["RunFolder", PathLike | None]]:
+    """Round all the work of a run: hosts fail together, and signals are heard. Gives the folder and the cache."""
+    all_devices()  # joins the other hosts, and finds a missing accelerator, before any long work
+    with hosts.together(), stopping.listening():
+        folder = RunFolder(out)
+        require(
+            hosts.share(folder.path),
+            f"The hosts do not share {folder.path}; give a folder on gs:// or on a disk that all of them mount.",
+        )
+        if cache is None and not hosts.share(cache_root()):
+            cache = folder.path / ".cache"
+            note(f"The hosts do not share a cache, so they keep one in {cache}; --cache names another.")
+        prepare_compiling(cache, on_all_hosts=True)
+        yield folder, cache
 
 
 class RunFolder:
@@ -58,11 +104,57 @@ class RunFolder:
         )
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """A killed run never blocks its restart: a lock on a disk dies with it, and on a bucket the newer one wins."""
-        with ExitStack() as held:
-            hosts.by_leader(self._claim, held)
-            yield
+    def resuming(self, configuration: dict[str, Any], layout: dict[str, Any], settings: Any) -> Iterator[ResumeStatus]:
+        """Holds the folder for this run, or refuses it.
+
+        A killed run never blocks its restart: a lock on a disk dies with it, and on a bucket the newer run wins.
+        """
+        late = [step for step in settings.keep_steps if step > configuration["steps"]]
+        require(not late, f"keep_steps has {late}, but the run ends at step {configuration['steps']}.")
+        descriptions = hosts.exchange(describe(configuration | layout)) if hosts.count() > 1 else []
+        unequal = next(filter(None, (differences(descriptions[0], other) for other in descriptions)), [])
+        require(not unequal, f"The hosts were given different runs ({listed(unequal)}); start the same command on all.")
+        if is_remote(self.path):  # there a claim stops the run before it, so one that would be refused makes none
+            self._status(configuration, settings)
+            hosts.exchange()
+        try:
+            with ExitStack() as held:
+                hosts.by_leader(self._claim, held)
+                status = self._status(configuration, settings)
+                if status.result or status.saved_step is not None:
+                    self._remark_on_reuse()
+                if status.changes:
+                    note(
+                        f"From step {status.saved_step} on, {listed(status.changes)}. A fresh run with these settings would differ."
+                    )
+                yield status
+        except OSError as error:
+            if error.errno in NO_ROOM:
+                steps = saved_steps(self.checkpoints)
+                whole = f"The checkpoint of step {steps[-1]:,} is whole" if steps else "No checkpoint was saved"
+                error.strerror = (
+                    f"{error.strerror}, so the run in {self.path} has stopped. {whole}; make room and run again."
+                )
+            raise
+
+    def _status(self, configuration: dict[str, Any], settings: Any) -> ResumeStatus:
+        steps, result = saved_steps(self.checkpoints), self.result()
+        saved = max(steps, default=None)
+        passed = [step for step in settings.keep_steps if saved is not None and step < saved and step not in steps]
+        require(
+            not passed, f"keep_steps has {passed}, but {self.path} is past them and did not keep them.", ChangedRunError
+        )
+        changes = self._differences(configuration) if steps or result else []
+        if result and not changes:
+            return ResumeStatus(saved, result, [])
+        require(
+            steps or not result,
+            f"{self.path} holds a finished run of other settings ({listed(changes)}); use another folder.",
+            ChangedRunError,
+        )
+        if saved is not None:
+            self._require_allowed(changes, configuration["steps"], saved, settings.allow_changes)
+        return ResumeStatus(saved, None, changes)
 
     def _claim(self, held: ExitStack) -> None:
         try:
@@ -117,7 +209,7 @@ class RunFolder:
         history = [each for each in record.get("batch_history", first) if each[0] < saved]
         return history if history[-1][1:] == [batch_size, ramp] else [*history, [saved, batch_size, ramp]]
 
-    def differences(self, resolved: dict[str, Any]) -> list[Difference]:
+    def _differences(self, resolved: dict[str, Any]) -> list[Difference]:
         """From the stored configuration. A name is only a label, and what cannot be compared counts as changed."""
         stored = self.record()["configuration"]
         with as_first_release(self.is_first_release):
@@ -125,18 +217,18 @@ class RunFolder:
         found = [each for each in differences(stored, configuration) if each.path != ("arch", "name")]
         return found + [each for each in unreadable_parts(configuration) if each not in found]
 
-    def remark_on_reuse(self) -> None:
+    def _remark_on_reuse(self) -> None:
         record = self.record()
         if self.is_first_release and '"source":' in json.dumps(record["configuration"]):
             note(
                 f"Warning: {self.path} was stored by gptbert 0.1, so your code is compared as it was then: a change to "
                 "an attribute that begins with _ is not noticed. If you made one, use another folder."
             )
-        versions = record["attempts"][-1]["versions"] if record["attempts"] else {}
-        if versions.get(_SOURCE, library_source()) != library_source():
+        stored = record["attempts"][-1]["versions"] if record["attempts"] else {}
+        if stored.get(_SOURCE, library_source()) != library_source():
             note(f"Warning: gptbert's own source has been edited or upgraded since {self.path} was trained.")
 
-    def require_allowed(self, changes: list[Difference], steps: int, saved_step: int, allowed: bool) -> None:
+    def _require_allowed(self, changes: list[Difference], steps: int, saved_step: int, allowed: bool) -> None:
         """Only more steps are accepted without `allow_changes`."""
         require(
             steps >= saved_step,
@@ -161,16 +253,15 @@ class RunFolder:
             ChangedRunError,
         )
 
-    def begin(self, configuration: dict[str, Any], attempt: dict[str, Any]) -> None:
+    def begin(self, configuration: dict[str, Any], changes: list[Difference], attempt: dict[str, Any]) -> None:
+        hosts.by_leader(self._begin, describe(configuration), {"changes": list(map(str, changes)), **attempt})
+
+    def _begin(self, configuration: dict[str, Any], attempt: dict[str, Any]) -> None:
         kept: dict[str, Any] = {"defaults_by_name": True} if self.chose_by_name else {}
         kept["batch_history"] = self.batch_history(configuration["batch_size"], configuration.get("ramp"))
         self._result.unlink(missing_ok=True)
-        versions = {"python": platform.python_version(), _SOURCE: library_source()}
-        for package in _PACKAGES:
-            with suppress(importlib.metadata.PackageNotFoundError):
-                versions[package] = importlib.metadata.version(package)
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        attempts = [*self.record()["attempts"], {"started": started, **attempt, "versions": versions}]
+        attempts = [*self.record()["attempts"], {"started": started, **attempt, "versions": versions()}]
         write_versioned(self._record, "run", {"configuration": configuration, "attempts": attempts, **kept})
 
     def result(self) -> dict[str, Any] | None:
@@ -182,4 +273,4 @@ class RunFolder:
         }
 
     def finish(self, result: dict[str, Any]) -> None:
-        write_versioned(self._result, "run", result)
+        hosts.by_leader(write_versioned, self._result, "run", finite_or_none(result))

@@ -50,9 +50,11 @@ def saw_source(source: Path, files: list[Path]) -> None:
     saw_files(files)
 
 
-def saw_run(folder: Path) -> None:
+def saw_result(folder: Path, metrics: Mapping[str, float], details: Mapping[str, Any]) -> None:
     for dependencies in _present[-1:]:
         dependencies.runs += {str(folder)} - set(dependencies.runs)
+    saw_files([folder / "result.json"])
+    saw_scores(metrics, details)
 
 
 def saw_scores(metrics: Mapping[str, float], details: Mapping[str, Any]) -> None:

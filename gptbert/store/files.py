@@ -122,6 +122,8 @@ def finite_or_none(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):
         return {name: finite_or_none(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(finite_or_none, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -52,7 +52,7 @@ def describe(value: Any, _within: tuple[int, ...] = ()) -> Any:
     if dataclasses.is_dataclass(value):
         counted = [field for field in dataclasses.fields(value) if field.metadata.get("described", True)]
         fields = {field.name: getattr(value, field.name) for field in counted if not is_later_default(value, field)}
-        rest = package_of(value) not in _LIBRARIES and extra_attributes(value)
+        rest: Any = package_of(value) not in _LIBRARIES and extra_attributes(value)
     else:  # the plain public attributes are shown, and the hash covers all
         attributes = getattr(value, "__dict__", {}).items()
         fields, rest = {name: item for name, item in attributes if name[0] != "_" and isinstance(item, PLAIN)}, [value]

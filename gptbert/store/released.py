@@ -13,7 +13,9 @@ def locate(name: PathLike, patterns: list[str]) -> Path:
     """`name` itself if it is on disk; otherwise a folder holding the hub model's files that match `patterns`."""
     path = as_path(name)
     if path.exists():
-        dependencies.saw_files(file for pattern in (*patterns, "model.json", "result.json") for file in path.glob(pattern))
+        dependencies.saw_files(
+            file for pattern in (*patterns, "model.json", "result.json") for file in path.glob(pattern)
+        )
         dependencies.saw_files([path])
         return path
     require(

@@ -11,9 +11,9 @@ from typing import Any, Literal
 from gptbert.data.io.files import find_files
 from gptbert.errors import UsageError
 from gptbert.store.code import library_source
+from gptbert.store.dependencies import version_of
 from gptbert.store.files import as_path, is_remote, read_versioned, write_versioned
 from gptbert.store.records import digest
-from gptbert.store.dependencies import version_of
 
 GRID = "sweep.json"
 

@@ -13,12 +13,12 @@ from typing import Any
 from gptbert.data.io.source import is_location
 from gptbert.devices import hosts
 from gptbert.errors import require
+from gptbert.runs.logs import read_log
 from gptbert.store.files import PathLike, as_folder, as_path, output_file, read_versioned, write_whole
 from gptbert.study import plotting
 from gptbert.study.cells import GRID
 from gptbert.study.rendering import html_table
 from gptbert.study.table import Table, sheet_of
-from gptbert.runs.logs import read_log
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff }

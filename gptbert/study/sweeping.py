@@ -20,11 +20,11 @@ from gptbert.devices.connecting import connect
 from gptbert.errors import ChangedRunError, require
 from gptbert.evaluation.settings import Evaluation
 from gptbert.store.code import as_first_release, examine, fingerprint, library_source, package_of
-from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_remote
 from gptbert.store.dependencies import Dependencies, tracking
+from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_remote
 from gptbert.study.cells import GRID, Cell, Slot, changed_files, write_grid
 from gptbert.study.table import Table
-from gptbert.train.job import Result
+from gptbert.train.result import Result
 
 Outcome = Result | Evaluation | float
 Trial = Callable[..., Outcome | Mapping[str, Outcome]]
@@ -144,7 +144,9 @@ def _title(slot: Slot) -> str:
 class _Worker:
     trial: Trial
     keep_checkpoints: bool
-    earlier: Dependencies = dataclasses.field(default_factory=Dependencies)  # a trial may have cached what earlier cells read
+    earlier: Dependencies = dataclasses.field(
+        default_factory=Dependencies
+    )  # a trial may have cached what earlier cells read
 
     def attempt(self, slot: Slot, values: dict[str, Any], wait: bool) -> bool:
         """Returns False if another machine is at it."""
@@ -180,7 +182,9 @@ class _Worker:
             return hosts.by_leader(slot.write, record | {"failure": failure | {"traceback": traceback.format_exc()}})
         finally:
             self.earlier.sources |= dependencies.sources
-            self.earlier.files |= {name: each for name, each in dependencies.files.items() if not _within(name, slot.sweep)}
+            self.earlier.files |= {
+                name: each for name, each in dependencies.files.items() if not _within(name, slot.sweep)
+            }
         read = {"files": self.earlier.files | dependencies.files, "sources": self.earlier.sources}
         result = (
             scores

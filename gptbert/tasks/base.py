@@ -1,4 +1,4 @@
-"""What the loop asks of a pretraining objective or a fine-tuning task. It knows none of them by name."""
+"""What the trainer asks of a pretraining objective or a fine-tuning task. It knows none of them by name."""
 
 import abc
 import dataclasses
@@ -9,8 +9,8 @@ import flax.linen as nn
 import numpy as np
 
 from gptbert.data.datasets.examples import Example, read_examples
-from gptbert.data.tokens.order import Windows
 from gptbert.data.io.source import Source
+from gptbert.data.tokens.order import Windows
 from gptbert.data.tokens.stream import Stream
 from gptbert.errors import require
 from gptbert.metrics.scores import Scores
@@ -31,6 +31,12 @@ class Layout(NamedTuple):
     config: Config
     tokenizer: Tokenizer
     seq_len: int
+
+    def row(self, first: str, second: str | None = None) -> "Row":
+        """A text or a pair with the model's special tokens, cut to `seq_len`: `tokens`, `lengths`, perhaps `segments`."""
+        from gptbert.tasks.formats import Format
+
+        return Format(self).row(*self.tokenizer.encode_batch([first] if second is None else [first, second]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Auxiliary:
 
 
 class Task(abc.ABC):
-    """Subclass as a frozen dataclass: equal tasks share a compiled step, and a run records the fields."""
+    """Subclass as a frozen dataclass: a run records its fields and its code."""
 
     # Set it if an example's loss depends on the others in its batch, as with in-batch negatives.
     couples_examples: ClassVar[bool] = False
@@ -86,7 +92,7 @@ class Objective(Task):
 
     @abc.abstractmethod
     def batch(self, windows: Windows, layout: Layout) -> Batch:
-        """A row must depend on its own window alone, and take its chance from `windows.uniform`."""
+        """A row must depend on its own window alone, and draw its random numbers from `windows.uniform`."""
 
     def uncorrupted(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """For `inspect`: the tokens before any masking, and which were chosen."""
@@ -103,7 +109,7 @@ class Row(NamedTuple):
     origin: Any = None  # stays on the host: what decoding needs to find its way back to the text
 
 
-class Engine(Protocol):
+class Inference(Protocol):
     """A model at work, as a task sees it when it predicts."""
 
     def outputs(self, function: Callable[[Network, Batch], Any], rows: Sequence[Row]) -> list[Any]:
@@ -117,6 +123,8 @@ class Supervised(Task):
     """A task whose rows come from labelled examples."""
 
     adjustable: ClassVar[tuple[str, ...]] = ()  # fields that may be changed after training, if not at their default
+    extra_columns: ClassVar[tuple[str, ...]] = ()  # numbers in the training set, such as weights, that reach the batch
+    reads_aligned_files: ClassVar[bool] = False  # so several files are one set, and not a set each
     bert_recipe: ClassVar[tuple[tuple[str, Any], ...]] = ()  # where the paper's differs from its recipe for GLUE
 
     @property
@@ -143,8 +151,10 @@ class Supervised(Task):
         return 128 if config.family == "bert" else 512
 
     def vocabulary(self, tokenizer: Tokenizer, config: Config) -> Tokenizer:
-        """The tokenizer with any control tokens that the task's format adds."""
-        return tokenizer
+        """The tokenizer with any special tokens that the task's format adds. By default those of `Layout.row`."""
+        from gptbert.tasks.formats import with_format_tokens
+
+        return with_format_tokens(tokenizer, config)
 
     @abc.abstractmethod
     def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
@@ -155,12 +165,12 @@ class Supervised(Task):
         return self
 
     @abc.abstractmethod
-    def predict(self, engine: Engine, rows: Sequence[Row], examples: Sequence[Example]) -> list[Any]:
+    def predict(self, model: Inference, rows: Sequence[Row], examples: Sequence[Example]) -> list[Any]:
         """A prediction for each example, as plain JSON."""
 
     @abc.abstractmethod
-    def score(self, predictions: Sequence[Any], examples: Sequence[Example]) -> Scores:
-        """Computed once, over all the examples."""
+    def score(self, predictions: Sequence[Any], examples: Sequence[Example]) -> Scores | Mapping[str, float]:
+        """The metrics by name, computed once over all the examples."""
 
     def calibrated(self, predictions: Sequence[Any], examples: Sequence[Example]) -> Self:
         """The task with whatever it tunes on the dev set after training, such as a threshold."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from gptbert.errors import require
 from gptbert.nn.config import Config
-from gptbert.tasks.objectives.pairs import fit_pair
 from gptbert.tasks.base import Layout, Row
+from gptbert.tasks.objectives.pairs import fit_pair
 from gptbert.text.tokenizer import Tokenizer
 
 

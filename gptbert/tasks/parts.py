@@ -1,20 +1,23 @@
 """The plain record that the middle layers exchange."""
 
 import dataclasses
+import re
 from typing import TypeVar
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from gptbert.console import note
 from gptbert.data.io.source import Columns
 from gptbert.devices.sharding import on_mesh
 from gptbert.errors import require
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import AUXILIARY, AuxiliaryNetwork, Network, parameter_shapes
 from gptbert.store.code import compilation_key
-from gptbert.store.records import digest
-from gptbert.store.weights import Params, checksums, flatten, on_host, unflatten
-from gptbert.tasks.base import Auxiliary, Task
+from gptbert.store.records import describe, digest
+from gptbert.store.weights import Params, check_shapes, checksums, flatten, on_host, unflatten
+from gptbert.tasks.base import Auxiliary, Supervised, Task
 from gptbert.text.tokenizer import Tokenizer, spellings_of
 
 _BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")
@@ -37,7 +40,7 @@ class ModelParts:
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""
         head = self.task.head(self.config) if self.task else None
-        spellings = spellings_of(self.tokenizer) if self.config.filters else None
+        spellings = spellings_of(self.tokenizer) if hasattr(self.config.backbone, "reader") else None
         auxiliary = tuple(_auxiliary_network(*each, self) for each in auxiliary_models(self).items())
         code = compilation_key(self.config, self.config.block, self.config.backbone, self.task)
         return Network(
@@ -95,14 +98,24 @@ def frozen_models(model: ModelParts, mesh: Mesh | None) -> Params:
     return on_mesh(params, mesh) if mesh else params
 
 
-def has_task_layers(task: Task, config: Config) -> bool:
-    return bool(task.head(config) or any(not each.frozen for each in task.auxiliary(config).values()))
+def keeps_task(task: Task, config: Config) -> bool:
+    """Whether a trained model needs the task: to predict, or for the layers that it owns."""
+    trains_others = any(not each.frozen for each in task.auxiliary(config).values())
+    return isinstance(task, Supervised) or bool(task.head(config)) or trains_others
+
+
+def for_task(model: M, task: Task) -> M:
+    """Ready to be trained on the task. It keeps a head only if that is the task's own."""
+    same = model.task is task or (type(model.task) is type(task) and describe(model.task) == describe(task))
+    return dataclasses.replace(
+        model, params=model.params if same else without_task(model.params), task=task, missing_task=None
+    )
 
 
 def executed(model: M, execution: Execution) -> M:
     """A copy that is computed so, with its parameters on that mesh."""
     assert execution.mesh is not None
-    return dataclasses.replace(model, params=on_mesh(model.params, execution.mesh), execution=execution)
+    return dataclasses.replace(model, params=on_mesh(model.params, execution.mesh, model.config), execution=execution)
 
 
 def without_task(params: Params) -> Params:
@@ -149,3 +162,24 @@ def with_vocabulary(model: M, tokenizer: Tokenizer, seed: int = 0) -> M:
         flat[name] = np.concatenate([old[:known], new, old[len(tokenizer) :]])
     config = dataclasses.replace(model.config, vocab_size=size)
     return dataclasses.replace(model, config=config, params=unflatten(flat), tokenizer=tokenizer)
+
+
+def with_config(model: M, config: Config, seed: int) -> M:
+    """Every trained parameter of the backbone must find its place in the new one."""
+    changed = dataclasses.replace(model, config=config)
+    if not model.params:
+        return changed
+    trained, shapes = flatten(model.params["backbone"]), flatten(parameter_shapes(config)["backbone"])
+    check_shapes(trained, {name: shapes[name] for name in trained if name in shapes}, "the model, with the new block,")
+    new = sorted(shapes.keys() - trained.keys())
+    if new:
+        kinds = sorted({re.sub(r"layer_\d+", "layer_*", name) for name in new})
+        note(f"{sum(shapes[name].size for name in new):,} new parameters start from fresh values: {', '.join(kinds)}.")
+
+    @jax.jit
+    def fresh() -> Params:
+        params = Network(config).initial_params(seed, Network.__call__, np.zeros((1, 1), np.int32))
+        return {name: flatten(params["backbone"])[name] for name in new}
+
+    changed = dataclasses.replace(changed, params=model.params | {"backbone": unflatten(trained | on_host(fresh()))})
+    return executed(changed, model.execution) if model.execution.mesh else changed

@@ -11,12 +11,13 @@ from gptbert.console import note
 from gptbert.devices.chips import is_old_gpu
 from gptbert.devices.mesh import device_of, make_mesh, row_shards
 from gptbert.errors import require
+from gptbert.model import Model
 from gptbert.nn import footprint
 from gptbert.nn.attention import choose_kernel
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import count_parameters
 from gptbert.store.code import is_built_in
-from gptbert.train.job import Job
+from gptbert.train.hyperparameters import Hyperparameters
 from gptbert.train.settings import Training
 from gptbert.train.step import StepConfig
 
@@ -25,41 +26,42 @@ _MOST_UNROLLED = 24  # layers
 _QUERY_CHUNK = 128
 
 
-def make_step_config(settings: Training, job: Job, devices: Sequence[Any] | None = None) -> StepConfig:
-    require(job.task.__hash__, f"Make {type(job.task).__name__} a frozen dataclass: a compiled step is kept under it.")
-    config, batch_size = job.start.config, job.recipe.batch_size
-    execution = choose_execution(settings, config, job.row_shape[1], devices)
-    rows, coupled = math.ceil(batch_size / row_shards(execution.mesh)), job.task.couples_examples
+def make_step_config(
+    settings: Training,
+    model: Model,
+    hyperparameters: Hyperparameters,
+    example_shape: tuple[int, int],
+    devices: Sequence[Any] | None = None,
+) -> StepConfig:
+    """For training on the model's task. `example_shape` is an example's sequences, and the most tokens in one."""
+    config, task, batch_size = model.config, model.task, hyperparameters.batch_size
+    assert task is not None
+    require(task.__hash__, f"Make {type(task).__name__} a frozen dataclass: compiled programs are kept under it.")
+    execution = choose_execution(settings, config, example_shape[1], devices)
+    rows, coupled = math.ceil(batch_size / row_shards(execution.mesh)), task.couples_examples
     require(
         not coupled or settings.microbatches in (None, 1),
-        f"{type(job.task).__name__} couples the examples of a batch, so gradient accumulation would change its loss; "
+        f"{type(task).__name__} couples the examples of a batch, so gradient accumulation would change its loss; "
         "leave microbatches out.",
     )
-    too_large = _examples_that_fit(config, execution, job.row_shape) < (rows if coupled else 1)
+    too_large = _examples_that_fit(config, execution, example_shape) < (rows if coupled else 1)
     if too_large and settings.remat is None and not config.backbone:
         execution = dataclasses.replace(execution, remat=True)
     require(
         (settings.microbatches or 1) <= batch_size,
-        f"{settings.microbatches} micro-batches are more than the batch's {batch_size} rows; ask for fewer.",
+        f"{settings.microbatches} micro-batches are more than the batch's {batch_size} examples; ask for fewer.",
     )
-    most = _examples_that_fit(config, execution, job.row_shape)
+    most = _examples_that_fit(config, execution, example_shape)
     # The fewest that fit and leave little of the last one empty.
     fewest = (k for k in range(1, rows) if math.ceil(rows / k) <= most and -rows % k <= rows / 8)
     microbatches = settings.microbatches or (1 if coupled else next(fewest, rows))
-    if microbatches > 1 and not (settings.microbatches or is_built_in(job.task)):
+    if microbatches > 1 and not (settings.microbatches or is_built_in(task)):
         note(
-            f"Each batch is computed in {microbatches} micro-batches. If the loss of {type(job.task).__name__} compares "
+            f"Each batch is computed in {microbatches} micro-batches. If the loss of {type(task).__name__} compares "
             "examples with each other, that changes it: set couples_examples = True on the class."
         )
-    optimizer = job.recipe.make_optimizer(execution)
-    shared = is_built_in(config, config.block, config.backbone, job.task, optimizer.kind)
     return StepConfig(
-        dataclasses.replace(job.start, task=job.task).network(execution),
-        job.task,
-        optimizer,
-        microbatches,
-        job.frozen,
-        shared or object(),
+        model.network(execution), task, hyperparameters.make_optimizer(execution), microbatches, settings.freeze
     )
 
 

@@ -1,17 +1,20 @@
 """Default hyperparameters: the papers' for the papers' models, and our own for small ones."""
 
 import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import jax
 import optax
 
 from gptbert.errors import require
 from gptbert.nn.config import Config, Execution
 from gptbert.presets import PRESETS
-from gptbert.tasks.base import Supervised
-from gptbert.train.optim import Optimizer
-from gptbert.train.schedules import Schedule, ScheduleName
+from gptbert.tasks.base import Supervised, Task
+from gptbert.train.optim import Optimizer, Schedule
 from gptbert.train.settings import Training
 
 _SMALL_WIDTH = 256
@@ -28,48 +31,89 @@ class Hyperparameters:
     betas: tuple[float, ...] = (0.9, 0.999)
     eps: float = 1e-8
     clip: float = 1.0
-    schedule: ScheduleName = "linear"
+    schedule: Any = "linear"
     warmup: float = 0.1
     final_lr_ratio: float = 0.0
     decay_steps: int | None = None
+    lr_multipliers: Mapping[str, float] | None = None
+    weight_decays: Mapping[str, float] | None = None
 
     def overridden(self, settings: Training, config: Config) -> "Hyperparameters":
         given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(self)}
         given = {name: value for name, value in given.items() if value is not None}
-        recipe, unused = replace(self, **given), {}
-        if recipe.schedule not in ("cosine", "linear"):
-            unused["final_lr_ratio"] = f"the {recipe.schedule} schedule"
-        if recipe.schedule == "constant":
-            unused["decay_steps"] = "the constant schedule"
-        if not isinstance(recipe.optimizer, str):
-            unused |= dict.fromkeys(["weight_decay", "betas", "eps"], "an optimiser of your own")
-        if not recipe.follows_schedule:
-            reason = (
-                "a finished Optax transformation (pass a function of the rate, such as `lambda lr: optax.lion(lr)`)"
+        chosen = replace(self, **given)
+        unused: dict[str, str] = {}
+        if callable(chosen.schedule):
+            unused |= dict.fromkeys(
+                ["lr", "warmup", "final_lr_ratio", "decay_steps"],
+                "a schedule of your own, which gives the learning rate itself",
             )
+        elif chosen.schedule not in ("cosine", "linear"):
+            unused["final_lr_ratio"] = f"the {chosen.schedule} schedule"
+        if chosen.schedule == "constant":
+            unused["decay_steps"] = "the constant schedule"
+        if not isinstance(chosen.optimizer, str):
+            unused |= dict.fromkeys(["weight_decay", "weight_decays", "betas", "eps"], "an optimiser of your own")
+        if not chosen.follows_schedule:
+            reason = "a finished Optax transformation (pass a function of the learning rate, such as `lambda lr: optax.lion(lr)`)"
             unused |= dict.fromkeys(["lr", "schedule", "warmup", "final_lr_ratio", "decay_steps"], reason)
         for name, cause in unused.items():
             require(name not in given, f"{name} has no effect with {cause}; leave it out.")
         require(
-            recipe.seq_len <= config.context,
-            f"seq_len {recipe.seq_len} is longer than the model's context of {config.context}; "
+            chosen.seq_len <= config.context,
+            f"seq_len {chosen.seq_len} is longer than the model's context of {config.context}; "
             "shorten it, or give a fresh architecture a larger context.",
         )
-        return recipe
+        return chosen
+
+    def for_batches(self, settings: Training, config: Config, batch_size: int, seq_len: int) -> "Hyperparameters":
+        """A data set has decided these two."""
+        for name, value in {"batch_size": batch_size, "seq_len": seq_len}.items():
+            given = getattr(settings, name)
+            require(given in (None, value), f"{name} is {given}, but the data set's is {value}; leave it out.")
+        return replace(self, batch_size=batch_size, seq_len=seq_len).overridden(settings, config)
+
+    def summary(self, steps: int) -> str:
+        built_in = self.follows_schedule and not callable(self.schedule)
+        rate = f", at a peak learning rate of {self.lr:.3g}" * built_in
+        warning = f" The run ends before its {self.warmup:g} steps of warm-up do." * (self.warmup > steps)
+        return f"{steps:,} steps of {self.batch_size} x {self.seq_len} tokens{rate}.{warning}"
 
     @property
     def follows_schedule(self) -> bool:
         return not isinstance(self.optimizer, optax.GradientTransformation)
 
     def make_optimizer(self, execution: Execution) -> Optimizer:
-        return Optimizer(self.optimizer, self.betas, self.eps, self.clip, execution)
+        by_pattern = (tuple((values or {}).items()) for values in (self.lr_multipliers, self.weight_decays))
+        return Optimizer(self.optimizer, self.betas, self.eps, self.clip, execution, *by_pattern)
 
-    def make_schedule(self, steps: int) -> Schedule:
+    def make_schedule(self, steps: int) -> Callable[[int], float]:
+        if callable(self.schedule):
+            return self._own_schedule
         warmup = self.warmup * steps if self.warmup < 1 else self.warmup
         return Schedule(self.schedule, self.lr, warmup, self.decay_steps or steps, self.final_lr_ratio)
 
+    def _own_schedule(self, step: int) -> float:
+        cpu = None
+        with suppress(RuntimeError):  # an Optax schedule computes with JAX, and must not wait behind the training step
+            cpu = jax.local_devices(backend="cpu")[0]
+        with jax.default_device(cpu):
+            lr = float(self.schedule(step))
+        require(0 <= lr < math.inf, f"The schedule gives a learning rate of {lr} at step {step}; it must be 0 or more.")
+        return lr
 
-# GPT-3's Table 2.1, by width: the peak rate and millions of tokens in a batch. GPT-2's rates were not published.
+    def record(self) -> dict[str, Any]:
+        """The order of patterns counts, and a dictionary's would not be compared."""
+        return {
+            name: list(value.items()) if isinstance(value, Mapping) else value for name, value in vars(self).items()
+        }
+
+
+def defaults_for(config: Config, task: Task) -> Hyperparameters:
+    return finetuning_defaults(config, task) if isinstance(task, Supervised) else pretraining_defaults(config)
+
+
+# GPT-3's Table 2.1, by width: the peak learning rate and millions of tokens in a batch. GPT-2's rates were not published.
 _GPT3_TABLE = {
     768: (6e-4, 0.5),
     1024: (3e-4, 0.5),
@@ -83,7 +127,7 @@ _GPT3_TABLE = {
 
 
 def _origin(config: Config) -> Config:
-    """The preset that an architecture began as. An ablation must not change the recipe along with a field."""
+    """The preset that an architecture began as. An ablation must not change the hyperparameters along with a field."""
     return PRESETS.get(config.origin or "", config)
 
 
@@ -98,7 +142,7 @@ def pretraining_defaults(config: Config) -> Hyperparameters:
     if origin in ("bert-base", "bert-large"):
         return Hyperparameters(lr=1e-4, batch_size=256, seq_len=length, optimizer="bert-adam", eps=1e-6, warmup=0.01)
     if not config.attends:
-        small_lr = 4e-3 if config.filters else 1e-2  # at the higher rate ELMo learns little but word frequencies
+        small_lr = getattr(config.backbone, "small_learning_rate", 1e-2)
         return (
             Hyperparameters(lr=small_lr, seq_len=min(64, length), warmup=0.05)
             if _is_small(config)
@@ -128,5 +172,7 @@ def finetuning_defaults(config: Config, task: Supervised) -> Hyperparameters:
     if _is_small(config):
         return Hyperparameters(lr=0.064 / max(_origin(config).width, 128), seq_len=length)
     if config.family == "bert":
-        return replace(Hyperparameters(lr=2e-5, seq_len=length, optimizer="bert-adam", eps=1e-6), **dict(task.bert_recipe))
+        return replace(
+            Hyperparameters(lr=2e-5, seq_len=length, optimizer="bert-adam", eps=1e-6), **dict(task.bert_recipe)
+        )
     return Hyperparameters(lr=6.25e-5, seq_len=length, schedule="gpt1", warmup=0.002)

@@ -17,14 +17,14 @@ from gptbert.nn.config import Execution
 
 _MOMENTUM = 0.95
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
-_ADAM_RMS = 0.2  # updates are scaled to the size of AdamW's (Liu et al. 2025), so that one rate serves both
+_ADAM_RMS = 0.2  # updates are scaled to the size of AdamW's (Liu et al. 2025), so that one learning rate serves both
 
 
-def muon(lr: Array | float, decay: Array | float, execution: Execution) -> optax.GradientTransformation:
+def muon(lr: Array | float, decay: optax.GradientTransformation, execution: Execution) -> optax.GradientTransformation:
     return optax.chain(
         optax.trace(_MOMENTUM, nesterov=True),
         optax.stateless(lambda momenta, params: _orthogonalized(momenta, execution)),
-        optax.add_decayed_weights(decay),
+        decay,
         optax.scale_by_learning_rate(lr),
     )
 

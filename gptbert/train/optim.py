@@ -1,8 +1,9 @@
-"""Optimisers, as Optax transformations of a rate and a decay that are known only when a step runs."""
+"""Learning-rate schedules, and optimisers as Optax transformations of a learning rate that is known when a step runs."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -10,13 +11,41 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from gptbert.errors import require
 from gptbert.nn.config import Execution
-from gptbert.store.weights import Params
+from gptbert.store.weights import Params, flatten
 from gptbert.train.muon import muon
 
+ScheduleName = Literal["cosine", "linear", "constant", "bert", "gpt1"]
 OptimizerName = Literal["adamw", "bert-adam", "lamb", "muon"]
 # A finished transformation, or a function from the step's learning rate to one.
 OwnOptimizer: TypeAlias = optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]
+ByPattern = tuple[tuple[str, float], ...]  # the first pattern that is found in a parameter's path gives its value
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """It runs on the host, so changing one compiles nothing."""
+
+    shape: ScheduleName
+    peak: float
+    warmup: float  # steps
+    steps: int  # where the decay ends
+    floor: float = 0.0  # the learning rate from there on, as a share of the peak
+
+    def __call__(self, done: int) -> float:
+        """The learning rate of the update that follows `done` others."""
+        left = max(0.0, 1 - done / self.steps)
+        if self.shape == "gpt1":  # the released code multiplies the two ramps
+            return self.peak * (min(1, done / self.warmup) if self.warmup else 1) * left
+        warmup = int(self.warmup + 1e-9)
+        if self.shape == "bert":  # the released code decays from step 0, so the rate drops when warm-up ends
+            return self.peak * (done / warmup if done < warmup else left)
+        if done < warmup:
+            return self.peak * (done + 1) / warmup
+        gone = min(1, (done - warmup) / max(1, self.steps - warmup))
+        height = {"cosine": (1 + math.cos(math.pi * gone)) / 2, "linear": 1 - gone, "constant": 1}[self.shape]
+        return self.peak * (self.floor + (1 - self.floor) * height)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,39 +57,65 @@ class Optimizer:
     eps: float
     clip: float
     execution: Execution = Execution()
+    lr_multipliers: ByPattern = ()
+    weight_decays: ByPattern = ()
 
-    def build(self, lr: Array | float, decay: Array | float) -> optax.GradientTransformation:
+    def build(self, lr: Array | float, weight_decay: Array | float) -> optax.GradientTransformation:
+        """Checkpoints name the state by its place in these chains, so their order is part of the format."""
         if isinstance(self.kind, optax.GradientTransformation):
             return self.kind
         if callable(self.kind):
             return self.kind(jnp.asarray(lr))
-        (b1, b2), eps = self.betas, self.eps
-        if self.kind == "adamw":
-            return optax.adamw(lr, b1, b2, eps, weight_decay=decay, mask=_decayed)
-        if self.kind == "lamb":
-            return optax.lamb(lr, b1, b2, eps, weight_decay=decay, mask=_decayed)
-        if self.kind == "bert-adam":
-            decaying = optax.add_decayed_weights(decay, _decayed)
-            return optax.chain(_uncorrected_adam(b1, b2, eps), decaying, optax.scale_by_learning_rate(lr))
-        adamw = optax.adamw(lr, b1, b2, eps, weight_decay=decay, mask=_decayed)
+        (b1, b2), decay = self.betas, self._decay(weight_decay)
+        adam = (_uncorrected_adam if self.kind == "bert-adam" else optax.scale_by_adam)(b1, b2, self.eps)
+        trust = [optax.scale_by_trust_ratio()] * (self.kind == "lamb")
+        adamw = optax.chain(adam, decay, *trust, optax.scale_by_learning_rate(lr))
+        if self.kind != "muon":
+            return adamw
         return optax.partition({"muon": muon(lr, decay, self.execution), "adamw": adamw}, _by_muon)
 
+    def multiplied(self, updates: Params) -> Params:
+        def multiply(path: str, update: Array) -> Array:
+            multiplier = _first_match(self.lr_multipliers, path)
+            return update if multiplier is None else multiplier * update
 
-def _matching(pattern: str, params: Params, rank: Callable[[int], bool]) -> Params:
-    def matches(path: Any, leaf: Array) -> bool:
-        return rank(leaf.ndim) and bool(re.search(pattern, jax.tree_util.keystr(path, simple=True, separator="/")))
+        return _map_with_path(multiply, updates)
 
-    return jax.tree_util.tree_map_with_path(matches, params)
+    def _decay(self, usual: Array | float) -> optax.GradientTransformation:
+        """By default of matrices and embeddings; never of a bias or a norm's gain, whatever its shape."""
+
+        def add(path: str, update: Array, param: Array) -> Array:
+            if (own := _first_match(self.weight_decays, path)) is not None:
+                return update + own * param
+            return update + usual * param if param.ndim >= 2 and not path.endswith(("bias", "scale")) else update
+
+        return optax.stateless(lambda updates, params: _map_with_path(add, updates, params))
 
 
-def _decayed(params: Params) -> Params:
-    """Matrices and embeddings; never a bias or a norm's gain, whatever its shape."""
-    return _matching(r"(?<!bias)(?<!scale)$", params, lambda rank: rank >= 2)
+def require_matches(setting: str, patterns: Iterable[str], params: Params) -> None:
+    paths = list(flatten(params))
+    for pattern in patterns:
+        require(
+            any(re.search(pattern, path) for path in paths),
+            f"{setting} has the pattern {pattern!r}, which matches no parameter that is trained. "
+            f"Paths look like {', '.join(paths[:: len(paths) // 3 + 1])}.",
+        )
+
+
+def _first_match(values: ByPattern, path: str) -> float | None:
+    return next((value for pattern, value in values if re.search(pattern, path)), None)
+
+
+def _map_with_path(function: Callable[..., Any], *trees: Any) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, *leaves: function(jax.tree_util.keystr(path, simple=True, separator="/"), *leaves), *trees
+    )
 
 
 def _by_muon(params: Params) -> Params:
-    matrices = _matching(r"^backbone/.*kernel$", params, lambda rank: rank == 2)
-    return jax.tree.map(lambda is_matrix: "muon" if is_matrix else "adamw", matrices)
+    return _map_with_path(
+        lambda path, leaf: "muon" if leaf.ndim == 2 and re.search(r"^backbone/.*kernel$", path) else "adamw", params
+    )
 
 
 def _uncorrected_adam(b1: float, b2: float, eps: float) -> optax.GradientTransformation:

@@ -5,38 +5,42 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from gptbert.console import note
-from gptbert.errors import require
+from gptbert.errors import UsageError, require
 from gptbert.model import Model, as_model
 from gptbert.nn.config import Config
 from gptbert.presets import PRESETS, preset
+from gptbert.runs.folder import RunFolder
 from gptbert.store.records import digest
-from gptbert.store.weights import checksums
+from gptbert.store.weights import Params, checksums
 from gptbert.text.loading import load_tokenizer
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
 from gptbert.text.training import VocabularyKind
-from gptbert.runs.folder import RunFolder
+from gptbert.train.hooks import Hook
 from gptbert.train.settings import Training
 
 TrainVocabulary = Callable[[VocabularyKind, int, bool], Tokenizer]
 
 
 def starting_model(
-    settings: Training, train: TrainVocabulary, folder: RunFolder | None
+    settings: Training, train: TrainVocabulary | None, folder: RunFolder | None
 ) -> tuple[Model, dict[str, Any]]:
     """The model, and what identifies it when the run is resumed."""
     identity: dict[str, Any] = {"vocabulary": None, "initial_weights": None}
     if settings.model is not None:
         model = as_model(settings.model)
-        identity["initial_weights"] = digest(checksums(model.params))
+        identity |= weights_identity(model)
     else:
         config = settings.arch if isinstance(settings.arch, Config) else preset(str(settings.arch))
         kind: Any = (
             settings.tokenizer if settings.tokenizer is not None else {"gpt": "bpe", "bert": "wordpiece"}[config.family]
         )
         if kind in typing.get_args(VocabularyKind):
+            if train is None:
+                raise UsageError("A Trainer has no text to train a vocabulary on; give its data set's model as model.")
             lowercase = is_uncased(kind, settings.lowercase, config)
             identity["vocabulary"] = [kind, config.vocab_size, lowercase]
             tokenizer = _stored_vocabulary(folder, identity["vocabulary"]) or train(kind, config.vocab_size, lowercase)
@@ -53,7 +57,50 @@ def starting_model(
             settings.lowercase in (None, uncased),
             f"lowercase is {settings.lowercase}, but the vocabulary is {'un' * uncased}cased; leave lowercase out.",
         )
-    identity |= vocabulary_identity(model.tokenizer)
+    return with_dropout(model, settings), identity | vocabulary_identity(model.tokenizer)
+
+
+def model_for_trainer(settings: Training, given: Model | None, of_data: Model | None) -> tuple[Model, dict[str, Any]]:
+    """With what identifies it, unless it is the data set's own model, which the data set records."""
+    require(
+        type(settings) is not Training or (settings.limit, settings.encoding) == (None, Training.encoding),
+        "limit and encoding have no effect on a Trainer; give them to the data set.",
+    )
+    if given is None:
+        model, identity = starting_model(settings, None, None)
+    else:
+        model = with_dropout(given, settings)
+        identity = {} if given is of_data else weights_identity(given) | vocabulary_identity(given.tokenizer)
+    require(
+        of_data is None
+        or of_data.tokenizer is model.tokenizer
+        or of_data.tokenizer.fingerprint == model.tokenizer.fingerprint,
+        "The data set is in another vocabulary than the model, perhaps with special tokens added; start from its `model`.",
+    )
+    return model, identity
+
+
+@dataclasses.dataclass
+class _Release(Hook):
+    params: Params
+
+    changes_results = False
+
+    def start(self, trainer: Any) -> None:
+        for leaf in jax.tree.leaves([self.params.get(name) for name in trainer.state["params"]]):
+            if isinstance(leaf, jax.Array):
+                leaf.delete()
+
+    def is_due(self, trainer: Any, step: int) -> bool:
+        return False
+
+
+def release_loaded_weights(settings: Training, model: Model) -> list[Hook]:
+    """Weights that were loaded for this run alone are freed once the trainer has its copy."""
+    return [] if isinstance(settings.model, Model) else [_Release(model.params)]
+
+
+def with_dropout(model: Model, settings: Training) -> Model:
     require(
         model.config.attends or not settings.attention_dropout,
         "This backbone has no attention; leave attention_dropout out.",
@@ -61,7 +108,11 @@ def starting_model(
     attention = settings.dropout if settings.attention_dropout is None else settings.attention_dropout
     rates: dict[str, Any] = {"dropout": settings.dropout, "attention_dropout": attention}
     config = dataclasses.replace(model.config, **{name: rate for name, rate in rates.items() if rate is not None})
-    return dataclasses.replace(model, config=config, stored_as="float32"), identity
+    return dataclasses.replace(model, config=config, stored_as="float32")
+
+
+def weights_identity(model: Model) -> dict[str, str]:
+    return {"initial_weights": digest(checksums(model.params))}
 
 
 def vocabulary_identity(tokenizer: Tokenizer) -> dict[str, str]:
@@ -78,7 +129,7 @@ def check_coverage(tokenizer: Tokenizer, ids: np.ndarray, name: str) -> None:
 
 
 def is_uncased(kind: VocabularyKind, lowercase: bool | None, config: Config) -> bool:
-    """BERT's vocabulary is, but not ELMo's or CoVe's."""
+    """BERT's vocabulary is, but not a recurrent model's."""
     return kind == "wordpiece" and config.attends if lowercase is None else lowercase
 
 

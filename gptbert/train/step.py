@@ -1,4 +1,4 @@
-"""One optimiser update and one evaluation, each a single compiled program."""
+"""The compiled programs of a run: its initial state, one optimiser update, and one batch's validation loss."""
 
 import dataclasses
 import functools
@@ -12,64 +12,22 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gptbert.console import note
 from gptbert.devices.mesh import ROWS, row_shards
-from gptbert.devices.sharding import state_shardings
-from gptbert.nn.network import Network
+from gptbert.devices.sharding import put, state_shardings
+from gptbert.errors import require
+from gptbert.nn.config import Execution
+from gptbert.nn.network import AUXILIARY, Network
 from gptbert.nn.randomness import Randomness, for_validation
-from gptbert.nn.terms import weighted_loss
-from gptbert.store.weights import Params, flatten, unflatten
+from gptbert.nn.terms import Term, weighted_loss
+from gptbert.store.code import is_built_in
+from gptbert.store.weights import Params, check_shapes, flatten, on_host, unflatten
+from gptbert.tasks.base import Batch, Task
 from gptbert.tasks.batching import fill_rows
-from gptbert.tasks.base import Batch, Task, Term
-from gptbert.train.optim import Optimizer
+from gptbert.train.optim import Optimizer, require_matches
 
 State = dict[str, Any]  # params, and the optimizer's state
-
-
-@dataclasses.dataclass(frozen=True)
-class StepConfig:
-    """The structure of a step. Runs with equal programs and shapes share one compilation."""
-
-    network: Network
-    task: Task
-    optimizer: Optimizer
-    microbatches: int
-    frozen: str | None = None  # a pattern for the paths of parameters that get no update
-    run: object = None  # unique if a user's code takes part, which is then traced again: it may read anything
-
-    def split(self, params: Params) -> tuple[Params, Params]:
-        """Those that are trained, and the rest."""
-        if self.frozen is None:
-            return params, {}
-        flat = flatten(params)
-        frozen = {name: flat.pop(name) for name in list(flat) if re.match(self.frozen, name)}
-        return unflatten(flat), unflatten(frozen)
-
-    @property
-    def mesh(self) -> Mesh:
-        assert self.network.execution.mesh is not None
-        return self.network.execution.mesh
-
-    def batch_layout(self, rows: int) -> tuple[tuple[int, int], NamedSharding]:
-        """A batch lies on the devices as [micro-batch, row, ...], filled up with rows of zeros."""
-        shards = row_shards(self.mesh)
-        shape = (self.microbatches, -(-rows // (self.microbatches * shards)) * shards)
-        return shape, NamedSharding(self.mesh, PartitionSpec(None, ROWS))
-
-    def own_rows(self, rows: int) -> np.ndarray:
-        """The numbers of the rows that this host's devices hold, ascending, those past the batch's end included."""
-        shape, sharding = self.batch_layout(rows)
-        numbers = np.arange(shape[0] * shape[1]).reshape(shape)
-        return np.unique([numbers[index] for index in sharding.addressable_devices_indices_map(shape).values()])
-
-    def place(self, own: Batch, rows: int) -> Batch:
-        """`own` holds those of this host's rows that the batch has."""
-        shape, sharding = self.batch_layout(rows)
-        return {
-            name: jax.make_array_from_process_local_data(
-                sharding, array.reshape(self.microbatches, -1, *array.shape[1:]), (*shape, *array.shape[1:])
-            )
-            for name, array in fill_rows(own, len(self.own_rows(rows))).items()
-        }
+Shapes = tuple[tuple[str, tuple[int, ...], Any], ...]  # of one example's arrays, in a form that can be hashed
 
 
 class StepScalars(NamedTuple):
@@ -78,72 +36,210 @@ class StepScalars(NamedTuple):
     seed: np.uint32
     step: np.uint32
     lr: np.float32
-    decay: np.float32
+    weight_decay: np.float32
 
     @classmethod
-    def of(cls, seed: int, step: int, lr: float, decay: float) -> "StepScalars":
-        return cls(np.uint32(seed), np.uint32(step), np.float32(lr), np.float32(decay))
+    def of(cls, seed: int, step: int, lr: float, weight_decay: float) -> "StepScalars":
+        return cls(np.uint32(seed), np.uint32(step), np.float32(lr), np.float32(weight_decay))
+
+
+@dataclasses.dataclass(frozen=True)
+class StepConfig:
+    """All that is compiled into a step."""
+
+    network: Network
+    task: Task
+    optimizer: Optimizer
+    microbatches: int
+    freeze: tuple[str, ...] = ()  # patterns for the paths of parameters that get no update
+
+    @property
+    def mesh(self) -> Mesh:
+        assert self.network.execution.mesh is not None
+        return self.network.execution.mesh
+
+    def split(self, params: Params) -> tuple[Params, Params]:
+        """Those that are trained, and the rest."""
+        if not self.freeze:
+            return params, {}
+        flat = flatten(params)
+        frozen = {name: flat.pop(name) for name in list(flat) if any(re.search(each, name) for each in self.freeze)}
+        return unflatten(flat), unflatten(frozen)
+
+    def shardings(self, tree: Any) -> Any:
+        return state_shardings(tree, self.mesh, self.network.config)
+
+    def abstract(self, tree: Any) -> Any:
+        """The tree's shapes, with the shardings that it has in a step."""
+        return jax.tree.map(
+            lambda leaf, each: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=each), tree, self.shardings(tree)
+        )
+
+    def batch_layout(self, batch_size: int) -> tuple[tuple[int, int], NamedSharding]:
+        """A batch lies on the devices as [micro-batch, example, ...], filled up with examples of zeros."""
+        shards = row_shards(self.mesh)
+        shape = (self.microbatches, -(-batch_size // (self.microbatches * shards)) * shards)
+        return shape, NamedSharding(self.mesh, PartitionSpec(None, ROWS))
+
+    def own_examples(self, batch_size: int) -> np.ndarray:
+        """The numbers of the examples that this host's devices hold, ascending, with those past the batch's end."""
+        shape, sharding = self.batch_layout(batch_size)
+        numbers = np.arange(shape[0] * shape[1]).reshape(shape)
+        return np.unique([numbers[index] for index in sharding.addressable_devices_indices_map(shape).values()])
+
+    def place(self, own: Batch, batch_size: int) -> Batch:
+        """`own` holds those of this host's examples that the batch has."""
+        shape, sharding = self.batch_layout(batch_size)
+        return {
+            name: jax.make_array_from_process_local_data(
+                sharding, array.reshape(self.microbatches, -1, *array.shape[1:]), (*shape, *array.shape[1:])
+            )
+            for name, array in fill_rows(own, len(self.own_examples(batch_size))).items()
+        }
+
+
+def train_step(
+    config: StepConfig, state: State, frozen_models: Params, batch: Batch, scalars: StepScalars
+) -> tuple[State, dict[str, Array]]:
+    """A step whose loss or gradient is not finite leaves the state as it was; its metrics show it."""
+    trained, frozen = config.split(state["params"])
+    gradients, terms = _gradients(config, trained, frozen | frozen_models, batch, scalars)
+    loss, norm, clip = weighted_loss(terms), optax.tree.norm(gradients), config.optimizer.clip
+    if clip:
+        gradients = optax.tree.scale(clip / jnp.maximum(norm, clip), gradients)
+    with jax.default_matmul_precision(config.network.execution.matmul_precision):
+        optimizer = config.optimizer.build(scalars.lr, scalars.weight_decay)  # type: ignore[arg-type]
+        updates, moments = optimizer.update(gradients, state["optimizer"], trained)
+    trained = optax.apply_updates(trained, config.optimizer.multiplied(updates))  # type: ignore[arg-type, assignment]
+    updated = {"params": _joined(trained, frozen), "optimizer": moments}
+    state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(norm), updated, state)
+    metrics = {name: term.total / term.count for name, term in terms.items()}
+    metrics |= {"loss": loss, "gradient_norm": norm, "tokens": batch["lengths"].sum()}
+    return jax.lax.with_sharding_constraint(state, config.shardings(state)), metrics
+
+
+def _gradients(
+    config: StepConfig, trained: Params, frozen: Params, batch: Batch, scalars: StepScalars
+) -> tuple[Params, dict[str, Term]]:
+    microbatches, size = batch["tokens"].shape[:2]
+
+    def terms_of(trained: Params, part: Batch, index: Array | int) -> dict[str, Term]:
+        randomness = Randomness.for_step(scalars.seed, scalars.step, index * size + jnp.arange(size))  # type: ignore[arg-type]
+        return config.network.loss(_joined(trained, frozen), config.task, part, randomness)[1]
+
+    @functools.partial(jax.grad, has_aux=True)
+    def gradients_of(trained: Params, part: Batch, index: Array | int, counts: Any) -> tuple[Array, dict[str, Term]]:
+        terms = terms_of(trained, part, index)
+        return weighted_loss(terms, counts), terms
+
+    if microbatches == 1:
+        return gradients_of(trained, jax.tree.map(lambda x: x[0], batch), 0, None)
+
+    # Each part is divided by the counts of the whole batch. Only they are used here, so the model is not run.
+    each = (batch, jnp.arange(microbatches))
+    counts = jax.lax.map(lambda x: {name: term.count for name, term in terms_of(trained, *x).items()}, each)
+    counts = jax.tree.map(jnp.sum, counts)
+
+    def accumulate(total: Params, x: tuple[Batch, Array]) -> tuple[Params, dict[str, Term]]:
+        gradients, terms = gradients_of(trained, *x, counts)
+        return optax.tree.add(total, gradients), terms
+
+    gradients, terms = jax.lax.scan(accumulate, optax.tree.zeros_like(trained), each)
+    return gradients, jax.tree.map(jnp.sum, terms)
 
 
 def _joined(trained: Params, frozen: Params) -> Params:
     return unflatten(flatten(trained) | flatten(frozen)) if frozen else trained
 
 
-def _gradients(
-    program: StepConfig, params: Params, teachers: Params, batch: Batch, scalars: StepScalars
-) -> tuple[Params, dict[str, Term]]:
-    (parts, rows), (params, frozen) = batch["tokens"].shape[:2], program.split(params)
-
-    def terms_of(params: Params, part: Batch, index: Array | int) -> dict[str, Term]:
-        noise = Randomness.for_step(scalars.seed, scalars.step, index * rows + jnp.arange(rows))  # type: ignore[arg-type]
-        return program.network.loss(_joined(params, frozen) | teachers, program.task, part, noise)[1]
-
-    @functools.partial(jax.grad, has_aux=True)
-    def gradients_of(params: Params, part: Batch, index: Array | int, counts: Any) -> tuple[Array, dict[str, Term]]:
-        terms = terms_of(params, part, index)
-        return weighted_loss(terms, counts), terms
-
-    if parts == 1:
-        return gradients_of(params, jax.tree.map(lambda x: x[0], batch), 0, None)
-
-    # Each part is divided by the counts of the whole batch. Only they are used here, so the model is not run.
-    each = (batch, jnp.arange(parts))
-    counts = jax.lax.map(lambda x: {name: term.count for name, term in terms_of(params, *x).items()}, each)
-    counts = jax.tree.map(jnp.sum, counts)
-
-    def accumulate(total: Params, x: tuple[Batch, Array]) -> tuple[Params, dict[str, Term]]:
-        gradients, terms = gradients_of(params, *x, counts)
-        return optax.tree.add(total, gradients), terms
-
-    gradients, terms = jax.lax.scan(accumulate, optax.tree.zeros_like(params), each)
-    return gradients, jax.tree.map(jnp.sum, terms)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def train_step(
-    program: StepConfig, state: State, batch: Batch, scalars: StepScalars, teachers: Params | None = None
-) -> tuple[State, dict[str, Array]]:
-    """A step whose loss or gradient is not finite leaves the state as it was; its metrics show it."""
-    gradients, terms = _gradients(program, state["params"], teachers or {}, batch, scalars)
-    loss, norm, clip = weighted_loss(terms), optax.tree.norm(gradients), program.optimizer.clip
-    if clip:
-        gradients = optax.tree.scale(clip / jnp.maximum(norm, clip), gradients)
-    trained, frozen = program.split(state["params"])
-    with jax.default_matmul_precision(program.network.execution.matmul_precision):
-        optimizer = program.optimizer.build(scalars.lr, scalars.decay)  # type: ignore[arg-type]
-        updates, moments = optimizer.update(gradients, state["optimizer"], trained)
-    updated = {"params": _joined(optax.apply_updates(trained, updates), frozen), "optimizer": moments}
-    state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(norm), updated, state)
-    metrics = {name: term.total / term.count for name, term in terms.items()}
-    metrics |= {"loss": loss, "gradient_norm": norm, "tokens": batch["lengths"].sum()}
-    return jax.lax.with_sharding_constraint(state, state_shardings(state, program.mesh)), metrics
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def evaluation_step(program: StepConfig, params: Params, batch: Batch) -> dict[str, Term]:
-    numbers = jnp.arange(batch["lengths"].size).reshape(batch["lengths"].shape)
+def validation_step(config: StepConfig, params: Params, batch: Batch, first: Array, step: Array) -> dict[str, Term]:
+    """`first` counts the examples in the batches before."""
+    numbers = first + jnp.arange(batch["lengths"].size).reshape(batch["lengths"].shape)
     terms = jax.lax.map(
-        lambda x: program.network.loss(params, program.task, x[0], for_validation(x[1], jnp.int32(0)))[1],
-        (batch, numbers),
+        lambda x: config.network.loss(params, config.task, x[0], for_validation(x[1], step))[1], (batch, numbers)
     )
     return jax.tree.map(jnp.sum, terms)
+
+
+def initial_state(config: StepConfig, shapes: Shapes, given: Params, seed: Any) -> tuple[State, dict[str, Array]]:
+    """Fresh values for what the loss uses and `given` lacks; and what the loss counts in an example of zeros."""
+    network = config.network.clone(execution=Execution())  # the mesh and the kernels could not take a single example
+    filler = {name: jnp.zeros((1, *shape), dtype) for name, shape, dtype in shapes}
+    params = network.initial_params(seed, config.task.loss, filler)
+    terms = network.loss(params, config.task, filler, for_validation(jnp.arange(1), jnp.int32(0)))[1]
+    frozen_models = [each.part for each in network.auxiliary if each.frozen]
+    params = _joined({name: part for name, part in params.items() if name not in frozen_models}, given)
+    require_matches("freeze", config.freeze, params)
+    require(trained := config.split(params)[0], "Every parameter is frozen; freeze fewer layers.")
+    for name in ("lr_multipliers", "weight_decays"):
+        require_matches(name, dict(getattr(config.optimizer, name)), trained)
+    state = {"params": params, "optimizer": config.optimizer.build(0.0, 0.0).init(trained)}
+    return state, {name: term.count for name, term in terms.items()}
+
+
+class Programs:
+    """The three functions above, compiled for one configuration."""
+
+    def __init__(self, config: StepConfig) -> None:
+        def compiled(function: Any, **options: Any) -> Any:
+            def bound(*inputs: Any) -> Any:
+                return function(config, *inputs)
+
+            bound.__name__ = function.__name__  # for profiles
+            return jax.jit(bound, **options)
+
+        def sharded_state(config: StepConfig, shapes: Shapes, given: Params, seed: Array) -> Any:
+            state, counts = initial_state(config, shapes, given, seed)
+            return jax.lax.with_sharding_constraint(state, config.shardings(state)), counts
+
+        self.config = config
+        self.train_step, self.validation_step = compiled(train_step, donate_argnums=0), compiled(validation_step)
+        self._sharded_state = compiled(sharded_state, static_argnums=0, donate_argnums=1)
+        self._abstract = functools.cache(lambda shapes: jax.eval_shape(lambda: initial_state(config, shapes, {}, 0)[0]))
+
+    def abstract_state(self, example: Batch) -> State:
+        """Shapes and shardings of the parts that the task's loss uses, and of the trained ones' moments."""
+        return self.config.abstract(self._abstract(_shapes(example)))
+
+    def initial_state(self, example: Batch, trained: Params, seed: int) -> State:
+        """Created already sharded. A part that is in `trained` must fit exactly; only heads may be absent."""
+        wanted = flatten(parts := self.abstract_state(example)["params"])
+        strict = [name for name in parts if not name.startswith(AUXILIARY)]  # a loss may use only a part of those
+        if trained.keys() & set(strict):
+            check_shapes(
+                {name: trained[name] for name in strict if name in trained},
+                {name: parts[name] for name in strict if name in trained or name in ("tokens", "backbone")},
+                "the model",
+            )
+            for name in sorted(set(strict) - trained.keys() - {"head"}):
+                note(
+                    f"The model's {name!r} layers were never trained or are not taken over; they start from random values."
+                )
+        given = {
+            path: put(np.array(on_host(leaf), wanted[path].dtype), wanted[path].sharding)
+            for path, leaf in flatten(trained).items()
+            if path in wanted
+        }
+        state, counts = self._sharded_state(_shapes(example), unflatten(given), np.uint32(seed))
+        counted = [name for name, count in on_host(counts).items() if count != 0]
+        require(
+            not counted,
+            f"{type(self.config.task).__name__}.loss counts a row of zeros in {', '.join(counted)}. Such rows fill "
+            "incomplete batches: weigh totals and counts by something like `batch['lengths'] > 0`.",
+        )
+        return state
+
+
+def programs_for(config: StepConfig) -> Programs:
+    """Runs of built-in parts share their programs. A user's code may read anything, so each run traces it again."""
+    shared = config.network.execution.code is None and is_built_in(config.optimizer.kind)
+    return _shared_programs(config) if shared else Programs(config)
+
+
+_shared_programs = functools.lru_cache(maxsize=128)(Programs)
+
+
+def _shapes(batch: Batch) -> Shapes:
+    return tuple(
+        (name, array.shape[1:], jax.dtypes.canonicalize_dtype(array.dtype)) for name, array in sorted(batch.items())
+    )

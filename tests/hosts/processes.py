@@ -35,7 +35,8 @@ def _serve(pipe, devices, connection):
 class Hosts:
     """They stay joined, and each runs whatever function it is sent."""
 
-    def __init__(self, count, devices):
+    def __init__(self, count, devices, seconds=400):
+        self.seconds = seconds
         address, self.pipes, self.processes = free_address(), [], []
         for index in range(count):
             connection = {"coordinator": address, "hosts": count, "host_index": index} if count > 1 else {}
@@ -49,7 +50,7 @@ class Hosts:
         """Each host's result or exception."""
         for pipe in self.pipes:
             pipe.send((function, args, options))
-        assert all(pipe.poll(400) for pipe in self.pipes), "a host hangs"
+        assert all(pipe.poll(self.seconds) for pipe in self.pipes), "a host hangs"
         return [pipe.recv() for pipe in self.pipes]
 
     def run(self, function, *args, **options):

@@ -20,12 +20,10 @@ from processes import Hosts
 import gptbert as gb
 from gptbert.data.tokens import building
 from gptbert.devices import clusters, hosts
-from gptbert.store.checkpoints import saved_steps
-from gptbert.train import clocks
+from gptbert.recipes.pretraining import CorpusDataset
 from gptbert.runs import logs
-from gptbert.train import loop
-from gptbert.recipes import pretraining
-from gptbert.train.rows import Rows
+from gptbert.store.checkpoints import saved_steps
+from gptbert.train import hooks, trainer
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +53,7 @@ def spied(owner, name, note):
 def rows_and_lines(corpus, out):
     rows, lines = [], []
     with (
-        spied(Rows, "training", lambda self, mixture, seed, numbers: rows.extend(numbers) if seed else None),
+        spied(CorpusDataset, "_sequences", lambda self, seed, step, numbers: rows.extend(numbers) if seed else None),
         spied(logs, "_lines", lines.extend),
     ):
         pretrain(corpus, out, seed=1)
@@ -86,7 +84,7 @@ def test_hosts_share_the_building_of_the_token_cache(pair, corpus, tmp_path):
 
 def on_a_bucket(corpus, root):
     with mock.patch.dict(os.environ, STAND_IN_BUCKETS=str(root), GPTBERT_CACHE=str(root / f"disk{hosts.index()}")):
-        compiled = mock.patch("gptbert.train.running.use_compilation_cache")
+        compiled = mock.patch("gptbert.runs.folder.prepare_compiling")
         with compiled:
             return pretrain(corpus, "gs://b/run")
 
@@ -115,7 +113,7 @@ def test_what_differs_between_hosts_is_refused_on_both_before_a_step(pair, corpu
 
 def with_a_fast_clock(host, corpus, out):
     clock = mock.Mock(wraps=time, monotonic=lambda: time.monotonic() * (1e9 if hosts.index() == host else 1))
-    with mock.patch.object(clocks, "time", clock):
+    with mock.patch.object(hooks, "time", clock):
         return pretrain(corpus, out, checkpoint_minutes=10, keep_last=99)
 
 
@@ -127,9 +125,9 @@ def test_one_clock_decides_when_to_save(host, saved, pair, corpus, tmp_path):
 
 PHASES = {
     "tokenising": (building, "_build"),
-    "compiling": (loop, "train_step"),
-    "validating": (pretraining, "mean_losses"),
-    "saving": (loop, "_all_finite"),
+    "compiling": (trainer.StepScalars, "of"),
+    "validating": (gb.Trainer, "mean_losses"),
+    "saving": (hooks, "_all_finite"),
     "ending": (gb.Model, "save"),
 }
 
@@ -141,14 +139,7 @@ def signalled(phase, host, number, corpus, out):
         if hosts.index() == host and not sent:
             sent.append(os.kill(os.getpid(), number))
 
-    owner, name = PHASES[phase]
-    if phase == "compiling":
-        patch = mock.patch.object(
-            loop, name, mock.Mock(lower=lambda *args, f=loop.train_step: send() or f.lower(*args))
-        )
-    else:
-        patch = spied(owner, name, send)
-    with patch, mock.patch.object(clocks, "_SECONDS_BETWEEN_VOTES", 0):
+    with spied(*PHASES[phase], send), mock.patch.object(hooks, "_SECONDS_BETWEEN_VOTES", 0):
         pretrain(corpus, out, validate_every=3, checkpoint_every=5)
 
 

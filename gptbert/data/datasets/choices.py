@@ -6,9 +6,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from gptbert.console import note
+from gptbert.data.datasets.answer_labels import Labelled, answer_indices
 from gptbert.data.datasets.examples import Example, id_of
 from gptbert.data.io.files import ending_of, find_files, open_bytes, read_lines
-from gptbert.data.datasets.answer_labels import Labelled, answer_indices
 from gptbert.data.io.records import Record, read_json_records, read_records
 from gptbert.data.io.source import Source
 from gptbert.errors import UsageError, require
@@ -33,7 +33,9 @@ def read_choices(source: Source, candidates: Sequence[str] = (), verbatim: bool 
     labels: Sequence[int | None] = [None] * len(rows)
     if source.labelled and rows:  # from every row, whatever the limit
         names = [source.label] if source.label else _LABELS
-        labels = answer_indices([Labelled(row, row.column(*names), *own) for row, own in zip(rows, options, strict=True)])
+        labels = answer_indices(
+            [Labelled(row, row.column(*names), *own) for row, own in zip(rows, options, strict=True)]
+        )
     examples = source.take(
         Example((*_context(row, source), *texts), gold, row.where, id=id_of(row))
         for row, (texts, _), gold in zip(rows, options, labels, strict=True)

@@ -20,7 +20,7 @@ _BLANK = " \t\r\n"  # not every space: an ideographic one can be a word
 Sentence = tuple[list[str], list[str] | None, str, int]  # words, tags, where it begins, and its document
 
 
-class Columns:
+class ColumnFile:
     """What the first lines of a file say of its layout."""
 
     def __init__(self, path: Path, source: Source) -> None:

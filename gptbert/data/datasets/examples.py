@@ -1,8 +1,12 @@
 """An example for a task, and reading those that are one text or a pair with a label."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gptbert.data.io.records import Record, find_column
 from gptbert.data.io.source import Source
@@ -34,9 +38,10 @@ class Example(NamedTuple):
     unordered: bool = False  # the pair is known to mean the same either way round
     words: tuple[tuple[int, int], ...] | None = None  # slices of the text, if it came divided
     document: int | None = None  # neighbours with the same number are context for each other
+    extra: Mapping[str, Any] = {}  # the task's `extra_columns`
 
 
-def read_examples(source: Source, labels: Sequence[str] = LABELS) -> list[Example]:
+def read_examples(source: Source, labels: Sequence[str] = LABELS, read_label: Any = None) -> list[Example]:
     """Columns are named in any letter case; left out, they are looked for among the usual names."""
     text_options = [source.text] if source.text else _TEXTS
     label_options = [(name,) for name in ([source.label] if source.label else labels)]
@@ -47,11 +52,15 @@ def read_examples(source: Source, labels: Sequence[str] = LABELS) -> list[Exampl
         list(itertools.chain(*text_options, *label_options)), positional if source.labelled else positional[:-1]
     )
     return source.take(
-        example for part in parts for example in _examples(part, text_options, label_options if source.labelled else [])
+        example
+        for part in parts
+        for example in _examples(part, text_options, label_options if source.labelled else [], read_label or label_in)
     )
 
 
-def _examples(records: Iterator[Record], text_options: list[Any], label_options: list[Any]) -> Iterator[Example]:
+def _examples(
+    records: Iterator[Record], text_options: list[Any], label_options: list[Any], read_label: Any
+) -> Iterator[Example]:
     names: Any = None
     texts: list[str] = []
     for record in records:
@@ -71,8 +80,33 @@ def _examples(records: Iterator[Record], text_options: list[Any], label_options:
             f"{record.where} has neither text of its pair; if it is a row of totals or units, remove it.",
         )
         yield Example(
-            cells, label_in(record, label) if label else None, record.where, classes, id_of(record), unordered
+            cells, read_label(record, label) if label else None, record.where, classes, id_of(record), unordered
         )
+
+
+def with_extra_columns(examples: list[Example], source: Source, columns: Sequence[str]) -> list[Example]:
+    """Each example gets those columns of its own record, as numbers."""
+    if not columns:
+        return examples
+    wanted = {example.where for example in examples}
+    header = [*columns, *source.text, *filter(None, [source.label]), *itertools.chain(*_TEXTS), *LABELS]
+    records = {record.where: record for record in source.records(header) if record.where in wanted}
+    require(
+        wanted <= records.keys(),
+        f"The examples of {source.name} are not one to a record, so they cannot have the columns {', '.join(columns)}.",
+    )
+    return [
+        example._replace(extra={name: _number(records[example.where], name) for name in columns})
+        for example in examples
+    ]
+
+
+def _number(record: Record, name: str) -> np.float32:
+    value = record.get(record.column(name))
+    with suppress(TypeError, ValueError):
+        if math.isfinite(number := float(value)):
+            return np.float32(number)
+    raise UsageError(f"{record.where} has {value!r:.40} in {name!r}; give a number such as 2 or 0.5.")
 
 
 def label_in(record: Record, column: str) -> Any:

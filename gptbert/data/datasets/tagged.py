@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gptbert.data.datasets.conll import TAG_COLUMNS, Columns
+from gptbert.data.datasets.conll import TAG_COLUMNS, ColumnFile
 from gptbert.data.datasets.examples import Example, id_of
 from gptbert.data.io.files import format_of, read_lines
 from gptbert.data.io.records import Record, read_records
@@ -23,7 +23,7 @@ def read_tagged(source: Source) -> list[Example]:
     documents, expected = itertools.count(), [*source.text, source.label or "", *_WORDS, *TAG_COLUMNS]
 
     def of_file(path: Path) -> Iterator[Example]:
-        columns = None if format_of(path) in ("json", "parquet") else Columns(path, source)
+        columns = None if format_of(path) in ("json", "parquet") else ColumnFile(path, source)
         if columns is None or columns.has_sentence_rows:
             return _of_records(read_records(path, source.encoding, expected), source, documents)
         if not source.labelled and columns.is_raw_text:

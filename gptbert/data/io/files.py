@@ -18,8 +18,7 @@ import pyarrow
 
 from gptbert.console import note
 from gptbert.errors import UsageError, require
-from gptbert.store import buckets
-from gptbert.store import dependencies
+from gptbert.store import buckets, dependencies
 from gptbert.store.files import PathLike, as_path, is_remote
 
 RECORD_LIMIT = 2**27  # characters in one line of JSON or one row of a table

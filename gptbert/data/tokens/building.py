@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gptbert.console import note, progress
+from gptbert.data.io.prefetch import map_ahead
 from gptbert.data.tokens.cache import END, MANIFEST, SENTENCE, WORD, TokenCache, shard_file, token_dtype
 from gptbert.data.tokens.corpus import Corpus, Piece
-from gptbert.data.io.prefetch import map_ahead
 from gptbert.devices import hosts, stopping
 from gptbert.errors import require
 from gptbert.store.files import FORMATS, locked, read_json, refresh, whole_file, write_versioned, write_whole

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import hashlib
 import itertools
 import random
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -30,9 +31,34 @@ class Piece(NamedTuple):
     last: bool
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class InMemory:
+    """Records: a list of dictionaries, a data frame or a Hugging Face data set."""
+
+    name: str
+    items: Any
+
+    def __str__(self) -> str:
+        return self.name
+
+    def records(self) -> Iterator[Record]:
+        items = self.items
+        if hasattr(items, "iloc"):
+            require(hasattr(items, "columns"), "Give the data frame, not one of its columns; `text` names the column.")
+            items = (dict(zip(items.columns, row, strict=True)) for row in items.itertuples(index=False))
+        for index, item in enumerate(items):
+            where = f"Item {index} of the {self.name}"
+            if not isinstance(item, Mapping):
+                raise UsageError(f"{where} is {item!r:.60}; give a dictionary like {{'text': ...}}.")
+            yield Record(where, {str(name): value for name, value in item.items()})
+
+
+Part = Path | TfdsSource | InMemory
+
+
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    sources: tuple[PathLike, ...]
+    sources: tuple[PathLike | InMemory, ...]
     documents: DocumentRule = "file"
     column: str = "text"
     encoding: str = "utf-8-sig"
@@ -43,26 +69,36 @@ class Corpus:
         return " + ".join(map(str, self.sources))
 
     @functools.cached_property
-    def _parts_by_source(self) -> list[Sequence[Path | TfdsSource]]:
-        return [[TfdsSource(str(source))] if is_tfds(source) else find_files(source) for source in self.sources]
+    def _parts_by_source(self) -> list[Sequence[Part]]:
+        return [
+            [each] if isinstance(each, InMemory) else [TfdsSource(str(each))] if is_tfds(each) else find_files(each)
+            for each in self.sources
+        ]
 
     @property
-    def _parts(self) -> list[Path | TfdsSource]:
+    def _parts(self) -> list[Part]:
         return list(itertools.chain.from_iterable(self._parts_by_source))
 
     @property
     def has_columns(self) -> bool:
-        return any(isinstance(part, TfdsSource) or format_of(part) != "text" for part in self._parts)
+        return any(isinstance(part, TfdsSource | InMemory) or format_of(part) != "text" for part in self._parts)
 
     @functools.cached_property
     def _versions(self) -> list[tuple[str, int, Any]]:
-        return [
-            ("tfds", 0, part.identity) if isinstance(part, TfdsSource) else (str(part), *size_and_version(part))
-            for part in self._parts
-        ]
+        return list(map(self._version, self._parts))
+
+    def _version(self, part: Part) -> tuple[str, int, Any]:
+        if not isinstance(part, InMemory):
+            return ("tfds", 0, part.identity) if isinstance(part, TfdsSource) else (str(part), *size_and_version(part))
+        checksum, size = hashlib.sha256(), 0
+        for _, chunks in self._texts([part]):
+            text = "".join(chunks).encode()
+            checksum.update(b"%d:%b" % (len(text), text))
+            size += len(text)
+        return "memory", size, checksum.hexdigest()
 
     def identity(self) -> Any:
-        """Changes whenever the text might have, and reads none of it."""
+        """Changes whenever the text might have, and reads no file."""
         rules = [self.documents, self.column, self.encoding, self.limit]
         return [self._versions, list(map(len, self._parts_by_source)), *rules]
 
@@ -100,10 +136,10 @@ class Corpus:
                 size = sum(len(text) for _, text in kept)
         return [text for _, text in kept], whole
 
-    def _texts(self, parts: Sequence[Path | TfdsSource]) -> Iterator[tuple[str, Iterable[str]]]:
+    def _texts(self, parts: Sequence[Part]) -> Iterator[tuple[str, Iterable[str]]]:
         """Each file or record, in chunks."""
         for part in parts:
-            if isinstance(part, TfdsSource):
+            if isinstance(part, TfdsSource | InMemory):
                 yield from map(self._chunks_of, part.records())
             elif format_of(part) == "text":
                 yield str(part), self._read_chunks(part)

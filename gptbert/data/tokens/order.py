@@ -1,4 +1,4 @@
-"""Order and chance as pure functions, so that any row of any step can be had without the ones before it."""
+"""Order and randomness as pure functions, so that any row of any step can be had without the ones before it."""
 
 import dataclasses
 import zlib
@@ -55,11 +55,13 @@ def interleave(rows: np.ndarray, weights: Sequence[float]) -> tuple[np.ndarray, 
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    """Rows of one corpus: where each starts in the stream, and its own source of chance for this epoch."""
+    """Rows of one corpus: where each starts in the stream, and its own random numbers for this epoch."""
 
     stream: Stream
     starts_B: np.ndarray
     keys_B: np.ndarray
+    step: int | None = None  # how many updates came before their batch; None in validation
+    progress: float = 1.0  # the share of the run's steps that came before; 1 in validation
 
     @classmethod
     def numbered(cls, stream: Stream, stride: int, counts_B: np.ndarray, seed: int, purpose: str) -> "Windows":

@@ -18,9 +18,9 @@ from gptbert.data.tokens.stream import Stream
 from gptbert.errors import require
 from gptbert.nn.network import Network
 from gptbert.settings import check_fields, setting
+from gptbert.tasks.base import Batch, Layout, Objective, Term
 from gptbert.tasks.objectives import masking
 from gptbert.tasks.objectives.pairs import draw_pairs
-from gptbert.tasks.base import Batch, Layout, Objective, Term
 
 Unit = Literal["token", "word", "ngram", "span"]
 # From token ids and word numbers to unit numbers, all [B, T]. A run of one number is a unit; -1 is never chosen.
@@ -80,6 +80,10 @@ class Masked(Objective):
     def stride(self, seq_len: int) -> int:
         return seq_len - (2 if self.sentence_task == "none" else 3)
 
+    def rate_at(self, windows: Windows) -> float:
+        """Override it for a masking rate that follows `windows.step` or `windows.progress`, and stays within `rate`."""
+        return self.rate
+
     def batch(self, windows: Windows, layout: Layout) -> Batch:
         batch, word_starts_BT = self._lay_out(windows, layout)
         tokens_BT, tokenizer = batch["tokens"], layout.tokenizer
@@ -87,7 +91,13 @@ class Masked(Objective):
         units_BT, candidates = self._units(tokens_BT, masking.number_units(word_starts_BT, maskable_BT), windows)
 
         # Rounding at random keeps the rate exact at every length. A unit may run a little over the budget.
-        budget_B = np.maximum(1, (self.rate * maskable_BT.sum(axis=1) + windows.uniform("budget")).astype(int))
+        rate = self.rate_at(windows)
+        require(
+            0 < rate <= self.rate + 1e-9, f"rate_at gives {rate}; keep it above 0, and set rate to its highest value."
+        )
+        budget_B = np.maximum(
+            1, (min(rate, self.rate) * maskable_BT.sum(axis=1) + windows.uniform("budget")).astype(int)
+        )
         slack = 0 if self.unit == "token" else 4 * min(self._lengths)
         capacity = min(layout.seq_len, math.ceil(self.rate * self.stride(layout.seq_len)) + slack)
         chosen_BT = masking.choose(candidates, budget_B, capacity, windows)

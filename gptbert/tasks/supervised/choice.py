@@ -18,9 +18,9 @@ from gptbert.metrics.classes import checked_for_collapse, confusion
 from gptbert.metrics.scores import Scores, means
 from gptbert.nn.network import Network
 from gptbert.settings import setting
+from gptbert.tasks.base import Batch, Layout, Row, Term
 from gptbert.tasks.formats import Format, stacked
 from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
-from gptbert.tasks.base import Batch, Layout, Row, Term
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -18,10 +18,10 @@ from gptbert.metrics.classes import checked_for_collapse, confusion
 from gptbert.metrics.scores import Scores, means
 from gptbert.nn.config import Config
 from gptbert.settings import setting
-from gptbert.tasks.supervised.with_head import mean_over
-from gptbert.tasks.supervised.labels import Classes, classes_in
 from gptbert.tasks.base import Batch, Row, Term
+from gptbert.tasks.supervised.labels import Classes, classes_in
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
+from gptbert.tasks.supervised.with_head import mean_over
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,16 +9,16 @@ import numpy as np
 
 from gptbert.data.datasets.examples import Example, id_of
 from gptbert.data.datasets.parallel import aligned_files, parallel_records
-from gptbert.data.io.source import Source
 from gptbert.data.datasets.templates import Template, unescaped
+from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.metrics.generated import TextMetric, score_texts
 from gptbert.metrics.scores import Scores
 from gptbert.nn.config import Config
 from gptbert.nn.network import Network
 from gptbert.settings import check_fields, setting
+from gptbert.tasks.base import Batch, Inference, Layout, Row, Supervised, Term
 from gptbert.tasks.prompts import encode_pair, spaced
-from gptbert.tasks.base import Batch, Engine, Layout, Row, Supervised, Term
 from gptbert.text.tokenizer import Tokenizer
 
 _TARGETS = ("target", "completion", "answer")
@@ -122,9 +122,9 @@ class Complete(Supervised):
             terms["token_loss"] = Term(total, prompt_BT.sum(), self.lm_weight)
         return terms
 
-    def predict(self, engine: Engine, rows: Sequence[Row], examples: Sequence[Example]) -> list[dict[str, str]]:
+    def predict(self, model: Inference, rows: Sequence[Row], examples: Sequence[Example]) -> list[dict[str, str]]:
         prompts = [row.arrays["tokens"].tolist() for row in rows]
-        texts = engine.complete(prompts, self.max_new_tokens or 32, [unescaped(stop) for stop in self.stop])
+        texts = model.complete(prompts, self.max_new_tokens or 32, [unescaped(stop) for stop in self.stop])
         return [{"text": text.strip()} for text in texts]
 
     def score(self, predictions: Sequence[dict[str, str]], examples: Sequence[Example]) -> Scores:

@@ -14,9 +14,9 @@ from gptbert.data.datasets.examples import Example, read_examples
 from gptbert.data.io.source import Source
 from gptbert.errors import UsageError, require
 from gptbert.metrics.scores import Scores, means
-from gptbert.tasks.supervised.with_head import mean_over
 from gptbert.tasks.base import Batch, Row, Term
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
+from gptbert.tasks.supervised.with_head import mean_over
 
 _THOUSANDS = r"-?[1-9]\d{{0,2}}{}\d{{3}}"
 

@@ -9,9 +9,9 @@ from gptbert.data.datasets.examples import Example
 from gptbert.errors import UsageError, require
 from gptbert.nn.config import Config
 from gptbert.settings import setting
+from gptbert.tasks.base import Layout, Row
 from gptbert.tasks.formats import Format, stacked
 from gptbert.tasks.supervised.with_head import TaskWithHead
-from gptbert.tasks.base import Layout, Row
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

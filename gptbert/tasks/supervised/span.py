@@ -21,9 +21,9 @@ from gptbert.metrics.classes import checked_for_collapse
 from gptbert.metrics.scores import Scores, means
 from gptbert.nn.config import Config
 from gptbert.settings import setting
+from gptbert.tasks.base import Batch, Layout, Row, Term
 from gptbert.tasks.formats import Format
 from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
-from gptbert.tasks.base import Batch, Layout, Row, Term
 from gptbert.text.tokenizer import spellings_of
 
 _QUESTION_TOKENS = 64

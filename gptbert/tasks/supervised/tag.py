@@ -13,18 +13,18 @@ from scipy.special import softmax
 
 from gptbert.console import note
 from gptbert.data.datasets.examples import Example
-from gptbert.data.io.source import Source
 from gptbert.data.datasets.tagged import read_tagged, sentence
+from gptbert.data.io.source import Source
 from gptbert.errors import UsageError, require
 from gptbert.metrics.classes import checked_for_collapse, confusion
 from gptbert.metrics.entities import SCHEME_TAG, entities_in, score_entities
 from gptbert.metrics.scores import Scores, of_sums
 from gptbert.nn.config import Config
 from gptbert.settings import setting
-from gptbert.tasks.formats import Format
-from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
-from gptbert.tasks.supervised.labels import Classes, classes_in
 from gptbert.tasks.base import Batch, Layout, Row, Term
+from gptbert.tasks.formats import Format
+from gptbert.tasks.supervised.labels import Classes, classes_in
+from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.words import UNSPACED, word_slices
 

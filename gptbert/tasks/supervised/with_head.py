@@ -17,9 +17,7 @@ from gptbert.nn.config import Config
 from gptbert.nn.heads import Head
 from gptbert.nn.network import Network
 from gptbert.settings import check_fields, setting
-from gptbert.tasks.formats import with_format_tokens
-from gptbert.tasks.base import Batch, Engine, Row, Supervised, Term
-from gptbert.text.tokenizer import Tokenizer
+from gptbert.tasks.base import Batch, Inference, Row, Supervised, Term
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,9 +64,6 @@ class TaskWithHead(Supervised):
             "In layer 0 the pooled position has seen no text; choose a higher layer, or the bilstm head.",
         )
         return dataclasses.replace(self, lm_weight=lm_weight)
-
-    def vocabulary(self, tokenizer: Tokenizer, config: Config) -> Tokenizer:
-        return with_format_tokens(tokenizer, config)
 
     def head(self, config: Config) -> Head:
         lstm_width = (self.lstm_width or max(1, config.width // 2)) * (self.head_kind == "bilstm")
@@ -135,8 +130,8 @@ class TaskWithHead(Supervised):
     def logits(self, network: Network, batch: Batch) -> Array:
         return self._logits(network, self.features(network, batch), batch)
 
-    def predict(self, engine: Engine, rows: Sequence[Row], examples: Sequence[Example]) -> list[Any]:
-        return self.decode(engine.outputs(self.logits, rows), rows, examples)
+    def predict(self, model: Inference, rows: Sequence[Row], examples: Sequence[Example]) -> list[Any]:
+        return self.decode(model.outputs(self.logits, rows), rows, examples)
 
 
 def chosen_layers(layers: list[Array], numbers: Sequence[int]) -> list[Array]:

@@ -1,44 +1,51 @@
-"""What pretraining and fine-tuning hand to the loop, and what they get back."""
+"""How far a run is, what a validation gives, and what the run gives."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gptbert.errors import require
 from gptbert.model import Model
-from gptbert.store.weights import Params
-from gptbert.tasks.base import Batch, Task
-from gptbert.train.hyperparameters import Hyperparameters
-from gptbert.train.step import StepConfig
 
 
 @dataclasses.dataclass(frozen=True)
 class Validation:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
-    count: int = 0  # rows or examples
+    count: int = 0  # sequences or examples
     protocol: str = "no validation data"
     standard_errors: dict[str, float] = dataclasses.field(default_factory=dict)
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     predictions: Sequence[Any] = ()  # for each dev set
 
+    def summary(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "predictions"}
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
-    start: Model  # with no parameters, for fresh weights
-    task: Task
-    recipe: Hyperparameters
-    steps: int
-    batch: Callable[..., Batch]  # after that many updates, whole or only the rows numbered; a pure function
-    row_shape: tuple[int, int]  # sequences in a row, and the most tokens in one
-    validate: Callable[[StepConfig, Params], Validation] = lambda program, params: Validation()
-    validate_every: int = 0  # unless the settings say otherwise
-    # What else decides the results: fingerprints of the data and the initial weights.
-    identity: dict[str, Any] = dataclasses.field(default_factory=dict)
-    frozen: str | None = None  # a pattern for the paths of parameters that are used but not trained
-    patience: int | None = None
-    keep_best: str | None = None  # unless the settings say otherwise
-    keeps_best: bool = False  # as the finished model
-    conclude: Callable[[StepConfig, Model, Validation], tuple[Model, Validation]] | None = None  # on the model to be kept
+
+def as_validation(found: Any) -> Validation:
+    """From a dictionary of metrics, or an `Evaluation`."""
+    if isinstance(found, Mapping):
+        return Validation({str(name): float(value) for name, value in found.items()}, 0, "by a function of your own")
+    require(hasattr(found, "standard_errors"), f"validate returned {found!r:.60}; return a dictionary of metrics.")
+    fields = (found.metrics, found.count, found.protocol, found.standard_errors, found.details)
+    return found if isinstance(found, Validation) else Validation(*fields)
+
+
+@dataclasses.dataclass
+class Progress:
+    """What a checkpoint holds beside arrays. It is counted on the host, where integers do not overflow."""
+
+    step: int = 0
+    tokens: int = 0
+    loss: float | None = None
+    skipped_steps: list[int] = dataclasses.field(default_factory=list)
+    kept_steps: list[int] = dataclasses.field(default_factory=list)
+    best_step: int | None = None
+    best_value: float | None = None
+    since_best: int = 0  # validations
+
+    def summary(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("step", "tokens", "loss", "skipped_steps", "best_step")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

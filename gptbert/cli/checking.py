@@ -1,0 +1,25 @@
+"""The command that checks a machine."""
+
+import argparse
+import typing
+from typing import Any
+
+from gptbert.cli.flags import Action, Flags, add_flags
+from gptbert.nn.config import Precision
+from gptbert.selftest import checks
+from gptbert.train.settings import Training
+
+
+def check(parser: argparse.ArgumentParser) -> Action:
+    parser.add_argument("--out", help="A folder or gs:// bucket to test as well. Nothing is left in it.")
+    parser.add_argument(
+        "--speed", action=argparse.BooleanOptionalAction, help="Time GPT-2 124M and BERT-base. [on accelerators]"
+    )
+    parser.add_argument("--precision", choices=typing.get_args(Precision), help="[bfloat16, but float32 on old GPUs]")
+    add_flags(parser, "the path to check", Training, only=["kernel", "mesh"])
+
+    def act(flags: Flags) -> tuple[dict[str, Any], str]:
+        found = checks.check(**flags)
+        return found.summary(), str(found)
+
+    return act

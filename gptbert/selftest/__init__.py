@@ -1,0 +1,1 @@
+"""`check`: the main job on this machine's fast path, beside a float32 reference."""

@@ -1,0 +1,142 @@
+"""Giving a text or a pair any number of labels."""
+
+import ast
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import numpy as np
+import optax
+from jax import Array
+from scipy.special import expit
+
+from gptbert.console import note
+from gptbert.data.datasets.examples import Example, read_examples
+from gptbert.data.io.records import Record
+from gptbert.data.io.source import Source
+from gptbert.errors import UsageError, require
+from gptbert.metrics.scores import Scores, of_sums
+from gptbert.nn.config import Config
+from gptbert.settings import setting
+from gptbert.tasks.base import Batch, Layout, Row, Term
+from gptbert.tasks.supervised.labels import Classes, classes_in, label_name
+from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
+from gptbert.tasks.supervised.with_head import mean_over
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MultiLabel(SequenceLevelTask):
+    labels: tuple[str, ...] = setting((), "The labels, in order; by default those of the training set, sorted.")
+    threshold: float | None = setting(
+        None, "A label is predicted above this probability; by default 0.5.", low=0, high=1
+    )
+
+    adjustable = ("threshold",)
+
+    @functools.cached_property
+    def _classes(self) -> Classes:
+        return Classes(self.labels)
+
+    @property
+    def main_metric(self) -> str:
+        return "micro_f1"
+
+    @property
+    def width(self) -> int:
+        return len(self.labels)
+
+    def read(self, source: Source) -> list[Example]:
+        return read_examples(source, ("labels", "label"), _labels_in)
+
+    def fitted(self, examples: Sequence[Example], config: Config) -> Self:
+        named = [(label, example.where) for example in examples for label in example.label]
+        require(named, "No training example has a label; is --label the right column?")
+        labels = self.labels or examples[0].classes or classes_in(named)
+        task = dataclasses.replace(super().fitted(examples, config), labels=labels)
+        counts = np.sum([task.target(example) for example in examples], axis=0)
+        shown = ", ".join(f"{label} ({count:,.0f})" for label, count in zip(labels[:20], counts, strict=False))
+        note(f"{len(labels)} labels: {shown}{', ...' * (len(labels) > 20)}")
+        return task
+
+    def target(self, example: Example) -> np.ndarray:
+        present_C = np.zeros(self.width, np.float32)
+        present_C[[self._classes.index(label, example.where, example.classes) for label in example.label]] = 1
+        return present_C
+
+    def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
+        rows = super().encode(examples, layout, training)
+        # The labels' axis is not the sequence's, so it must not be padded.
+        return (
+            [row._replace(fixed={**row.fixed, "labels": row.arrays.pop("labels")}) for row in rows]
+            if training
+            else rows
+        )
+
+    def terms(self, logits: Array, batch: Batch) -> dict[str, Term]:
+        return mean_over(
+            optax.sigmoid_binary_cross_entropy(logits, batch["labels"]).mean(axis=-1), batch["lengths"] > 0
+        )
+
+    def decode(self, logits: Sequence[Any], rows: Sequence[Row], examples: Sequence[Example]) -> list[dict[str, Any]]:
+        found = [dict(zip(self.labels, row.tolist(), strict=True)) for row in expit(np.array(logits, np.float64))]
+        return [
+            {"labels": [label for label, share in each.items() if share > self._threshold], "probabilities": each}
+            for each in found
+        ]
+
+    def score(self, predictions: Sequence[dict[str, Any]], examples: Sequence[Example]) -> Scores:
+        gold_NC = np.array([self.target(example) for example in examples]) > 0
+        found_NC = np.array([[label in each["labels"] for label in self.labels] for each in predictions])
+
+        def metrics(examples: float, exact: float, *sums: float) -> dict[str, float]:
+            right_C, named_C = np.reshape(sums, (2, -1))
+            return {
+                "micro_f1": 2 * right_C.sum() / max(1, named_C.sum()),
+                "macro_f1": np.mean(2 * right_C / np.maximum(1, named_C)),
+                "exact_match": exact / examples,
+            }
+
+        columns = [
+            np.ones(len(examples)),
+            (gold_NC == found_NC).all(axis=1),
+            gold_NC & found_NC,
+            1 * gold_NC + found_NC,
+        ]
+        protocol = f"labels above a probability of {self._threshold:g}; macro_f1 is over all {self.width} labels"
+        scores = of_sums(np.column_stack(columns), metrics, protocol)
+        if len(examples) > 1 and (found_NC == found_NC[0]).all():
+            note(f"Warning: every prediction is {predictions[0]['labels']}.")
+            scores.details["collapsed"] = True
+        return scores
+
+    @property
+    def _threshold(self) -> float:
+        return 0.5 if self.threshold is None else self.threshold
+
+
+def _labels_in(record: Record, column: str) -> tuple[str, ...]:
+    """A list, a list as pandas writes one into a cell, or names between commas, semicolons or bars."""
+    value = record.get(column)
+    if isinstance(value, str | bytes):
+        value = text = record.text(column).strip()
+        if text.startswith(("[", "(", "{")):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = ast.literal_eval(re.sub(r"(?<=['\"\d])\s+(?=['\"\d])", ",", text))  # NumPy prints no commas
+        else:
+            value = re.split(r"[,;|，；、]", text)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    items = [] if value is None or value != value else [value] if isinstance(value, int | float) else value
+    if not isinstance(items, list | tuple | set) or not all(
+        isinstance(each, str | bytes | int | float) for each in items
+    ):
+        raise UsageError(f"{record.where} has {value!r:.40} in {column!r}; give a list of labels, like joy,fear.")
+    labels = [label_name(each.decode() if isinstance(each, bytes) else each).strip() for each in items]
+    labels = sorted(filter(None, labels)) if isinstance(items, set) else list(filter(None, labels))
+    repeated = len(set(labels)) < len(labels) and {label.removesuffix(".0") for label in labels} <= {"0", "1"}
+    require(
+        not repeated, f"{record.where} has a 0 or 1 for every label in {column!r}; list the names of those that apply."
+    )
+    return tuple(labels)

@@ -1,0 +1,296 @@
+"""What happens between steps: validation, callbacks, logging, checkpoints, stopping and profiling."""
+
+import dataclasses
+import math
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gptbert.console import note
+from gptbert.devices import hosts, stopping
+from gptbert.errors import DivergedError, Interrupted, require
+from gptbert.runs.logs import Entry, Log
+from gptbert.store.checkpoints import Checkpoints
+from gptbert.store.files import write_whole
+
+if TYPE_CHECKING:
+    from gptbert.train.trainer import Trainer
+
+_SECONDS_BETWEEN_VOTES = 0.25
+_SPEEDS = ("seconds", "tokens_per_second", "padded_tokens_per_second")
+_UNTRACED, _TRACED = 5, 3  # the first steps warm up
+
+
+class Hook:
+    """Called on every host. Steps count from 1 here, as in the log."""
+
+    # If so, `trainer.model` is that of the step in hand. If not, the devices may work on the next step meanwhile.
+    reads_weights: ClassVar[bool] = True
+    # If so, a run records the hook, and is not reused once the hook has changed.
+    changes_results: ClassVar[bool] = True
+
+    def start(self, trainer: "Trainer") -> None:
+        """Before the first step, also of a resumed run."""
+
+    def before_step(self, trainer: "Trainer", step: int) -> None:
+        """The step before may still be running, unless this calls `trainer.wait()`."""
+
+    def is_due(self, trainer: "Trainer", step: int) -> bool:
+        """Whether `after_step` is called. It must not change anything, and all hosts must give one answer."""
+        return True
+
+    def after_step(self, trainer: "Trainer", entry: Entry) -> None:
+        """`entry` holds the step's metrics. What is added to it is logged."""
+
+    def finish(self, trainer: "Trainer") -> None:
+        """After the last step and its checkpoint, before the model is saved."""
+
+
+def _every(interval: int, trainer: "Trainer", step: int) -> bool:
+    return step == trainer.steps or bool(interval and step % interval == 0)
+
+
+@dataclasses.dataclass
+class Validate(Hook):
+    """Also follows the best step, by the settings' `keep_best`."""
+
+    interval: int
+
+    def start(self, trainer: "Trainer") -> None:
+        if keep_best := trainer.settings.keep_best:  # a misspelt name must not surface hours later
+            names = ["loss", *(f"validation_{name}" for name in trainer.validate().metrics)]
+            require(keep_best[4:] in names, f"keep_best must name one of {', '.join(names)}.")
+
+    def is_due(self, trainer: "Trainer", step: int) -> bool:
+        return _every(self.interval, trainer, step)
+
+    def after_step(self, trainer: "Trainer", entry: Entry) -> None:
+        metrics, progress = trainer.validate().metrics, trainer.progress
+        entry |= {f"validation_{name}": value for name, value in metrics.items()}
+        if metrics:
+            note(
+                f"Step {entry['step']:,}, validation: "
+                + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+            )
+        if trainer.settings.keep_best is None:
+            return
+        direction, name = trainer.settings.keep_best.split(":", 1)
+        value, best = entry[name] * (1 if direction == "max" else -1), progress.best_value
+        if "skipped" in entry or not math.isfinite(value) or (best is not None and value <= best):
+            progress.since_best += 1
+        else:
+            progress.best_step, progress.best_value, progress.since_best = entry["step"], value, 0
+
+
+@dataclasses.dataclass
+class EarlyStopping(Hook):
+    patience: int  # validations in a row without a new best
+
+    reads_weights = changes_results = False  # the settings record it
+
+    def start(self, trainer: "Trainer") -> None:
+        if self.is_due(trainer, trainer.progress.step):
+            trainer.stop()
+
+    def is_due(self, trainer: "Trainer", step: int) -> bool:
+        return trainer.progress.since_best >= self.patience
+
+    def after_step(self, trainer: "Trainer", entry: Entry) -> None:
+        trainer.stop()
+
+
+@dataclasses.dataclass
+class Callback(Hook):
+    function: Any
+    interval: int
+
+    def is_due(self, trainer: "Trainer", step: int) -> bool:
+        return _every(self.interval, trainer, step)
+
+    def after_step(self, trainer: "Trainer", entry: Entry) -> None:
+        returned: Mapping[str, Any] = self.function(trainer.copy_of_model(), entry["step"]) or {}
+        taken = [*entry, *_SPEEDS]
+        require(not returned.keys() & set(taken), f"The callback must not return any of {', '.join(taken)}.")
+        entry |= returned
+
+
+class Speedometer:
+    """Speed over the steps since it was last read, leaving out compiling, validating and saving."""
+
+    def __init__(self) -> None:
+        self._since, self._steps, self._real, self._padded = time.perf_counter(), 0, 0, 0
+
+    def count(self, real_tokens: int, padded_tokens: int) -> None:
+        self._steps, self._real, self._padded = self._steps + 1, self._real + real_tokens, self._padded + padded_tokens
+
+    def read(self) -> dict[str, float]:
+        seconds = time.perf_counter() - self._since
+        speeds = (seconds / self._steps, self._real / seconds, self._padded / seconds)
+        self._since, self._steps, self._real, self._padded = self._since + seconds, 0, 0, 0
+        return dict(zip(_SPEEDS, speeds, strict=True))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Only while no step is running. A pause inside another counts once."""
+        start, since = time.perf_counter(), self._since
+        yield
+        self._since = since + time.perf_counter() - start
+
+
+@dataclasses.dataclass
+class Logging(Hook):
+    """At the settings' interval, and whenever one of the `earlier` hooks has had its turn."""
+
+    log: Log
+    speed: Speedometer
+    earlier: Sequence[Hook]
+    status: str = ""
+
+    reads_weights = False
+
+    def is_due(self, trainer: "Trainer", step: int) -> bool:
+        special = step == 1 or step in trainer.progress.skipped_steps[-1:] or trainer.is_stopping
+        return (
+            special
+            or step % trainer.settings.log_every == 0
+            or any(each.is_due(trainer, step) for each in self.earlier)
+        )
+
+    def after_step(self, trainer: "Trainer", entry: Entry) -> None:
+        entry |= self.speed.read()
+        self.log.write({name: np.asarray(value).tolist() for name, value in entry.items()})
+        self.status = f", loss {entry['loss']:.3f}, {entry['tokens_per_second']:,.0f} tokens/s"
+
+
+class Checkpointing(Hook):
+    """Saves by steps and by the clock, and when the run stops: on a signal to any host, or because it has diverged."""
+
+    def __init__(self, trainer: "Trainer", checkpoints: Checkpoints, log: Log, speed: Speedometer) -> None:
+        every, minutes = trainer.settings.checkpoint_every, trainer.settings.checkpoint_minutes
+        self._checkpoints, self._log, self._speed = checkpoints, log, speed
+        self._interval = usual_interval(trainer.steps) if every is None else every
+        self._seconds = 60 * (30 * (every is None) if minutes is None else minutes)
+        self._saved = self._voted = time.monotonic()
+        self._next_vote, self._gap = 0, 1
+
+    def start(self, trainer: "Trainer") -> None:
+        if self._checkpoints.latest() is None and 0 in trainer.progress.kept_steps:
+            self._save(trainer)
+
+    def before_step(self, trainer: "Trainer", step: int) -> None:
+        if step < self._next_vote:
+            return
+        stop, save, written = self._vote(step)
+        if written:  # so a failed save stops all hosts at one step
+            self._checkpoints.wait()
+        if stop or save:
+            trainer.wait()
+            if step - 1 not in (self._checkpoints.latest(), *trainer.progress.skipped_steps[-1:]):
+                with self._speed.paused():
+                    self._save(trainer)
+        if stop:
+            saved = self._checkpoints.latest() or 0
+            raise Interrupted(f"Stopped; the same command goes on from the saved step {saved:,}.")
+
+    def is_due(self, trainer: "Trainer", step: int) -> bool:
+        progress = trainer.progress
+        if step == trainer.steps or step in progress.kept_steps:
+            return True
+        # The weights behind a bad step may be its cause: they must not push out the last good checkpoint.
+        wanted = _every(self._interval, trainer, step) or step == progress.best_step or trainer.is_stopping
+        return wanted and step not in progress.skipped_steps[-1:]
+
+    def after_step(self, trainer: "Trainer", entry: Entry) -> None:
+        self._save(trainer)
+
+    def _vote(self, step: int) -> tuple[bool, bool, bool]:
+        """Whether to stop, by any host's signal; whether to save, by the first host's clock; and if saving is over."""
+        now = time.monotonic()
+        # Quick steps share a vote, so that hosts do not spend their time waiting for each other.
+        gap = min(2 * self._gap, 1 + int(self._gap * _SECONDS_BETWEEN_VOTES / (now - self._voted + 1e-9)))
+        own = [stopping.asked(), 0 < self._seconds <= now - self._saved, self._checkpoints.is_saving(), gap]
+        signals, due, saving, gaps = zip(*hosts.exchange(own), strict=True)
+        self._gap, self._voted = gaps[0] if len(gaps) > 1 else 1, now
+        self._next_vote = step + self._gap
+        return any(signals), due[0], not any(saving)
+
+    def _save(self, trainer: "Trainer") -> None:
+        progress = trainer.progress
+        if not _all_finite(trainer.state["params"]):
+            raise _diverged(f"After step {progress.step} the weights are not finite", self._checkpoints)
+        hosts.by_leader(self._log.flush)  # a checkpoint is never ahead of the log
+        kept = [*progress.kept_steps, progress.best_step]
+        self._checkpoints.save(
+            progress.step, trainer.model.params, trainer.state["optimizer"], dataclasses.asdict(progress), kept
+        )
+        self._saved = time.monotonic()
+
+
+@dataclasses.dataclass
+class SkippedSteps(Hook):
+    """Names each step that was not finite, and stops the run after too many in a row."""
+
+    checkpoints: Checkpoints
+
+    reads_weights = False
+
+    def is_due(self, trainer: "Trainer", step: int) -> bool:
+        return step in trainer.progress.skipped_steps[-1:]
+
+    def after_step(self, trainer: "Trainer", entry: Entry) -> None:
+        step, limit = entry["step"], trainer.settings.max_skipped
+        fault = f"Step {step} has loss {entry['loss']:g} and gradient norm {entry['gradient_norm']:g}"
+        if trainer.progress.skipped_steps[-limit - 1 :] == list(range(step - limit, step + 1)):
+            raise _diverged(f"{fault}, and {limit} before it were skipped", self.checkpoints)
+        note(f"{fault}; its update is skipped.")
+
+
+class Profiling(Hook):
+    """A JAX trace of three steps. Each host writes its own."""
+
+    reads_weights = False
+
+    def __init__(self, folder: Path, remaining: range, speed: Speedometer) -> None:
+        self._folder, self._steps, self._speed = folder / "profile", remaining[: _UNTRACED + _TRACED][-_TRACED:], speed
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def before_step(self, trainer: "Trainer", step: int) -> None:
+        if step - 1 in (self._steps.start, self._steps.stop):
+            trainer.wait()
+            with self._speed.paused():
+                if self._scratch:
+                    return self.close()
+                self._scratch = tempfile.TemporaryDirectory()
+                jax.profiler.start_trace(self._scratch.name)
+
+    def close(self) -> None:
+        if not self._scratch:
+            return
+        jax.profiler.stop_trace()
+        scratch, self._scratch = self._scratch, None
+        with scratch:
+            for file in filter(Path.is_file, Path(scratch.name).rglob("*")):
+                write_whole(self._folder / file.relative_to(scratch.name), file.read_bytes())
+        note(f"A trace from step {self._steps.start + 1} on is in {self._folder}; open it with XProf or Perfetto.")
+
+
+def usual_interval(steps: int) -> int:
+    return min(1000, max(100, steps // 10))
+
+
+def _diverged(fault: str, checkpoints: Checkpoints) -> DivergedError:
+    latest = checkpoints.latest()
+    kept = "No checkpoint was saved" if latest is None else f"The checkpoint of step {latest} is kept"
+    return DivergedError(f"{fault}, so the run has stopped. {kept}. Lower the learning rate or lengthen the warm-up.")
+
+
+@jax.jit
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
