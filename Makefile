@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-peers test-hosts test-tpu test-examples test-full lint benchmark
+NEWEST_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python3.12) python3.12)
+NEWEST := tests/hosts/test_lowering.py tests/test_attention.py tests/test_stored.py tests/test_trainer.py tests/test_generating.py
+OUT ?= runs/gpu-report
+
+.PHONY: demo test test-peers test-hosts test-tpu test-examples test-newest test-full lint benchmark gpu-report wheels
 
 demo: .venv/.base
 	$(BIN)/gptbert demo --out runs/demo
 
 test: .venv/.test
-	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu --ignore tests/test_experiments.py --ignore tests/test_docs.py -m "not slow"
+	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu --ignore tests/test_experiments.py --ignore tests/test_docs.py --ignore tests/test_examples.py -m "not slow"
 
 test-peers: .venv/.peers
 	$(BIN)/python -m pytest tests/peers -m "not slow"
@@ -17,14 +21,17 @@ test-hosts: .venv/.test
 	$(PYTEST) tests/hosts -m "not slow"
 
 test-examples: .venv/.test
-	$(BIN)/python -m pytest -n 2 tests/test_experiments.py tests/test_docs.py
+	$(BIN)/python -m pytest -n 2 --dist loadfile tests/test_examples.py tests/test_experiments.py tests/test_docs.py -m "not slow"
+
+# What a TPU VM gets: Python 3.12 and the newest JAX.
+test-newest: .venv-newest/.test
+	.venv-newest/bin/python -m pytest -n 2 --dist loadfile -m "not slow" $(NEWEST)
 
 test-tpu: .venv-tpu/.tpu
 	.venv-tpu/bin/python -m pytest -n 2 tests/tpu -m "not slow"
 
-test-full: .venv/.peers .venv-tpu/.tpu
+test-full: .venv/.peers test-newest
 	$(PYTEST) --ignore tests/tpu
-	.venv-tpu/bin/python -m pytest tests/tpu
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -34,6 +41,15 @@ lint: .venv/.test
 
 benchmark: .venv/.peers
 	$(BIN)/python -m benchmarks
+
+# It takes the machine's own JAX and PyTorch. If that has no network, `make wheels` elsewhere and bring the folder.
+gpu-report:
+	$(if $(wildcard wheels/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target wheels/installed wheels/*.whl)
+	PYTHONPATH=.:wheels/installed $(PYTHON) -m benchmarks.gpu_report $(OUT) $(if $(ONLY),--only $(ONLY))
+
+# What the report needs and a machine with JAX, Flax and PyTorch usually lacks.
+wheels:
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir wheels tensorboardX importlib_resources
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -48,6 +64,11 @@ $(BIN)/python:
 
 .venv/.peers: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[test,peers]"
+	touch $@
+
+.venv-newest/.test: pyproject.toml
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade --editable . jax pytest pytest-xdist
 	touch $@
 
 # An environment of its own, so that nothing else loads libtpu.

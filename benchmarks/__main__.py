@@ -1,6 +1,8 @@
 """Every row of the speed table beside its peer, on the device that is present.
 
 GPTBERT_DATA=DATA python -m benchmarks [ROW ...] [--eager] [--json FILE] [--models FOLDER]
+
+With --made-up-text the training rows need no data and no network.
 """
 
 import argparse
@@ -59,8 +61,10 @@ def main() -> None:
     parser.add_argument("--eager", action="store_true", help="On a CPU, leave out the peer under torch.compile.")
     parser.add_argument("--json", type=Path, help="A file to add every turn's figures to.")
     parser.add_argument("--models", default="", help="A folder that holds the models under their hub names.")
+    parser.add_argument("--made-up-text", action="store_true", help="For the training rows, in place of the data.")
+    parser.add_argument("--layers", type=int, default=12, help="Of the models that are trained; fewer, to rehearse.")
     flags = parser.parse_args()
-    if "GPTBERT_DATA" not in os.environ:
+    if "GPTBERT_DATA" not in os.environ and not flags.made_up_text:
         parser.error("set GPTBERT_DATA to the folder of data sets that docs/results.md describes")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share one GPU
     here = in_new_process(machine)
@@ -69,15 +73,18 @@ def main() -> None:
         parser.error(f"the rows on this device are {', '.join(rows)}")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "torch", "transformers"))
     print(f"{here['device']}, where a large product runs at {here['flops'] / 1e9:,.0f} GFLOP/s; {versions}")
+    if flags.layers != 12:
+        print(f"A rehearsal: the trained models have {flags.layers} layer(s), and not 12.")
     print("Cells: tokens a second; utilisation; compiling and warming up; peak memory.\n")
     print("| Row | Work | gptbert | Peer, eager | Peer, compiled | Ratio | Target |\n" + "|---" * 7 + "|", flush=True)
     done = 0
     for name in flags.rows or rows:
         scratch, sides = Path(tempfile.mkdtemp()), rows[name].sides
+        data = scratch if flags.made_up_text else Path(os.environ["GPTBERT_DATA"])
         if flags.eager and "eager" in sides:
             sides.pop("compiled", None)
         try:
-            found = compare(rows[name], Inputs(Path(os.environ["GPTBERT_DATA"]), flags.models, scratch, here["gpu"]))
+            found = compare(rows[name], Inputs(data, flags.models, scratch, here["gpu"], flags.layers))
         except (Disagreement, EOFError) as error:  # the second, if a side has died
             print(f"| `{name}` | failed: {error!r:.300} |", flush=True)
             continue

@@ -22,10 +22,11 @@ class Disagreement(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    data: Path
+    data: Path  # without english_novels in it, training reads made-up text and needs no model hub
     models: str
     scratch: Path
     gpu: bool
+    layers: int = 12  # of the models that are trained
 
     def model(self, name: str) -> str:
         return os.path.join(self.models, name)

@@ -53,9 +53,15 @@ def _peer_class(work: Work) -> Any:
 
 def _settings(work: Work, inputs: Inputs, **more: Any) -> Any:
     import gptbert as gb
+    from gptbert.selftest.stages import made_up_text
 
     shape: dict[str, Any] = {"batch_size": work.batch_size, "seq_len": work.seq_len, "steps": 10**4}
-    return gb.Pretrain(data=inputs.data / "english_novels", limit=6, holdout=0, optimizer="adamw", **shape, **more)
+    text = inputs.data / "english_novels" if _has_data(inputs) else made_up_text(6, 5000)
+    return gb.Pretrain(data=text, limit=6, holdout=0, optimizer="adamw", **shape, **more)
+
+
+def _has_data(inputs: Inputs) -> bool:
+    return (inputs.data / "english_novels").exists()
 
 
 def prepare(work: Work, inputs: Inputs) -> None:
@@ -63,18 +69,23 @@ def prepare(work: Work, inputs: Inputs) -> None:
     import transformers
 
     import gptbert as gb
+    from gptbert.hub.vocabularies import tokenizer_files
 
     torch.manual_seed(0)
     if work.family == "gpt":
         vocabulary, arch = inputs.model("openai-community/gpt2"), "gpt2-small"
         rates = {"resid_pdrop": work.dropout, "embd_pdrop": work.dropout, "attn_pdrop": work.attention_dropout}
-        config = transformers.GPT2Config(**rates, use_cache=False)
+        config = transformers.GPT2Config(**rates, n_layer=inputs.layers, use_cache=False)
     else:
         vocabulary, arch = inputs.model("google-bert/bert-base-uncased"), "bert-base"
         rates = {"hidden_dropout_prob": work.dropout, "attention_probs_dropout_prob": work.attention_dropout}
-        config = transformers.BertConfig(**rates)
+        config = transformers.BertConfig(**rates, num_hidden_layers=inputs.layers)
     _peer_class(work)(config).save_pretrained(inputs.scratch / "model")
-    transformers.AutoTokenizer.from_pretrained(vocabulary).save_pretrained(inputs.scratch / "model")
+    if _has_data(inputs):
+        transformers.AutoTokenizer.from_pretrained(vocabulary).save_pretrained(inputs.scratch / "model")
+    else:  # the tables keep their size, so the work is the same
+        for name, content in tokenizer_files(gb.load_tokenizer("bytes"), gb.preset(arch), work.seq_len).items():
+            (inputs.scratch / "model" / name).write_bytes(content)
     data = gb.dataset(_settings(work, inputs, arch=arch, tokenizer=inputs.scratch / "model"))
     for step in range(work.steps):
         np.savez(inputs.scratch / f"{step}.npz", **data.batch(step))

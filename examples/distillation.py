@@ -34,7 +34,7 @@ class Distillation(gb.Causal):
         )
         real = jnp.arange(batch["tokens"].shape[1]) < batch["lengths"][:, None]
         text = optax.softmax_cross_entropy_with_integer_labels(student, batch["targets"])
-        divergence = optax.kl_divergence_with_log_targets(
+        divergence = optax.losses.kl_divergence_with_log_targets(
             jax.nn.log_softmax(student / self.temperature), jax.nn.log_softmax(teacher / self.temperature)
         )
         # A higher temperature shrinks the gradients by its square, so the weight makes up for that.

@@ -4,7 +4,7 @@
 
 The worked example of an objective of your own. elmo_comparison.py sets the model beside the others.
 smoke: seconds. small: two cores, about 9 minutes. paper: a v5e-8, about an hour, on DATA/books and DATA/wikipedia.
-The paper masks spans of tokens, at a rate that falls from 30% to 15%, in LTG-BERT; this masks spans of words at 22.5%.
+The masking rate falls from 30% to 15%, as in the paper. It masks spans of tokens in LTG-BERT; this, spans of words.
 A state predicts the next token, so `fill_mask` and `score`, which assume BERT's way, are wrong for this model:
 evaluate it with `task=Hybrid()`.
 """
@@ -17,7 +17,14 @@ from scales import Scale, pretrain_or_plan
 
 import gptbert as gb
 
-SPANS = gb.Masked(unit="span", lengths=(1, 2, 3), length_weights=(1, 1, 1), rate=0.225, sentence_task="none")
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Falling(gb.Masked):
+    def rate_at(self, windows: gb.Windows) -> float:
+        return self.rate * (1 - windows.progress / 2)
+
+
+SPANS = Falling(unit="span", lengths=(1, 2, 3), length_weights=(1, 1, 1), rate=0.3, sentence_task="none")
 
 
 @dataclasses.dataclass(frozen=True)

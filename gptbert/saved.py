@@ -15,9 +15,9 @@ from gptbert.data.io.source import Columns
 from gptbert.devices import hosts
 from gptbert.devices.sharding import on_mesh, state_shardings
 from gptbert.errors import ChangedRunError, require
-from gptbert.nn.config import Config, as_tuples
+from gptbert.nn.config import Config, as_tuples, is_plain
 from gptbert.presets import PRESETS
-from gptbert.store.code import as_first_release
+from gptbert.store.code import as_first_release, is_default
 from gptbert.store.files import (
     PathLike,
     as_described,
@@ -29,6 +29,7 @@ from gptbert.store.files import (
 )
 from gptbert.store.records import describe, differences, listed
 from gptbert.store.weights import load_weights, weight_files
+from gptbert.tasks.base import Supervised
 from gptbert.tasks.parts import ModelParts, without_task
 from gptbert.text.tokenizer import read_saved_tokenizer
 
@@ -64,8 +65,8 @@ def _config_class(config: Config) -> dict[str, Any] | None:
     fields = {field.name for field in dataclasses.fields(config)}
     added = [name for base in type(config).__mro__ if base not in Config.__mro__ for name in vars(base)]
     has_code = any(name == "__post_init__" or not (name in fields or name.startswith("__")) for name in added)
-    is_plain = all(as_tuples(describe(value := getattr(config, name))) == value for name in fields - _CONFIG_FIELDS)
-    return describe(type(config)) if has_code or not is_plain else None
+    survives = all(as_tuples(describe(value := getattr(config, name))) == value for name in fields - _CONFIG_FIELDS)
+    return describe(type(config)) if has_code or not survives else None
 
 
 def _rebuilt_config(fields: dict[str, Any], given: Any) -> Config:
@@ -128,10 +129,16 @@ def _described(folder: Path, own: dict[str, Any]) -> tuple[ModelParts, int]:
 
 
 def _as_fitted(task: Any, recorded: dict[str, Any]) -> Any:
-    """A user's subclass gets back what its built-in task learned, such as the order of the labels."""
+    """A user's task gets back what it learned from the training set, such as the order of the labels."""
     require(not isinstance(task, type), f"task must be an instance: give {recorded['code']}().")
     base = next((kind for kind in TASKS.values() if isinstance(task, kind)), None)
     inherited = {field.name: recorded[field.name] for field in dataclasses.fields(base)} if base else {}
+    if isinstance(task, Supervised) and dataclasses.is_dataclass(task):  # and what its own `fitted` may have learned
+        unset = [
+            each.name for each in dataclasses.fields(task) if each.init and is_default(getattr(task, each.name), each)
+        ]
+        stored = {name: as_tuples(recorded[name]) for name in unset if name in recorded}
+        inherited = {name: value for name, value in stored.items() if is_plain(value)} | inherited
     return dataclasses.replace(task, **inherited) if inherited else task
 
 

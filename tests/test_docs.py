@@ -1,12 +1,16 @@
 """The manual's examples run as written, but for fewer steps and with tiny models under the released ones' names."""
 
 import dataclasses
+import itertools
+import json
+import math
 import re
 import runpy
 import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import texts
 import tiny
@@ -21,10 +25,24 @@ EXAMPLES = {
     for page, text in PAGES.items()
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
 }
-COMMANDS = {  # those that need a TPU's compiler or a bucket are left to tests/tpu and test_tpu_setup.py
+COMMANDS = {  # those that need a bucket or a TPU are left to test_tpu_setup.py and hosts/test_check.py
     page: lines
     for page, text in PAGES.items()
-    if (lines := re.findall(r"^gptbert (?!plan |check|saves .*[$])(.*)", text, re.M))
+    if (
+        lines := re.findall(
+            r"^gptbert (?!check|.*[$])(.*)", "\n".join(re.findall(r"```sh\n(.*?)```", text, re.S)), re.M
+        )
+    )
+}
+NUMBER = r"-?\d+\.\d+"
+PRINTED = {
+    "README-0": rf"'accuracy': {NUMBER}.*'label': '[01]', 'probabilities'",
+    "ablations-0": rf"(?s)token.* {NUMBER} ± {NUMBER}.*word.* {NUMBER} ± {NUMBER}",
+    "data-0": r"^\['an', 'unbel.*'lazy', 'dog'\]$",
+    "extending-3": r"^([2-9]|[1-9]\d)$",
+    "finetuning-0": r"(?s)32 examples of dev.tsv.*'label': '[01]'.*\n\[.*\]$",
+    "pretraining-0": rf"'mask_loss': {NUMBER}.*'token': .*'probability': {NUMBER}",
+    "prompting-0": rf"'accuracy.*{NUMBER}.*32 item\(s\) of dev.tsv.*2",
 }
 
 
@@ -67,7 +85,36 @@ def test_example(name, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(gb, "pretrain", lambda settings: pretrain(dataclasses.replace(settings, steps=2)))
     Path("example.py").write_text(EXAMPLES[name])
     runpy.run_path("example.py")
-    assert capsys.readouterr().out or list(tmp_path.glob("runs/*/result.json"))
+    assert re.search(PRINTED.get(name, "^$"), capsys.readouterr().out.strip())
+    for out in re.findall(r'out="(runs/[\w-]+)"', EXAMPLES[name]):
+        results = [json.loads(path.read_text()) for path in Path(out).rglob("result.json")]
+        assert results and all(0 < each["loss"] < 20 and each["tokens"] for each in results), out
+
+
+def check_result(command, flags, inputs, found):
+    """What the command reports is what Python gives, or what it has left on the disk."""
+    model = gb.load(flags["--model"]) if "--model" in flags else None
+    if command in ("pretrain", "finetune"):
+        assert 0 < found["loss"] == tiny.losses(Path(flags["--out"]))[-1] < 20
+        assert (gb.load(flags["--out"]).task is None) == (command == "pretrain")
+    elif command == "evaluate":
+        assert found["count"] in (8, 32) and all(map(math.isfinite, found["metrics"].values()))
+    elif command == "export":
+        tiny.assert_trees_equal(gb.load(flags["--out"]).params["backbone"], model.params["backbone"])
+    elif command == "embed":
+        vectors = np.load(flags["--out"]) if "--out" in flags else found["vectors"][0]
+        assert np.shape(vectors) == (8 if "--out" in flags else 3, model.config.width) and np.ptp(vectors) > 0
+    else:
+        expected = {
+            "predict": lambda: found["predictions"] == model.predict(inputs[-1:]),
+            "generate": lambda: found["texts"] == model.generate(inputs[-1:], temperature=0),
+            "fill-mask": lambda: found["predictions"] == model.fill_mask(inputs[-1:]),
+            "score": lambda: found["scores"] == model.score(inputs[-2:], flags["--context"]),
+            "inspect": lambda: len(found["rows"]) == 32 and all(row["chosen"] for row in found["rows"]),
+            "report": lambda: all(name in Path(found["out"]).read_text() for name in ("masking", "other")),
+            "plan": lambda: found["fits"] and found["estimated"] and found["parameters"] == 1_557_611_200,
+        }
+        assert expected[command]()
 
 
 @pytest.mark.parametrize("page", COMMANDS)
@@ -77,8 +124,8 @@ def test_commands(page, corpus, capsys):
         for earlier in re.findall(r"(?<!--out )runs/\w+", line):  # a run that another page makes
             if not Path(earlier).exists():
                 gb.pretrain(tiny.settings("bert", corpus, earlier, arch=tiny.arch("bert", context=128)))
-        main(words + ["--steps", "2"] * (words[0] == "pretrain"))
-        assert capsys.readouterr().out.strip()
+        main([*words, "--json", *["--steps", "2"] * (words[0] == "pretrain")])
+        check_result(words[0], dict(itertools.pairwise(words)), words, json.loads(capsys.readouterr().out))
 
 
 def test_links_lead_somewhere():

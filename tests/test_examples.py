@@ -113,6 +113,9 @@ def test_a_mesh_gives_the_same_losses(name, files, unbroken, eight, tmp_path):
 
 def test_electras_generator_shares_the_embeddings_and_samples_from_its_own_distribution(unbroken, corpus):
     model = unbroken("electra").model
+    model = dataclasses.replace(
+        model, params=model.params | {"tokens": jax.tree.map(lambda x: 4 * x, model.params["tokens"])}
+    )
     assert "tokens" not in model.params["auxiliary_generator"] and model.params["head"]
     batch = {
         name: np.repeat(array[:1], 3000, 0)
@@ -139,7 +142,7 @@ def test_electras_generator_shares_the_embeddings_and_samples_from_its_own_distr
         model.tokenizer,
     )
     expected = np.exp(tiny.log_probabilities(alone, batch["tokens"][0])[place])
-    assert np.abs(np.bincount(tokens[:, place], minlength=259) / 3000 - expected).max() < 0.02 < expected.max()
+    assert np.abs(np.bincount(tokens[:, place], minlength=259) / 3000 - expected).max() < 0.015 < expected.max() / 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -65,6 +65,11 @@ def test_the_hybrid_is_a_language_model_on_causal_rows_and_a_shifted_masked_one_
     changed = masked["tokens"][:, 1:] != masked["targets"]
     assert changed.any() and not (changed & ~masked["scored"]).any()
 
+    late = tiny.dataset("bert", corpus, objective=objective, batch_size=400, steps=10).batch(9)
+    assert [each["scored"][~each["causal"]].sum(1).mean() / 14 for each in (batch, late)] == pytest.approx(
+        [0.3, 0.165], abs=0.03
+    )
+
     means = []
     for rows, direction in ((causal, "causal"), (masked, "bidirectional")):
         alone = dataclasses.replace(model, config=dataclasses.replace(model.config, attention=direction))

@@ -234,3 +234,21 @@ def test_a_mixture_holds_each_data_sets_batch():
     assert batch["words"].tolist() == [1, 0, 0, 0, 0] and batch["long/labels"].tolist() == [0, 0, 0.5, 0, 0]
     assert batch["tokens"].shape == batch["words/labels"].shape == (5, 48) and batch["lengths"][2] == 42
     np.testing.assert_array_equal(batch["words/labels"][0, :32], own["labels"][0])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Centred(gb.Regress):
+    """Learns a field of its own from the training set."""
+
+    mean: float = 0.0
+
+    def fitted(self, examples, config):
+        return dataclasses.replace(
+            super().fitted(examples, config), mean=float(np.mean([each.label for each in examples]))
+        )
+
+
+def test_what_a_task_learned_from_its_training_set_comes_back(tmp_path):
+    options = {"model": tiny.random_model("bert", layers=1), "train": [("a", 1), ("b", 4)], "epochs": 1}
+    gb.finetune(gb.Finetune(task=Centred(), out=tmp_path, **options))
+    assert gb.load(tmp_path, task=Centred()).task.mean == 2.5 and gb.load(tmp_path, task=Centred(mean=1)).task.mean == 1

@@ -83,7 +83,7 @@ class Config:
         unknown = options.keys() - getattr(self.block, "__dataclass_fields__", {}).keys()
         require(not unknown, f"block_options has {', '.join(sorted(unknown))}, but the block has no such field.")
         require(
-            _is_plain(self.block_options),
+            is_plain(self.block_options),
             "block_options are saved with the model, so give only numbers, texts, None and tuples of those.",
         )
         require(self.width % self.heads == 0, f"width {self.width} must be a multiple of heads {self.heads}.")
@@ -124,8 +124,8 @@ def as_tuples(value: Any) -> Any:
     return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, str | int | float | None)
+def is_plain(value: Any) -> bool:
+    return all(map(is_plain, value)) if isinstance(value, tuple) else isinstance(value, str | int | float | None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -245,7 +245,7 @@ def _continued(own: Any, given: Any) -> Supervised:
 
 def _real_tokens(row: Row) -> np.ndarray:
     tokens, lengths = row.arrays["tokens"], row.fixed.get("sequence_lengths")
-    return tokens if lengths is None else tokens[np.arange(tokens.shape[1]) < lengths[:, None]]
+    return tokens.ravel() if lengths is None else tokens[np.arange(tokens.shape[1]) < lengths[:, None]]
 
 
 def _fingerprint(rows: Sequence[Row]) -> dict[str, Any]:

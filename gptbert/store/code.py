@@ -101,7 +101,7 @@ def library_source() -> str:
 
 def is_later_default(owner: Any, field: dataclasses.Field[Any]) -> bool:
     """A field that was added after the first release is left out at its default, so that older records still match."""
-    return field.metadata.get("later", False) and _is_default(getattr(owner, field.name), field)
+    return field.metadata.get("later", False) and is_default(getattr(owner, field.name), field)
 
 
 def extra_attributes(value: Any) -> dict[str, Any]:
@@ -185,7 +185,7 @@ class _Unfolding:
             ours, fields = not self._is_users(type(value)), dataclasses.fields(value)
             held = {each.name: getattr(value, each.name, None) for each in fields if each.name != "parent"}
             defaults = [
-                each.name for each in fields if ours and each.name in held and _is_default(held[each.name], each)
+                each.name for each in fields if ours and each.name in held and is_default(held[each.name], each)
             ]
             held = {name: each for name, each in held.items() if name not in defaults}  # so a release can add fields
             return self([type(value), held, {} if ours else extra_attributes(value)])
@@ -303,7 +303,7 @@ def _is_descriptor(value: Any) -> bool:
     return inspect.isroutine(value) or inspect.isdatadescriptor(value)
 
 
-def _is_default(value: Any, field: dataclasses.Field[Any]) -> bool:
+def is_default(value: Any, field: dataclasses.Field[Any]) -> bool:
     return (
         isinstance(value, str | int | float | None) or (isinstance(value, tuple) and not value)
     ) and value == field.default

@@ -3,9 +3,11 @@
 import dataclasses
 
 import flax.serialization
+import lora
 import numpy as np
 import pytest
 import safetensors.numpy
+import texts
 import tiny
 import torch
 import transformers
@@ -64,6 +66,7 @@ def test_our_language_models_give_the_same_ids_and_logits_there(family, kind, ch
 
 HEADS = {
     "classify": (gb.Classify(labels=("z", "Yes", "no")), ("the lazy dog", "a fox")),
+    "multi-label": (gb.MultiLabel(labels=("z", "Yes", "no")), ("the lazy dog", "a fox")),
     "regress": (gb.Regress(), ("the lazy dog", "a fox")),
     "choice": (gb.Choice(), ("the dog", ["jumps", "walked"])),
     "span": (gb.Span(), ("the dog", "a fox jumps over")),
@@ -143,3 +146,48 @@ def test_attention_weights(tmp_path):
     peer = transformers.AutoModel.from_pretrained(tmp_path, attn_implementation="eager")
     expected = peer(torch.tensor([[257, *b"a dog", 256]]), output_attentions=True).attentions
     assert_close(model.embed(["a dog"], attention=True).attention[0], torch.cat(expected))
+
+
+def test_a_multi_label_model_from_there_has_the_same_loss(tmp_path):
+    tiny.random_model("bert", layers=1).export(tmp_path / "base")
+    peer = transformers.BertForSequenceClassification.from_pretrained(
+        tmp_path / "base", problem_type="multi_label_classification", id2label=dict(enumerate("cab"))
+    )
+    randomised(peer).save_pretrained(tmp_path / "base")
+    model = gb.load(tmp_path / "base")
+    options = {"task": gb.MultiLabel(), "train": [("dog", ["c", "b"])], "keep_head": True, "dropout": 0, "epochs": 1}
+    inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")("dog", return_tensors="pt")
+    expected = peer(**inputs, labels=torch.tensor([[1.0, 0, 1]]))
+    assert gb.finetune(gb.Finetune(model=model, out=tmp_path / "run", **options)).loss == pytest.approx(
+        expected.loss.item(), rel=1e-4
+    )
+    assert_close(list(model.predict(["dog"])[0]["probabilities"].values()), expected.logits[0].sigmoid())
+
+
+def test_a_merged_lora_model_gives_the_unmerged_ones_probabilities_there(tmp_path):
+    tiny.random_model("bert", layers=1).save(tmp_path / "base")
+    train = texts.write_labelled(tmp_path / "train.tsv", 16)
+    tuned = lora.run(train, train, tmp_path / "run", tmp_path / "base", lr=0.1).model
+    assert np.abs(tuned.params["backbone"]["layer_0"]["attention"]["value"]["lora_b"]).max() > 0.1
+    lora.merged(tuned).export(tmp_path / "merged")
+    tokenizer, peer = opened(tmp_path / "merged")
+    expected = peer(**tokenizer("the dog", return_tensors="pt")).logits[0].softmax(0)
+    assert_close(list(tuned.predict(["the dog"])[0]["probabilities"].values()), expected)
+
+
+def test_pretraining_reads_data_frames_and_hugging_face_data_sets(corpus):
+    import datasets
+    import pandas as pd
+
+    columns = {"text": [texts.document(index, 60) for index in range(12)], "year": range(12)}
+    frame, expected = pd.DataFrame(columns, index=range(20, 8, -1)), tiny.dataset("bert", corpus).batch(1)
+    for data in (frame, table := datasets.Dataset.from_pandas(frame)):
+        tiny.assert_trees_equal(tiny.dataset("bert", data).batch(1), expected)
+        assert gb.prepare(tiny.settings("bert", corpus, validation=data))["validation"][0]["documents"] == 12
+    for data, message in [
+        (frame["text"], "not one of its columns"),
+        (datasets.DatasetDict(train=table), "give one"),
+        (table.to_iterable_dataset(), "streamed"),
+    ]:
+        with pytest.raises(gb.UsageError, match=message):
+            tiny.dataset("bert", data)

@@ -73,7 +73,7 @@ def faults(program, platform, predicted):
     found = {
         "no fused kernel": not all(kernel in calls for kernel in KERNELS[platform]),
         "attention matrix": any(shape.count(LENGTH) > 1 and math.prod(shape) > LENGTH**2 for shape in shapes),
-        "whole logits": max(logits) >= ROWS // 8 * predicted,
+        "whole logits": max(logits, default=0) >= ROWS // 8 * predicted,
         "float32 product": any("f32" in types for types in large),
     }
     return [fault for fault, present in found.items() if present]
@@ -95,7 +95,11 @@ def test_training_steps_lower_to_lean_programs(platform, work, arch, mesh, predi
 
 
 def test_attention_dropout_does_without_the_kernel_and_without_the_matrix(on_eight):
-    assert faults(on_eight(lowered, "tpu", "pretrain", "gpt2-small"), "tpu", LENGTH) == ["no fused kernel"]
+    """The scores are float32, and so is their gradient where it is multiplied."""
+    assert faults(on_eight(lowered, "tpu", "pretrain", "gpt2-small"), "tpu", LENGTH) == [
+        "no fused kernel",
+        "float32 product",
+    ]
 
 
 def slow_path():
