@@ -1,9 +1,12 @@
 """`plan`'s estimate of a device's memory, beside XLA's analysis of the step compiled for eight virtual CPU devices.
 
-python -m benchmarks.memory
+Then what one more example costs with attention dropout and without, by the same analysis.
+
+python -m benchmarks.memory [estimate|dropout]
 """
 
 import dataclasses
+import sys
 from typing import Any
 
 import jax
@@ -23,9 +26,24 @@ CASES: list[tuple[str, dict[str, Any]]] = [
 ]
 
 
-def main() -> None:
-    jax.config.update("jax_num_cpu_devices", 8)
-    gb.connect(platform="cpu", hosts=1)
+def bytes_per_example(arch: str | gb.Config, **options: Any) -> float:
+    """On one device."""
+    sizes = (2 * jax.device_count(), 4 * jax.device_count())
+    small, large = (gb.plan(gb.Pretrain(arch=arch, batch_size=size, microbatches=1, **options)) for size in sizes)
+    return (large.bytes_per_device - small.bytes_per_device) / 2
+
+
+def dropout() -> None:
+    print(
+        "| Model | Length | With attention dropout, MiB | Without | Without, Splash interpreted |\n" + "|---" * 5 + "|"
+    )
+    ways: list[dict[str, Any]] = [{}, {"attention_dropout": 0}, {"attention_dropout": 0, "kernel": "splash"}]
+    for arch, length in {"gpt2-small": 1024, "bert-base": 512}.items():
+        cells = [f"{bytes_per_example(arch, seq_len=length, **way) / 2**20:,.0f}" for way in ways]
+        print(f"| `{arch}` | {length} | {' | '.join(cells)} |", flush=True)
+
+
+def estimate() -> None:
     print("| Model | Settings | XLA, GiB | Estimate, GiB | Error |\n" + "|---" * 5 + "|")
     for arch, options in CASES:
         settings = dataclasses.replace(gb.Pretrain(arch=arch), **options)
@@ -40,4 +58,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    jax.config.update("jax_num_cpu_devices", 8)
+    gb.connect(platform="cpu", hosts=1)
+    for name in sys.argv[1:] or ["estimate", "dropout"]:
+        {"estimate": estimate, "dropout": dropout}[name]()

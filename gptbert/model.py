@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gptbert import saved
-from gptbert.devices.compilation import prepare_compiling
 from gptbert.devices.connecting import all_devices
 from gptbert.devices.mesh import MeshShape, make_mesh
+from gptbert.devices.process import prepare_compiling
 from gptbert.errors import require
 from gptbert.hub.exporting import export_model
 from gptbert.hub.importing import MODEL_FILES, import_model

@@ -158,7 +158,5 @@ def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Ca
         )
         params = read_params(folder.parent / "checkpoints", step, lambda tree: state_shardings(tree, mesh))  # type: ignore[arg-type]
     if model.missing_task:
-        note(
-            f"Only the backbone is opened. For the layers of {model.missing_task}, pass it: gptbert.load(..., task=...)."
-        )
+        note(f"Only the backbone is opened. For its head, pass {model.missing_task}: gptbert.load(..., task=...).")
     return dataclasses.replace(model, params=without_task(params) if model.missing_task else params)

@@ -16,8 +16,9 @@ import tiny
 from etils import epath
 
 import gptbert as gb
+from benchmarks import memory
 from gptbert.cli.main import main
-from gptbert.devices import chips, clusters, compilation, hosts
+from gptbert.devices import chips, connecting, hosts, process
 from gptbert.inference import generating, runner
 from gptbert.inference.sampling import _likeliest_until
 from gptbert.nn.config import Execution
@@ -64,6 +65,29 @@ def test_attention_dropout_costs_few_micro_batches(arch):
     faithful, fused = (estimate(arch, "v5e-8", seq_len=length, attention_dropout=rate) for rate in (0.1, 0))
     assert (faithful.attention, fused.attention) == ("plain", "splash") and faithful.fits and fused.fits
     assert faithful.microbatches <= 1.5 * fused.microbatches and faithful.remat == fused.remat
+
+
+@pytest.mark.slow
+def test_xla_finds_that_attention_dropout_stores_no_matrix(monkeypatch):
+    config = gb.preset("gpt2-small", layers=6, width=128, heads=2, vocab_size=300)
+    faithful, without = (memory.bytes_per_example(config, attention_dropout=rate) for rate in (0.1, 0))
+    monkeypatch.setattr("gptbert.train.execution._QUERY_CHUNK", 0)
+    assert faithful < 1.5 * without and 2 * faithful < memory.bytes_per_example(config)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "compiled", "error"),
+    [
+        ("v5e-16", {"arch": "gpt2-xl", "mesh": "fsdp=16", "microbatches": 3, "remat": True}, 10.1, 0.04),
+        ("v5p-1024", {"arch": "gpt3-175b", "mesh": "data=2,fsdp=256", "microbatches": 1, "remat": True}, 58.0, -0.11),
+        ("v5e-4", {"arch": "bert-large", "batch_size": 4096, "seq_len": 512, "microbatches": 1}, 1362, -0.23),
+    ],
+)
+def test_the_estimates_error_against_the_tpu_compiler_is_the_manuals(target, options, compiled, error, monkeypatch):
+    """Those steps were compiled with their attention matrices stored."""
+    monkeypatch.setattr("gptbert.train.execution._QUERY_CHUNK", 0)
+    found = estimate(target=target, scan=True, **options)
+    assert found.bytes_per_device / 2**30 / compiled - 1 == pytest.approx(error, abs=0.01)
 
 
 @pytest.mark.parametrize(("target", "dtype"), [("v5e-1", "float32"), ("t4-1", "float32"), ("h100-1", "bfloat16")])
@@ -161,22 +185,22 @@ def metadata(monkeypatch):
 
 def test_hosts_are_counted_from_the_environment_first(metadata, monkeypatch):
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost")
-    assert clusters.find_cluster()[0] == 1
+    assert connecting.find_cluster()[0] == 1
     for name, value in {"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "1", "MEGASCALE_NUM_SLICES": "3"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("MEGASCALE_SLICE_ID", "2")
     monkeypatch.setenv("MEGASCALE_COORDINATOR_ADDRESS", "first:8080")
-    count, arguments = clusters.find_cluster()
+    count, arguments = connecting.find_cluster()
     assert (count, arguments["process_id"], arguments["coordinator_address"]) == (6, 5, "first:8482")
     assert arguments["cluster_detection_method"] == "deactivate" and metadata[1] == []
 
 
 def test_a_plain_tpu_vm_asks_its_metadata_and_works_alone_without_an_answer(metadata, capsys):
-    assert clusters.find_cluster()[0] == 1 and "works alone" in capsys.readouterr().err
+    assert connecting.find_cluster()[0] == 1 and "works alone" in capsys.readouterr().err
     metadata[0].update({"worker-network-endpoints": "u:u:10.0.0.2,u:u:10.0.0.3", "tpu-env": "WORKER_ID: '0'\n"})
-    assert clusters.find_cluster() == (2, {"cluster_detection_method": "gcetpu"})
+    assert connecting.find_cluster() == (2, {"cluster_detection_method": "gcetpu"})
     metadata[0]["tpu-env"] += "MEGASCALE_NUM_SLICES: '2'\n"
-    assert clusters.find_cluster()[0] == 4
+    assert connecting.find_cluster()[0] == 4
 
 
 def test_a_single_host_imports_nothing_private_from_jax():
@@ -205,16 +229,16 @@ def cache_settings(monkeypatch):
     """What `prepare_compiling` would tell JAX."""
     told = {}
     monkeypatch.setattr(jax.config, "update", told.__setitem__)
-    monkeypatch.setattr(compilation.compilation_cache, "reset_cache", lambda: None)
-    monkeypatch.setattr(compilation, "_shared", set())
+    monkeypatch.setattr(process.compilation_cache, "reset_cache", lambda: None)
+    monkeypatch.setattr(process, "_shared", set())
     return told
 
 
 def test_xla_is_never_handed_a_bucket(cache_settings, monkeypatch, tmp_path):
-    compilation.prepare_compiling(tmp_path)
+    process.prepare_compiling(tmp_path)
     assert "jax_persistent_cache_enable_xla_caches" not in cache_settings
-    monkeypatch.setattr(compilation, "cache_root", epath.Path)
-    compilation.prepare_compiling("gs://bucket/cache")
+    monkeypatch.setattr(process, "cache_root", epath.Path)
+    process.prepare_compiling("gs://bucket/cache")
     assert cache_settings["jax_compilation_cache_dir"] == "gs://bucket/cache/compiled"
     assert cache_settings["jax_persistent_cache_enable_xla_caches"] == "none"
 
@@ -223,5 +247,5 @@ def test_hosts_use_only_a_compilation_cache_that_they_share(cache_settings, monk
     monkeypatch.setattr(hosts, "count", lambda: 2)
     for shared in (False, True):
         monkeypatch.setattr(hosts, "share", lambda folder, shared=shared: shared)
-        compilation.prepare_compiling(tmp_path, on_all_hosts=True)
+        process.prepare_compiling(tmp_path, on_all_hosts=True)
         assert cache_settings.get("jax_compilation_cache_dir") == (str(tmp_path / "compiled") if shared else None)

@@ -80,6 +80,18 @@ def test_the_hybrid_is_a_language_model_on_causal_rows_and_a_shifted_masked_one_
     assert term.total / term.count == pytest.approx(np.mean(means), rel=1e-5)
 
 
+@pytest.mark.parametrize("name", ["gpt1_pretrain", "gpt2_pretrain", "gpt3_pretrain", "bert_pretrain", "hybrid"])
+def test_the_papers_recipes_fit_their_slices_by_the_estimate(name, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr("gptbert.devices.chips.has_compiler", lambda target: False)
+    monkeypatch.setattr(gb, "connect", lambda **options: None)
+    monkeypatch.setattr(sys, "argv", [f"{name}.py", "paper", "--plan"])
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_path(FOLDER / f"{name}.py", run_name="__main__")
+    shown = capsys.readouterr().out
+    assert not ended.value.code and shown.count("fits=True") == shown.count("estimated=True") > 0
+
+
 def test_experiments_use_public_names_alone():
     for path in FOLDER.glob("*.py"):
         code = path.read_text()

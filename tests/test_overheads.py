@@ -102,12 +102,12 @@ def test_old_programs_are_let_go_before_the_memory_mappings_run_out(corpus, tmp_
     """In a process of its own, so that the other tests keep their programs."""
     script = """if True:
         import pathlib, sys, tiny, gptbert as gb
-        from gptbert.devices import compilation
-        count = lambda: compilation._MAPPINGS.read_bytes().count(b"\\n")
+        from gptbert.devices import process
+        count = lambda: process._MAPPINGS.read_bytes().count(b"\\n")
         run = tiny.settings("gpt", sys.argv[1], "run", steps=1)
         gb.pretrain(run)
         held = count()
-        compilation._MOST_MAPPINGS = limit = pathlib.Path("limit")
+        process._MOST_MAPPINGS = limit = pathlib.Path("limit")
         for most in (4 * held, held):
             limit.write_text(str(most))
             gb.pretrain(run)

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gptbert.console import note
-from gptbert.data.io.files import find_files
-from gptbert.data.io.tfds import is_tfds
+from gptbert.data.io.files import find_files, is_tfds
 from gptbert.data.tokens.corpus import Corpus
 from gptbert.demo.text import docstrings, manual_topics
 from gptbert.errors import require

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gptbert.data.io.files import text_encoding
-from gptbert.data.io.source import is_location, named_locations
+from gptbert.data.io.files import is_location, text_encoding
+from gptbert.data.io.source import named_locations
 from gptbert.data.io.tfds import held_out_source
 from gptbert.data.tokens.building import Annotator, cache_for, vocabulary_for
 from gptbert.data.tokens.corpus import Corpus, InMemory
@@ -133,7 +133,7 @@ def open_streams(
         objective.check(layout, stream)
         require(
             len(stream) > stride,
-            f"{corpus.name} has {len(stream)} tokens to train on, too few for a sequence; give more text or lower seq_len.",
+            f"{corpus.name} has {len(stream)} training tokens, too few for a sequence; give more, or lower seq_len.",
         )
         sample, _ = stream.read(np.linspace(0, len(stream) - stride, 256, dtype=np.int64), stride)
         check_coverage(annotator.tokenizer, sample, corpus.name)

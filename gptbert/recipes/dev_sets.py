@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from gptbert.data.datasets.parallel import aligned_files
-from gptbert.data.io.source import Source, is_location, named_locations
+from gptbert.data.io.files import is_location
+from gptbert.data.io.source import Source, named_locations
 from gptbert.data.io.tfds import dev_splits, held_out_source, is_whole_data_set
 from gptbert.devices import hosts
 from gptbert.errors import require

@@ -174,7 +174,7 @@ class LabelledDataset(Dataset):
 
 @dataclasses.dataclass
 class _Conclude(Hook):
-    """Takes the best model if it is wanted, lets the task calibrate itself on the dev set, and writes the predictions."""
+    """Takes the best model if it is wanted, calibrates the task on the dev set, and writes the predictions."""
 
     data: LabelledDataset
     keeps_best: bool
@@ -190,7 +190,8 @@ class _Conclude(Hook):
             last < trainer.steps
         )
         if self.keeps_best and best is not None:
-            which = f"the model of step {best:,} of {last:,}, chosen by {trainer.settings.keep_best}, so that score is optimistic"
+            rule = trainer.settings.keep_best
+            which = f"the model of step {best:,} of {last:,}, chosen by {rule}, so that score is optimistic"
             if best != last:
                 trainer.restore_weights(best)
         validation = trainer.validation or trainer.validate()

@@ -120,7 +120,8 @@ class CorpusDataset(Dataset):
         short = self.task.uses_boundaries and any(len(each) < 8 * stride * each.documents for each, _ in self._mixture)
         if short and (filled := self._sequences(0, 0, np.arange(256))["lengths"].mean() / self._seq_len) < 0.75:
             note(
-                f"Documents are short, so sequences are {filled:.0%} full and an epoch reads about that much; lower seq_len."
+                f"Documents are short, so sequences are {filled:.0%} full and an epoch reads about that much; "
+                "lower seq_len."
             )
 
     def batch(self, step: int) -> Batch:

@@ -16,8 +16,8 @@ import filelock
 
 from gptbert.console import note
 from gptbert.devices import hosts, stopping
-from gptbert.devices.compilation import prepare_compiling
 from gptbert.devices.connecting import all_devices
+from gptbert.devices.process import prepare_compiling
 from gptbert.errors import ChangedRunError, UsageError, require
 from gptbert.nn.config import Config
 from gptbert.store.checkpoints import NO_ROOM, saved_steps
@@ -125,7 +125,8 @@ class RunFolder:
                     self._remark_on_reuse()
                 if status.changes:
                     note(
-                        f"From step {status.saved_step} on, {listed(status.changes)}. A fresh run with these settings would differ."
+                        f"From step {status.saved_step} on, {listed(status.changes)}. "
+                        "A fresh run with these settings would differ."
                     )
                 yield status
         except OSError as error:

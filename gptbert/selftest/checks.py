@@ -16,9 +16,9 @@ import jax
 from gptbert.console import note, quiet
 from gptbert.devices import hosts
 from gptbert.devices.chips import is_old_gpu
-from gptbert.devices.compilation import prepare_compiling
 from gptbert.devices.connecting import all_devices, failed_backends
 from gptbert.devices.mesh import MeshShape
+from gptbert.devices.process import prepare_compiling
 from gptbert.nn.config import Execution, Kernel, Precision
 from gptbert.runs.folder import versions
 from gptbert.selftest.stages import TOLERANCES, Skipped, Stages
@@ -183,5 +183,6 @@ def _line(entry: dict[str, Any]) -> str:
         model = {"gpt": "GPT-2 124M", "bert": "BERT-base"}[entry["family"]]
         details.append(f"{model}: {speed['tokens_per_second']:,.0f} tokens/s, utilisation {speed['utilisation']:.0%}")
     state = "skipped" if entry["skipped"] else "ok" if entry["passed"] else "FAILED"
-    line = f"{state:<8}{entry['name']:<38}{entry['seconds']:4.0f} s  {', '.join([*details, *filter(None, [entry['message']])])}"
+    details += filter(None, [entry["message"]])
+    line = f"{state:<8}{entry['name']:<38}{entry['seconds']:4.0f} s  {', '.join(details)}"
     return line.rstrip() + (f"\n        Workaround: {entry['workaround']}." if entry["workaround"] else "")

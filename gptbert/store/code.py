@@ -1,6 +1,5 @@
 """What the user's code would do, as a hash: its instructions, and everything that it refers to."""
 
-import argparse
 import contextvars
 import copyreg
 import dataclasses
@@ -63,7 +62,9 @@ def examine(value: Any, package: str = "") -> tuple[str, list[str]]:
 
     Comments and layout do not count, nor installed code, apart from `package`. Python's minor version does.
     """
-    unfolding = (_FirstRelease if is_first_release() else _Unfolding)(package)
+    from gptbert.store.first_release import FirstReleaseUnfolding  # it builds on this module
+
+    unfolding = (FirstReleaseUnfolding if is_first_release() else Unfolding)(package)
     try:
         text = json.dumps(unfolding(value))
     except RecursionError:
@@ -105,7 +106,7 @@ def is_later_default(owner: Any, field: dataclasses.Field[Any]) -> bool:
 
 
 def extra_attributes(value: Any) -> dict[str, Any]:
-    """What a dataclass instance holds beside its fields, as set in `__post_init__`. Cached properties follow from those."""
+    """What a dataclass instance holds beside its fields, as set in `__post_init__`, apart from cached properties."""
     return {
         name: each
         for name, each in getattr(value, "__dict__", {}).items()
@@ -114,7 +115,7 @@ def extra_attributes(value: Any) -> dict[str, Any]:
     }
 
 
-class _Unfolding:
+class Unfolding:
     def __init__(self, package: str) -> None:
         self._package = "" if package == "gptbert" else package
         self._seen: dict[int, tuple[int, Any]] = {}  # the objects are held, so that no other takes their ids
@@ -163,7 +164,7 @@ class _Unfolding:
         return [*parts, function.__qualname__, self([_captured(function), function.__defaults__]) if made else None]
 
     def _of_source(self, function: Any) -> Any:
-        names, texts = set(_names(function.__code__)), sorted(set(_texts(function.__code__)))
+        names, texts = set(names_in(function.__code__)), sorted(set(_texts(function.__code__)))
         self.unreadable |= {"a call of globals()"} if "globals" in names else set()
         environment = (
             [os.environ.get(text) for text in texts if text.isidentifier()] if names & {"environ", "getenv"} else []
@@ -251,44 +252,6 @@ class _Unfolding:
         return found
 
 
-class _FirstRelease(_Unfolding):
-    """Never change what this computes: stored records hold its hashes."""
-
-    _SPECIAL = ("__call__", "__post_init__", "__getitem__", "__len__")
-
-    def _of_items(self, value: Any) -> Any:
-        return list(map(self, value if isinstance(value, tuple) else sorted(value, key=examine)))
-
-    def _of_function(self, value: Any, function: Any) -> Any:
-        if not self._is_users(function):
-            return function.__qualname__
-        referred = self._referred_to(function, sorted(set(_names(function.__code__))), [])
-        return self([function.__code__, function.__defaults__, function.__kwdefaults__, referred])
-
-    def _of_object(self, value: Any) -> Any:
-        if isinstance(value, list | dict):
-            return list(map(self, value.items() if isinstance(value, dict) else value))
-        if hasattr(type(value), "fingerprint"):
-            return self(value.fingerprint)
-        if hasattr(value, "__array__"):
-            return self._of_array(value)
-        if dataclasses.is_dataclass(value):
-            known = [each for each in dataclasses.fields(value) if each.metadata.get("in first release", True)]
-            held = {each.name: getattr(value, each.name, None) for each in known if not is_later_default(value, each)}
-            return self([type(value), held])
-        whole = self._is_users(type(value)) or isinstance(value, argparse.Namespace | types.SimpleNamespace)
-        public = {name: each for name, each in getattr(value, "__dict__", {}).items() if name[0] != "_"}
-        return self([type(value), {name: each for name, each in public.items() if whole or isinstance(each, PLAIN)}])
-
-    def _members(self, cls: type) -> dict[str, Any]:
-        special = self._SPECIAL if dataclasses.is_dataclass(cls) else (*self._SPECIAL, "__init__")
-        return {
-            name: each
-            for name, each in vars(cls).items()
-            if name in special or name[0] != "_" or (name[:2] != "__" and (inspect.isfunction(each) or name.isupper()))
-        }
-
-
 PLAIN = (bool, int, float, str, tuple, list, dict, set, frozenset, np.ndarray)
 _PARTS: dict[Any, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
@@ -323,7 +286,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
         yield from _nested(constant)
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     return (name for each in _nested(code) for name in each.co_names)
 
 

@@ -87,7 +87,7 @@ class Difference(NamedTuple):
         if self.path[-1:] == (_UNREADABLE,):
             return (
                 f"{'.'.join(self.path[:-1])}: may have changed, since it holds what cannot be compared "
-                f"({', '.join(self.new or self.old)}); a `fingerprint` property on its holder's class can say what counts"
+                f"({', '.join(self.new or self.old)}); a `fingerprint` property on its holder can say what counts"
             )
         return f"{'.'.join(self.path)}: {json.dumps(self.old)[:100]} -> {json.dumps(self.new)[:100]}"
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gptbert.data.io.source import is_location
+from gptbert.data.io.files import is_location
 from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.runs.logs import read_log

@@ -102,8 +102,8 @@ def _slots(
     )
     if count := sum(map(sum, older)):
         note(
-            f"Warning: {count} cell(s) were stored by gptbert 0.1, so your code is compared as it was then: a change to "
-            "an attribute that begins with _ is not noticed. If you made one, use another folder."
+            f"Warning: {count} cell(s) were stored by gptbert 0.1, so your code is compared as it was then: "
+            "a change to an attribute that begins with _ is not noticed. If you made one, use another folder."
         )
     return [[pair[is_old] for pair, is_old in zip(*each, strict=True)] for each in zip(pairs, older, strict=True)]
 

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     seq_len: int
 
     def row(self, first: str, second: str | None = None) -> "Row":
-        """A text or a pair with the model's special tokens, cut to `seq_len`: `tokens`, `lengths`, perhaps `segments`."""
+        """A text or a pair with special tokens, cut to `seq_len`: `tokens`, `lengths` and perhaps `segments`."""
         from gptbert.tasks.formats import Format
 
         return Format(self).row(*self.tokenizer.encode_batch([first] if second is None else [first, second]))

@@ -22,7 +22,7 @@ _SHARED = ("tokens", "lengths", "segments")
 
 
 class Dataset(abc.ABC):
-    """Batches by step number. A subclass sets `batch_size` and writes `batch`; `gptbert.dataset` gives built-in ones."""
+    """Batches by step number. A subclass sets `batch_size` and writes `batch`; `gptbert.dataset` gives ours."""
 
     batch_size: int
     steps: int | None = None  # the length of a run, unless the trainer is told another

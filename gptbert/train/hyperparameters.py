@@ -55,7 +55,7 @@ class Hyperparameters:
         if not isinstance(chosen.optimizer, str):
             unused |= dict.fromkeys(["weight_decay", "weight_decays", "betas", "eps"], "an optimiser of your own")
         if not chosen.follows_schedule:
-            reason = "a finished Optax transformation (pass a function of the learning rate, such as `lambda lr: optax.lion(lr)`)"
+            reason = "a finished Optax transformation (pass a function of the learning rate, such as `optax.lion`)"
             unused |= dict.fromkeys(["lr", "schedule", "warmup", "final_lr_ratio", "decay_steps"], reason)
         for name, cause in unused.items():
             require(name not in given, f"{name} has no effect with {cause}; leave it out.")
@@ -113,7 +113,7 @@ def defaults_for(config: Config, task: Task) -> Hyperparameters:
     return finetuning_defaults(config, task) if isinstance(task, Supervised) else pretraining_defaults(config)
 
 
-# GPT-3's Table 2.1, by width: the peak learning rate and millions of tokens in a batch. GPT-2's rates were not published.
+# GPT-3's Table 2.1, by width: the peak learning rate and millions of tokens in a batch. GPT-2's were not published.
 _GPT3_TABLE = {
     768: (6e-4, 0.5),
     1024: (3e-4, 0.5),

@@ -1,4 +1,4 @@
-"""Learning-rate schedules, and optimisers as Optax transformations of a learning rate that is known when a step runs."""
+"""Learning-rate schedules, and optimisers as Optax transformations of each step's learning rate."""
 
 import dataclasses
 import math

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from gptbert.data.io.source import is_location
+from gptbert.data.io.files import is_location
 from gptbert.devices.mesh import MeshShape
 from gptbert.errors import UsageError, require
 from gptbert.model import Model
@@ -63,7 +63,7 @@ class Training:
     warmup: float | None = setting(None, "Steps of warm-up, or below 1 a share of the steps.", low=0)
     final_lr_ratio: float | None = setting(None, "Where the decay ends, as a share of the peak.", low=0, high=1)
     decay_steps: int | None = setting(None, "The step at which the decay ends; by default the last.", low=1)
-    # Patterns are regular expressions, searched for in paths like backbone/layer_0/mlp/up/kernel. The first match counts.
+    # Patterns are regular expressions, searched for in paths like backbone/layer_0/mlp/up/kernel. The first counts.
     lr_multipliers: Mapping[str, float] | None = setting(None, later=True)
     weight_decays: Mapping[str, float] | None = setting(None, later=True)
     freeze: tuple[str, ...] = setting((), "Do not train the parameters whose paths match these patterns.", later=True)

@@ -75,7 +75,7 @@ def model_for_trainer(settings: Training, given: Model | None, of_data: Model | 
         of_data is None
         or of_data.tokenizer is model.tokenizer
         or of_data.tokenizer.fingerprint == model.tokenizer.fingerprint,
-        "The data set is in another vocabulary than the model, perhaps with special tokens added; start from its `model`.",
+        "The data set is in another vocabulary, perhaps with special tokens added; start from its `model`.",
     )
     return model, identity
 

@@ -213,7 +213,8 @@ class Programs:
             )
             for name in sorted(set(strict) - trained.keys() - {"head"}):
                 note(
-                    f"The model's {name!r} layers were never trained or are not taken over; they start from random values."
+                    f"The model's {name!r} layers were never trained or are not taken over; "
+                    "they start from random values."
                 )
         given = {
             path: put(np.array(on_host(leaf), wanted[path].dtype), wanted[path].sharding)

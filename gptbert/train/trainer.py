@@ -14,8 +14,8 @@ import numpy as np
 from gptbert.console import note, progress
 from gptbert.data.io.prefetch import map_ahead
 from gptbert.devices import hosts, stopping
-from gptbert.devices.memory import reusing_memory
 from gptbert.devices.mesh import platform_of
+from gptbert.devices.process import reusing_memory
 from gptbert.devices.sharding import on_mesh
 from gptbert.errors import require
 from gptbert.model import Model, load

@@ -161,7 +161,7 @@ def test_that_check_hears_of_resharding(on_eight):
 
 
 def inference_programs(mesh):
-    """For each program that scoring and generating run: its text for each platform, a device's share, and XLA's words."""
+    """For each program of scoring and generating: its text for each platform, a device's share, and XLA's words."""
     tokenizer = gb.load_tokenizer("bytes").with_tokens([f"<{number}>" for number in range(VOCABULARY - 259)])
     model = tiny.random_model("gpt", tokenizer, layers=1, width=128, mlp_width=256, context=64).on(mesh, "bfloat16")
     calls, found = {}, {}

@@ -19,7 +19,7 @@ from processes import Hosts
 
 import gptbert as gb
 from gptbert.data.tokens import building
-from gptbert.devices import clusters, hosts
+from gptbert.devices import connecting, hosts
 from gptbert.recipes.pretraining import CorpusDataset
 from gptbert.runs import logs
 from gptbert.store.checkpoints import saved_steps
@@ -219,4 +219,4 @@ def test_hosts_of_which_only_some_share_a_cache(corpus, tmp_path):
 )
 def test_a_slurm_task_alone_with_its_gpus_takes_them_all(tasks, visible, wanted):
     with mock.patch.dict(os.environ, SLURM_NNODES="2", SLURM_NTASKS=tasks, CUDA_VISIBLE_DEVICES=visible):
-        assert clusters._slurm_gpus() == wanted
+        assert connecting._slurm_gpus() == wanted

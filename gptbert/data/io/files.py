@@ -6,6 +6,7 @@ import glob
 import gzip
 import io
 import lzma
+import os
 import shutil
 import tempfile
 import zlib
@@ -35,6 +36,15 @@ _FORMATS = {
     ".parquet": "parquet",
     **dict.fromkeys(["", ".txt", ".text", ".md", ".rst", ".raw", ".tokens"], "text"),
 }
+TFDS_PREFIX = "tfds:"
+
+
+def is_location(data: object) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def is_tfds(source: object) -> bool:
+    return isinstance(source, str) and source.startswith(TFDS_PREFIX)
 
 
 def format_of(path: Path, unknown: str = "text") -> str:

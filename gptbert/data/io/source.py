@@ -8,16 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from gptbert.data.io.files import find_files, format_of, read_lines, text_encoding
+from gptbert.data.io.files import find_files, format_of, is_location, is_tfds, read_lines, text_encoding
 from gptbert.data.io.records import Record, read_records
-from gptbert.data.io.tfds import TfdsSource, is_tfds
+from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError, require
 
 T = TypeVar("T")
-
-
-def is_location(data: object) -> bool:
-    return isinstance(data, str | os.PathLike)
 
 
 def named_locations(given: Iterable[Any], default: Callable[[str], str] = str) -> dict[str, str]:

@@ -6,14 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from gptbert.data.io.files import TFDS_PREFIX, is_tfds
 from gptbert.data.io.records import Record, named_record
 from gptbert.errors import UsageError, require
-
-PREFIX = "tfds:"
-
-
-def is_tfds(source: object) -> bool:
-    return isinstance(source, str) and source.startswith(PREFIX)
 
 
 def is_whole_data_set(source: object) -> bool:
@@ -35,7 +30,7 @@ class TfdsSource:
 
     def __init__(self, source: str, opened: bool = True) -> None:
         self._source = source
-        name, _, split = source.removeprefix(PREFIX).partition(":")
+        name, _, split = source.removeprefix(TFDS_PREFIX).partition(":")
         try:
             tfds = importlib.import_module("tensorflow_datasets")
         except ImportError as error:

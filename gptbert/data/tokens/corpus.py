@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from gptbert.data.io.files import checked_text, find_files, format_of, open_text
+from gptbert.data.io.files import checked_text, find_files, format_of, is_tfds, open_text
 from gptbert.data.io.records import Record, find_column, read_records
-from gptbert.data.io.tfds import TfdsSource, is_tfds
+from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError, require
 from gptbert.store.files import PathLike, size_and_version
 

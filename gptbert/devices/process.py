@@ -1,5 +1,9 @@
-"""Keeping compiled programs between processes, and not too many within one."""
+"""What a process keeps for later: compiled programs, and a CPU step's working memory."""
 
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -9,6 +13,13 @@ from gptbert.devices import hosts
 from gptbert.store.files import PathLike, as_path, cache_root, is_remote
 
 _MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+# mallopt's parameter: its value for a run, and the most that glibc would have raised it to by itself.
+_ALLOCATOR = {
+    -1: (-1, 2**26),  # M_TRIM_THRESHOLD
+    -2: (2**27, 2**17),  # M_TOP_PAD
+    -3: (2**25, 2**25),  # M_MMAP_THRESHOLD
+    -4: (0, 2**16),  # M_MMAP_MAX
+}
 
 _shared: set[str] = set()  # folders that all the hosts were found to see
 
@@ -37,3 +48,20 @@ def _make_room_for_programs() -> None:
     """A CPU program takes hundreds of Linux's 65,530 memory mappings, and at the last one XLA crashes the process."""
     if _MOST_MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > int(_MOST_MAPPINGS.read_text()) / 2:
         jax.clear_caches()
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """XLA frees it after each step, glibc hands it back to the kernel, and the next step faults on every page."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for parameter, (during, _) in _ALLOCATOR.items():
+        libc.mallopt(parameter, during)
+    try:
+        yield
+    finally:
+        for parameter, (_, after) in _ALLOCATOR.items():
+            libc.mallopt(parameter, after)
+        libc.malloc_trim(0)
