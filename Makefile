@@ -3,7 +3,8 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 NEWEST_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python3.12) python3.12)
-NEWEST := tests/hosts/test_lowering.py tests/test_attention.py tests/test_stored.py tests/test_trainer.py tests/test_generating.py
+NEWEST := tests/hosts/test_check.py::test_it_passes_on_one_device_and_leaves_nothing_in_the_folder tests/hosts/test_lowering.py tests/test_stored.py
+EXAMPLES := tests/test_examples.py tests/test_experiments.py tests/test_docs.py tests/test_own_code.py tests/test_trainer.py
 OUT ?= runs/gpu-report
 
 .PHONY: demo test test-peers test-hosts test-tpu test-examples test-newest test-full lint benchmark gpu-report wheels
@@ -12,7 +13,7 @@ demo: .venv/.base
 	$(BIN)/gptbert demo --out runs/demo
 
 test: .venv/.test
-	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu --ignore tests/test_experiments.py --ignore tests/test_docs.py --ignore tests/test_examples.py -m "not slow"
+	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu $(addprefix --ignore ,$(EXAMPLES)) -m "not slow"
 
 test-peers: .venv/.peers
 	$(BIN)/python -m pytest tests/peers -m "not slow"
@@ -21,11 +22,11 @@ test-hosts: .venv/.test
 	$(PYTEST) tests/hosts -m "not slow"
 
 test-examples: .venv/.test
-	$(BIN)/python -m pytest -n 2 --dist loadfile tests/test_examples.py tests/test_experiments.py tests/test_docs.py -m "not slow"
+	$(PYTEST) $(EXAMPLES) -m "not slow"
 
 # What a TPU VM gets: Python 3.12 and the newest JAX.
 test-newest: .venv-newest/.test
-	.venv-newest/bin/python -m pytest -n 2 --dist loadfile -m "not slow" $(NEWEST)
+	.venv-newest/bin/python -m pytest -n 2 --dist loadfile $(NEWEST)
 
 test-tpu: .venv-tpu/.tpu
 	.venv-tpu/bin/python -m pytest -n 2 tests/tpu -m "not slow"

@@ -23,7 +23,7 @@ class Distillation(gb.Causal):
     temperature: float = 2.0
     teacher_weight: float = 0.5  # the text has the rest
 
-    def auxiliary(self, config: gb.Config) -> dict[str, gb.Auxiliary]:
+    def auxiliary_models(self, config: gb.Config) -> dict[str, gb.Auxiliary]:
         return {"teacher": gb.Auxiliary(self.teacher, frozen=True)}
 
     def loss(self, network: gb.nn.Network, batch: dict[str, Any]) -> dict[str, gb.Term]:

@@ -25,7 +25,7 @@ class Electra(gb.Masked):
     def head(self, config: gb.Config) -> nn.Module:
         return nn.Sequential([nn.Dense(config.width, parent=None), nn.gelu, nn.Dense(1, parent=None)], parent=None)
 
-    def auxiliary(self, config: gb.Config) -> dict[str, gb.Auxiliary]:
+    def auxiliary_models(self, config: gb.Config) -> dict[str, gb.Auxiliary]:
         """The paper's generator is narrower. This one is shallower, so tying the embeddings needs no projection."""
         small = dataclasses.replace(config, layers=max(1, config.layers // 3), mlp_width=config.width)
         return {"generator": gb.Auxiliary(small, tie_embeddings=True)}

@@ -137,7 +137,7 @@ def test_electras_generator_shares_the_embeddings_and_samples_from_its_own_distr
     )
     np.testing.assert_array_equal(replaced, tokens != model.task.uncorrupted(batch)[0])
     alone = gb.Model(
-        model.task.auxiliary(still)["generator"].model,
+        model.task.auxiliary_models(still)["generator"].model,
         model.params["auxiliary_generator"] | {"tokens": model.params["tokens"]},
         model.tokenizer,
     )

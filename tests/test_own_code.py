@@ -285,7 +285,7 @@ class Inner(gb.Causal):
     def head(self, config):
         return gb.nn.Network(config, parent=None) if self.as_head else None
 
-    def auxiliary(self, config):
+    def auxiliary_models(self, config):
         return {} if self.as_head else {"inner": gb.Auxiliary(config)}
 
     def loss(self, network, batch):
@@ -312,7 +312,7 @@ def test_a_second_network_gets_dropout_and_mixed_precision_and_is_saved(as_head,
 class Taught(gb.Causal):
     teacher: gb.Model
 
-    def auxiliary(self, config):
+    def auxiliary_models(self, config):
         return {"teacher": gb.Auxiliary(self.teacher, frozen=True)}
 
     def loss(self, network, batch):

@@ -42,6 +42,8 @@ def members(name, cls):
         issubclass(cls, Supervised | Benchmark) and cls is not Supervised
     ):  # of these, only the fields and a head's loss are public
         names &= {"terms"}
+    if cls is Supervised:
+        names &= {*vars(gb.Task), "encode", "extra_columns", "fitted", "main_metric", "predict", "score"}
     for member in sorted(names - set(getattr(cls, "__dataclass_fields__", ())) - {"scope"}):
         value = getattr(cls, member)
         yield from parameters(f"{name}.{member}", value) if callable(value) else [f"{name}.{member}"]

@@ -82,7 +82,7 @@ def _predicts_as(task: object) -> type | None:
             "loss",
             "extra_columns",
             "couples_examples",
-            "auxiliary",
+            "auxiliary_models",
         }
         names -= {field.name for field in dataclasses.fields(kind)}
         if all(inspect.getattr_static(type(task), name) is inspect.getattr_static(kind, name) for name in names):

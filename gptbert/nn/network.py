@@ -174,7 +174,9 @@ class Network(nn.Module):
     def model(self, name: str) -> "Network":
         """One of the task's auxiliary models."""
         names = [each.part.removeprefix(AUXILIARY) for each in self.auxiliary]
-        require(name in names, f"The task has no auxiliary model {name!r}; return it from its `auxiliary` method.")
+        require(
+            name in names, f"The task has no auxiliary model {name!r}; return it from its `auxiliary_models` method."
+        )
         return getattr(self, AUXILIARY + name)
 
     def _output(self, states_BTD: Array) -> tuple[Array, Array, Array | None]:

@@ -68,7 +68,7 @@ class Task(abc.ABC):
         """Layers of the task's own, which `loss` reaches as `network.head`."""
         return None
 
-    def auxiliary(self, config: Config) -> Mapping[str, Auxiliary]:
+    def auxiliary_models(self, config: Config) -> Mapping[str, Auxiliary]:
         """Other models by name, which `loss` reaches as `network.model(name)`."""
         return {}
 

@@ -41,7 +41,7 @@ class ModelParts:
         """The Flax module that `params` belong to."""
         head = self.task.head(self.config) if self.task else None
         spellings = spellings_of(self.tokenizer) if hasattr(self.config.backbone, "reader") else None
-        auxiliary = tuple(_auxiliary_network(*each, self) for each in auxiliary_models(self).items())
+        auxiliary = tuple(_auxiliary_network(*each, self) for each in _auxiliary_parts(self).items())
         code = compilation_key(self.config, self.config.block, self.config.backbone, self.task)
         return Network(
             self.config, head, dataclasses.replace(execution or self.execution, code=code), spellings, auxiliary
@@ -65,9 +65,12 @@ class ModelParts:
 M = TypeVar("M", bound=ModelParts)
 
 
-def auxiliary_models(model: ModelParts) -> dict[str, Auxiliary]:
+def _auxiliary_parts(model: ModelParts) -> dict[str, Auxiliary]:
     """Of its task, by the part that holds each one's parameters."""
-    return {AUXILIARY + name: each for name, each in (model.task.auxiliary(model.config) if model.task else {}).items()}
+    return {
+        AUXILIARY + name: each
+        for name, each in (model.task.auxiliary_models(model.config) if model.task else {}).items()
+    }
 
 
 def _auxiliary_network(part: str, auxiliary: Auxiliary, main: ModelParts) -> AuxiliaryNetwork:
@@ -87,7 +90,7 @@ def auxiliary_params(model: ModelParts, frozen: bool) -> Params:
     """The weights that the task's frozen models have, or that its trained ones start from."""
     return {
         part: {name: tree for name, tree in each.model.params.items() if name != "tokens" or not each.tie_embeddings}
-        for part, each in auxiliary_models(model).items()
+        for part, each in _auxiliary_parts(model).items()
         if each.frozen == frozen and isinstance(each.model, ModelParts)
     }
 
@@ -100,7 +103,7 @@ def frozen_models(model: ModelParts, mesh: Mesh | None) -> Params:
 
 def keeps_task(task: Task, config: Config) -> bool:
     """Whether a trained model needs the task: to predict, or for the layers that it owns."""
-    trains_others = any(not each.frozen for each in task.auxiliary(config).values())
+    trains_others = any(not each.frozen for each in task.auxiliary_models(config).values())
     return isinstance(task, Supervised) or bool(task.head(config)) or trains_others
 
 

@@ -35,6 +35,7 @@ def states(found):
     return {each["name"]: each["passed"] for each in found["checks"] if each["family"]}
 
 
+@pytest.mark.slow  # `make test-newest` runs it
 def test_it_passes_on_one_device_and_leaves_nothing_in_the_folder(tmp_path, capsys):
     main(["check", "--json", "--out", str(tmp_path)])
     found = json.loads(capsys.readouterr().out)
