@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import os
+import random
 import re
 import threading
+import types
 
 import flax.linen as nn
 import jax
@@ -14,12 +16,15 @@ import optax
 import own_code
 import pytest
 import tiny
+from absl import flags
 
 import gptbert as gb
 from gptbert.cli.main import main
 from gptbert.store import code
 from gptbert.store.code import fingerprint
 from gptbert.store.records import digest
+
+TEACHER = None
 
 
 def small(family, corpus, out, **changes):
@@ -69,7 +74,45 @@ def with_attribute(size):
     return function
 
 
+def reversing(size):
+    function = jax.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (x, None), lambda _, gradient: (-size * gradient,))
+    return function
+
+
+def read_size(settings):
+    return settings.SIZE
+
+
+def passing_on(settings):
+    return lambda: read_size(settings)
+
+
+def module_with(size):
+    (module := types.ModuleType("own_settings")).SIZE = size
+    return module
+
+
+def flags_with(size):
+    flags.DEFINE_integer("SIZE", size, "", flag_values=(values := flags.FlagValues()))
+    flags.DEFINE_float("unread", random.random(), "", flag_values=values)
+    return values
+
+
+class WithMethod(Rule):
+    def fingerprint(self):
+        return self._size
+
+
 HOLDERS = {
+    "backward rule": reversing,
+    "vmap's axes": lambda size: jax.vmap(read_size, in_axes=size),
+    "grad's argument": lambda size: jax.jit(jax.grad(read_size, argnums=size)),
+    "module passed on": lambda size: passing_on(module_with(size)),
+    "flags passed on": lambda size: passing_on(flags_with(size)),
+    "beside a method named fingerprint": WithMethod,
+    "beside a device": lambda size: Rule(size, jax.make_mesh((1,), ("data",))),
+    "beside global generators": lambda size: Rule(size, (random.shuffle, np.random.rand)),
     "private attribute": Rule,
     "slot": Slotted,
     "set after the fields": SetLater,
@@ -89,7 +132,29 @@ HOLDERS = {
 @pytest.mark.parametrize("name", HOLDERS)
 def test_a_value_counts_wherever_it_is_held(name):
     for measure in (fingerprint, digest):
-        assert measure(HOLDERS[name](1)) == measure(HOLDERS[name](1)) != measure(HOLDERS[name](3))
+        first = measure(HOLDERS[name](1))
+        random.random(), np.random.rand()
+        assert first == measure(HOLDERS[name](1)) != measure(HOLDERS[name](3))
+
+
+def test_an_attribute_is_not_taken_for_a_global_and_a_task_may_refer_to_its_model(monkeypatch):
+    class Reading(gb.Causal):
+        def loss(self, network, batch):
+            return network.model, TEACHER
+
+    monkeypatch.setitem(globals(), "TEACHER", dataclasses.replace(tiny.random_model("gpt"), task=Reading()))
+    first = fingerprint(Reading())
+    monkeypatch.setitem(globals(), "model", 1)
+    assert fingerprint(Reading()) == first
+
+
+def test_a_task_with_a_fingerprint_keeps_its_labels(tmp_path):
+    class Versioned(gb.Classify):
+        fingerprint = property(lambda self: 1)
+
+    rows = [{"text": text, "label": text} for text in ("dog", "fox")]
+    gb.finetune(gb.Finetune(model=tiny.random_model("gpt", layers=1), task=Versioned(), train=rows, out=tmp_path))
+    assert gb.load(tmp_path, task=Versioned()).task.labels == ("dog", "fox")
 
 
 def test_a_variable_of_the_environment_counts(monkeypatch):
@@ -139,11 +204,16 @@ def test_an_edited_library_is_recorded_and_remarked_on(corpus, tmp_path, monkeyp
 WEIGHT, GAIN, INNER, STEP_SIZE = 1, 1, 4, 1
 
 
+@jax.jit  # which keeps its trace
+def weighted(total):
+    return WEIGHT * total
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Weighted(gb.Causal):
     def loss(self, network, batch):
         term = super().loss(network, batch)["token_loss"]
-        return {"token_loss": gb.Term(WEIGHT * term.total, term.count)}
+        return {"token_loss": gb.Term(weighted(term.total), term.count)}
 
 
 class Gained(nn.Module):
@@ -228,6 +298,9 @@ def test_a_loss_that_couples_examples_is_never_split_in_silence(corpus, tmp_path
         gb.pretrain(small("gpt", corpus, tmp_path / "refused", objective=Declared(), microbatches=2))
     with pytest.raises(gb.UsageError, match="couples the examples"):
         gb.evaluate(gb.Evaluate(model=declared.model, task=Declared(), data=corpus))
+    arch = tiny.arch("gpt", layers=1, block=type("Balanced", (Gained,), {"couples_examples": True}))
+    with pytest.raises(gb.UsageError, match="Balanced couples the examples"):
+        gb.pretrain(small("gpt", corpus, tmp_path / "block", arch=arch, microbatches=2))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -76,3 +76,14 @@ def test_what_was_stored_with_a_users_own_code_resumes_or_counts_as_finished(fol
     assert [gb.pretrain(stored_code.pretraining("run")).resumed_from for _ in range(2)] == [2, 4]
     assert tiny.losses(Path("run")) == pytest.approx(expected["losses"], rel=1e-4)
     assert capsys.readouterr().err.count("stored by gptbert 0.1") == warnings
+
+
+def test_new_seeds_of_an_arm_of_the_first_release_choose_defaults_as_it_did(tmp_path, monkeypatch):
+    def trial(task, seed, out):
+        arch = tiny.arch("bert", name="bert-base", layers=1)
+        settings = gb.Finetune(arch=arch, tokenizer="bytes", train=stored_code.TEXT, epochs=1, seed=seed, out=out)
+        return {"lr": json.loads((gb.finetune(settings).out / "run.json").read_text())["configuration"]["lr"]}
+
+    monkeypatch.chdir(shutil.copytree(STORED / "own-code-1", tmp_path / "stored"))
+    old, new = gb.sweep(trial, {"task": ["doubled", "new"]}, seeds=1, out="sweep").cells
+    assert old.metrics["lr"] == tiny.hyperparameters(gb.preset("bert-base"), gb.Classify()).lr != new.metrics["lr"]

@@ -75,6 +75,15 @@ class StopAt(gb.Hook):
         trainer.stop()
 
 
+class StopBefore(StopAt):
+    def is_due(self, trainer, step):
+        return False
+
+    def before_step(self, trainer, step):
+        if step == self.step:
+            trainer.stop()
+
+
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])  # on the second, metrics are read a step late
 def test_a_hook_sees_its_steps_weights_logs_and_stops_the_run(platform, tmp_path, monkeypatch):
     monkeypatch.setattr("gptbert.train.trainer.platform_of", lambda mesh: platform)
@@ -84,6 +93,15 @@ def test_a_hook_sees_its_steps_weights_logs_and_stops_the_run(platform, tmp_path
     tiny.assert_trees_equal(gb.load(tmp_path, step=3).params, result.model.params)
     with pytest.raises(gb.UsageError, match="hooks"):
         trainer(tmp_path, steps=9, hooks=[StopAt(5)]).run()
+    before = trainer(tmp_path.with_name(f"before-{platform}"), steps=9, hooks=[StopBefore(4)]).run()
+    assert (before.step, before.loss) == (3, result.loss)
+    tiny.assert_trees_equal(before.model.params, result.model.params)
+
+
+def test_what_only_finetune_applies_is_refused(tmp_path):
+    settings = gb.Finetune(arch=tiny.arch("gpt"), tokenizer="bytes", train="unread", freeze_layers=1, out=tmp_path)
+    with pytest.raises(gb.UsageError, match="Only finetune applies freeze_layers"):
+        gb.Trainer(settings, gb.Causal(), Counting(), steps=1).run()
 
 
 @pytest.mark.parametrize(

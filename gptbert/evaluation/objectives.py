@@ -27,7 +27,7 @@ from gptbert.nn.randomness import for_validation
 from gptbert.prompting.engine import ScoredItems
 from gptbert.store.files import cache_root
 from gptbert.store.weights import Params, on_host
-from gptbert.tasks.base import Batch, Layout, Objective, Term
+from gptbert.tasks.base import Batch, Layout, Objective, Term, coupling_class
 from gptbert.tasks.batching import fill_rows
 from gptbert.tasks.parts import require_output_layer, without_spare_rows, without_task
 from gptbert.train.start import check_coverage
@@ -55,8 +55,8 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> S
         "An objective reads running text: give files, and at most one column.",
     )
     require(
-        not objective.couples_examples,
-        f"{type(objective).__name__} couples the examples of a batch, and evaluate scores each on its own; "
+        not (coupled := coupling_class(objective, model.config)),
+        f"{coupled} couples the examples of a batch, and evaluate scores each on its own; "
         "give the text to pretrain as validation.",
     )
     require_output_layer(model)

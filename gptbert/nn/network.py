@@ -21,7 +21,7 @@ from gptbert.nn.randomness import Randomness, uniform
 from gptbert.nn.terms import Term, summed_terms, weighted_loss
 from gptbert.nn.transformer import Context, Transformer
 from gptbert.settings import setting
-from gptbert.store.code import compilation_key
+from gptbert.store.traces import compilation_key
 from gptbert.store.weights import Params, flatten
 from gptbert.text.spellings import Spellings, blank
 

@@ -53,6 +53,11 @@ def finetune(settings: Finetune) -> Result:
             cache=cache,
             freeze=(*settings.freeze, *frozen_patterns(data.model.config, settings)),
             keep_best=settings.keep_best or (f"max:validation_{data.task.main_metric}" if chooses else None),
+            # These have become patterns and hooks.
+            freeze_layers=None,
+            word_vectors=None,
+            keep="last",
+            patience=None,
         )
         hooks = [*release_loaded_weights(settings, data.model), _Conclude(data, settings.keep == "best")]
         hooks += [EarlyStopping(settings.patience)] if settings.patience else []

@@ -22,7 +22,7 @@ from gptbert.errors import ChangedRunError, UsageError, require
 from gptbert.nn.config import Config
 from gptbert.store.checkpoints import NO_ROOM, saved_steps
 from gptbert.store.code import as_first_release, library_source
-from gptbert.store.dependencies import in_sweep
+from gptbert.store.dependencies import cell_chooses_by_name, in_sweep
 from gptbert.store.files import (
     PathLike,
     as_folder,
@@ -193,9 +193,13 @@ class RunFolder:
 
     @property
     def chose_by_name(self) -> bool:
-        """The first release chose default hyperparameters by the model's name. A run that it began keeps them."""
-        trained = self._result.exists() or any(self.checkpoints.glob("[0-9]*"))
-        return trained and (self.is_first_release or self.record().get("defaults_by_name", False))
+        """The first release chose default hyperparameters by the model's name. A run that it began keeps them.
+
+        So do the new seeds of an arm that it began, since they are averaged with the old ones.
+        """
+        if not (self._result.exists() or any(self.checkpoints.glob("[0-9]*"))):
+            return cell_chooses_by_name()
+        return self.is_first_release or self.record().get("defaults_by_name", False)
 
     def for_defaults(self, config: Config) -> Config:
         return dataclasses.replace(config, origin=config.name) if self.chose_by_name else config

@@ -111,7 +111,12 @@ def _run(stage: str, family: str | None, work: Callable[[], dict[str, float]], e
     errors = {name: value for name, value in found.items() if name in TOLERANCES}
     tolerances = {name: share * TOLERANCES[name] for name in errors}
     passed = (skipped or not message) and all(errors[name] <= tolerances[name] for name in errors)
-    entry = {"name": f"{family} {stage}" if family else stage, "stage": stage, "family": family, "passed": passed}
+    entry: dict[str, Any] = {
+        "name": f"{family} {stage}" if family else stage,
+        "stage": stage,
+        "family": family,
+        "passed": passed,
+    }
     entry |= {"skipped": skipped, "seconds": time.perf_counter() - began, "errors": errors, "tolerances": tolerances}
     entry |= {"speed": found if stage == "speed" and found else None, "message": message}
     entry |= {"workaround": None if passed else _workaround(stage, execution)}

@@ -3,7 +3,6 @@
 import contextvars
 import copyreg
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
@@ -12,21 +11,27 @@ import io
 import json
 import logging
 import os
+import random
 import sys
 import sysconfig
 import threading
 import types
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from absl import flags
+
+from gptbert.store.functions import captured_by, globals_in, imports_in, names_in, texts_in, transformation_arguments
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _BY_REPR = (bytes, range, slice, complex, enum.Enum, np.dtype)
-_STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
+_STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger, jax.Device)
+_GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 # Put on a class or an instance by Python or by Flax.
 _MACHINERY = {
     "_abc_impl",
@@ -41,6 +46,7 @@ _MACHINERY = {
 _GENERATED = {"__init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__", "__annotate_func__"}
 
 _as_first_release = contextvars.ContextVar("as_first_release", default=False)
+_being_asked: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("being_asked", default=())
 
 
 @contextmanager
@@ -57,24 +63,24 @@ def is_first_release() -> bool:
     return _as_first_release.get()
 
 
-def examine(value: Any, package: str = "") -> tuple[str, list[str]]:
+def examine(value: Any, package: str = "", unfolding: "Unfolding | None" = None) -> tuple[str, list[str]]:
     """A hash, and the kinds of object in `value` whose state cannot be read.
 
     Comments and layout do not count, nor installed code, apart from `package`. Python's minor version does.
     """
     from gptbert.store.first_release import FirstReleaseUnfolding  # it builds on this module
 
-    unfolding = (FirstReleaseUnfolding if is_first_release() else Unfolding)(package)
+    unfolding = unfolding or (FirstReleaseUnfolding if is_first_release() else Unfolding)(package)
     try:
-        text = json.dumps(unfolding(value))
+        text = json.dumps(unfolding.whole(value))
     except RecursionError:
         return "", ["a very deep structure"]
     return hashlib.sha256(text.encode()).hexdigest()[:16], sorted(unfolding.unreadable)
 
 
-def fingerprint(value: Any, package: str = "") -> str:
+def fingerprint(value: Any, package: str = "", unfolding: "Unfolding | None" = None) -> str:
     """What cannot be read in full gets a new fingerprint every time, so that it is never taken as unchanged."""
-    found, unreadable = examine(value, package)
+    found, unreadable = examine(value, package, unfolding)
     return uuid.uuid4().hex[:16] if unreadable else found
 
 
@@ -86,11 +92,6 @@ def package_of(value: Any) -> str:
 
 def is_built_in(*values: Any) -> bool:
     return all(isinstance(value, str | None) or package_of(value) == "gptbert" for value in values)
-
-
-def compilation_key(*values: Any) -> str | None:
-    """Changes with all that the user's code among `values` reads. Equal objects need not compute the same."""
-    return "".join(fingerprint(value, package_of(value)) for value in values if not is_built_in(value)) or None
 
 
 @functools.cache
@@ -115,11 +116,48 @@ def extra_attributes(value: Any) -> dict[str, Any]:
     }
 
 
+def declares_state(value: Any) -> bool:
+    """A model, a tokenizer, or an object whose `fingerprint` property says what of it counts."""
+    return hasattr(type(value), "fingerprint") and not callable(type(value).fingerprint)
+
+
+def declared_state(value: Any) -> dict[str, Any]:
+    """With the plain fields of a user's dataclass, since a task is rebuilt from them."""
+    if id(value) in _being_asked.get():  # a model's task may refer to that model
+        return {}
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) and not is_built_in(value) else ()
+    held = {each.name: getattr(value, each.name, None) for each in fields}
+    token = _being_asked.set((*_being_asked.get(), id(value)))
+    try:
+        plain = {
+            name: each for name, each in held.items() if isinstance(each, int | float | tuple) or is_built_in(each)
+        }
+        return plain | {"fingerprint": value.fingerprint}
+    finally:
+        _being_asked.reset(token)
+
+
 class Unfolding:
     def __init__(self, package: str) -> None:
         self._package = "" if package == "gptbert" else package
         self._seen: dict[int, tuple[int, Any]] = {}  # the objects are held, so that no other takes their ids
         self.unreadable: set[str] = set()
+        self.helpers: list[Any] = []  # the user's functions whose traces JAX may keep
+        self._names: set[str] = set()  # that occur in the user's code
+        self._namespaces: dict[str, Any] = {}
+
+    def whole(self, value: Any) -> Any:
+        """A module or Abseil's flags may be passed around, so whatever of them any of the code names counts."""
+        parts, done = [self(value)], set[tuple[str, str]]()
+        while (
+            waiting := {
+                (label, name) for label, held in self._namespaces.items() for name in self._names if name in held
+            }
+            - done
+        ):
+            parts += [[label, name, self(self._namespaces[label][name])] for label, name in sorted(waiting)]
+            done |= waiting
+        return parts
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, _BY_REPR):
@@ -131,6 +169,10 @@ class Unfolding:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if inspect.ismodule(value):
+            if self._is_users(value):
+                self._namespaces[value.__name__] = {
+                    name: each for name, each in vars(value).items() if name[:2] != "__"
+                }
             return value.__name__
         if id(value) in self._seen:
             return self._seen[id(value)][0]
@@ -152,24 +194,31 @@ class Unfolding:
 
     def _of_function(self, value: Any, function: Any) -> Any:
         """`value` may be `function` inside decorators."""
-        parts = []
+        parts, is_method = [], value is function and "." in function.__qualname__.rpartition("<locals>.")[2]
         while value is not function:
             own = inspect.isfunction(value) and self._is_users_module(value.__globals__.get("__name__", ""))
             parts += [self._of_source(value)] if own else []
+            if self._is_users(function) and (arguments := transformation_arguments(value)):
+                parts.append(self(arguments))
             value = value.__wrapped__
         if self._is_users(function):
+            self.helpers += [] if is_method else [function]
             return [*parts, self._of_source(function)]
         # An Optax schedule or transformation keeps its hyperparameters in a closure.
         made = "<locals>" in function.__qualname__ and package_of(function) != "flax"
-        return [*parts, function.__qualname__, self([_captured(function), function.__defaults__]) if made else None]
+        return [*parts, function.__qualname__, self([captured_by(function), function.__defaults__]) if made else None]
 
     def _of_source(self, function: Any) -> Any:
-        names, texts = set(names_in(function.__code__)), sorted(set(_texts(function.__code__)))
+        names, texts = set(names_in(function.__code__)), sorted(set(texts_in(function.__code__)))
         self.unreadable |= {"a call of globals()"} if "globals" in names else set()
         environment = (
             [os.environ.get(text) for text in texts if text.isidentifier()] if names & {"environ", "getenv"} else []
         )
-        referred = self._referred_to(function, sorted(names), texts if "getattr" in names else [])
+        self._names |= names | set(texts if names & {"getattr", "value"} else ())  # FLAGS["name"].value
+        read = sorted(set(globals_in(function.__code__)) & function.__globals__.keys())
+        imported = [sys.modules.get(name) for name in imports_in(function.__code__)]
+        own = [module for module in imported if module and self._is_users(module)]
+        referred = [{name: function.__globals__[name] for name in read}, captured_by(function), own]
         attributes = {name: each for name, each in vars(function).items() if name[:2] != "__"}
         return self(
             [function.__code__, function.__defaults__, function.__kwdefaults__, referred, environment, attributes]
@@ -178,8 +227,13 @@ class Unfolding:
     def _of_object(self, value: Any) -> Any:
         if type(value) in (list, dict):
             return list(map(self, value.items() if isinstance(value, dict) else value))
-        if hasattr(type(value), "fingerprint"):  # a model, a tokenizer, or an object that says what of it counts
-            return self([type(value), value.fingerprint])
+        if declares_state(value):
+            return self([type(value), declared_state(value)])
+        if isinstance(value, flags.FlagValues):
+            self._namespaces[f"flags {len(self._seen)}"] = value.flag_values_dict()
+            return "flags"
+        if isinstance(value, flags.FlagHolder):
+            return self(value.value)
         if hasattr(value, "__array__") and not self._is_users(type(value)):
             return [*self._of_array(value), str(np.asarray(value).dtype)]
         if dataclasses.is_dataclass(value):
@@ -190,9 +244,7 @@ class Unfolding:
             ]
             held = {name: each for name, each in held.items() if name not in defaults}  # so a release can add fields
             return self([type(value), held, {} if ours else extra_attributes(value)])
-        if isinstance(value, _STATELESS) or (isinstance(value, io.IOBase) and (value.closed or value.writable())):
-            return "stateless"
-        return self._of_pickled(value)
+        return "stateless" if _is_stateless(value) else self._of_pickled(value)
 
     def _of_array(self, value: Any) -> list[Any]:
         array, columns = np.asarray(value), list(getattr(value, "columns", ()))
@@ -240,17 +292,6 @@ class Unfolding:
         file = getattr(sys.modules.get(name), "__file__", None) or ""
         return package != "gptbert" and package not in sys.stdlib_module_names and not file.startswith(_INSTALLED)
 
-    def _referred_to(self, function: Any, names: list[str], attributes: list[str]) -> dict[str, Any]:
-        found = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        found, names = found | _captured(function), names + attributes
-        waiting = [*found.values(), *map(sys.modules.get, _imports(function.__code__))]
-        for module in waiting:
-            if inspect.ismodule(module) and self._is_users(module):
-                more = {f"{module.__name__}.{name}": vars(module)[name] for name in names if name in vars(module)}
-                waiting += [each for name, each in more.items() if name not in found]
-                found |= more
-        return found
-
 
 PLAIN = (bool, int, float, str, tuple, list, dict, set, frozenset, np.ndarray)
 _PARTS: dict[Any, tuple[str, ...]] = {
@@ -262,6 +303,16 @@ _PARTS: dict[Any, tuple[str, ...]] = {
 }
 
 
+def _is_stateless(value: Any) -> bool:
+    """Or its state is not the script's choice: a log, a progress bar, a library's global random generator."""
+    return (
+        isinstance(value, _STATELESS)
+        or package_of(value) == "tqdm"
+        or any(value is each for each in _GLOBAL_GENERATORS)
+        or (isinstance(value, io.IOBase) and (value.closed or value.writable()))
+    )
+
+
 def _is_descriptor(value: Any) -> bool:
     return inspect.isroutine(value) or inspect.isdatadescriptor(value)
 
@@ -270,31 +321,3 @@ def is_default(value: Any, field: dataclasses.Field[Any]) -> bool:
     return (
         isinstance(value, str | int | float | None) or (isinstance(value, tuple) and not value)
     ) and value == field.default
-
-
-def _captured(function: Any) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not assigned yet
-            found[name] = cell.cell_contents
-    return found
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in filter(inspect.iscode, code.co_consts):
-        yield from _nested(constant)
-
-
-def names_in(code: types.CodeType) -> Iterator[str]:
-    return (name for each in _nested(code) for name in each.co_names)
-
-
-def _texts(code: types.CodeType) -> Iterator[str]:
-    return (constant for each in _nested(code) for constant in each.co_consts if isinstance(constant, str))
-
-
-def _imports(code: types.CodeType) -> list[str]:
-    return [
-        step.argval for each in _nested(code) for step in dis.get_instructions(each) if step.opname == "IMPORT_NAME"
-    ]

@@ -16,14 +16,15 @@ class Dependencies:
     sources: dict[str, str] = dataclasses.field(default_factory=dict)  # folders and globs, and what they held
     runs: list[str] = dataclasses.field(default_factory=list)
     collapsed: list[float] = dataclasses.field(default_factory=list)  # scores of models that predict a single class
+    defaults_by_name: bool = False  # as the first release chose them, for an arm that it began
 
 
 _present: list[Dependencies] = []
 
 
 @contextmanager
-def tracking() -> Iterator[Dependencies]:
-    _present.append(Dependencies())
+def tracking(defaults_by_name: bool = False) -> Iterator[Dependencies]:
+    _present.append(Dependencies(defaults_by_name=defaults_by_name))
     try:
         yield _present[-1]
     finally:
@@ -32,6 +33,10 @@ def tracking() -> Iterator[Dependencies]:
 
 def in_sweep() -> bool:
     return bool(_present)
+
+
+def cell_chooses_by_name() -> bool:
+    return any(each.defaults_by_name for each in _present)
 
 
 def version_of(file: Path) -> str | None:

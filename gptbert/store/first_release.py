@@ -3,14 +3,19 @@
 import argparse
 import dataclasses
 import inspect
+import sys
 import types
 from typing import Any
 
-from gptbert.store.code import PLAIN, Unfolding, examine, is_later_default, names_in
+from gptbert.store.code import PLAIN, Unfolding, examine, is_later_default
+from gptbert.store.functions import captured_by, imports_in, names_in
 
 
 class FirstReleaseUnfolding(Unfolding):
     _SPECIAL = ("__call__", "__post_init__", "__getitem__", "__len__")
+
+    def whole(self, value: Any) -> Any:
+        return self(value)
 
     def _of_items(self, value: Any) -> Any:
         return list(map(self, value if isinstance(value, tuple) else sorted(value, key=examine)))
@@ -18,7 +23,7 @@ class FirstReleaseUnfolding(Unfolding):
     def _of_function(self, value: Any, function: Any) -> Any:
         if not self._is_users(function):
             return function.__qualname__
-        referred = self._referred_to(function, sorted(set(names_in(function.__code__))), [])
+        referred = self._referred_to(function, sorted(set(names_in(function.__code__))))
         return self([function.__code__, function.__defaults__, function.__kwdefaults__, referred])
 
     def _of_object(self, value: Any) -> Any:
@@ -43,3 +48,14 @@ class FirstReleaseUnfolding(Unfolding):
             for name, each in vars(cls).items()
             if name in special or name[0] != "_" or (name[:2] != "__" and (inspect.isfunction(each) or name.isupper()))
         }
+
+    def _referred_to(self, function: Any, names: list[str]) -> dict[str, Any]:
+        found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        found |= captured_by(function)
+        waiting = [*found.values(), *map(sys.modules.get, imports_in(function.__code__))]
+        for module in waiting:
+            if inspect.ismodule(module) and self._is_users(module):
+                more = {f"{module.__name__}.{name}": vars(module)[name] for name in names if name in vars(module)}
+                waiting += [each for name, each in more.items() if name not in found]
+                found |= more
+        return found

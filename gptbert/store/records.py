@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gptbert.store.code import PLAIN, examine, extra_attributes, is_first_release, is_later_default, package_of
+from gptbert.store.code import (
+    PLAIN,
+    declared_state,
+    declares_state,
+    examine,
+    extra_attributes,
+    is_first_release,
+    is_later_default,
+    package_of,
+)
 
 _LIBRARIES = ("gptbert", "optax", "jax", "flax", "numpy", "builtins")  # recorded by version, not by source
 _UNREADABLE = "unreadable"
@@ -47,8 +56,8 @@ def describe(value: Any, _within: tuple[int, ...] = ()) -> Any:
         captured = inspect.getclosurevars(value).nonlocals
         held = {"captured": captured, "defaults": value.__defaults__}
         return _describe_code(value) | (inner(held) if is_first_release() or package_of(value) in _LIBRARIES else {})
-    if hasattr(type(value), "fingerprint") and not is_first_release():
-        return _describe_code(type(value)) | {"fingerprint": inner(value.fingerprint)}
+    if declares_state(value) and not is_first_release():
+        return _describe_code(type(value)) | inner(declared_state(value))
     if dataclasses.is_dataclass(value):
         counted = [field for field in dataclasses.fields(value) if field.metadata.get("described", True)]
         fields = {field.name: getattr(value, field.name) for field in counted if not is_later_default(value, field)}

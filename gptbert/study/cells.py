@@ -12,7 +12,7 @@ from gptbert.data.io.files import find_files
 from gptbert.errors import UsageError
 from gptbert.store.code import library_source
 from gptbert.store.dependencies import version_of
-from gptbert.store.files import as_path, is_remote, read_versioned, write_versioned
+from gptbert.store.files import as_path, is_remote, read_versioned, stored_version, write_versioned
 from gptbert.store.records import digest
 
 GRID = "sweep.json"
@@ -82,6 +82,10 @@ class Slot:
         if failure and failure["identity"] == self.identity:
             return dataclasses.replace(cell, state="failed", error=failure["error"])
         return dataclasses.replace(cell, state="outdated" if record["results"] else "not run")
+
+    def chooses_defaults_by_name(self) -> bool:
+        path = self.sweep / f"{self.name}.json"
+        return path.exists() and (stored_version(path) == 1 or self.record().get("defaults_by_name", False))
 
     def is_from_other_source(self) -> bool:
         return self.record()["results"].get(self.identity, {}).get("library", library_source()) != library_source()

@@ -59,7 +59,8 @@ def sweep(
     values = [{name: axes[name][label] for name, label in sorted(arm.items())} for arm in arms]
     slots = _slots(trial, folder, arms, values, seeds)
     hosts.by_leader(_begin, folder, list(itertools.chain(*slots)))
-    worker = _Worker(trial, keep_checkpoints)
+    older = hosts.by_leader(lambda: [arm[0].arm for arm in slots if any(map(Slot.chooses_defaults_by_name, arm))])
+    worker = _Worker(trial, keep_checkpoints, older)
     # Seed by seed, so that every arm has a result before any has two.
     cells = [cell for alike in zip(*slots, strict=True) for cell in zip(alike, values, strict=True)]
     own = cells[part[0] :: part[1]] if part else cells
@@ -144,6 +145,7 @@ def _title(slot: Slot) -> str:
 class _Worker:
     trial: Trial
     keep_checkpoints: bool
+    first_release_arms: list[dict[str, str]]
     earlier: Dependencies = dataclasses.field(
         default_factory=Dependencies
     )  # a trial may have cached what earlier cells read
@@ -160,6 +162,9 @@ class _Worker:
                 note(f"{_title(slot)}: {changed} has changed. Runs that are the same are reused.")
             if state != "done":
                 note(f"Cell: {_title(slot)}")
+                if slot.arm in self.first_release_arms:
+                    note("gptbert 0.1 began this arm, so the model's name still chooses its default hyperparameters.")
+                    record |= {"defaults_by_name": True}
                 self._run(slot, values, record | {"failure": None})
             if not self.keep_checkpoints:
                 hosts.by_leader(_drop_checkpoints, slot)
@@ -169,7 +174,7 @@ class _Worker:
         hosts.by_leader(slot.write, record)
         used = hosts.by_leader((folder := slot.folder(record["start"])).exists)
         try:
-            with tracking() as dependencies, hosts.together():
+            with tracking(record.get("defaults_by_name", False)) as dependencies, hosts.together():
                 scores = _scores(self.trial(**values, seed=slot.seed, out=folder), dependencies)
         except Exception as error:
             if hosts.is_stranded(error):

@@ -187,3 +187,9 @@ def changed_fields(own: Any, given: Any) -> dict[str, Any]:
     return {
         field.name: value for field, value in values.items() if value not in (field.default, getattr(own, field.name))
     }
+
+
+def coupling_class(task: Task, config: Config) -> str | None:
+    """The name of the task, block or backbone that compares the examples of a batch with each other, if one does."""
+    named = [(type(task), task), (config.block, config.block), (config.backbone, config.backbone)]
+    return next((kind.__name__ for kind, part in named if kind and getattr(part, "couples_examples", False)), None)

@@ -14,8 +14,8 @@ from gptbert.devices.sharding import on_mesh
 from gptbert.errors import require
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import AUXILIARY, AuxiliaryNetwork, Network, parameter_shapes
-from gptbert.store.code import compilation_key
 from gptbert.store.records import describe, digest
+from gptbert.store.traces import compilation_key
 from gptbert.store.weights import Params, check_shapes, checksums, flatten, on_host, unflatten
 from gptbert.tasks.base import Auxiliary, Supervised, Task
 from gptbert.text.tokenizer import Tokenizer, spellings_of

@@ -17,6 +17,7 @@ from gptbert.nn.attention import choose_kernel
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import count_parameters
 from gptbert.store.code import is_built_in
+from gptbert.tasks.base import coupling_class
 from gptbert.train.hyperparameters import Hyperparameters
 from gptbert.train.settings import Training
 from gptbert.train.step import StepConfig
@@ -38,10 +39,14 @@ def make_step_config(
     assert task is not None
     require(task.__hash__, f"Make {type(task).__name__} a frozen dataclass: compiled programs are kept under it.")
     execution = choose_execution(settings, config, example_shape[1], devices)
-    rows, coupled = math.ceil(batch_size / row_shards(execution.mesh)), task.couples_examples
+    rows = math.ceil(batch_size / row_shards(execution.mesh))
+    own = " or ".join(
+        kind.__name__ for kind in (type(task), config.block, config.backbone) if kind and not is_built_in(kind)
+    )
+    coupled = coupling_class(task, config)
     require(
         not coupled or settings.microbatches in (None, 1),
-        f"{type(task).__name__} couples the examples of a batch, so gradient accumulation would change its loss; "
+        f"{coupled} couples the examples of a batch, so gradient accumulation would change its loss; "
         "leave microbatches out.",
     )
     too_large = _examples_that_fit(config, execution, example_shape) < (rows if coupled else 1)
@@ -55,10 +60,10 @@ def make_step_config(
     # The fewest that fit and leave little of the last one empty.
     fewest = (k for k in range(1, rows) if math.ceil(rows / k) <= most and -rows % k <= rows / 8)
     microbatches = settings.microbatches or (1 if coupled else next(fewest, rows))
-    if microbatches > 1 and not (settings.microbatches or is_built_in(task)):
+    if microbatches > 1 and own and not settings.microbatches:
         note(
-            f"Each batch is computed in {microbatches} micro-batches. If the loss of {type(task).__name__} compares "
-            "examples with each other, that changes it: set couples_examples = True on the class."
+            f"Each batch is computed in {microbatches} micro-batches. If {own} "
+            "compares examples with each other, that changes the loss: set couples_examples = True on the class."
         )
     return StepConfig(
         model.network(execution), task, hyperparameters.make_optimizer(execution), microbatches, settings.freeze

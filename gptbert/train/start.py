@@ -20,7 +20,7 @@ from gptbert.text.loading import load_tokenizer
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
 from gptbert.text.training import VocabularyKind
 from gptbert.train.hooks import Hook
-from gptbert.train.settings import Training
+from gptbert.train.settings import Finetune, Training
 
 TrainVocabulary = Callable[[VocabularyKind, int, bool], Tokenizer]
 
@@ -66,6 +66,13 @@ def model_for_trainer(settings: Training, given: Model | None, of_data: Model | 
         type(settings) is not Training or (settings.limit, settings.encoding) == (None, Training.encoding),
         "limit and encoding have no effect on a Trainer; give them to the data set.",
     )
+    if isinstance(settings, Finetune):
+        require(
+            (settings.freeze_layers, settings.word_vectors, settings.keep, settings.patience)
+            == (None, None, "last", None),
+            "Only finetune applies freeze_layers, keep and patience, and freezes word_vectors. "
+            "Give a Trainer a gptbert.Training, with freeze and hooks.",
+        )
     if given is None:
         model, identity = starting_model(settings, None, None)
     else:

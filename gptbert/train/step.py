@@ -20,7 +20,7 @@ from gptbert.nn.config import Execution
 from gptbert.nn.network import AUXILIARY, Network
 from gptbert.nn.randomness import Randomness, for_validation
 from gptbert.nn.terms import Term, weighted_loss
-from gptbert.store.code import is_built_in
+from gptbert.store.traces import compilation_key
 from gptbert.store.weights import Params, check_shapes, flatten, on_host, unflatten
 from gptbert.tasks.base import Batch, Task
 from gptbert.tasks.batching import fill_rows
@@ -233,7 +233,7 @@ class Programs:
 
 def programs_for(config: StepConfig) -> Programs:
     """Runs of built-in parts share their programs. A user's code may read anything, so each run traces it again."""
-    shared = config.network.execution.code is None and is_built_in(config.optimizer.kind)
+    shared = compilation_key(config.optimizer.kind) is None and config.network.execution.code is None
     return _shared_programs(config) if shared else Programs(config)
 
 

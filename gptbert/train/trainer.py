@@ -188,6 +188,7 @@ class Trainer:
                 for hook in self._hooks:
                     hook.before_step(self, done + 1)
                 if self.is_stopping:
+                    self.wait()
                     break
                 lr = schedule(done)
                 inputs = (
@@ -203,7 +204,8 @@ class Trainer:
                         compiled[shape] = self._programs.train_step.lower(self.state, *inputs).compile()
                 self.state, metrics = compiled[shape](self.state, *inputs)
                 # Metrics are read a step late, so that the devices always have the next step to work on.
-                previous, self._running = self._running, _Running(metrics, lr, batch["tokens"].size)
+                previous: _Running | None = self._running
+                self._running = _Running(metrics, lr, batch["tokens"].size)
                 if previous:
                     self._after_step(previous, [hook for hook in self._hooks if not hook.reads_weights])
                 if on_cpu or any(hook.reads_weights and hook.is_due(self, done + 1) for hook in self._hooks):
