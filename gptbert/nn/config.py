@@ -110,6 +110,11 @@ class Config:
         return getattr(self.backbone, "attends", True)
 
     @property
+    def _reads_spellings(self) -> bool:
+        """The backbone has its own `reader` of whole words, in place of a table of tokens."""
+        return hasattr(self.backbone, "reader")
+
+    @property
     def head_size(self) -> int:
         return self.width // self.heads
 

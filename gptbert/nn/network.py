@@ -68,7 +68,7 @@ class Network(nn.Module):
         config = self.config
         linear = functools.partial(nn.Dense, kernel_init=initializer(config))
         table = functools.partial(nn.Embed, config.vocab_size, config.token_width, embedding_init=initializer(config))
-        self.tokens: Any = config.backbone.reader(config) if hasattr(config.backbone, "reader") else table()  # type: ignore[union-attr]
+        self.tokens: Any = config.backbone.reader(config) if config._reads_spellings else table()  # type: ignore[union-attr]
         self.backbone = (config.backbone or Transformer)(config)
         self.lm = Output(config)
         self.pooler = linear(config.width)

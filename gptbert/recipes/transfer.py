@@ -60,7 +60,7 @@ def with_word_vectors(model: Model, settings: Finetune) -> Model:
     config, (path, *others) = model.config, find_files(str(settings.word_vectors))
     require(not others, f"{settings.word_vectors} names several files; give one file of word vectors.")
     require(
-        not hasattr(config.backbone, "reader"),
+        not config._reads_spellings,
         "A model that reads characters has no table of word vectors; leave word_vectors out.",
     )
     tokenizer, vectors = with_vectors(model.tokenizer, read_vectors(path, config.token_width, "utf-8-sig"))

@@ -40,7 +40,7 @@ class ModelParts:
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""
         head = self.task.head(self.config) if self.task else None
-        spellings = spellings_of(self.tokenizer) if hasattr(self.config.backbone, "reader") else None
+        spellings = spellings_of(self.tokenizer) if self.config._reads_spellings else None
         auxiliary = tuple(_auxiliary_network(*each, self) for each in _auxiliary_parts(self).items())
         code = compilation_key(self.config, self.config.block, self.config.backbone, self.task)
         return Network(

@@ -111,7 +111,7 @@ class Span(TaskWithHead):
         ids, offsets, (asked, length) = layout.tokenizer.encode_flat(example.texts)
         question, passage = ids[: min(asked, _QUESTION_TOKENS, form.room(2) // 2)], ids[asked:]
         offsets = offsets[asked:]
-        if layout.config.filters:  # a word's pieces share one state, so each stands for all of it
+        if layout.config._reads_spellings:  # a word's pieces share one state, so each stands for all of it
             begins_N = ~spellings_of(layout.tokenizer).continues_V[passage]
             words = np.column_stack([offsets[begins_N, 0], offsets[np.roll(begins_N, -1), 1]])
             offsets = words[np.cumsum(begins_N) - 1]
