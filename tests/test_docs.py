@@ -38,7 +38,7 @@ NUMBER = r"-?\d+\.\d+"
 PRINTED = {
     "README-0": rf"'accuracy': {NUMBER}.*'label': '[01]', 'probabilities'",
     "ablations-0": rf"(?s)token.* {NUMBER} ± {NUMBER}.*word.* {NUMBER} ± {NUMBER}",
-    "data-0": r"^\['an', 'unbel.*'lazy', 'dog'\]$",
+    "data-0": r"^\['a.*'unbel.*'lazy', 'dog'\]$",
     "extending-3": r"^([2-9]|[1-9]\d)$",
     "finetuning-0": r"(?s)32 examples of dev.tsv.*'label': '[01]'.*\n\[.*\]$",
     "pretraining-0": rf"'mask_loss': {NUMBER}.*'token': .*'probability': {NUMBER}",

@@ -104,7 +104,9 @@ def on_a_mesh(name, files, out):
     return run(name, files, out, mesh="data=2,fsdp=2,tensor=2", microbatches=1 if name == "contrastive" else 2).metrics
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in ("contrastive", "lora") else pytest.mark.slow) for name in TRAINED]
+)
 def test_a_mesh_gives_the_same_losses(name, files, unbroken, eight, tmp_path):
     (metrics,) = eight.run(on_a_mesh, name, files, tmp_path)
     np.testing.assert_allclose(tiny.losses(tmp_path), tiny.losses(unbroken(name).out), atol=1e-4, rtol=1e-5)
