@@ -4,7 +4,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 NEWEST_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python3.12) python3.12)
 NEWEST := tests/hosts/test_check.py::test_it_passes_on_one_device_and_leaves_nothing_in_the_folder tests/hosts/test_lowering.py tests/test_stored.py
-EXAMPLES := tests/test_examples.py tests/test_experiments.py tests/test_docs.py tests/test_own_code.py tests/test_trainer.py
+EXAMPLES := tests/test_examples.py tests/test_experiments.py tests/test_docs.py tests/test_own_code.py tests/test_trainer.py tests/test_recurrent.py
 OUT ?= runs/gpu-report
 
 .PHONY: demo test test-peers test-hosts test-tpu test-examples test-newest test-full lint benchmark gpu-report wheels
