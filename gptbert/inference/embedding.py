@@ -1,6 +1,7 @@
 """A model's states as features."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -78,7 +79,8 @@ def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) ->
         "Give texts or, except for word pooling, pairs.",
     )
     form = Format(Layout(model.config, tokenizer, 2**31))
-    rows = [form.row(*tokenizer.encode_batch(each)) for each in texts]
+    encoded = iter(tokenizer.encode_batch([text for each in texts for text in each]))
+    rows = [form.row(*itertools.islice(encoded, len(each))) for each in texts]
     require_fits(model, max(len(row.arrays["tokens"]) for row in rows))
     vectors: list[Any] = [None] * len(rows)
     words, attention = list(vectors), list(vectors)

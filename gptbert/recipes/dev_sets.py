@@ -18,6 +18,10 @@ from gptbert.train.result import Validation
 from gptbert.train.settings import Finetune
 
 
+def training_source(settings: Finetune) -> Source:
+    return Source.of(settings.train, settings.text, settings.encoding, label=settings.label, limit=settings.limit)
+
+
 def dev_sources(settings: Finetune) -> dict[str, Source]:
     """By name. A whole TFDS data set brings its own."""
     dev = settings.dev

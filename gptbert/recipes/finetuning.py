@@ -12,7 +12,7 @@ import numpy as np
 
 from gptbert.console import note
 from gptbert.data.datasets.examples import Example, with_extra_columns
-from gptbert.data.io.source import Columns, Source
+from gptbert.data.io.source import Columns
 from gptbert.data.tokens.building import SAMPLE_CHARACTERS
 from gptbert.devices.mesh import platform_of
 from gptbert.errors import require
@@ -74,7 +74,7 @@ class LabelledDataset(Dataset):
     steps: int
 
     def __init__(self, settings: Finetune, folder: RunFolder | None = None) -> None:
-        source = Source.of(settings.train, settings.text, settings.encoding, label=settings.label, limit=settings.limit)
+        source = dev_sets.training_source(settings)
         examples = with_extra_columns(settings.task.read(source), source, settings.task.extra_columns)
         sources = dev_sets.dev_sources(settings)
         dev_examples = {name: settings.task.read(each) for name, each in sources.items()}
