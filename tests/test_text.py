@@ -41,6 +41,14 @@ def test_gpt_tokenizers_round_trip(kind, text):
     assert trained(kind).decode(trained(kind).encode(text)) == text
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_batch_has_the_ids_that_come_with_offsets(kind):
+    tokenizer, batch = trained(kind).with_tokens(["<x>"]), ["", "The lázy<x> [MASK]", " ", "北京 🙂"] * 1100
+    ids, _, counts = tokenizer.encode_flat(batch)
+    found = tokenizer.encode_batch(batch)
+    assert list(map(len, found)) == counts.tolist() and np.array_equal(np.concatenate(found), ids)
+
+
 def test_bytes_are_their_own_ids():
     assert trained("bytes").encode("a\0 é\n中\x7f\xad") == list("a\0 é\n中\x7f\xad".encode())
 

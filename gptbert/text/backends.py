@@ -21,6 +21,7 @@ class Backend(Protocol):
     controls: frozenset[int]  # ids that stand for no text
 
     def encode(self, texts: list[str]) -> list[Spans]: ...
+    def encode_ids(self, texts: list[str]) -> list[list[int]]: ...
     def decode(self, ids: list[int]) -> str: ...
     def token(self, token_id: int) -> str: ...
     def find(self, token: str) -> int | None: ...
@@ -44,6 +45,9 @@ class Tokenizers:
 
     def encode(self, texts: list[str]) -> list[Spans]:
         return [(each.ids, each.offsets) for each in self._inner.encode_batch(texts, add_special_tokens=False)]
+
+    def encode_ids(self, texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: list[int]) -> str:
         if not isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel):
@@ -92,6 +96,9 @@ class SentencePiece:
 
     def encode(self, texts: list[str]) -> list[Spans]:
         return [(each["ids"], each["offsets"]) for each in self._inner.encode(texts, return_type="offset_mapping")]
+
+    def encode_ids(self, texts: list[str]) -> list[list[int]]:
+        return self._inner.encode(texts)
 
     def decode(self, ids: list[int]) -> str:
         return _decode_around(self, ids, self.controls, self._inner.decode)  # the library drops control tokens

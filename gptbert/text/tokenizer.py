@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from gptbert.text.spellings import Spellings
 from gptbert.text.words import Segmenter, word_numbers, word_starts
 
 DESCRIPTION = "vocabulary.json"
+_BATCH_TEXTS = 4096  # the libraries' own records are a hundred times the size of the ids
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Tokenizer:
         return self._backend.size
 
     def encode(self, text: str) -> list[int]:
-        return self.encode_flat([text])[0].tolist()
+        return self.encode_batch([text])[0].tolist()
 
     def encode_words(self, text: str, segmenter: Segmenter | None = None) -> Encoding:
         """The ids with their offsets and word boundaries."""
@@ -51,17 +53,22 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         arrays: list[np.ndarray] = []
-        for start in range(0, len(texts), 4096):  # the libraries' own records are a hundred times the size of the ids
-            ids, _, counts = self.encode_flat(texts[start : start + 4096])
-            arrays += np.split(ids, np.cumsum(counts)[:-1])
+        for start in range(0, len(texts), _BATCH_TEXTS):
+            lists = self._backend.encode_ids(list(texts[start : start + _BATCH_TEXTS]))
+            edges = list(itertools.accumulate(map(len, lists), initial=0))
+            ids = self._without_controls(np.fromiter(itertools.chain.from_iterable(lists), np.int32, edges[-1]))
+            arrays += [ids[first:stop] for first, stop in itertools.pairwise(edges)]
         return arrays
 
     def encode_flat(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The ids of all the texts in a row, their offsets as [N, 2], and the number of tokens in each text."""
         ids, offsets, counts = as_arrays(self._backend.encode(list(texts)))
+        return self._without_controls(ids), offsets, counts
+
+    def _without_controls(self, ids: np.ndarray) -> np.ndarray:
         if "unk" in self.specials:  # a foreign vocabulary may list a control token among its ordinary pieces
             ids[self.is_control[ids]] = self.specials["unk"]
-        return ids, offsets, counts
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode(self.checked(list(ids)).tolist())
@@ -127,6 +134,14 @@ class Tokenizer:
         )
         write_whole(path / self._backend.file, self._backend.serialize())
         write_versioned(path / DESCRIPTION, "tokenizer", {"file": self._backend.file, "specials": self._spellings})
+
+
+def encode_with_offsets(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each text's ids and offsets, tokenised in parallel batches."""
+    for start in range(0, len(texts), _BATCH_TEXTS // 8):  # offsets make the records larger still
+        ids, offsets, counts = tokenizer.encode_flat(texts[start : start + _BATCH_TEXTS // 8])
+        for first, stop in itertools.pairwise([0, *np.cumsum(counts).tolist()]):
+            yield ids[first:stop], offsets[first:stop]
 
 
 def serialized(tokenizer: Tokenizer) -> tuple[str, bytes]:

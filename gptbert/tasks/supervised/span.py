@@ -24,12 +24,17 @@ from gptbert.settings import setting
 from gptbert.tasks.base import Batch, Layout, Row, Term
 from gptbert.tasks.formats import Format
 from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
-from gptbert.text.tokenizer import spellings_of
+from gptbert.text.tokenizer import encode_with_offsets, spellings_of
 
 _QUESTION_TOKENS = 64
 _OVERLAP = 128
 _ANSWER_TOKENS = 30
 _N_BEST = 20
+
+
+class _Passage(NamedTuple):
+    ids_N: np.ndarray
+    offsets_N2: np.ndarray
 
 
 class _Window(NamedTuple):
@@ -91,9 +96,13 @@ class Span(TaskWithHead):
 
     def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
         form, rows, skipped = Format(layout), [], 0
-        for number, example in enumerate(examples):
+        for example in examples:
             require(len(example.texts) == 2, f"{example.where} must be a question and a passage.")
-            own = [row._replace(example=number) for row in self._windows(example, form, layout)]
+        questions = layout.tokenizer.encode_batch([example.texts[0] for example in examples])
+        passages = _encoded_passages(examples, layout)
+        for number, (example, question) in enumerate(zip(examples, questions, strict=True)):
+            windows = self._windows(question, passages[example.texts[1]], form, layout, example.where)
+            own = [row._replace(example=number) for row in windows]
             if training:
                 located = [answer for answer in example.label if answer.start is not None]
                 for row in own:
@@ -107,27 +116,19 @@ class Span(TaskWithHead):
             )
         return rows
 
-    def _windows(self, example: Example, form: Format, layout: Layout) -> Iterator[Row]:
-        ids, offsets, (asked, length) = layout.tokenizer.encode_flat(example.texts)
-        question, passage = ids[: min(asked, _QUESTION_TOKENS, form.room(2) // 2)], ids[asked:]
-        offsets = offsets[asked:]
-        if layout.config._reads_spellings:  # a word's pieces share one state, so each stands for all of it
-            begins_N = ~spellings_of(layout.tokenizer).continues_V[passage]
-            words = np.column_stack([offsets[begins_N, 0], offsets[np.roll(begins_N, -1), 1]])
-            offsets = words[np.cumsum(begins_N) - 1]
+    def _windows(
+        self, question: np.ndarray, encoded: _Passage, form: Format, layout: Layout, where: str
+    ) -> Iterator[Row]:
+        (passage, offsets), asked, length = encoded, len(question), len(encoded.ids_N)
+        question = question[: min(_QUESTION_TOKENS, form.room(2) // 2)]
         size = form.room(2) - len(question)
         overlap = min(_OVERLAP, size // 2) if self.overlap is None else self.overlap
         require(
             overlap < size or length <= size,
-            f"{example.where} leaves {size} tokens of a window for its passage; lower overlap, or raise seq_len.",
+            f"{where} leaves {size} tokens of a window for its passage; lower overlap, or raise seq_len.",
         )
         starts = range(0, length - overlap, size - overlap) if length > size else [0]
-        best_N, owner_N = np.full(length, -1.0), np.zeros(length, int)
-        for start in starts:  # BERT's rule
-            inside = np.arange(start, min(start + size, length))
-            context = np.minimum(inside - start, inside[::-1] - start) + 0.01 * len(inside)
-            better = inside[context > best_N[inside]]
-            best_N[better], owner_N[better] = context[better - start], start
+        owner_N = _most_central(starts, size, length)
         for start in starts:
             row, part = form.row(question, passage[start : start + size]), np.s_[start : start + size]
             # Under causal attention only the last position has seen enough to say that there is no answer.
@@ -222,6 +223,29 @@ class Span(TaskWithHead):
         gains = np.cumsum([0, *np.bincount(group, answered - silent)])
         edges = np.concatenate([leads[:1] - 2, leads, leads[-1:] + 2])
         return dataclasses.replace(self, null_threshold=float(edges[gains.argmax() :][:2].mean()), tuned=True)
+
+
+def _encoded_passages(examples: Sequence[Example], layout: Layout) -> dict[str, _Passage]:
+    """A passage that several questions share is tokenised once."""
+    texts, passages = list(dict.fromkeys(example.texts[1] for example in examples)), {}
+    for text, (ids_N, offsets_N2) in zip(texts, encode_with_offsets(layout.tokenizer, texts), strict=True):
+        if layout.config._reads_spellings:  # a word's pieces share one state, so each stands for all of it
+            begins_N = ~spellings_of(layout.tokenizer).continues_V[ids_N]
+            words = np.column_stack([offsets_N2[begins_N, 0], offsets_N2[np.roll(begins_N, -1), 1]])
+            offsets_N2 = words[np.cumsum(begins_N) - 1]
+        passages[text] = _Passage(ids_N, offsets_N2)
+    return passages
+
+
+def _most_central(starts: Sequence[int], size: int, length: int) -> np.ndarray:
+    """For each token, the start of the window that gives it the most context. This is BERT's rule."""
+    best_N, owner_N = np.full(length, -1.0), np.zeros(length, int)
+    for start in starts if len(starts) > 1 else ():
+        inside = np.arange(start, min(start + size, length))
+        context = np.minimum(inside - start, inside[::-1] - start) + 0.01 * len(inside)
+        better = inside[context > best_N[inside]]
+        best_N[better], owner_N[better] = context[better - start], start
+    return owner_N
 
 
 def _target(window: _Window, located: list[Any]) -> tuple[int, int]:
