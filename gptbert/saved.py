@@ -22,7 +22,9 @@ from gptbert.store.files import (
     PathLike,
     as_described,
     as_folder,
+    is_partial,
     read_versioned,
+    remove_partial_files,
     stored_version,
     write_versioned,
     write_whole,
@@ -42,9 +44,10 @@ _TASKS = {describe(task)["code"]: task for task in TASKS.values()}
 def save(model: ModelParts, folder: PathLike) -> None:
     path = as_folder(folder)
     require(
-        hosts.by_leader(lambda: (path / DESCRIPTION).exists() or not any(path.glob("[!.]*"))),
+        hosts.by_leader(lambda: (path / DESCRIPTION).exists() or all(map(is_partial, path.glob("[!.]*")))),
         f"{folder} holds something other than a model; give an empty or a new folder.",
     )
+    hosts.by_leader(remove_partial_files, path)
     save_description(model, path)  # until the weights are whole, the folder says that it has none
     written = [hosts.by_leader(write_whole, *file) for file in weight_files(model.params, path)]
     save_description(model, path, len(written))
@@ -151,6 +154,7 @@ def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Ca
     else:
         from gptbert.store.checkpoints import read_params, saved_steps
 
+        require((folder.parent / "run.json").exists(), f"Saving {folder} did not finish; save the model there again.")
         steps = saved_steps(folder.parent / "checkpoints")
         problem = "is not finished; resume its run, or load" if step is None else f"has no step {step}; load"
         require(

@@ -16,7 +16,7 @@ from gptbert.cli.flags import add_flags, take
 from gptbert.errors import DivergedError, UsageError
 from gptbert.store.files import finite_or_none
 
-_CTRL_C = 130
+_CTRL_C, _CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 # The module's function of the command's name adds the flags, and returns the function that acts on them.
 _COMMANDS = {
@@ -42,6 +42,20 @@ _COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`.")
+
+
+@contextlib.contextmanager
+def _own_stdout() -> Iterator[None]:
+    """A descriptor that `_all_to_stderr` leaves alone, for the commands that print their result as it comes."""
+    if sys.stdout is None or sys.stdout is not sys.__stdout__:
+        yield
+        return
+    sys.stdout.flush()
+    with (
+        open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as stream,
+        contextlib.redirect_stdout(stream),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -111,7 +125,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not know every script
     sys.unraisablehook = _unraisable
     try:
-        run(sys.argv[1:] if argv is None else argv)
+        with _own_stdout():
+            run(sys.argv[1:] if argv is None else argv)
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        sys.exit(_CLOSED_PIPE)
     except (UsageError, DivergedError, OSError) as error:
         print(f"gptbert: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

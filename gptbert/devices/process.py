@@ -10,7 +10,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from gptbert.devices import hosts
-from gptbert.store.files import PathLike, as_path, cache_root, is_remote
+from gptbert.store.files import PathLike, as_path, cache_root, is_read_only, is_remote
 
 _MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 # mallopt's parameter: its value for a run, and the most that glibc would have raised it to by itself.
@@ -32,9 +32,10 @@ def prepare_compiling(cache: PathLike | None = None, *, on_all_hosts: bool = Fal
     """
     current: str | None = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
     folder = current if current and cache is None else str(cache_root(cache) / "compiled")
-    if on_all_hosts and hosts.count() > 1 and hosts.share(as_path(folder)):
+    read_only = "://" not in folder and is_read_only(as_path(folder))  # JAX would warn at each program
+    if on_all_hosts and hosts.count() > 1 and not any(hosts.exchange(read_only)) and hosts.share(as_path(folder)):
         _shared.add(folder)
-    wanted = folder if hosts.count() == 1 or folder in _shared or is_remote(folder) else None
+    wanted = folder if (hosts.count() == 1 and not read_only) or folder in _shared or is_remote(folder) else None
     if wanted != current:
         compilation_cache.reset_cache()
         jax.config.update("jax_compilation_cache_dir", wanted)

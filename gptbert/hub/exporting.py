@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+from contextlib import ExitStack
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +17,7 @@ from gptbert.hub.heads import write_task
 from gptbert.hub.tensors import Naming
 from gptbert.hub.vocabularies import tokenizer_files
 from gptbert.nn.network import parameter_shapes
-from gptbert.store.files import PathLike, as_folder, write_whole
+from gptbert.store.files import PathLike, as_folder, is_partial, remove_partial_files, require_writable, whole_file
 from gptbert.store.weights import Params, flatten, on_host, unflatten
 from gptbert.tasks.parts import ModelParts, require_task_layers, without_spare_rows, without_task
 
@@ -25,9 +27,7 @@ DTYPES = ("float32", "bfloat16", "float16")
 def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | None) -> None:
     path, dtype, tokenizer = as_folder(folder), dtype or model.stored_as, model.tokenizer
     require(dtype in DTYPES, f"dtype is {dtype!r}; it must be one of {', '.join(DTYPES)}.")
-    require(
-        not hosts.by_leader(lambda: any(path.glob("[!.]*"))), f"{folder} is not empty; give an empty or a new folder."
-    )
+    hosts.by_leader(require_writable, path)
     if head:
         require_task_layers(model, " Or leave the head out (--no-head, or head=False).")
     model = without_spare_rows(dataclasses.replace(model, params=on_host(_exported_params(model, head))))
@@ -49,8 +49,28 @@ def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | N
     require(all(np.isfinite(each).all() for each in stored.values()), f"Some weights are not finite in {dtype}.")
     files = tokenizer_files(tokenizer, config, model.seq_len if of_head and model.seq_len else config.context)
     files["model.safetensors"] = safetensors.numpy.save(stored, {"format": "pt"})
-    for name, content in (files | {"config.json": json.dumps(written, indent=1).encode()}).items():
-        hosts.by_leader(write_whole, path / name, content)  # config.json last, so that half an export does not open
+    hosts.by_leader(_write, path, {"config.json": json.dumps(written, indent=1).encode()} | files)
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    """No file gets its name before all are written, and config.json gets it last, so half an export does not open.
+
+    What an export of the same model has left is written again. No other file is ever replaced.
+    """
+    others = [path for path in folder.glob("[!.]*") if not _is_left_by_export(path, files)]
+    require(not others, f"{folder} is not empty; give an empty or a new folder.")
+    remove_partial_files(folder)
+    with ExitStack() as unnamed:
+        for name, content in files.items():
+            file = unnamed.enter_context(whole_file(folder / name))
+            file.write(content)
+            file.flush()
+
+
+def _is_left_by_export(path: Path, files: dict[str, bytes]) -> bool:
+    if is_partial(path):
+        return True
+    return path.name in files.keys() - {"config.json"} and path.is_file() and path.read_bytes() == files[path.name]
 
 
 def _exported_params(model: ModelParts, head: bool) -> Params:

@@ -5,6 +5,7 @@ import datetime
 import importlib.metadata
 import json
 import math
+import os
 import platform
 import uuid
 from collections.abc import Iterator
@@ -20,16 +21,19 @@ from gptbert.devices.connecting import all_devices
 from gptbert.devices.process import prepare_compiling
 from gptbert.errors import ChangedRunError, UsageError, require
 from gptbert.nn.config import Config
-from gptbert.store.checkpoints import NO_ROOM, saved_steps
+from gptbert.store.checkpoints import saved_steps
 from gptbert.store.code import as_first_release, library_source
 from gptbert.store.dependencies import cell_chooses_by_name, in_sweep
 from gptbert.store.files import (
+    NO_ROOM,
     PathLike,
     as_folder,
     cache_root,
     finite_or_none,
+    is_read_only,
     is_remote,
     read_versioned,
+    remove_partial_files,
     stored_version,
     write_versioned,
     write_whole,
@@ -78,7 +82,7 @@ def run_context(out: PathLike | None, cache: PathLike | None) -> Iterator[tuple[
     with hosts.together(), stopping.listening():
         folder = RunFolder(out)
         require(
-            hosts.share(folder.path),
+            all(hosts.exchange(is_read_only(folder.path))) or hosts.share(folder.path),
             f"The hosts do not share {folder.path}; give a folder on gs:// or on a disk that all of them mount.",
         )
         if cache is None and not hosts.share(cache_root()):
@@ -119,8 +123,13 @@ class RunFolder:
             hosts.exchange()
         try:
             with ExitStack() as held:
-                hosts.by_leader(self._claim, held)
+                obstacle = hosts.by_leader(self._claim, held)
                 status = self._status(configuration, settings)
+                require(  # a finished run is only read
+                    status.result or not obstacle,
+                    f"Cannot write to {self.path} ({obstacle}); "
+                    + ("choose another folder." if status.saved_step is None else "resume a copy on another disk."),
+                )
                 if status.result or status.saved_step is not None:
                     self._remark_on_reuse()
                 if status.changes:
@@ -134,7 +143,8 @@ class RunFolder:
                 steps = saved_steps(self.checkpoints)
                 whole = f"The checkpoint of step {steps[-1]:,} is whole" if steps else "No checkpoint was saved"
                 error.strerror = (
-                    f"{error.strerror}, so the run in {self.path} has stopped. {whole}; make room and run again."
+                    f"{os.strerror(error.errno)}, so the run in {self.path} has stopped. "
+                    f"{whole}; make room and run again."
                 )
             raise
 
@@ -157,7 +167,8 @@ class RunFolder:
             self._require_allowed(changes, configuration["steps"], saved, settings.allow_changes)
         return ResumeStatus(saved, None, changes)
 
-    def _claim(self, held: ExitStack) -> None:
+    def _claim(self, held: ExitStack) -> str | None:
+        """Returns why the folder cannot be written, if it cannot."""
         try:
             if is_remote(self.path):
                 write_whole(self.path / ".claim", self._token)
@@ -171,12 +182,13 @@ class RunFolder:
                         raise
                     note(f"Waiting for another machine to finish {self.path}.")
                     held.enter_context(lock.acquire())
+                for folder in (self.path, self.model):
+                    remove_partial_files(folder)
         except filelock.Timeout as error:
             raise UsageError(f"Another run is using {self.path}; stop it, or choose another folder.") from error
         except OSError as error:
-            raise UsageError(
-                f"Cannot write to {self.path} ({error.strerror or error}); choose another folder."
-            ) from error
+            return str(error.strerror or error)
+        return None
 
     def check_claim(self) -> None:
         require(

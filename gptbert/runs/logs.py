@@ -2,16 +2,18 @@
 
 import json
 import math
+import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gptbert.console import note
 from gptbert.data.io.prefetch import map_ahead
 from gptbert.devices import hosts
-from gptbert.store.files import finite_or_none, is_remote, write_whole
+from gptbert.store.files import finite_or_none, is_remote, parse_json, write_whole
 
 Entry = dict[str, Any]
 
@@ -20,11 +22,27 @@ _SECONDS_IN_A_PART, _THREADS = 300, 16
 
 
 def read_log(folder: Path) -> list[Entry]:
-    """Each step once. A kill may have cut the last line short."""
+    """Each step once."""
     files = [folder / _LOG] * (folder / _LOG).exists() + _parts(folder)
     contents = map_ahead(lambda file: file.read_bytes(), files, _THREADS)
-    entries = (json.loads(line) for content in contents for line in content.split(b"\n")[:-1])
+    entries = (entry for file, content in zip(files, contents, strict=True) for entry in _entries(file, content))
     return list({entry["step"]: entry for entry in entries}.values())
+
+
+def _entries(file: Path, content: bytes) -> Iterator[Entry]:
+    """A kill may cut a line short, and a crash of the machine may leave NULs in place of what was last written."""
+    lines, damaged = re.split(rb"[\0\n]+", content), 0
+    for number, line in enumerate(lines, 1):
+        try:
+            entry = parse_json(line)
+        except ValueError:
+            entry = None
+        if isinstance(entry, dict) and isinstance(entry.get("step"), int):
+            yield entry
+        elif line.strip() and number < len(lines):  # the last one may be being written now
+            damaged += 1
+    if damaged or b"\0" in content:
+        note(f"{file} has damaged lines, as after a crash. They are left out; the checkpoints do not depend on them.")
 
 
 def _parts(folder: Path) -> list[Path]:

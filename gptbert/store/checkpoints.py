@@ -1,7 +1,6 @@
 """Orbax checkpoints: saved in the background, whole or absent, and readable on any devices."""
 
 import dataclasses
-import errno
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,11 +13,11 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from gptbert.errors import UsageError
+from gptbert.store.files import NO_ROOM
 from gptbert.store.weights import Params, check_shapes
 
 Exchange = Callable[[Any, int], list[Any]]  # from one host's message and the seconds to wait, to every host's
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FAILED_ELSEWHERE = "could not write its part of a checkpoint"
 
 

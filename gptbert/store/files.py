@@ -1,10 +1,13 @@
 """Paths, whole-file writes and versioned JSON."""
 
+import errno
+import glob
 import io
 import itertools
 import json
 import math
 import os
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -19,6 +22,10 @@ FORMATS = {"run": 2, "model": 2, "tokenizer": 1, "token cache": 1, "sweep": 2}
 
 JSON_DEPTH = 100  # of lists and objects inside each other
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
+
+_PARTIAL = f".{'[0-9a-f]' * 8}.partial"  # the pattern of what `whole_file` adds to a name
 _USUAL_CACHE = "~/.cache/gptbert"
 
 PathLike = str | os.PathLike[str]
@@ -46,6 +53,21 @@ def as_folder(path: PathLike) -> Path:
     return folder
 
 
+def is_read_only(folder: Path) -> bool:
+    """Whether this user may not write in the folder, or may not make it. Trying is surer than reading its mode."""
+    if is_remote(folder):
+        return False
+    try:
+        tempfile.TemporaryFile(dir=next(filter(os.path.exists, (folder, *folder.parents))), prefix=".").close()
+    except OSError as error:
+        return error.errno in READ_ONLY
+    return False
+
+
+def require_writable(folder: Path, remedy: str = "choose another folder") -> None:
+    require(not is_read_only(folder), f"Cannot write to {folder}, which is read-only; {remedy}.")
+
+
 def output_file(path: PathLike, endings: Sequence[str], *inputs: Any) -> Path:
     """A file to write once the work is done, checked before it begins."""
     file = as_path(path)
@@ -57,6 +79,7 @@ def output_file(path: PathLike, endings: Sequence[str], *inputs: Any) -> Path:
     read = [Path(each) for each in listed if isinstance(each, str | os.PathLike) and os.path.isfile(each)]
     same = str(file) in map(str, listed) if is_remote(file) else file.exists() and any(map(file.samefile, read))
     require(not same, f"{path} is also an input; name another file.")
+    require_writable(file.parent)
     file.parent.mkdir(parents=True, exist_ok=True)
     return file
 
@@ -90,6 +113,9 @@ def refresh(folder: Path) -> None:
 
 def locked(folder: Path) -> Any:
     """Makes other processes wait. On a bucket they do the same work side by side, and write the same bytes."""
+    if folder.exists() and is_read_only(folder):  # what is finished there can be read without a lock
+        return nullcontext()
+    require_writable(folder, "name another cache with --cache or GPTBERT_CACHE")
     folder.mkdir(parents=True, exist_ok=True)
     return nullcontext() if is_remote(folder) else FileLock(folder / "lock")
 
@@ -101,16 +127,48 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
         yield (content := io.BytesIO())
         path.write_bytes(content.getvalue())
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial, before = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial"), _inode(path)
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno in NO_ROOM and error.strerror == os.strerror(error.errno):
+            raise OSError(
+                error.errno, f"{error.strerror}, so {path} is not written; make room and run again."
+            ) from None
+        if error.errno in READ_ONLY:
+            require_writable(path.parent)
+        # Another process wrote the same file meanwhile, and took this partial one for abandoned. Its write stands.
+        was_removed = error.errno == errno.ESTALE or (error.errno, error.filename) == (errno.ENOENT, str(partial))
+        if not (was_removed and _inode(path) not in (None, before)):
+            raise
+    else:
+        remove_partial_files(path.parent, glob.escape(path.name))
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _inode(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def is_partial(path: Path) -> bool:
+    return path.match(f"*{_PARTIAL}")
+
+
+def remove_partial_files(folder: Path, pattern: str = "*") -> None:
+    """Those that a kill left behind."""
+    for partial in () if is_remote(folder) else folder.glob(pattern + _PARTIAL):
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_whole(path: Path, content: bytes) -> None:

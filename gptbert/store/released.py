@@ -6,7 +6,7 @@ from typing import Any
 
 from gptbert.errors import UsageError, require
 from gptbert.store import dependencies
-from gptbert.store.files import PathLike, as_path
+from gptbert.store.files import NO_ROOM, READ_ONLY, PathLike, as_path
 
 
 def locate(name: PathLike, patterns: list[str]) -> Path:
@@ -33,7 +33,24 @@ def locate(name: PathLike, patterns: list[str]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=patterns, tqdm_class=PatientBar))
     except Exception as error:  # the hub's client raises many unrelated types
-        raise UsageError(
-            f"{name} is not on disk, and the hub did not serve it ({type(error).__name__}); "
-            "check the spelling and the network."
-        ) from error
+        raise UsageError(f"{name} is not on disk, and {_cause_and_remedy(error)}.") from error
+
+
+def _cause_and_remedy(error: Exception) -> str:
+    from huggingface_hub import constants, errors
+
+    if constants.HF_HUB_OFFLINE:
+        return (
+            f"HF_HUB_OFFLINE forbids fetching what the cache in {constants.HF_HUB_CACHE} lacks of it; "
+            "run once with HF_HUB_OFFLINE=0, or give a folder"
+        )
+    if isinstance(error, errors.GatedRepoError):
+        return "the hub serves it only to approved users; ask for access on its page, and sign in with `hf auth login`"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "the hub has no public model of that name; check the spelling, or sign in with `hf auth login`"
+    if isinstance(error, OSError) and error.errno in NO_ROOM + READ_ONLY:
+        return (
+            f"it cannot be stored in {constants.HF_HUB_CACHE} ({error.strerror}); "
+            "set HF_HUB_CACHE to a folder with room that you may write in"
+        )
+    return f"the hub did not serve it ({type(error.__cause__ or error).__name__}); check the network and the spelling"

@@ -21,7 +21,7 @@ from gptbert.errors import ChangedRunError, require
 from gptbert.evaluation.settings import Evaluation
 from gptbert.store.code import as_first_release, examine, fingerprint, library_source, package_of
 from gptbert.store.dependencies import Dependencies, tracking
-from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_remote
+from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_read_only, is_remote
 from gptbert.study.cells import GRID, Cell, Slot, changed_files, write_grid
 from gptbert.study.table import Table
 from gptbert.train.result import Result
@@ -54,19 +54,27 @@ def sweep(
         require(False, f"The trial must take {', '.join([*axes, 'seed', 'out'])} by name, each once ({error}).")
     connect()
     folder = as_folder(out)
-    require(hosts.share(folder), f"The hosts do not share {folder}; give a folder on gs:// or on a common disk.")
+    read_only = all(hosts.exchange(is_read_only(folder)))
+    require(
+        read_only or hosts.share(folder),
+        f"The hosts do not share {folder}; give a folder on gs:// or on a common disk.",
+    )
     arms = [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
     values = [{name: axes[name][label] for name, label in sorted(arm.items())} for arm in arms]
     slots = _slots(trial, folder, arms, values, seeds)
-    hosts.by_leader(_begin, folder, list(itertools.chain(*slots)))
-    older = hosts.by_leader(lambda: [arm[0].arm for arm in slots if any(map(Slot.chooses_defaults_by_name, arm))])
-    worker = _Worker(trial, keep_checkpoints, older)
     # Seed by seed, so that every arm has a result before any has two.
     cells = [cell for alike in zip(*slots, strict=True) for cell in zip(alike, values, strict=True)]
     own = cells[part[0] :: part[1]] if part else cells
-    for slot, each in [cell for cell in own if not worker.attempt(*cell, wait=False)]:
-        note(f"{_title(slot)}: waiting for another machine.")
-        worker.attempt(slot, each, wait=True)
+    if read_only:
+        left = hosts.by_leader(lambda: sum(slot.cell().state != "done" for slot, _ in own))
+        require(not left, f"Cannot write to {folder}, which is read-only, and {left} cell(s) must be run; use a copy.")
+    else:
+        hosts.by_leader(_begin, folder, list(itertools.chain(*slots)))
+        older = hosts.by_leader(lambda: [arm[0].arm for arm in slots if any(map(Slot.chooses_defaults_by_name, arm))])
+        worker = _Worker(trial, keep_checkpoints, older)
+        for slot, each in [cell for cell in own if not worker.attempt(*cell, wait=False)]:
+            note(f"{_title(slot)}: waiting for another machine.")
+            worker.attempt(slot, each, wait=True)
     found = hosts.by_leader(lambda: [vars(slot.cell()) for slot in itertools.chain(*slots)])
     if edited := hosts.by_leader(lambda: sum(slot.is_from_other_source() for slot in itertools.chain(*slots))):
         note(f"Warning: gptbert's own source has been edited or upgraded since {edited} of the cells were computed.")
