@@ -1,14 +1,16 @@
 """GLUE's average, and the archive that its leaderboard takes."""
 
 import io
+import re
 import zipfile
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 
+from gptbert.console import note
 from gptbert.data.io.source import Source
-from gptbert.data.io.tfds import held_out_source
+from gptbert.data.io.tfds import held_out_source, is_whole_data_set, splits_of
 from gptbert.devices import hosts
 from gptbert.errors import UsageError, require
 from gptbert.inference.predicting import Encoded, Predictor, task_of
@@ -43,6 +45,13 @@ _LABELS = {
     **dict.fromkeys(["QNLI", "RTE"], (("entailment", "not_entailment"), False)),
     **dict.fromkeys(["MNLI-m", "MNLI-mm", "AX"], (_INFERENCE, False)),
 }
+# The rows of each task's test set, and of its dev set.
+_ROWS = {
+    "CoLA": (1063, 1043), "SST-2": (1821, 872), "MRPC": (1725, 408), "STS-B": (1379, 1500), "QQP": (390965, 40430),
+    "MNLI-m": (9796, 9815), "MNLI-mm": (9847, 9832), "QNLI": (5463, 5463), "RTE": (3000, 277), "WNLI": (146, 71),
+    "AX": (1104,),
+}  # fmt: skip
+_MNLI_SETS = {"MNLI-m": "matched", "MNLI-mm": "mismatched"}
 
 
 def _task_name(name: str) -> str:
@@ -86,7 +95,10 @@ def submit(archive: PathLike, task: str, model: PathLike | Model, data: Any, enc
                 files = {name: old.read(name) for name in old.namelist()}
     except zipfile.BadZipFile as error:
         raise UsageError(f"{archive} is not a zip archive; name a new file.") from error
-    examples = own.read(Source.of(held_out_source(data, "test"), encoding=encoding, labelled=False))
+    source = Source.of(_test_split(task, data), encoding=encoding, labelled=False)
+    _refuse_other_mnli_set(task, source)
+    examples = own.read(source)
+    _check_rows(task, len(examples), source.name)
     predictions = Encoded.of(model, examples, "examples").predict(Predictor(model))
     numbered = all((example.id or "").isdecimal() for example in examples)  # TFDS shuffles its examples
     indices = [int(str(example.id)) for example in examples] if numbered else range(len(examples))
@@ -97,6 +109,33 @@ def submit(archive: PathLike, task: str, model: PathLike | Model, data: Any, enc
             new.writestr(name, text)
     hosts.by_leader(write_whole, path, content.getvalue())
     return predictions
+
+
+def _test_split(task: str, data: Any) -> Any:
+    """TFDS keeps MNLI's two test sets in one data set, and also as two."""
+    split = f"test_{_MNLI_SETS.get(task)}"
+    return held_out_source(data, split if is_whole_data_set(data) and split in splits_of(data) else "test")
+
+
+def _refuse_other_mnli_set(task: str, source: Source) -> None:
+    named = set(re.findall(r"(?:mis)?matched", source.name.rpartition("/")[2].casefold()))
+    require(
+        task not in _MNLI_SETS or not named or _MNLI_SETS[task] in named,
+        f"{task} is MNLI's {_MNLI_SETS.get(task)} set, and {source.name} is the other; give the data of that set.",
+    )
+
+
+def _check_rows(task: str, rows: int, name: str) -> None:
+    """Another of GLUE's sets is a mistake. Any other number may be a trial on a few rows."""
+    if rows == _ROWS[task][0]:
+        return
+    mismatch = f"{name} has {rows:,} rows, and the test set of {task} has {_ROWS[task][0]:,}"
+    for other, counts in _ROWS.items():
+        for split, count in zip(("test", "dev"), counts, strict=False):
+            require(
+                rows != count, f"{mismatch}. The {split} set of {other} has that many; give the test set of {task}."
+            )
+    note(f"Warning: {mismatch}. The leaderboard needs a prediction for each of them.")
 
 
 def _spellings(task: str, labels: tuple[str, ...]) -> dict[str, str]:

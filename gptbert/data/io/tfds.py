@@ -2,70 +2,134 @@
 
 import contextlib
 import importlib
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
+
+from gptbert.console import note_once
 from gptbert.data.io.files import TFDS_PREFIX, is_tfds
 from gptbert.data.io.records import Record, named_record
+from gptbert.data.io.tfds_builders import prepared_builder
+from gptbert.data.io.tfrecords import read_tfrecords
 from gptbert.errors import UsageError, require
+from gptbert.store.files import as_path
+
+# A version is three numbers or stars, and a builder's arguments may follow it. A split may hold colons: `train[:5%]`.
+_NAME_AND_SPLIT = re.compile(r"([^:]*(?::[\d*]+\.[\d*]+\.[\d*]+(?:/[^:]*)?)?)(?::(.*))?", re.DOTALL)
+
+
+def _name_and_split(source: str) -> tuple[str, str]:
+    name, split = _NAME_AND_SPLIT.fullmatch(source.removeprefix(TFDS_PREFIX)).groups("")  # type: ignore[union-attr]
+    require(name, f"{source} names no data set; give tfds:NAME[:VERSION][:SPLIT].")
+    require(
+        not re.match(r"[\d*]+(\.|:)|\*", split),
+        f"The version in {source} needs three parts, as in 3.0.1 or 3.*.*; give tfds:NAME[:VERSION][:SPLIT].",
+    )
+    return name, split
 
 
 def is_whole_data_set(source: object) -> bool:
-    return is_tfds(source) and str(source).count(":") == 1
+    return is_tfds(source) and not _name_and_split(str(source))[1]
 
 
 def held_out_source(source: Any, split: str = "validation") -> Any:
     """For scoring, a data set named without a split means a held-out split and not its training one."""
-    return f"{source}:{split}" if is_whole_data_set(source) else source
+    return f"{source.removesuffix(':')}:{split}" if is_whole_data_set(source) else source
+
+
+def splits_of(source: str) -> list[str]:
+    return list(_builder(source).info.splits)
 
 
 def dev_splits(source: str) -> list[str]:
     """MNLI has two, and CoNLL-2003 calls its one `dev`."""
-    return sorted(split for split in TfdsSource(source, opened=False).splits if split.startswith(("validation", "dev")))
+    return sorted(split for split in splits_of(source) if split.startswith(("validation", "dev")))
+
+
+@contextlib.contextmanager
+def _providing(source: str) -> Iterator[Any]:
+    """Round any work of TFDS's, whose module it yields."""
+    try:
+        tfds = importlib.import_module("tensorflow_datasets")
+    except ImportError as error:
+        raise UsageError(f"{source} needs TensorFlow Datasets; install gptbert with its tfds extra.") from error
+    try:
+        yield tfds
+    except UsageError:
+        raise
+    except ImportError as error:
+        raise UsageError(
+            f"{source} needs a package that is not installed ({str(error).strip().splitlines()[0]}). "
+            "Install it, or set TFDS_DATA_DIR to the folder or bucket of a prepared copy."
+        ) from error
+    except Exception as error:  # builders raise whatever their downloads do
+        raise UsageError(f"TFDS cannot provide {source}: {' '.join(str(error).split())[:300]}") from error
+
+
+def _builder(source: str) -> Any:
+    with _providing(source) as tfds, contextlib.redirect_stdout(sys.stderr):
+        return prepared_builder(tfds, _name_and_split(source)[0])
 
 
 class TfdsSource:
-    """`tfds:NAME[:SPLIT]`, downloaded and prepared if need be, under TFDS_DATA_DIR."""
+    """`tfds:NAME[:VERSION][:SPLIT]`, under TFDS_DATA_DIR."""
 
-    def __init__(self, source: str, opened: bool = True) -> None:
-        self._source = source
-        name, _, split = source.removeprefix(TFDS_PREFIX).partition(":")
+    def __init__(self, source: str) -> None:
+        self._source, (name, split) = source, _name_and_split(source)
+        self._builder = _builder(source)
+        info = self._builder.info
+        if split == "validation" and split not in info.splits:
+            split = "dev" if "dev" in info.splits else "test" if list(info.splits) == ["test"] else split
+        self._split = split or "train"
+        require(
+            not re.fullmatch(r"[\w-]+", self._split) or self._split in (*info.splits, "all"),
+            f"{name} has no split {self._split!r}; name one of {', '.join(info.splits)}, as in tfds:{name}:SPLIT.",
+        )
+        with _providing(source):
+            self._shards = info.splits[self._split].file_instructions
+        self._classes = {key: tuple(each.names) for key, each in info.features.items() if hasattr(each, "names")}
+        self.identity = [info.full_name, split, sum(shard.take for shard in self._shards), int(info.dataset_size)]
+
+    def records(self, labels: Collection[str] = ()) -> Iterator[Record]:
+        """Users cannot edit the rows. So if a column among `labels` is needed, those without one are left out."""
+        wanted = set(map(str.casefold, labels))
+        columns = [name for name in self._builder.info.features if name.casefold() in wanted]
+        columns = [name for name in columns if name in self._classes or name == "label"]
+        hidden, number, skipped = self._hides_labels(), 0, 0
         try:
-            tfds = importlib.import_module("tensorflow_datasets")
-        except ImportError as error:
-            raise UsageError(f"{source} needs TensorFlow Datasets; install gptbert with its tfds extra.") from error
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                builder = _prepared_builder(tfds, name)
-                if split == "validation" and split not in (splits := list(builder.info.splits)):
-                    split = "dev" if "dev" in splits else "test" if splits == ["test"] else split
-                self._examples = builder.as_data_source(split=split or "train") if opened else []
-        except ImportError as error:
-            raise UsageError(
-                f"Building {name} needs a package that is not installed ({str(error).strip().splitlines()[0]}). "
-                "Install it, or point TFDS_DATA_DIR at a copy prepared with file_format=array_record."
-            ) from error
-        except Exception as error:  # builders raise whatever their downloads do
-            raise UsageError(f"TFDS cannot provide {source}: {str(error).strip()[:300]}") from error
-        self._labels = {
-            key: tuple(feature.names) for key, feature in builder.info.features.items() if hasattr(feature, "names")
-        }
-        self.splits = list(builder.info.splits)
-        self.identity = [builder.info.full_name, split, len(self._examples), int(builder.info.dataset_size)]
+            for number, fields in enumerate(self._examples(), 1):
+                fields = fields | {"label": None} if hidden else fields
+                record = named_record(f"{self._source}, example {number},", fields, self._classes)
+                if any(record.fields[name] is None for name in columns) or (columns and _is_empty(fields)):
+                    skipped += 1
+                else:
+                    yield record
+            require(
+                not number or skipped < number,
+                f"{self._source} has no labels, so it can be neither trained on nor scored. It is for predict.",
+            )
+        finally:  # a limit may stop the reading early
+            if 0 < skipped < number:
+                note_once(f"{self._source}: skipped {skipped:,} of {number:,} examples, which are empty or unlabelled.")
 
-    def records(self) -> Iterator[Record]:
-        for number, fields in enumerate(self._examples, 1):
-            yield named_record(f"{self._source}, example {number},", fields, self._labels)
+    def _hides_labels(self) -> bool:
+        """Where labels are plain numbers, as in STS-B, -1 may be a true one. In every row, it stands for none."""
+        numeric = "label" in self._builder.info.features and "label" not in self._classes
+        return numeric and all(np.array_equal(fields["label"], -1) for fields in self._examples())
+
+    def _examples(self) -> Iterator[dict[str, Any]]:
+        info = self._builder.info
+        with _providing(self._source):
+            if info.file_format.value != "tfrecord":
+                yield from self._builder.as_data_source(split=self._split)
+                return
+            for shard in self._shards:
+                records = read_tfrecords(as_path(shard.filename), shard.skip, shard.take)
+                yield from map(info.features.deserialize_example_np, records)
 
 
-def _prepared_builder(tfds: Any, name: str) -> Any:
-    try:
-        builder = tfds.builder(name)
-    except tfds.core.registered.DatasetNotFoundError:  # the older builders register only when imported
-        importlib.import_module("tensorflow_datasets.text")
-        builder = tfds.builder(name)
-    if not builder.is_prepared():
-        builder.download_and_prepare(file_format="array_record")
-    require(builder.info.file_format.value != "tfrecord", "the prepared copy is TFRecord; prepare it as array_record.")
-    return builder
+def _is_empty(fields: dict[str, Any]) -> bool:
+    return all(isinstance(value, bytes | str | list | np.ndarray) and not len(value) for value in fields.values())
