@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ from gptbert.tasks.base import Supervised
 from gptbert.tasks.parts import ModelParts, without_task
 from gptbert.text.tokenizer import read_saved_tokenizer
 
-DESCRIPTION = "model.json"
+DESCRIPTION, _SENTENCE_FILES = "model.json", "sentence-transformers"
 _CONFIG_FIELDS = {field.name for field in dataclasses.fields(Config)}
 _BACKBONES = {describe(backbone)["code"]: backbone for backbone in BACKBONES}
 _TASKS = {describe(task)["code"]: task for task in TASKS.values()}
@@ -58,9 +58,12 @@ def save_description(model: ModelParts, folder: Path, files: int | None = None) 
     config = {field.name: describe(getattr(model.config, field.name)) for field in dataclasses.fields(model.config)}
     content = {"config": config, "task": describe(model.task), "seq_len": model.seq_len, "weight_files": files}
     content |= {"columns": model.columns._asdict(), "config_class": _config_class(model.config)}
+    content |= {"sentence_files": sorted(model.sentence_files)} if model.sentence_files else {}
     hosts.by_leader(write_versioned, folder / DESCRIPTION, "model", content)
     if files is None:
         hosts.by_leader(model.tokenizer.save, folder)
+        for name, file in model.sentence_files.items():
+            hosts.by_leader(write_whole, folder / _SENTENCE_FILES / name, file)
 
 
 def _config_class(config: Config) -> dict[str, Any] | None:
@@ -127,8 +130,15 @@ def _described(folder: Path, own: dict[str, Any]) -> tuple[ModelParts, int]:
         description["seq_len"] and operator.index(description["seq_len"]),
         columns=Columns(tuple(map(str, named["text"])), named["label"] and str(named["label"])),
         missing_task=missing,
+        sentence_files=_sentence_files(folder / _SENTENCE_FILES, description.get("sentence_files", ())),
     )
     return model, operator.index(description["weight_files"] or 0)
+
+
+def _sentence_files(folder: Path, names: Collection[str]) -> dict[str, bytes]:
+    """Only what is in the folder is read, whatever the description names."""
+    paths = (*folder.glob("*"), *folder.glob("*/*")) if names else ()
+    return {name: path.read_bytes() for path in paths if (name := path.relative_to(folder).as_posix()) in names}
 
 
 def _as_fitted(task: Any, recorded: dict[str, Any]) -> Any:

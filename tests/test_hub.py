@@ -10,6 +10,8 @@ import safetensors.numpy
 import tiny
 
 import gptbert as gb
+from gptbert.cli.main import main
+from gptbert.console import note_once
 
 
 def exported(family, folder, **changes):
@@ -82,8 +84,12 @@ def without(ending):
         ({"model_type": "llama"}, None, "model_type llama"),
         ({"architectures": ["BertForSomething"]}, None, "is a BertForSomething"),
         ({"position_embedding_type": "relative_key"}, None, "position_embedding_type to relative_key"),
-        ({"hidden_act": "relu"}, None, "activation relu"),
+        ({"hidden_act": "silu"}, None, "activation silu"),
         ({"alibi": True}, None, "unknown option alibi"),
+        ({"norm_type": "rms", "gain": 2}, None, "--ignore-option norm_type --ignore-option gain"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, None, "unknown option auto_map"),
+        ({"model_type": None, "architectures": None, "type_vocab_size": 1}, None, "has no model_type"),
+        ({"model_type": None, "architectures": ["BertGenerationEncoder"]}, None, "has no model_type"),
         ({"hidden_size": "16"}, None, "not valid"),
         ({"num_hidden_layers": 1}, None, r"layer\.1\..* is not expected"),
         ({"intermediate_size": 8}, None, r"intermediate.dense.bias is \(24,\), not \(8,\)"),
@@ -104,12 +110,64 @@ def test_loading_is_strict(config, tensors, message, tmp_path):
         gb.load(tmp_path)
 
 
-def test_an_unknown_option_can_be_vouched_for_and_a_pickle_cannot(tmp_path):
+@pytest.mark.parametrize("family", ["gpt", "bert"])
+@pytest.mark.parametrize("architectures", [{}, {"architectures": None}])
+def test_an_older_upload_with_notes_of_its_own_loads(family, architectures, tmp_path):
+    exported(family, tmp_path)
+    before = gb.load(tmp_path)
+    notes = {"language": ["fi", "sv"], "name": "ours", "author": {"team": "x"}, "num_train_epochs": 3, "unset": None}
+    edit(tmp_path, {"model_type": None, "pad_token_id": 0, "max_seq_length": 9, **notes, **architectures})
+    assert gb.load(tmp_path).config == before.config
+    tiny.assert_trees_equal(gb.load(tmp_path).params, before.params)
+
+
+def with_modules(folder, *later, **pooling):
+    kinds = ["Transformer", "Pooling", *later]
+    modules = [
+        {"path": f"{index}_{kind}" * bool(index), "type": f"sentence_transformers.models.{kind}"}
+        for index, kind in enumerate(kinds)
+    ]
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 6}')
+    return gb.load(folder)
+
+
+def test_sentence_transformers_modules_are_applied_on_request_and_kept(tmp_path, capsys):
+    plain = exported("bert", folder := tmp_path / "given", layers=1)
+    model = with_modules(folder, "Normalize", pooling_mode_cls_token=True, pooling_mode_mean_tokens=False)
+    note_once.cache_clear()
+    first = plain.embed(["ab", "abcd"], pooling="cls").vectors
+    assert not capsys.readouterr().err
+    np.testing.assert_array_equal(model.embed(["ab"]).vectors, plain.embed(["ab"]).vectors)
+    assert "--pooling sentence-transformers" in capsys.readouterr().err
+    model.save(tmp_path / "saved")
+    model.export(tmp_path / "exported")
+    (tmp_path / "exported/config.json").unlink()  # as a kill leaves it
+    model.export(tmp_path / "exported")
+    for each in (model, gb.load(tmp_path / "saved"), gb.load(tmp_path / "exported")):
+        found = each.embed(["ab", "abcdefgh"], pooling="sentence-transformers").vectors
+        np.testing.assert_allclose(found, first / np.linalg.norm(first, axis=1, keepdims=True), atol=1e-6)
+    for each, message in [
+        (plain, "no modules.json"),
+        (with_modules(folder, "LSTM"), "Transformer, Pooling, LSTM"),
+        (with_modules(folder, "Dense"), "damaged or missing"),
+        (with_modules(folder, pooling_mode="median"), "pooling mode median"),
+    ]:
+        with pytest.raises(gb.UsageError, match=message):
+            each.embed(["ab"], pooling="sentence-transformers")
+
+
+def test_an_unknown_option_can_be_vouched_for_and_a_pickle_is_not_opened_unasked(tmp_path):
     exported("gpt", tmp_path)
     edit(tmp_path, {"my_note": 1})
+    main(["export", "--model", str(tmp_path), "--ignore-option", "my_note", "--out", str(tmp_path / "out")])
+    with pytest.raises(gb.UsageError, match="unknown option my_note"):
+        gb.load(tmp_path)
     assert gb.load(tmp_path, ignore=["my_note"]).config.layers == 2
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(gb.UsageError, match=r"never opened.*save_pretrained"):
+    with pytest.raises(gb.UsageError, match=r"never opened.*--allow-pickle.*save_pretrained"):
         gb.load(tmp_path, ignore=["my_note"])
 
 

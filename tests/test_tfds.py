@@ -98,7 +98,9 @@ def test_tensorflows_records_are_read_and_any_damage_is_refused(tmp_path):
 
 def test_versions_splits_and_slices_of_a_prepared_copy(capsys):
     older = prepare("c4/en:2.3.0", train=pages("old"))
-    with mock.patch.object(text.C4, "VERSION", tfds.core.Version("3.0.1")):  # today's builder does not know it
+    with mock.patch.object(
+        text.C4, "_pick_version", lambda *_: tfds.core.Version("3.0.1")
+    ):  # today's builder does not know it
         folder = prepare("c4/en", train=pages("a", "b", "c", "é"), validation=pages("held"))
     assert column("tfds:c4/en:2.3.0", "text") == [b"old"]
     for source in ("tfds:c4/en:3.0.1", "tfds:c4/en:3.*.*:train", "tfds:c4/en", "tfds:c4"):

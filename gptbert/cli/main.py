@@ -71,6 +71,14 @@ def _all_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def _add_trust_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("released models")
+    group.add_argument("--allow-pickle", action="store_true", help="Read pytorch_model.bin's tensors, with PyTorch.")
+    group.add_argument(
+        "--ignore-option", action="append", metavar="NAME", help="An option in config.json that changes no result."
+    )
+
+
 def run(argv: Sequence[str]) -> None:
     listing = "\n".join(f"  {name:<11}{summary}" for name, (_, summary) in _COMMANDS.items())
     if not argv or argv[0] in ("-h", "--help"):
@@ -84,6 +92,7 @@ def run(argv: Sequence[str]) -> None:
         raise UsageError(f"There is no command {name!r}; choose from {', '.join(_COMMANDS)}.")
     from gptbert.devices import hosts  # only now, since it imports JAX
     from gptbert.devices.connecting import Connection, connect
+    from gptbert.hub.trust import trusting
 
     module, summary = _COMMANDS[name]
     parser = _Parser(
@@ -93,6 +102,8 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", default=False, help="Print the result as one JSON object.")
     act = getattr(importlib.import_module(f"gptbert.cli.{module}"), name.replace("-", "_"))(parser)
     add_flags(parser, "hosts and devices", Connection)
+    if "--model" in parser._option_string_actions:
+        _add_trust_flags(parser)
     namespace, unknown = parser.parse_known_intermixed_args(rest)
     if unknown:
         close = difflib.get_close_matches(unknown[0].split("=")[0], parser._option_string_actions, 1, 0.75)
@@ -100,7 +111,7 @@ def run(argv: Sequence[str]) -> None:
     flags = vars(namespace)
     as_json = flags.pop("json")
     del flags["arguments"]
-    with _all_to_stderr():
+    with _all_to_stderr(), trusting(flags.pop("allow_pickle", False), flags.pop("ignore_option", ())):
         if connection := take(flags, Connection):
             connect(**connection)
         try:

@@ -1,10 +1,12 @@
 """Between transformers' config.json and our configuration."""
 
 import dataclasses
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from gptbert.errors import UsageError, require
+from gptbert.hub.options import check_options
 from gptbert.nn.config import Config
 from gptbert.presets import preset
 
@@ -60,6 +62,7 @@ FAMILIES = {
     "bert": Family("Bert", "bert", preset("bert-base", mlp_width=3072), _BERT_OPTIONS),
     "roberta": Family("Roberta", "roberta", _ROBERTA, _BERT_OPTIONS),
     "xlm-roberta": Family("XLMRoberta", "roberta", _ROBERTA, _BERT_OPTIONS),
+    "camembert": Family("Camembert", "roberta", _ROBERTA, _BERT_OPTIONS),
     "distilbert": Family(
         "DistilBert",
         "distilbert",
@@ -68,31 +71,11 @@ FAMILIES = {
     ),
 }
 
-_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu-tanh", "gelu_pytorch_tanh": "gelu-tanh", "gelu_fast": "gelu-tanh"}
-# Options that change the maths, with the only value that we compute.
-_FIXED = {
-    "afn": "gelu",  # GPT-1's class means the tanh form by it
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "add_cross_attention": False,
-    "is_decoder": False,
-    "is_encoder_decoder": False,
-    "position_embedding_type": "absolute",
-    "pruned_heads": {},
-    "n_special": 0,
+_ACTIVATIONS = {
+    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
+    **dict.fromkeys(["gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"], "gelu-tanh"),
+    "relu": "relu",
 }
-# Options of heads, of generation, of training and of transformers' own workings.
-_HARMLESS = """architectures model_type gptbert id2label label2id num_labels problem_type finetuning_task
-bos_token_id eos_token_id eos_token_ids pad_token_id sep_token_id cls_token_id mask_token_id decoder_start_token_id
-n_ctx sinusoidal_pos_embds tie_weights_ reorder_and_upcast_attn predict_special_tokens directionality
-embd_pdrop classifier_dropout qa_dropout seq_classif_dropout gradient_checkpointing
-dtype torch_dtype use_bfloat16 torchscript tf_legacy_loss transformers_version tokenizer_class use_cache return_dict
-chunk_size_feed_forward tie_encoder_decoder cross_attention_hidden_size task_specific_params prefix xla_device
-max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k top_p
-typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids
-num_return_sequences return_dict_in_generate forced_bos_token_id forced_eos_token_id remove_invalid_values
-exponential_decay_length_penalty suppress_tokens begin_suppress_tokens sentence_transformers""".split()  # noqa: SIM905
-_HARMLESS_BEGINNINGS = ("_", "output_", "summary_", "pooler_", "sbert_")
 _NOT_MATHS = (
     "name",
     "origin",
@@ -105,19 +88,32 @@ _NOT_MATHS = (
 )
 
 
-def read_config(source: dict[str, Any], name: str, ignore: Collection[str] = ()) -> Config:
-    kind = source.get("model_type")
+def model_type_of(source: dict[str, Any], name: str) -> str:
+    """Older uploads do not say it. Their class does, or else the names of their options."""
+    kind, architectures = source.get("model_type"), source.get("architectures")
+    if kind is None and architectures and isinstance(architectures, list):
+        begins = re.match(r"(?:Flax|TF)?(\w*?)(?:For|LMHead|Model|$)", str(architectures[0]))
+        kind = next((each for each, family in FAMILIES.items() if begins and family.classes == begins[1]), None)
+    elif kind is None and "n_embd" in source:
+        kind = "openai-gpt" if "afn" in source else "gpt2"
+    elif kind is None and "hidden_dim" in source:
+        kind = "distilbert"
+    elif kind is None and source.get("type_vocab_size") == 2 and not source.get("pad_token_id"):
+        kind = "bert"  # RoBERTa has the same options and tensors, but one segment, and 1 for padding
+    require(kind, f"The config.json of {name} has no model_type; add one of {', '.join(FAMILIES)} to a copy.")
     require(kind in list(FAMILIES), f"{name} has the model_type {kind}; gptbert reads {', '.join(FAMILIES)}.")
-    family = FAMILIES[str(kind)]
+    return str(kind)
+
+
+def has_other_output_layer(config: Config) -> bool:
+    """RoBERTa's language-model head has GELU whatever its blocks have, and ours has their activation."""
+    return bool(config.position_offset) and config.activation == "relu"
+
+
+def read_config(source: dict[str, Any], name: str, ignore: Collection[str] = ()) -> Config:
+    family = FAMILIES[model_type_of(source, name)]
     options = family.options | _SHARED_OPTIONS
-    for option, value in source.items():
-        known = option in options or option in _FIXED or option in _HARMLESS or option.startswith(_HARMLESS_BEGINNINGS)
-        require(
-            known or option in ignore,
-            f"{name} sets the unknown option {option}. If that changes no result, remove it from a copy of "
-            f"config.json, or pass ignore=[{option!r}] to load.",
-        )
-        require(_FIXED.get(option, value) == value, f"{name} sets {option} to {value}, which is not supported.")
+    check_options(source, options, ignore, name)
     fields = {ours: source[theirs] for theirs, ours in options.items() if theirs in source}
     if "activation" in fields:
         require(
@@ -143,7 +139,7 @@ def write_config(config: Config) -> dict[str, Any]:
     values = vars(config) | {
         "mlp_width": config.inner_width,
         "context": config.context + config.position_offset,
-        "activation": "gelu" if config.activation == "gelu" else "gelu_new",
+        "activation": config.activation if config.activation in ("gelu", "relu") else "gelu_new",
     }
     written = {"model_type": kind} | {
         theirs: values[ours] for theirs, ours in (FAMILIES[kind].options | _SHARED_OPTIONS).items()

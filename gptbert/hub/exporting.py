@@ -12,7 +12,7 @@ import safetensors.numpy
 from gptbert.console import note
 from gptbert.devices import hosts
 from gptbert.errors import require
-from gptbert.hub.configs import FAMILIES, write_config
+from gptbert.hub.configs import FAMILIES, has_other_output_layer, write_config
 from gptbert.hub.heads import write_task
 from gptbert.hub.tensors import Naming
 from gptbert.hub.vocabularies import tokenizer_files
@@ -49,6 +49,7 @@ def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | N
     require(all(np.isfinite(each).all() for each in stored.values()), f"Some weights are not finite in {dtype}.")
     files = tokenizer_files(tokenizer, config, model.seq_len if of_head and model.seq_len else config.context)
     files["model.safetensors"] = safetensors.numpy.save(stored, {"format": "pt"})
+    files |= {} if of_head else model.sentence_files
     hosts.by_leader(_write, path, {"config.json": json.dumps(written, indent=1).encode()} | files)
 
 
@@ -57,9 +58,9 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
 
     What an export of the same model has left is written again. No other file is ever replaced.
     """
-    others = [path for path in folder.glob("[!.]*") if not _is_left_by_export(path, files)]
-    require(not others, f"{folder} is not empty; give an empty or a new folder.")
-    remove_partial_files(folder)
+    require(_is_left_by_export(folder, "", files), f"{folder} is not empty; give an empty or a new folder.")
+    for each in {(folder / name).parent for name in files}:
+        remove_partial_files(each)
     with ExitStack() as unnamed:
         for name, content in files.items():
             file = unnamed.enter_context(whole_file(folder / name))
@@ -67,16 +68,22 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
             file.flush()
 
 
-def _is_left_by_export(path: Path, files: dict[str, bytes]) -> bool:
-    if is_partial(path):
-        return True
-    return path.name in files.keys() - {"config.json"} and path.is_file() and path.read_bytes() == files[path.name]
+def _is_left_by_export(path: Path, name: str, files: dict[str, bytes]) -> bool:
+    if not path.is_file():
+        is_ours = any(each.startswith(name) for each in files)
+        return is_ours and all(
+            _is_left_by_export(each, f"{name}/{each.name}".lstrip("/"), files) for each in path.glob("[!.]*")
+        )
+    return is_partial(path) or (name in files.keys() - {"config.json"} and path.read_bytes() == files[name])
 
 
 def _exported_params(model: ModelParts, head: bool) -> Params:
     """With a head, pretraining's own have gone stale. A model without biases gets them, as zeros."""
     dropped: tuple[str, ...] = ("lm", "order") if head and "head" in model.params else ("head",)
     dropped += tuple(model.params.keys() - without_task(model.params).keys() - {"head"})  # auxiliary models
+    if has_other_output_layer(model.config) and "lm" in model.params and "lm" not in dropped:
+        note("transformers' RoBERTa has no language-model head with ReLU, so that head is left out.")
+        dropped += ("lm",)
     flat = flatten({part: tree for part, tree in model.params.items() if part not in dropped})
     if not model.config.bias:
         biased = parameter_shapes(dataclasses.replace(model.config, bias=True))

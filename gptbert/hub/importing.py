@@ -3,46 +3,45 @@
 import dataclasses
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
-import flax.serialization
 import jax
 import numpy as np
-from flax import traverse_util
 
 from gptbert.console import note
-from gptbert.errors import UsageError, require
-from gptbert.hub.configs import read_config
+from gptbert.errors import require
+from gptbert.hub.configs import has_other_output_layer, model_type_of, read_config
 from gptbert.hub.heads import PARTS, read_ending, read_task
+from gptbert.hub.sentence_files import read_sentence_files
 from gptbert.hub.tensors import Naming
+from gptbert.hub.trust import ignored_options
+from gptbert.hub.weight_files import SAFETENSORS, read_weights
 from gptbert.nn.config import Config
 from gptbert.nn.network import parameter_shapes
 from gptbert.store.files import PathLike, read_json
-from gptbert.store.released import locate
-from gptbert.store.weights import Params, read_tensors
+from gptbert.store.weights import Params
 from gptbert.tasks.parts import ModelParts
 from gptbert.tasks.supervised.span import Span
 from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.text.loading import TOKENIZER_FILES, load_tokenizer
 
-MODEL_FILES = ["config.json", "model.safetensors*", "model-*.safetensors", *TOKENIZER_FILES]
-_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "flax_model.msgpack", "flax_model.msgpack.index.json"]
+MODEL_FILES = ["config.json", *SAFETENSORS, *TOKENIZER_FILES]
 
 
 def import_model(folder: Path, name: PathLike, ignore: Collection[str] = ()) -> ModelParts:
     require((folder / "config.json").exists(), f"{name} is not a run, a saved model or a folder with a config.json.")
     source = read_json(folder / "config.json")
     require(isinstance(source, dict), f"The config.json of {name} is not a JSON object; restore it from a copy.")
-    config, ending = read_config(source, str(name), ignore), read_ending(source, str(name))
-    if not any((folder / file).exists() for file in _WEIGHTS):
-        folder = locate(name, [*MODEL_FILES, "flax_model*"])  # fetched only now, since many models have both
-    tensors, task = _read_weights(folder, str(name)), read_task(source, ending, str(name))
+    source["model_type"] = model_type_of(source, str(name))
+    config, ending = read_config(source, str(name), (*ignore, *ignored_options())), read_ending(source, str(name))
+    tensors, task = read_weights(folder, name), read_task(source, ending, str(name))
     config, params = read_params(tensors, config, Naming(source["model_type"], ending), PARTS[ending], task, str(name))
+    if has_other_output_layer(config) and params.pop("lm", None):
+        note(f"The language-model head of {name} is left out, since its activation is not that of the blocks.")
     types = {str(tensor.dtype) for name, tensor in tensors.items() if name.endswith("weight")}
     seq_len = source.get("gptbert", {}).get("seq_len") or (min(config.context, 384) if isinstance(task, Span) else None)
-    return ModelParts(
-        config, params, load_tokenizer(folder), task, seq_len, types.pop() if len(types) == 1 else "float32"
-    )
+    stored_as = types.pop() if len(types) == 1 else "float32"
+    sentence_files = {} if task else read_sentence_files(name, config.context)
+    return ModelParts(config, params, load_tokenizer(folder), task, seq_len, stored_as, sentence_files=sentence_files)
 
 
 def read_params(
@@ -74,39 +73,3 @@ def read_params(
     if unused:
         note(f"These tensors of {name} are not used: {', '.join(unused)}.")
     return config, params
-
-
-def _read_weights(folder: Path, name: str) -> dict[str, np.ndarray]:
-    path = next((folder / file for file in _WEIGHTS if (folder / file).exists()), None)
-    if path is None:
-        raise UsageError(
-            f"{name} has no model.safetensors or flax_model.msgpack. A pickle such as pytorch_model.bin can run code, "
-            "so it is never opened. If you trust it, convert it with transformers: "
-            "AutoModelForPreTraining.from_pretrained(OLD).save_pretrained(NEW), with the class for its head, "
-            "and the same with AutoTokenizer."
-        )
-    files = [path.name]
-    if path.suffix == ".json":
-        index = read_json(path)
-        shards = index.get("weight_map") if isinstance(index, dict) else None
-        require(isinstance(shards, dict), f"{path} has no weight_map; restore it from a copy.")
-        files = sorted(set(map(str, shards.values())))  # type: ignore[union-attr]
-        require(all(Path(file).name == file for file in files), f"{path} names a file outside its folder.")
-    read = read_tensors if path.name.startswith("model") else _read_flax
-    tensors = {key: tensor for file in files for key, tensor in read(folder / file).items()}
-    rounded = [key for key, tensor in tensors.items() if key.endswith("weight") and tensor.dtype.itemsize < 2]
-    require(not rounded, f"{name} is quantised ({rounded[:1]}); give weights of 16 or 32 bits.")
-    return tensors
-
-
-def _read_flax(path: Path) -> dict[str, np.ndarray]:
-    """Under PyTorch's names, and in its layout."""
-    try:
-        tree: Any = flax.serialization.msgpack_restore(path.read_bytes())
-        flat = {key: np.asarray(leaf) for key, leaf in traverse_util.flatten_dict(tree.get("params", tree)).items()}
-    except Exception as error:  # msgpack and Flax raise many unrelated types
-        raise UsageError(f"Cannot read the weights in {path} ({error}); restore the file from a copy.") from error
-    return {
-        ".".join([*module, "bias" if leaf == "bias" else "weight"]): tensor.T if leaf == "kernel" else tensor
-        for (*module, leaf), tensor in flat.items()
-    }

@@ -52,6 +52,7 @@ _MODULES = {
     },
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
+    "camembert": _ROBERTA,
     "distilbert": _EMBEDDINGS
     | {
         **{

@@ -3,23 +3,26 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gptbert.errors import require
+from gptbert.console import note_once
+from gptbert.errors import UsageError, require
 from gptbert.inference.runner import Runner
+from gptbert.inference.sentence_vectors import sentence_modules
 from gptbert.nn.network import Network, mean_state
 from gptbert.settings import check_fields, setting
 from gptbert.store.weights import flatten
 from gptbert.tasks.base import Batch, Layout
 from gptbert.tasks.formats import Format
-from gptbert.tasks.parts import require_fits
+from gptbert.tasks.parts import ModelParts, require_fits
 from gptbert.tasks.supervised.with_head import chosen_layers
 
-Pooling = Literal["mean", "cls", "last", "pooler", "token", "word"]
+Pooling = Literal["mean", "cls", "last", "pooler", "token", "word", "sentence-transformers"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Features:
 def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) -> Embeddings:
     """Each of `texts` is one text or a pair."""
     model, tokenizer, pooling = runner.model, runner.model.tokenizer, features.pooling
+    if pooling == "sentence-transformers":
+        return _as_sentence_transformers(runner, texts, features)
     blind = {"causal": "cls", "right-to-left": "last"}.get(model.config.attention)
     require(
         pooling != blind,
@@ -81,7 +86,9 @@ def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) ->
     form = Format(Layout(model.config, tokenizer, 2**31))
     encoded = iter(tokenizer.encode_batch([text for each in texts for text in each]))
     rows = [form.row(*itertools.islice(encoded, len(each))) for each in texts]
-    require_fits(model, max(len(row.arrays["tokens"]) for row in rows))
+    require_fits(model, longest := max(len(row.arrays["tokens"]) for row in rows))
+    if model.sentence_files and pooling not in ("token", "word"):
+        _remark_on_other_vectors(model, pooling, longest)
     vectors: list[Any] = [None] * len(rows)
     words, attention = list(vectors), list(vectors)
     for index, (states, weights) in runner.each_output(features.compute, rows):
@@ -101,4 +108,29 @@ def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) ->
         [tokenizer.tokens(row.arrays["tokens"]) for row in rows],
         words if pooling == "word" else None,
         attention if features.attention else None,
+    )
+
+
+def _as_sentence_transformers(runner: Runner, texts: Sequence[Sequence[str]], features: Features) -> Embeddings:
+    model, modules = runner.model, sentence_modules(runner.model.sentence_files)
+    require(
+        features.layers in ((-1,), (model.config.layers,)) and not features.attention,
+        "sentence-transformers pools the last layer and gives no attention weights; leave layers and attention out.",
+    )
+    require(all(len(each) == 1 for each in texts), "sentence-transformers gives a vector for one text; give no pairs.")
+    form = Format(Layout(model.config, model.tokenizer, min(modules.longest, model.config.context)))
+    rows = list(map(form.row, model.tokenizer.encode_batch([modules.text(text) for (text,) in texts])))
+    if any(row.truncated for row in rows):
+        note_once(f"Some texts are cut to {modules.longest} tokens, as sentence-transformers cuts them.")
+    pooled_ND = np.stack([vector for vector, _ in runner.outputs(modules.pooler.compute, rows)])
+    return Embeddings(modules.finish(pooled_ND), [model.tokenizer.tokens(row.arrays["tokens"]) for row in rows])
+
+
+def _remark_on_other_vectors(model: ModelParts, pooling: str, tokens: int) -> None:
+    with suppress(UsageError):  # modules that gptbert does not compute give other vectors too
+        if sentence_modules(model.sentence_files).is_just("lasttoken" if pooling == "last" else pooling, tokens):
+            return
+    note_once(
+        f"These vectors are pooled by {pooling} alone. sentence-transformers gives others for this model; for those, "
+        "use --pooling sentence-transformers."
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import TypeVar
 
 import jax
@@ -36,6 +37,10 @@ class ModelParts:
     columns: Columns = dataclasses.field(default=Columns(), repr=False, metadata={"described": False})
     # The name of a user's task whose layers were left out, because `load` was not given it.
     missing_task: str | None = dataclasses.field(default=None, repr=False, metadata={"described": False})
+    # The files by which sentence-transformers pools this model's states, if it came with them. Only `embed` reads them.
+    sentence_files: Mapping[str, bytes] = dataclasses.field(
+        default_factory=dict, repr=False, kw_only=True, metadata={"described": False}
+    )
 
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""
