@@ -47,12 +47,12 @@ class _Parser(argparse.ArgumentParser):
 @contextlib.contextmanager
 def _own_stdout() -> Iterator[None]:
     """A descriptor that `_all_to_stderr` leaves alone, for the commands that print their result as it comes."""
-    if sys.stdout is None or sys.stdout is not sys.__stdout__:
+    if (usual := sys.__stdout__) is None or sys.stdout is not usual:
         yield
         return
-    sys.stdout.flush()
+    usual.flush()
     with (
-        open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as stream,
+        open(os.dup(1), "w", encoding=usual.encoding, errors="backslashreplace") as stream,
         contextlib.redirect_stdout(stream),
     ):
         yield

@@ -33,7 +33,7 @@ def prepare_compiling(cache: PathLike | None = None, *, on_all_hosts: bool = Fal
     current: str | None = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
     folder = current if current and cache is None else str(cache_root(cache) / "compiled")
     read_only = "://" not in folder and is_read_only(as_path(folder))  # JAX would warn at each program
-    if on_all_hosts and hosts.count() > 1 and not any(hosts.exchange(read_only)) and hosts.share(as_path(folder)):
+    if on_all_hosts and hosts.count() > 1 and hosts.share(as_path(folder)):
         _shared.add(folder)
     wanted = folder if (hosts.count() == 1 and not read_only) or folder in _shared or is_remote(folder) else None
     if wanted != current:

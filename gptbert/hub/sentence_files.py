@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -39,9 +40,9 @@ def read_sentence_files(name: PathLike, context: int) -> dict[str, bytes]:
 
 def _with_length(folder: Path, context: int) -> bytes:
     """Newer releases keep the longest text's length with the tokenizer, whose options gptbert does not keep."""
-    reading, options = (
-        read_json(path) if path.exists() else {} for path in (folder / _READING, folder / "tokenizer_config.json")
-    )
+    paths = folder / _READING, folder / "tokenizer_config.json"
+    found: list[Any] = [read_json(path) if path.exists() else {} for path in paths]
+    reading, options = found
     with as_described(folder / _READING):
         length = reading.get("max_seq_length") or options.get("model_max_length") or context
         return json.dumps(reading | {"max_seq_length": int(min(length, context))}, indent=1).encode()
