@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from gptbert.nn.terms import Term
     from gptbert.presets import preset
     from gptbert.recipes.corpora import train_tokenizer
-    from gptbert.recipes.datasets import dataset
+    from gptbert.recipes.datasets import dataset, inspect
     from gptbert.recipes.finetuning import finetune
     from gptbert.recipes.planning import Plan, plan
-    from gptbert.recipes.pretraining import inspect, prepare, pretrain
+    from gptbert.recipes.pretraining import prepare, pretrain
     from gptbert.selftest.checks import Check, check
     from gptbert.study.reporting import report
     from gptbert.study.sweeping import sweep
@@ -60,10 +60,10 @@ _HOMES = {
     "nn.terms": ["Term"],
     "presets": ["preset"],
     "recipes.corpora": ["train_tokenizer"],
-    "recipes.datasets": ["dataset"],
+    "recipes.datasets": ["dataset", "inspect"],
     "recipes.finetuning": ["finetune"],
     "recipes.planning": ["Plan", "plan"],
-    "recipes.pretraining": ["inspect", "prepare", "pretrain"],
+    "recipes.pretraining": ["prepare", "pretrain"],
     "selftest.checks": ["Check", "check"],
     "study.reporting": ["report"],
     "study.sweeping": ["sweep"],

@@ -6,7 +6,7 @@ from typing import Any
 
 from gptbert.cli.flags import Action, Flags, add_flags
 from gptbert.cli.training import add_pretraining_flags, pretraining_settings
-from gptbert.recipes import pretraining
+from gptbert.recipes import datasets, pretraining
 from gptbert.recipes.corpora import train_tokenizer
 from gptbert.text.training import VocabularyKind
 from gptbert.train.settings import Pretrain
@@ -18,7 +18,7 @@ def inspect(parser: argparse.ArgumentParser) -> Action:
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         step = flags.pop("step")
-        rows = pretraining.inspect(pretraining_settings(flags), step)
+        rows = datasets.inspect(pretraining_settings(flags), step)
         return {"step": step, "rows": rows}, "\n\n".join(_shown(index, row) for index, row in enumerate(rows))
 
     return act

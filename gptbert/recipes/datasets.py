@@ -1,8 +1,11 @@
 """The data set that a run's settings describe, for a trainer or a loop of the user's own."""
 
+from typing import Any
+
 from gptbert.devices import hosts
 from gptbert.devices.connecting import connect
 from gptbert.errors import require
+from gptbert.recipes import finetuning, pretraining
 from gptbert.recipes.finetuning import LabelledDataset
 from gptbert.recipes.pretraining import CorpusDataset
 from gptbert.train.dataset import Dataset
@@ -18,3 +21,9 @@ def dataset(settings: Pretrain | Finetune) -> Dataset:
     connect()
     with hosts.together():
         return CorpusDataset(settings) if isinstance(settings, Pretrain) else LabelledDataset(settings)
+
+
+def inspect(settings: Pretrain | Finetune, step: int = 1) -> list[dict[str, Any]]:
+    """The examples of the batch whose loss is logged at `step`, counting from 1, as the model sees them."""
+    require(1 <= step < 2**32, f"Steps count from 1, as in metrics.jsonl; got {step}.")
+    return finetuning.inspect(settings, step) if isinstance(settings, Finetune) else pretraining.inspect(settings, step)

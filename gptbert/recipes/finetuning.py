@@ -3,27 +3,29 @@
 import copy
 import dataclasses
 import functools
-import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gptbert.console import note
-from gptbert.data.datasets.examples import Example, with_extra_columns
+from gptbert.data.datasets.examples import Example
 from gptbert.data.io.source import Columns
 from gptbert.data.tokens.building import SAMPLE_CHARACTERS
+from gptbert.devices import hosts
 from gptbert.devices.mesh import platform_of
 from gptbert.errors import require
-from gptbert.inference.predicting import Encoded, Predictor
+from gptbert.inference.predicting import Predictor, task_of
 from gptbert.model import Model
 from gptbert.recipes import dev_sets
 from gptbert.recipes.dev_sets import DevSet
+from gptbert.recipes.encoding_cache import EncodingCache
+from gptbert.recipes.labelled import LabelledExamples, seen_by_model
 from gptbert.recipes.transfer import frozen_patterns, transferred, with_features, with_word_vectors
 from gptbert.runs.folder import RunFolder, run_context
+from gptbert.store.files import cache_root
 from gptbert.store.records import digest
-from gptbert.tasks.base import Batch, Layout, Row, Supervised, changed_fields
+from gptbert.tasks.base import Batch, Row, Supervised, changed_fields
 from gptbert.tasks.batching import Epochs, fixed_lengths, row_lengths
 from gptbert.tasks.formats import with_known_special_tokens
 from gptbert.tasks.parts import require_task_layers, with_vocabulary
@@ -35,7 +37,7 @@ from gptbert.train.hooks import EarlyStopping, Hook
 from gptbert.train.hyperparameters import finetuning_defaults
 from gptbert.train.result import Result, Validation
 from gptbert.train.settings import Finetune
-from gptbert.train.start import check_coverage, release_loaded_weights, starting_model, vocabulary_identity
+from gptbert.train.start import release_loaded_weights, starting_model, vocabulary_identity
 from gptbert.train.trainer import Trainer
 
 _LONG_RUN = 1000  # steps, past which an accelerator gains from compiling a second, shorter length
@@ -47,7 +49,7 @@ def finetune(settings: Finetune) -> Result:
         data = LabelledDataset(dataclasses.replace(settings, cache=cache), folder)
         data = data._resized(folder.batch_history(data.batch_size))
         chooses = settings.keep == "best" or settings.patience
-        require(data._dev or not chooses, "keep and patience choose on a dev set; give one.")
+        require(data._data.dev_sources or not chooses, "keep and patience choose on a dev set; give one.")
         resolved = dataclasses.replace(
             settings,
             cache=cache,
@@ -66,6 +68,16 @@ def finetune(settings: Finetune) -> Result:
         return Trainer(resolved, data.task, data, model=data.model, hooks=hooks, record=record).run()
 
 
+def inspect(settings: Finetune, step: int) -> list[dict[str, Any]]:
+    folder = RunFolder(settings.out) if settings.out else None
+    dataset = LabelledDataset(settings, folder)
+    if folder:
+        dataset = dataset._resized(folder.batch_history(dataset.batch_size))
+    rows = dataset._data.rows
+    indices = dataset._in_epochs(rows).indices(step - 1)
+    return [seen_by_model(rows[index], dataset._data.examples, dataset.model.tokenizer) for index in indices]
+
+
 class LabelledDataset(Dataset):
     """A task's examples, in epochs, with the dev sets that score them."""
 
@@ -74,16 +86,14 @@ class LabelledDataset(Dataset):
     steps: int
 
     def __init__(self, settings: Finetune, folder: RunFolder | None = None) -> None:
-        source = dev_sets.training_source(settings)
-        examples = with_extra_columns(settings.task.read(source), source, settings.task.extra_columns)
-        sources = dev_sets.dev_sources(settings)
-        dev_examples = {name: settings.task.read(each) for name, each in sources.items()}
-        model, self._identity = starting_model(settings, functools.partial(_train_vocabulary, examples), folder)
+        self._cache = EncodingCache(cache_root(settings.cache), folder and folder.path)
+        self._data = data = LabelledExamples(settings, self._cache)
+        model, self._identity = starting_model(settings, lambda *kind: _train_vocabulary(data.examples, *kind), folder)
         if settings.word_vectors:
             model = with_word_vectors(model, settings)
             table_VE = model.params["tokens"]["embedding"]
             self._identity["word_vectors"] = digest(table_VE[table_VE.any(axis=1)])
-        task, config = _fitted_task(settings, model, examples), model.config
+        task, config = data.fitted(_given_task(settings, model), model.config), model.config
         chosen = finetuning_defaults(folder.for_defaults(config) if folder else config, task).overridden(
             settings, config
         )
@@ -96,23 +106,13 @@ class LabelledDataset(Dataset):
             transferred(model, settings),
             task=task,
             seq_len=chosen.seq_len,
-            columns=Columns(source.text, source.label),
+            columns=Columns(data.source.text, data.source.label),
             missing_task=None,
         )
-        self._train = Encoded.of(model, examples, "training examples", training=True)
-        require(rows := self._train.rows, f"{source.name} has nothing to train on.")
-        self.task = task.sized(rows, Layout(model.config, model.tokenizer, chosen.seq_len))
-        self.model = dataclasses.replace(model, task=self.task)
-        self._dev = [
-            DevSet(name, sources[name].name, Encoded.of(self.model, each, "dev examples"))
-            for name, each in dev_examples.items()
-        ]
-        check_coverage(model.tokenizer, np.concatenate([_real_tokens(row) for row in rows]), source.name)
-        if empty := [example for example in examples if not any(example.texts) or not example.texts[-1]]:
-            note(f"{empty[0].where} has an empty text, as do {len(empty) - 1:,} other training examples.")
-
+        self.model = data.encode(model)
+        self.task = task_of(self.model)
         self._settings, self.batch_size, self._history = settings, chosen.batch_size, [[0, chosen.batch_size]]
-        self._epoch_steps = math.ceil(len(rows) / self.batch_size)
+        self._epoch_steps = math.ceil(data.summary["record"]["rows"] / self.batch_size)
         self.steps = max(1, round(settings.epochs * self._epoch_steps))
         self._shapes = None if platform_of(None) == "cpu" else 1 + (self.steps > _LONG_RUN)
 
@@ -123,22 +123,22 @@ class LabelledDataset(Dataset):
         return self._epochs.batch(step, examples)
 
     def validate(self, trainer: Trainer) -> Validation:
-        longest = max((length for each in self._dev for length in row_lengths(each.encoded.rows)), default=0)
+        longest = max((length for each in self._data.dev for length in row_lengths(each.encoded.rows)), default=0)
         return dev_sets.validate(Predictor(trainer.model, longest=longest), self._ready_dev)
 
     @functools.cached_property  # on first use, so that a finished run computes no features
     def _epochs(self) -> Epochs:
         _ = self._ready_dev  # now, while the weights that the run starts from are still there
-        return self._in_epochs(self._with_features(self._train).rows)
+        return self._in_epochs(self._with_features(self._data.rows))
 
     @functools.cached_property
     def _ready_dev(self) -> list[DevSet]:
-        return [dataclasses.replace(each, encoded=self._with_features(each.encoded)) for each in self._dev]
+        dev = self._data.dev
+        encoded = (dataclasses.replace(each.encoded, rows=self._with_features(each.encoded.rows)) for each in dev)
+        return [dataclasses.replace(each, encoded=ready) for each, ready in zip(dev, encoded, strict=True)]
 
-    def _with_features(self, encoded: Encoded) -> Encoded:
-        if not self._settings.freeze_backbone:
-            return encoded
-        return dataclasses.replace(encoded, rows=with_features(self.model, encoded.rows, self._settings))
+    def _with_features(self, rows: Sequence[Row]) -> Sequence[Row]:
+        return with_features(self.model, rows, self._settings) if self._settings.freeze_backbone else rows
 
     def _in_epochs(self, rows: Sequence[Row]) -> Epochs:
         (first, *later), settings = self._history, self._settings
@@ -147,21 +147,17 @@ class LabelledDataset(Dataset):
 
     @property
     def _seq_len(self) -> int:
-        return self._train.seq_len
+        return self.model.seq_len or self.model.config.context
 
     @property
     def _example_shape(self) -> tuple[int, int]:
-        longest = max(row_lengths(self._train.rows))
+        sequences, longest = self._data.summary["shape"]
         padded = int(fixed_lengths([longest], self._seq_len)[0]) if self._shapes else longest
-        return math.prod(self._train.rows[0].arrays["tokens"].shape[:-1]), padded
+        return sequences, padded
 
     def _record(self) -> dict[str, Any]:
         chosen = ("epochs", "by_length", "freeze_backbone", "transfer_layers", "keep_head")
-        dev = [
-            _fingerprint(each.encoded.rows) | {"labels": digest([example.label for example in each.encoded.examples])}
-            for each in self._dev
-        ]
-        data = {"train": _fingerprint(self._train.rows), "dev": dev}
+        data = {"train": self._data.summary["record"], "dev": self._data.dev_record}
         return self._identity | {name: getattr(self._settings, name) for name in chosen} | data
 
     def _sources_of_batches(self) -> dict[str, Any]:
@@ -173,7 +169,7 @@ class LabelledDataset(Dataset):
         resized = copy.copy(self)
         resized._history = [each[:2] for each in history]
         vars(resized).pop("_epochs", None)
-        resized.steps = resized._in_epochs(self._train.rows).total_steps(self._settings.epochs)
+        resized.steps = resized._in_epochs(self._data.rows).total_steps(self._settings.epochs)
         return resized
 
 
@@ -189,8 +185,11 @@ class _Conclude(Hook):
     def is_due(self, trainer: Trainer, step: int) -> bool:
         return False
 
+    def start(self, trainer: Trainer) -> None:
+        hosts.by_leader(self.data._cache.copy_to_run)
+
     def finish(self, trainer: Trainer) -> None:
-        last, best, dev = trainer.progress.step, trainer.progress.best_step, self.data._dev
+        last, best, dev = trainer.progress.step, trainer.progress.best_step, self.data._data.dev
         which = "the last step's model" + f" (stopped early, at step {last:,} of {trainer.steps:,})" * (
             last < trainer.steps
         )
@@ -222,7 +221,7 @@ def _train_vocabulary(examples: Sequence[Example], kind: VocabularyKind, size: i
     return train_vocabulary(texts[:: 1 + sum(map(len, texts)) // SAMPLE_CHARACTERS], kind, size, lowercase)
 
 
-def _fitted_task(settings: Finetune, model: Model, examples: Sequence[Example]) -> Supervised:
+def _given_task(settings: Finetune, model: Model) -> Supervised:
     task: Any = settings.task
     if settings.freeze_backbone:
         require(
@@ -238,7 +237,7 @@ def _fitted_task(settings: Finetune, model: Model, examples: Sequence[Example]) 
             f"keep_head needs a model that was fine-tuned for {type(task).__name__}; leave it out for a new head.",
         )
         task = _continued(model.task, task)
-    return task.fitted(examples, model.config)
+    return task
 
 
 def _continued(own: Any, given: Any) -> Supervised:
@@ -247,15 +246,3 @@ def _continued(own: Any, given: Any) -> Supervised:
     fixed = changes.keys() - {*given.adjustable, "lm_weight"}
     require(not fixed, f"{', '.join(sorted(fixed))}: the kept head was trained with another value; leave it out.")
     return own.adjusted(changes, trains_on=True)
-
-
-def _real_tokens(row: Row) -> np.ndarray:
-    tokens, lengths = row.arrays["tokens"], row.fixed.get("sequence_lengths")
-    return tokens.ravel() if lengths is None else tokens[np.arange(tokens.shape[1]) < lengths[:, None]]
-
-
-def _fingerprint(rows: Sequence[Row]) -> dict[str, Any]:
-    checksum = hashlib.sha256()
-    for row in rows:
-        checksum.update(b"".join(np.asarray(array).tobytes() for array in (*row.arrays.values(), *row.fixed.values())))
-    return {"fingerprint": checksum.hexdigest()[:16], "rows": len(rows)}

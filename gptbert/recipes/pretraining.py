@@ -52,9 +52,7 @@ def prepare(settings: Pretrain) -> dict[str, Any]:
     return {"vocabulary": len(data.model.tokenizer), **{name: data._record()[name] for name in ("data", "validation")}}
 
 
-def inspect(settings: Pretrain, step: int = 1) -> list[dict[str, Any]]:
-    """The sequences of the batch whose loss is logged at `step`, counting from 1."""
-    require(1 <= step < 2**32, f"Steps count from 1, as in metrics.jsonl; got {step}.")
+def inspect(settings: Pretrain, step: int) -> list[dict[str, Any]]:
     folder = RunFolder(settings.out) if settings.out else None
     data = CorpusDataset(settings, folder)
     if folder:

@@ -1,7 +1,7 @@
 """What a sweep's cell reads and trains, so that the sweep can tell later whether its result still holds."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ class Dependencies:
 
 
 _present: list[Dependencies] = []
+_watchers: list[set[Path]] = []
 
 
 @contextmanager
@@ -29,6 +30,16 @@ def tracking(defaults_by_name: bool = False) -> Iterator[Dependencies]:
         yield _present[-1]
     finally:
         _present.pop()
+
+
+@contextmanager
+def watching(opened: set[Path]) -> Iterator[None]:
+    """Adds the files that are read to `opened`."""
+    _watchers.append(opened)
+    try:
+        yield
+    finally:
+        _watchers.pop()
 
 
 def in_sweep() -> bool:
@@ -43,7 +54,9 @@ def version_of(file: Path) -> str | None:
     return digest(size_and_version(file)) if file.is_file() else None
 
 
-def saw_files(files: Iterable[Path]) -> None:
+def saw_files(files: Collection[Path]) -> None:
+    for opened in _watchers:
+        opened.update(files)
     for file in files if _present else ():
         if str(file) not in _present[-1].files and (version := version_of(file)):
             _present[-1].files[str(file)] = version

@@ -8,6 +8,7 @@ import numpy as np
 
 from gptbert.data.tokens.order import hashed, shuffled
 from gptbert.tasks.base import Batch, Row
+from gptbert.tasks.packed import PackedRows
 
 _MOST_BUCKETS = 6
 _MANY_ROWS = 256
@@ -53,7 +54,7 @@ def padded_rows(rows: int, most: int, shards: int) -> int:
 
 
 def row_lengths(rows: Sequence[Row]) -> list[int]:
-    return [row.arrays["tokens"].shape[-1] for row in rows]
+    return rows.lengths if isinstance(rows, PackedRows) else [row.arrays["tokens"].shape[-1] for row in rows]
 
 
 def collate(rows: Sequence[Row], length: int) -> Batch:
@@ -118,9 +119,13 @@ class Epochs:
         epoch, turn = divmod(turn - len(self._leftover), self.steps)
         return self._epoch + epoch, self._plan(self._epoch + epoch)[turn:]
 
+    def indices(self, done: int) -> np.ndarray:
+        """The rows of the batch that follows `done` others."""
+        return self._remaining(done)[1][0]
+
     def batch(self, done: int, rows: np.ndarray | None = None) -> Batch:
         """An epoch's last batch may be short: `rows` past its end are left out."""
-        indices = self._remaining(done)[1][0]
+        indices = self.indices(done)
         own = indices if rows is None else indices[rows[rows < len(indices)]]
         batch = collate([self._rows[index] for index in (*own, indices[0])], int(self._padded[indices].max()))
         return {name: array[:-1] for name, array in batch.items()}  # the extra row gives an empty batch its shapes

@@ -1,0 +1,110 @@
+"""What was learned from reading and tokenising labelled files, kept under a hash of the files and of all else behind it.
+
+Nothing here is needed to open a run: whatever is missing or damaged is computed again.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from gptbert.console import note, recorded_notes
+from gptbert.data.io.source import Source
+from gptbert.errors import UsageError
+from gptbert.runs.folder import versions
+from gptbert.store import dependencies
+from gptbert.store.files import read_json, size_and_version, write_whole
+from gptbert.store.records import digest
+from gptbert.store.weights import read_tensors
+from gptbert.tasks.packed import PackedRows
+
+_IN_RUN = "encoded.json"
+
+
+class EncodingCache:
+    """A run keeps its own copy of the small entries, so it is recognised on a machine whose cache is empty."""
+
+    def __init__(self, root: Path, run: Path | None) -> None:
+        self._folder, self._run = root / "examples", run
+        self._of_run: dict[str, Any] = (run and _read(run / _IN_RUN)) or {}
+        self._used: dict[str, Any] = {}
+        self._hashes: dict[Path, tuple[Any, str]] = {}  # each file's version, and the hash that it had then
+        self._versions = versions()
+        self._opened: set[Path] = set()
+        self.repeated: list[str] = []  # notes of the entries that were found
+
+    def key(self, sources: list[Source], *behind: Any) -> str | None:
+        """None unless all the examples come from files."""
+        if not all(source.is_files for source in sources):
+            return None
+        contents = [[(path, self._hash(path)) for path in source.files(any_format=True)] for source in sources]
+        return digest([contents, list(map(dataclasses.asdict, sources)), self._versions, *behind])
+
+    def entry(self, key: str | None, compute: Callable[[], Any]) -> Any:
+        """`compute()` as plain JSON. If it is found, the notes that computing it printed are printed again."""
+        if key is None:
+            return compute()
+        if found := self._of_run.get(key) or _read(self._folder / f"{key}.json"):
+            for message in found["notes"]:
+                note(message)
+            self.repeated += found["notes"]
+        else:
+            with recorded_notes(unprinted=self.repeated) as notes, self.watching():
+                found = {"value": compute(), "notes": notes}
+            if not self._is_complete():
+                return found["value"]
+            self._write(f"{key}.json", json.dumps(found).encode())
+        self._used[key] = found
+        return found["value"]
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Round any reading of the examples."""
+        return dependencies.watching(self._opened)
+
+    def rows(self, key: str, checksum: str) -> PackedRows | None:
+        with suppress(UsageError):
+            if checksum_of(arrays := read_tensors(self._folder / f"{key}.safetensors")) == checksum:
+                return PackedRows(arrays)
+        return None
+
+    def keep_rows(self, key: str, rows: PackedRows) -> None:
+        self._write(f"{key}.safetensors", safetensors.numpy.save(rows.arrays))
+
+    def copy_to_run(self) -> None:
+        if self._run and self._used and self._used != self._of_run:
+            write_whole(self._run / _IN_RUN, json.dumps(self._used).encode())
+
+    def _hash(self, path: Path) -> str:
+        if path not in self._hashes:
+            try:
+                with path.open("rb") as file:
+                    self._hashes[path] = size_and_version(path), hashlib.file_digest(file, "sha256").hexdigest()
+            except OSError as error:
+                raise UsageError(f"Cannot read {path} ({error}); check that the file is whole.") from error
+        return self._hashes[path][1]
+
+    def _is_complete(self) -> bool:
+        """Not if a reader opened a file beside the named ones, or if a file changed while it was read."""
+        unchanged = all(size_and_version(path) == version for path, (version, _) in self._hashes.items())
+        return unchanged and self._opened <= self._hashes.keys()
+
+    def _write(self, name: str, content: bytes) -> None:
+        with suppress(OSError):  # a full or read-only cache costs only time
+            write_whole(self._folder / name, content)
+
+
+def checksum_of(arrays: dict[str, Any]) -> str:
+    checksum = hashlib.sha256()
+    for name in sorted(arrays):
+        checksum.update(arrays[name].data)
+    return checksum.hexdigest()[:16]
+
+
+def _read(path: Path) -> Any:
+    with suppress(UsageError):
+        return read_json(path)
