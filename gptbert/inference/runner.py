@@ -14,10 +14,18 @@ from gptbert.devices.mesh import platform_of, row_shards
 from gptbert.devices.sharding import by_rows
 from gptbert.errors import require
 from gptbert.nn import footprint
-from gptbert.nn.network import Network
+from gptbert.nn.network import Network, tokens_per_compile
 from gptbert.store.weights import Params, on_host
 from gptbert.tasks.base import Batch, Row
-from gptbert.tasks.batching import bucket_lengths, collate, fill_rows, fixed_lengths, padded_rows, row_lengths
+from gptbert.tasks.batching import (
+    bucket_lengths,
+    collate,
+    fill_rows,
+    fixed_lengths,
+    padded_rows,
+    row_lengths,
+    worth_compiling,
+)
 from gptbert.tasks.parts import ModelParts, frozen_models
 
 Function = Callable[[Network, Batch], Any]
@@ -37,6 +45,7 @@ class Runner:
     model: ModelParts
     batch_size: int | None = None  # by default as many rows as make a good number of tokens, and fit in memory
     longest: int = 0  # of the rows of several calls, which on an accelerator then share one compilation
+    passes: int | None = None  # how often the same rows will be run, if that is known
 
     def __post_init__(self) -> None:
         require(self.batch_size is None or self.batch_size >= 1, f"batch_size is {self.batch_size}; give 1 or more.")
@@ -75,6 +84,8 @@ class Runner:
         if self.compiles_slowly:
             shapes, tokens = 3 if len(lengths) > _MANY_ROWS else 1, 16384
             padded = fixed_lengths([max(length, self.longest) for length in lengths], limit, shapes)
+        elif self.passes:
+            padded = worth_compiling(padded, tokens_per_compile(self.model.config) / (self.passes * sequences))
         for length in np.unique(padded)[::-1].tolist():  # the longest first, so that a lack of memory shows at once
             indices = np.flatnonzero(padded == length)
             usual = tokens // (length * sequences)

@@ -15,6 +15,7 @@ from gptbert.devices.mesh import device_of, platform_of
 from gptbert.devices.sharding import BY_ROWS, heads_axis
 from gptbert.errors import require
 from gptbert.nn.config import Config, Direction, Execution, Kernel
+from gptbert.nn.products import product
 
 _SPLASH_TILE = 128
 
@@ -81,10 +82,10 @@ def plain(
     bias_BHQK: Array | None = None,
 ) -> Array:
     """`drop` is handed the weights."""
-    scores_BHQK = jnp.einsum("bqhe,bkhe->bhqk", q_BQHE, k_BKHE, preferred_element_type=jnp.float32)
+    scores_BHQK = product("bqhe,bkhe->bhqk", q_BQHE, k_BKHE, jnp.float32)
     scores_BHQK *= q_BQHE.shape[-1] ** -0.5
     weights_BHQK = attention_weights(scores_BHQK if bias_BHQK is None else scores_BHQK + bias_BHQK, mask_B1QK)
-    return jnp.einsum("bhqk,bkhe->bqhe", drop(weights_BHQK.astype(v_BKHE.dtype)), v_BKHE)
+    return product("bhqk,bkhe->bqhe", drop(weights_BHQK.astype(v_BKHE.dtype)), v_BKHE)
 
 
 def recomputed(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gptbert.nn.config import Config
+from gptbert.nn.products import needs_cpu_form, product
 
 
 def initializer(config: Config, scale: float = 1.0) -> Callable[..., Array]:
@@ -31,9 +32,16 @@ def position_initializer(config: Config) -> Callable[..., Array]:
 def dense(config: Config, x: Array, features: int, name: str, *, residual: bool = False) -> Array:
     """Float32 weights, computed in the type of `x`. A `residual` layer writes into the residual stream."""
     scale = (2 * config.layers) ** -0.5 if residual and config.init_depth_scaled else 1.0
-    layer = nn.Dense(features, config.bias, dtype=x.dtype, kernel_init=initializer(config, scale), name=name)
+    typed: dict[str, Any] = {"dtype": x.dtype}
+    if needs_cpu_form(x.dtype):
+        typed = {"promote_dtype": lambda *arrays, dtype: arrays, "dot_general": _cpu_dot}
+    layer = nn.Dense(features, config.bias, kernel_init=initializer(config, scale), name=name, **typed)
     # A plain matrix, to leave a GPU free to add the bias inside the product.
-    return layer(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], features)
+    return layer(x.reshape(-1, x.shape[-1])).astype(x.dtype).reshape(*x.shape[:-1], features)
+
+
+def _cpu_dot(x_ND: Array, kernel_DF: Array, *_: Any, **__: Any) -> Array:
+    return product("nd,df->nf", x_ND, kernel_DF, jnp.float32)
 
 
 def norm(config: Config, x: Array, name: str) -> Array:

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 from gptbert.devices.mesh import ROWS, platform_of, row_shards
 from gptbert.devices.sharding import by_rows, by_rows_and_vocabulary
 from gptbert.nn.config import Execution
+from gptbert.nn.products import cpu_product, needs_cpu_form
 
 _VOCABULARY_TILE = 128  # matrix units run at full speed only on multiples of this
 _FEW_ROWS = 64
@@ -73,7 +74,8 @@ def _in_chunks(
         return _padded(x_BT, pieces).reshape(rows, pieces, -1, *x_BT.shape[2:]).swapaxes(0, 1)
 
     output = (jnp.pad(table_VD, ((0, spare), (0, 0))), None if bias_V is None else jnp.pad(bias_V, (0, spare)))
-    total, losses_NBT = _losses(len(table_VD), cut(states_BTD), output, cut(targets_BT), cut(weights_BT))
+    cpu_form = needs_cpu_form(states_BTD.dtype)  # asked here, since gradients may be traced later
+    total, losses_NBT = _losses(len(table_VD), cpu_form, cut(states_BTD), output, cut(targets_BT), cut(weights_BT))
     return total.reshape(1, 1), losses_NBT.swapaxes(0, 1).reshape(rows, -1)[:, :length]
 
 
@@ -91,31 +93,38 @@ def _piece(vocabulary: int, states_BTD: Array, output: Any, targets_BT: Array, d
     return normaliser_BT - target_BT, gradients_BTV
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _losses(vocabulary: int, states_NBTD: Array, output: Any, targets_NBT: Array, weights_NBT: Array) -> Any:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _losses(
+    vocabulary: int, cpu_form: bool, states_NBTD: Array, output: Any, targets_NBT: Array, weights_NBT: Array
+) -> Any:
     losses_NBT = jax.lax.map(
         lambda piece: _piece(vocabulary, piece[0], output, piece[1], jnp.float32)[0], (states_NBTD, targets_NBT)
     )
     return jnp.sum(losses_NBT * weights_NBT), losses_NBT
 
 
-def _losses_forward(vocabulary: int, states_NBTD: Array, output: Any, targets_NBT: Array, weights_NBT: Array) -> Any:
+def _losses_forward(
+    vocabulary: int, cpu_form: bool, states_NBTD: Array, output: Any, targets_NBT: Array, weights_NBT: Array
+) -> Any:
     """Takes each piece's gradients while its logits are at hand, so that nothing is kept or computed twice."""
     dtype = states_NBTD.dtype
 
     def add_piece(sums: Any, piece: tuple[Array, Array, Array]) -> Any:
         states_BTD, targets_BT, weights_BT = piece
-        losses_BT, gradients_BTV = _piece(vocabulary, states_BTD, output, targets_BT, dtype)
+        losses_BT, gradients_BTV = _piece(
+            vocabulary, states_BTD, output, targets_BT, jnp.float32 if cpu_form else dtype
+        )
         gradients_BTV = (gradients_BTV * weights_BT[..., None]).astype(dtype)
         # In this order a CPU transposes the states, and not the far larger gradients.
-        table_DV = sums[0] + jax.lax.dot(
-            states_BTD,
-            gradients_BTV,
-            dimension_numbers=(((0, 1), (0, 1)), ((), ())),
-            preferred_element_type=jnp.float32,
-        )
+        if cpu_form:
+            table_DV = cpu_product("btd,btv->dv", states_BTD, gradients_BTV)
+            to_states_BTD = cpu_product("btv,vd->btd", gradients_BTV, output[0]).astype(dtype)
+        else:
+            numbers = (((0, 1), (0, 1)), ((), ()))
+            table_DV = jax.lax.dot_general(states_BTD, gradients_BTV, numbers, preferred_element_type=jnp.float32)
+            to_states_BTD = gradients_BTV @ output[0]
         bias_V = None if sums[1] is None else sums[1] + gradients_BTV.sum(axis=(0, 1), dtype=jnp.float32)
-        return (table_DV, bias_V), (losses_BT, gradients_BTV @ output[0])
+        return (sums[0] + table_DV, bias_V), (losses_BT, to_states_BTD)
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x.T, jnp.float32), output)
     to_output, (losses_NBT, to_states) = jax.lax.scan(add_piece, zeros, (states_NBTD, targets_NBT, weights_NBT))
@@ -123,7 +132,7 @@ def _losses_forward(vocabulary: int, states_NBTD: Array, output: Any, targets_NB
     return (jnp.sum(losses_NBT * weights_NBT), losses_NBT), (to_states, to_output, losses_NBT)
 
 
-def _losses_backward(vocabulary: int, gradients: Any, upstream: tuple[Array, Array]) -> Any:
+def _losses_backward(vocabulary: int, cpu_form: bool, gradients: Any, upstream: tuple[Array, Array]) -> Any:
     to_states, to_output, to_weights = jax.tree.map(lambda x: (x * upstream[0]).astype(x.dtype), gradients)
     return to_states, to_output, None, to_weights
 

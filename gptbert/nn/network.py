@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gptbert.devices.mesh import platform_of
 from gptbert.devices.sharding import by_rows, with_whole_tables
 from gptbert.errors import require
 from gptbert.nn.attention import Tree, Visibility, obstacle_to
 from gptbert.nn.config import Config, Direction, Execution
 from gptbert.nn.layers import dense, gelu, initializer, norm
 from gptbert.nn.logits import all_logits, token_losses
+from gptbert.nn.products import traced_for
 from gptbert.nn.randomness import Randomness, uniform
 from gptbert.nn.terms import Term, summed_terms, weighted_loss
 from gptbert.nn.transformer import Context, Transformer
@@ -28,6 +30,7 @@ from gptbert.text.spellings import Spellings, blank
 T = TypeVar("T")
 
 AUXILIARY = "auxiliary_"  # and its name: the part that holds an auxiliary model's parameters
+_FLOPS_PER_COMPILED_LAYER = 1.2e11  # measured on two cores, with BERT-Tiny and MiniLM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +96,22 @@ class Network(nn.Module):
 
         `attention` overrides the configured direction. The rows that `causal_B` marks see nothing to their right.
         """
-        length = tokens_BT.shape[1]
+        return self._states(tokens_BT, lengths_B, segments_BT, documents_BT, positions_BT, attention, causal_B, kept)
+
+    def _states(
+        self,
+        tokens_BT: Array,
+        lengths_B: Array | None,
+        segments_BT: Array | None,
+        documents_BT: Array | None = None,
+        positions_BT: Array | None = None,
+        attention: Direction | None = None,
+        causal_B: Array | None = None,
+        kept: list[Array] | None = None,
+        for_summary: bool = False,
+    ) -> Array:
+        """If they are only `for_summary`, positions that it does not read may be left out."""
+        config, length = self.config, tokens_BT.shape[1]
         require(
             length <= self.config.context,
             f"A sequence of {length} tokens is longer than the model's context of {self.config.context}; shorten it.",
@@ -103,7 +121,10 @@ class Network(nn.Module):
         visible = Visibility(attention or self.config.attention, None, lengths_B, documents_BT, causal_B=causal_B)
         require(causal_B is None or visible.direction == "bidirectional", "causal_B needs bidirectional attention.")
         x_BTE, starts_BT = self._embedded(tokens_BT, lengths_B)
-        context = Context(positions_BT, visible, self._randomness(), self._execution, kept, starts_BT)
+        first = for_summary and not (config.attention == "causal" or config.mean_pooled or config.backbone)
+        context = Context(
+            positions_BT, visible, self._randomness(), self._execution, kept, starts_BT, _first_only=first
+        )
         mesh = self._execution.mesh
         return by_rows(self.backbone(by_rows(x_BTE, mesh), segments_BT, context), mesh)
 
@@ -241,7 +262,8 @@ class Network(nn.Module):
         variables = {"params": with_whole_tables(params, self.execution.mesh)}
         if randomness:
             variables["randomness"] = {"source": (randomness, itertools.count())}
-        with jax.default_matmul_precision(self.execution.matmul_precision):
+        platform = platform_of(self.execution.mesh)
+        with jax.default_matmul_precision(self.execution.matmul_precision), traced_for(platform):
             return nn.apply(function, self, mutable=mutable)(variables, *args)
 
     @nn.nowrap
@@ -276,6 +298,11 @@ def count_parameters(config: Config, heads: bool = False) -> int:
     left_out = {"order"} if config.family == "gpt" else set() if heads else {"lm", "order"}
     parts = [part for name, part in parameter_shapes(config).items() if name not in left_out]
     return sum(leaf.size for leaf in jax.tree.leaves(parts))
+
+
+def tokens_per_compile(config: Config) -> float:
+    """How many tokens a CPU computes in the time that it takes to compile for one more shape, training or not."""
+    return _FLOPS_PER_COMPILED_LAYER * (config.layers + 1) / max(1, training_flops(config, 1, 0))
 
 
 def training_flops(config: Config, length: int, predicted: int) -> float:

@@ -36,6 +36,7 @@ class Context:
     word_starts_BT: Array | None = None  # for a model that reads characters
     _layer: int | None = flax.struct.field(pytree_node=False, default=None)
     _scanned_layer: Array | None = None
+    _first_only: bool = flax.struct.field(pytree_node=False, default=False)  # no other position's output is read
 
     @property
     def layer(self) -> Any:
@@ -62,13 +63,16 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x_BTD: Array, context: Context, bias: Callable[[Array, Array], Array] | None = None) -> Array:
         """`bias(query positions [B, Q], key positions [B, K])` is added to the scores, [B, H, Q, K]; B may be 1."""
-        config, (rows, length, _) = self.config, x_BTD.shape
+        config, length = self.config, x_BTD.shape[1]
+        asking_BQD = x_BTD[:, :1] if context._first_only else x_BTD
         q_BTHE, k_BTHE, v_BTHE = (
-            dense(config, x_BTD, config.width, name).reshape(rows, length, config.heads, config.head_size)
-            for name in ("query", "key", "value")
+            dense(config, x, config.width, name).reshape(*x.shape[:2], config.heads, config.head_size)
+            for name, x in (("query", asking_BQD), ("key", x_BTD), ("value", x_BTD))
         )
         if config.positions == "rope":
-            q_BTHE, k_BTHE = (rotate(x, context.positions_BT, config.rope_base) for x in (q_BTHE, k_BTHE))
+            q_BTHE, k_BTHE = (
+                rotate(x, context.positions_BT[:, : x.shape[1]], config.rope_base) for x in (q_BTHE, k_BTHE)
+            )
 
         visible, execution, showing = context.visible, context.execution, self.is_mutable_collection("attention")
         cached, positions_BK = visible.places_BT is not None, context.positions_BT
@@ -97,13 +101,17 @@ class Attention(nn.Module):
             note_once(
                 f"The {execution.kernel} kernel takes no bias, so attention with one takes the plain, slower path."
             )
-        if execution.is_fused and not (showing or cached or bias):
+        if context._first_only:
+            mixed_BTHE = attend(q_BTHE, k_BTHE, v_BTHE, jnp.arange(1))
+        elif execution.is_fused and not (showing or cached or bias):
             mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, visible, execution)
         elif execution.query_chunk and not (showing or cached):
             mixed_BTHE = attention.recomputed(q_BTHE, k_BTHE, v_BTHE, attend, execution.query_chunk)
         else:
             mixed_BTHE = attend(q_BTHE, k_BTHE, v_BTHE)
-        return dense(config, mixed_BTHE.reshape(rows, length, -1), config.width, "output", residual=True)
+        return dense(
+            config, mixed_BTHE.reshape(asking_BQD.shape[0], -1, config.width), config.width, "output", residual=True
+        )
 
     def _update_cache(self, name: str, new_BTHE: Array, indices_BT: Array, context: Context) -> Array:
         """Without a KV cache the new entries become one. It has heads before positions, as the products read it."""
@@ -141,10 +149,12 @@ class Block(nn.Module):
             "mlp": MLP(config, name="mlp"),
         }
         for name, sublayer in sublayers.items():
+            residual_BTD = x_BTD[:, :1] if context._first_only else x_BTD
             if config.norm_position == "pre":
-                x_BTD += context.dropout(sublayer(norm(config, x_BTD, f"{name}_norm")), config.dropout, name)
-            else:
-                x_BTD = norm(config, x_BTD + context.dropout(sublayer(x_BTD), config.dropout, name), f"{name}_norm")
+                x_BTD = norm(config, x_BTD, f"{name}_norm")
+            x_BTD = residual_BTD + context.dropout(sublayer(x_BTD), config.dropout, name)
+            if config.norm_position == "post":
+                x_BTD = norm(config, x_BTD, f"{name}_norm")
         return x_BTD
 
 
@@ -164,7 +174,7 @@ class Transformer(nn.Module):
             table = nn.Embed(config.segments, config.width, embedding_init=initializer(config), name="segments")
             # A product, because a lookup's gradient would scatter every token onto the same two rows.
             chosen = jax.nn.one_hot(0 if segments_BT is None else segments_BT, config.segments)
-            x_BTD += (chosen[..., None] * table.embedding).sum(axis=-2)
+            x_BTD += sum(chosen[..., number, None] * table.embedding[number] for number in range(config.segments))
         if config.embedding_norm:
             x_BTD = norm(config, x_BTD, "embedding_norm")
         x_BTD = context.dropout(x_BTD, config.dropout, "embeddings").astype(execution.dtype)
@@ -183,6 +193,8 @@ class Transformer(nn.Module):
         for layer in range(scanned, config.layers):
             context.keep(x_BTD)
             layer_context = context.for_layer(layer, windows[layer % len(windows)])
+            if context._first_only and layer == config.layers - 1 and not (config.block or execution.is_fused):
+                layer_context = layer_context.replace(_first_only=True)  # type: ignore[attr-defined]
             x_BTD = block(name=f"layer_{layer}")(by_rows(x_BTD, execution.mesh), layer_context)
         return norm(config, x_BTD, "final_norm") if config.norm_position == "pre" else x_BTD
 

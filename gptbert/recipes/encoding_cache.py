@@ -1,4 +1,4 @@
-"""What was learned from reading and tokenising labelled files, kept under a hash of the files and of all else behind it.
+"""What reading and tokenising labelled files gave, kept under a hash of the files and of all else behind it.
 
 Nothing here is needed to open a run: whatever is missing or damaged is computed again.
 """

@@ -17,6 +17,7 @@ from gptbert.devices.mesh import platform_of
 from gptbert.errors import require
 from gptbert.inference.predicting import Predictor, task_of
 from gptbert.model import Model
+from gptbert.nn.network import tokens_per_compile
 from gptbert.recipes import dev_sets
 from gptbert.recipes.dev_sets import DevSet
 from gptbert.recipes.encoding_cache import EncodingCache
@@ -124,7 +125,9 @@ class LabelledDataset(Dataset):
 
     def validate(self, trainer: Trainer) -> Validation:
         longest = max((length for each in self._data.dev for length in row_lengths(each.encoded.rows)), default=0)
-        return dev_sets.validate(Predictor(trainer.model, longest=longest), self._ready_dev)
+        interval = self._epoch_steps if trainer.settings.validate_every is None else trainer.settings.validate_every
+        passes = math.ceil(trainer.steps / (interval or trainer.steps))
+        return dev_sets.validate(Predictor(trainer.model, longest=longest, passes=passes), self._ready_dev)
 
     @functools.cached_property  # on first use, so that a finished run computes no features
     def _epochs(self) -> Epochs:
@@ -142,7 +145,8 @@ class LabelledDataset(Dataset):
 
     def _in_epochs(self, rows: Sequence[Row]) -> Epochs:
         (first, *later), settings = self._history, self._settings
-        epochs = Epochs(rows, self._seq_len, first[1], settings.seed, settings.by_length, self._shapes)
+        worth = tokens_per_compile(self.model.config) / (settings.epochs * self._data.summary["shape"][0])
+        epochs = Epochs(rows, self._seq_len, first[1], settings.seed, settings.by_length, self._shapes, worth)
         return functools.reduce(lambda before, change: before.resized(*change[:2]), later, epochs)
 
     @property

@@ -152,7 +152,9 @@ def _real_tokens(row: Row) -> np.ndarray:
 def _fingerprint(rows: Sequence[Row]) -> dict[str, Any]:
     checksum = hashlib.sha256()
     for row in rows:
-        checksum.update(b"".join([np.asarray(array).tobytes() for array in (*row.arrays.values(), *row.fixed.values())]))
+        checksum.update(
+            b"".join([np.asarray(array).tobytes() for array in (*row.arrays.values(), *row.fixed.values())])
+        )
     return {"fingerprint": checksum.hexdigest()[:16], "rows": len(rows)}
 
 

@@ -39,6 +39,18 @@ def fixed_lengths(lengths: Sequence[int], limit: int, most: int = 1) -> np.ndarr
     return _merged(powers, most)
 
 
+def worth_compiling(padded: np.ndarray, tokens_per_compile: float) -> np.ndarray:
+    """Pads further where that adds fewer tokens than a compilation is worth. It finds the cheapest choice."""
+    edges, counts = np.unique(padded, return_counts=True)
+    best: list[tuple[float, list[int]]] = [(0, [])]  # for the rows below each edge: the cost, and the lengths kept
+    for end, edge in enumerate(edges.tolist(), 1):
+        options = enumerate(best)
+        best.append(
+            min((cost + tokens_per_compile + edge * counts[i:end].sum(), [*kept, edge]) for i, (cost, kept) in options)
+        )
+    return np.array(kept := best[-1][1])[np.searchsorted(kept, padded)]
+
+
 def _merged(padded: np.ndarray, most: int) -> np.ndarray:
     edges, counts = np.unique(padded, return_counts=True)
     while len(edges) > most:
@@ -80,16 +92,29 @@ def fill_rows(batch: Batch, rows: int) -> Batch:
 class Epochs:
     """Batches by step number. Each epoch takes every row once; with `by_length`, a batch's rows share a bucket.
 
-    With `shapes`, batches are padded to at most that many fixed lengths. They hold the same rows either way.
+    With `shapes`, batches are padded to at most that many fixed lengths. Otherwise a length is compiled only if it
+    saves `tokens_per_compile` of padding in an epoch. Batches hold the same rows either way.
     """
 
     def __init__(
-        self, rows: Sequence[Row], limit: int, batch_size: int, seed: int, by_length: bool, shapes: int | None = None
+        self,
+        rows: Sequence[Row],
+        limit: int,
+        batch_size: int,
+        seed: int,
+        by_length: bool,
+        shapes: int | None = None,
+        tokens_per_compile: float = 0,
     ) -> None:
         self._rows, self._size, self._seed, self._by_length = rows, batch_size, seed, by_length
         self._lengths = bucket_lengths(row_lengths(rows), limit)
-        self._padded = fixed_lengths(row_lengths(rows), limit, shapes) if shapes else self._lengths
         self._begin(0, 0, [], None)
+        if shapes:
+            self._padded = fixed_lengths(row_lengths(rows), limit, shapes)
+        else:
+            longest = np.array([self._lengths[indices].max() for indices in self._plan(0)])
+            kept = np.unique(worth_compiling(longest, tokens_per_compile / batch_size))
+            self._padded = kept[np.searchsorted(kept, self._lengths)]
 
     def _begin(self, step: int, epoch: int, leftover: list[np.ndarray], before: "Epochs | None") -> None:
         """From `step` on come the `leftover` batches of an epoch that was under way, and then `epoch`."""
