@@ -1,6 +1,6 @@
 """Every row of the speed table beside its peer, on the device that is present.
 
-GPTBERT_DATA=DATA python -m benchmarks [ROW ...] [--eager] [--json FILE] [--models FOLDER]
+GPTBERT_DATA=DATA python -m benchmarks [ROW ...] [--eager] [--precision NAME] [--json FILE] [--models FOLDER]
 
 With --made-up-text the training rows need no data and no network.
 """
@@ -9,20 +9,23 @@ import argparse
 import importlib.metadata
 import json
 import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import commands, generating, pipeline, prompting, training
+from benchmarks import commands, embedding, first_step, generating, pipeline, prompting, training
 from benchmarks.sides import Disagreement, Inputs, Row, compare, in_new_process, machine
 
 CPU_ROWS: dict[str, Row] = {
     "gpt2": training.row("gpt", 2, 512, dropout=0, attention_dropout=0, target=1.0),
     "bert": training.row("bert", 8, 128, dropout=0.1, attention_dropout=0.1, target=1.3),
-    "mrpc": commands.mrpc_row("random", seed=1, target=1.5),
-    "mrpc-grouped": commands.mrpc_row("grouped", seed=2, target=None),
+    "stsb": commands.finetuning_row("stsb", target=1.2),
+    "stsb-seeds": commands.LATER_SEEDS,
+    "mrpc": commands.finetuning_row("mrpc", target=1.5),
+    "first-step": first_step.COLD,
+    "first-step-cached": first_step.CACHED,
+    "embed": embedding.EMBEDDING,
     "generate-1": generating.row(1, 32, target=1.2),
     "generate-16": generating.row(16, 32, target=1.5),
     "piqa": prompting.PIQA,
@@ -40,25 +43,45 @@ GPU_ROWS: dict[str, Row] = {
 }
 
 
-def line(name: str, row: Row, found: dict[str, dict[str, Any]], peak_flops: float) -> str:
-    def cell(side: dict[str, Any] | None) -> str:
-        if side is None:
-            return "not run"
-        if row.unit == "s":
-            return f"{side['seconds']:.0f} s; {side['gib']:.1f} GiB"
-        used = f"; {side['speed'] * side['flops'] / peak_flops:.0%}" if "flops" in side else ""
-        return f"{side['speed']:,.{int(side['speed'] < 100)}f}{used}; {side['start']:.0f} s; {side['gib']:.1f} GiB"
+Found = dict[str, dict[str, dict[str, Any]]]  # by precision, and then by side
 
-    ratio = found["ours"]["speed"] / max(side["speed"] for form, side in found.items() if form != "ours")
-    verdict = "" if row.target is None else f"{row.target:g}" + ", missed" * (ratio < row.target)
-    cells = [cell(found.get(side)) for side in ("ours", "eager", "compiled")]
-    return f"| `{name}` | {row.work} | {' | '.join(cells)} | **{ratio:.2f}** | {verdict} |"
+
+def ratio(row: Row, found: Found) -> float:
+    """Of our best speed to the peer's best."""
+    ours = max(sides["ours"]["speed"] for sides in found.values())
+    peers = [side["speed"] for sides in found.values() for form, side in sides.items() if form != "ours"]
+    return ours / (row.needed or max(peers))
+
+
+def line(name: str, row: Row, found: Found, peak_flops: float) -> str:
+    def cell(form: str, precision: str, side: dict[str, Any]) -> str:
+        label = " ".join([form] * (form != "ours") + [precision] * (len(found) > 1))
+        if row.unit.endswith(" s") or row.unit == "s":
+            figures = f"{side['seconds']:.{int(side['seconds'] < 20)}f} s"
+        else:
+            used = f"; {side['speed'] * side['flops'] / peak_flops:.0%}" if "flops" in side else ""
+            figures = f"{side['speed']:,.{int(side['speed'] < 100)}f}{used}; {side['start']:.0f} s"
+        return f"{label}{': ' * bool(label)}{figures}; {side['gib']:.1f} GiB"
+
+    cells = [(form, cell(form, precision, side)) for precision in found for form, side in found[precision].items()]
+    ours, peers = ("<br>".join(text for form, text in cells if (form == "ours") == own) for own in (True, False))
+    exact = f"{ratio(row, {'': found['float32']}):.2f}" if "float32" in found and row.mixed_precision else ""
+    verdict = "" if row.target is None else f"{row.target:g}" + ", missed" * (ratio(row, found) < row.target)
+    return f"| `{name}` | {row.work} | {ours} | {peers} | {exact} | **{ratio(row, found):.2f}** | {verdict} |"
+
+
+def measure(row: Row, flags: argparse.Namespace, gpu: bool, precision: str) -> dict[str, dict[str, Any]]:
+    """One precision at a time, since the sides of both would not fit in memory."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        data = Path(scratch if flags.made_up_text else os.environ["GPTBERT_DATA"])
+        return compare(row, Inputs(data, flags.models, Path(scratch), gpu, flags.layers, precision))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument("rows", nargs="*", help="By default all of this device's.")
     parser.add_argument("--eager", action="store_true", help="On a CPU, leave out the peer under torch.compile.")
+    parser.add_argument("--precision", nargs="+", help="By default float32, and bfloat16 if the device has it.")
     parser.add_argument("--json", type=Path, help="A file to add every turn's figures to.")
     parser.add_argument("--models", default="", help="A folder that holds the models under their hub names.")
     parser.add_argument("--made-up-text", action="store_true", help="For the training rows, in place of the data.")
@@ -75,22 +98,27 @@ def main() -> None:
     print(f"{here['device']}, where a large product runs at {here['flops'] / 1e9:,.0f} GFLOP/s; {versions}")
     if flags.layers != 12:
         print(f"A rehearsal: the trained models have {flags.layers} layer(s), and not 12.")
+    precisions = flags.precision or here["precisions"]
+    print(f"Each side runs in {' and in '.join(precisions)}.")
     print("Cells: tokens a second; utilisation; compiling and warming up; peak memory.\n")
-    print("| Row | Work | gptbert | Peer, eager | Peer, compiled | Ratio | Target |\n" + "|---" * 7 + "|", flush=True)
+    print(
+        "| Row | Work | gptbert | The peer's forms | Float32 on both sides | To the best form | Target |\n"
+        + "|---" * 7
+        + "|",
+        flush=True,
+    )
     done = 0
     for name in flags.rows or rows:
-        scratch, sides = Path(tempfile.mkdtemp()), rows[name].sides
-        data = scratch if flags.made_up_text else Path(os.environ["GPTBERT_DATA"])
-        if flags.eager and "eager" in sides:
-            sides.pop("compiled", None)
+        row = rows[name]
+        if flags.eager and "eager" in row.sides:
+            row.sides.pop("compiled", None)
         try:
-            found = compare(rows[name], Inputs(data, flags.models, scratch, here["gpu"], flags.layers))
+            wanted = precisions if row.mixed_precision else ["float32"]
+            found = {precision: measure(row, flags, here["gpu"], precision) for precision in wanted}
         except (Disagreement, EOFError) as error:  # the second, if a side has died
             print(f"| `{name}` | failed: {error!r:.300} |", flush=True)
             continue
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-        print(line(name, rows[name], found, here["flops"]), flush=True)
+        print(line(name, row, found, here["flops"]), flush=True)
         done += 1
         if flags.json:
             with flags.json.open("a") as file:

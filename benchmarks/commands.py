@@ -8,44 +8,80 @@ import sys
 from functools import partial
 from typing import Any
 
-from benchmarks.sides import Inputs, Row, Turns
+from benchmarks.recipes import RECIPES
+from benchmarks.sides import FORMS, Inputs, Row, Turns
 
-_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
-
-def _timed(words: list[Any], metric: str, inputs: Inputs, turns: Turns, first_seed: int = 1) -> None:
-    for seed in itertools.count(first_seed):
+def _timed(words: list[Any], metric: str, inputs: Inputs, turns: Turns) -> None:
+    for seed in itertools.count(1):
         folder = inputs.scratch / f"{os.getpid()}-{seed}"
         caches = {"GPTBERT_CACHE": str(folder / "cache"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
-        command = [sys.executable, "-m", *map(str, [*words, "--seed", seed, "--out", folder / "out"])]
+        own = ["--precision", inputs.precision, "--seed", seed, "--out", folder / "out"]
+        command = [sys.executable, "-m", *map(str, words + own)]
         turns.begin()
         printed = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, check=True).stdout
         turns.end(1, json.loads(printed.splitlines()[-1])["metrics"][metric])
 
 
-def our_mrpc(seed: int, inputs: Inputs, turns: Turns) -> None:
-    files = ["--train", inputs.data / "mrpc/train.tsv", "--dev", inputs.data / "mrpc/dev.tsv"]
-    recipe = "--optimizer adamw --eps 1e-8 --lr 5e-5 --validate-every 0 --checkpoint-every 0 --json"
-    words = ["gptbert", "finetune", "--model", inputs.model(_MINILM), *files, *recipe.split()]
-    _timed(words, "accuracy", inputs, turns, seed)
+def _our_settings(task: str, inputs: Inputs) -> dict[str, Any]:
+    """Like the peer, it validates and saves only at the end."""
+    recipe, files = RECIPES[task], {name: inputs.data / task / f"{name}.tsv" for name in ("train", "dev")}
+    optimizer = {"optimizer": "adamw", "eps": 1e-8, "lr": recipe.lr, "epochs": recipe.epochs}
+    return {"model": inputs.model(recipe.model), **files, **optimizer, "validate_every": 0, "checkpoint_every": 0}
 
 
-def peer_mrpc(seed: int, order: str, form: str, inputs: Inputs, turns: Turns) -> None:
-    words = ["benchmarks.peer_mrpc", inputs.model(_MINILM), inputs.data / "mrpc", order, form]
-    _timed(words, "accuracy", inputs, turns, seed)
+def our_finetuning(task: str, inputs: Inputs, turns: Turns) -> None:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in _our_settings(task, inputs).items()]
+    _timed(["gptbert", "finetune", "--task", RECIPES[task].task, *flags, "--json"], RECIPES[task].metric, inputs, turns)
 
 
-def mrpc_row(order: str, seed: int, target: float | None) -> Row:
-    """Ours always batches by length. The peer does so too, or keeps to its usual random batches."""
-    forms = {form: partial(peer_mrpc, seed, order, form) for form in ("eager", "compiled")}
+def peer_finetuning(task: str, form: str, inputs: Inputs, turns: Turns) -> None:
+    words = ["benchmarks.peer_finetuning", task, inputs.model(RECIPES[task].model), inputs.data, form]
+    _timed(words, RECIPES[task].metric, inputs, turns)
+
+
+def _like_scores(one: float, other: float, exact: bool) -> bool:
+    return abs(one - other) < 0.04  # two standard errors on MRPC
+
+
+def finetuning_row(task: str, target: float) -> Row:
     return Row(
-        work=f"MiniLM fine-tuned on MRPC; the peer's batches {order}",
+        work=f"{RECIPES[task].title}, {RECIPES[task].epochs} epochs, whole command",
         target=target,
-        sides={"ours": partial(our_mrpc, seed), **forms},
-        agree=lambda one, other: abs(one - other) < 0.04,  # two standard errors
+        sides={"ours": partial(our_finetuning, task), **{form: partial(peer_finetuning, task, form) for form in FORMS}},
+        agree=_like_scores,
         unit="s",
         turns=1,
     )
+
+
+def our_seeds(inputs: Inputs, turns: Turns) -> None:
+    import gptbert as gb
+
+    for seed in itertools.count(1):
+        own = {"precision": inputs.precision, "seed": seed, "out": inputs.scratch / f"ours-{seed}"}
+        turns.end(
+            1, gb.finetune(gb.Finetune(task=gb.Regress(), **_our_settings("stsb", inputs), **own)).metrics["pearson"]
+        )
+
+
+def peer_seeds(form: str, inputs: Inputs, turns: Turns) -> None:
+    from benchmarks.peer_finetuning import finetune, read
+
+    name = inputs.model(RECIPES["stsb"].model)
+    pairs = read("stsb", name, inputs.data)
+    for seed in itertools.count(1):
+        turns.end(1, finetune("stsb", name, pairs, form, inputs.precision, seed, inputs.scratch / f"{form}-{seed}"))
+
+
+LATER_SEEDS = Row(
+    work="The same for a second seed, in the same process",
+    target=2,
+    sides={"ours": our_seeds, **{form: partial(peer_seeds, form) for form in FORMS}},
+    agree=_like_scores,
+    unit="later s",
+    turns=1,
+)
 
 
 def our_shakespeare(inputs: Inputs, turns: Turns) -> None:
@@ -60,10 +96,10 @@ def peer_shakespeare(form: str, inputs: Inputs, turns: Turns) -> None:
 
 
 SHAKESPEARE = Row(
-    work="Tiny Shakespeare to a held-out loss of 1.92",
-    target=2,
-    sides={"ours": our_shakespeare, **{form: partial(peer_shakespeare, form) for form in ("eager", "compiled")}},
-    agree=lambda ours, theirs: ours <= 1.92 and theirs <= 1.94,
+    work="Tiny Shakespeare to a held-out loss of 1.92, whole command; compares recipes",
+    target=3,
+    sides={"ours": our_shakespeare, **{form: partial(peer_shakespeare, form) for form in FORMS}},
+    agree=lambda ours, theirs, exact: ours <= 1.92 and theirs <= 1.94,
     unit="s",
     turns=1,
 )

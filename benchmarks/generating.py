@@ -1,6 +1,6 @@
 """Greedy generation with the released GPT-2, from text to text.
 
-In bfloat16 a near tie may fall either way, so on a GPU the texts are compared beforehand in float32.
+In bfloat16 a near tie may fall either way, so there the texts are compared beforehand in float32.
 """
 
 import json
@@ -17,7 +17,6 @@ def row(rows: int, new_tokens: int, target: float) -> Row:
         work=f"GPT-2, {rows} prompt(s) of 16 words, {new_tokens} new tokens",
         target=target,
         sides={"ours": partial(ours, rows, new_tokens), **forms},
-        agree=lambda our_texts, texts: our_texts == texts,
     )
 
 
@@ -30,7 +29,7 @@ def ours(rows: int, new_tokens: int, inputs: Inputs, turns: Turns) -> None:
     import gptbert as gb
 
     model, prompts, exact = gb.load(inputs.model(_GPT2)), _prompts(rows, inputs), None
-    if inputs.gpu:
+    if inputs.precision == "bfloat16":
         exact, model = model.generate(prompts, _COMPARED, temperature=0), model.on(precision="bfloat16")
     turns.begin()
     while True:
@@ -55,7 +54,7 @@ def peer(rows: int, new_tokens: int, form: str, inputs: Inputs, turns: Turns) ->
         )
         return tokenizer.batch_decode(ids[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
 
-    if inputs.gpu:
+    if inputs.precision == "bfloat16":
         exact, model = generate(_COMPARED), model.to(torch.bfloat16)
     if form == "compiled":  # with a static cache transformers compiles the step, as a CUDA graph on a GPU
         compiling = transformers.CompileConfig()

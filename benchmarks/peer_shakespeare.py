@@ -50,7 +50,7 @@ def share_of_peak(done: int) -> float:
     return (done + 1) / WARMUP if done < WARMUP else 0.1 + 0.9 * cosine
 
 
-def main(text: Path, form: str, seed: int, out: Path) -> None:
+def main(text: Path, form: str, precision: str, seed: int, out: Path) -> None:
     torch.manual_seed(seed)
     characters, ids = torch.frombuffer(bytearray(text.read_bytes()), dtype=torch.uint8).unique(return_inverse=True)
     cut, model = len(ids) * 9 // 10, Loss(len(characters))
@@ -63,7 +63,9 @@ def main(text: Path, form: str, seed: int, out: Path) -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
     forward = torch.compile(model) if form == "compiled" else model
     for _ in range(STEPS):
-        forward(train[torch.randint(len(train), (ROWS,))]).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+            loss = forward(train[torch.randint(len(train), (ROWS,))])
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         schedule.step()
@@ -77,6 +79,6 @@ def main(text: Path, form: str, seed: int, out: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for argument, kind in {"text": Path, "form": str, "--seed": int, "--out": Path}.items():
+    for argument, kind in {"text": Path, "form": str, "--precision": str, "--seed": int, "--out": Path}.items():
         parser.add_argument(argument, type=kind)
     main(**vars(parser.parse_args()))

@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks.sides import Inputs, Row, Turns
 
 _BERT, _ROWS, _LENGTH = "google-bert/bert-base-uncased", 256, 128
+_NEEDED_BY_BERT_BASE = 1.1e6  # tokens a second, on a v5e-8 at 40% of its peak
 
 
 def _novels(inputs: Inputs) -> list[str]:
@@ -43,10 +44,9 @@ def bare_tokenizer(inputs: Inputs, turns: Turns) -> None:
 
 PREPARING = Row(
     work="The novels (19 MB) into the token cache; the peer is the bare tokenizer",
-    target=0.7,
-    sides={"ours": our_cache, "eager": bare_tokenizer},
-    agree=lambda one, other: one == other,
-    turns=3,
+    target=0.9,
+    sides={"ours": our_cache, "tokenizer": bare_tokenizer},
+    mixed_precision=False,
 )
 
 
@@ -61,29 +61,12 @@ def our_batches(unit: Any, inputs: Inputs, turns: Turns) -> None:
         turns.end(tokens, chosen / tokens)
 
 
-def whole_word_collator(inputs: Inputs, turns: Turns) -> None:
-    """It is handed pairs that are already drawn and tokenised."""
-    import transformers
-
-    tokenizer, words = transformers.AutoTokenizer.from_pretrained(inputs.model(_BERT)), _novels(inputs)[0].split()
-    texts = [" ".join(words[start : start + 50]) for start in range(0, 100 * _ROWS, 50)]
-    wanted = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
-    pairs = [
-        tokenizer(*pair, truncation=True, max_length=_LENGTH, padding="max_length", **wanted)
-        for pair in zip(texts[::2], texts[1::2], strict=True)
-    ]
-    collator = transformers.DataCollatorForLanguageModeling(tokenizer, whole_word_mask=True, return_tensors="np")
-    turns.begin()
-    while True:
-        batches = [collator(pairs) for _ in range(4)]
-        tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
-        turns.end(tokens, sum(int((batch["labels"] >= 0).sum()) for batch in batches) / tokens)
-
-
 def masking_row(unit: str) -> Row:
     return Row(
-        work=f"{_ROWS} × {_LENGTH} with pairs, by {unit}, one thread",
-        target=10,
-        sides={"ours": partial(our_batches, unit), "eager": whole_word_collator},
-        agree=lambda our_rate, rate: abs(our_rate - rate) < 0.01,
+        work=f"Masked batches of {_ROWS} × {_LENGTH} with pairs, by {unit}, on one thread, against a v5e-8's need",
+        target=2,
+        sides={"ours": partial(our_batches, unit)},
+        agree=lambda rate, _, exact: abs(rate - 0.15) < 0.01,
+        needed=_NEEDED_BY_BERT_BASE,
+        mixed_precision=False,
     )

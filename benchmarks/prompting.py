@@ -13,7 +13,7 @@ _GPT2, _ITEMS = "openai-community/gpt2", 16
 def ours(inputs: Inputs, turns: Turns) -> None:
     import gptbert as gb
 
-    model = gb.load(inputs.model(_GPT2))
+    model = gb.load(inputs.model(_GPT2), precision=inputs.precision)
     settings = gb.Evaluate(
         model=model, task="piqa", data=inputs.data / "piqa", limit=_ITEMS, shots=5, shared_shots=True
     )
@@ -30,7 +30,7 @@ def peer(form: str, inputs: Inputs, turns: Turns) -> None:
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
-    model = HFLM(inputs.model(_GPT2), device="cpu", dtype="float32", batch_size=4)
+    model = HFLM(inputs.model(_GPT2), device="cpu", dtype=inputs.precision, batch_size=4)
     if form == "compiled":
         model.model.forward = torch.compile(model.model.forward, dynamic=True)
     pairs = json.loads((inputs.scratch / "requests.json").read_text())
@@ -41,9 +41,8 @@ def peer(form: str, inputs: Inputs, turns: Turns) -> None:
 
 
 PIQA = Row(
-    work=f"GPT-2 on {_ITEMS} items, five shared shots; items a second",
-    target=2,
+    work=f"GPT-2 on {_ITEMS} items, five shared shots; items a second; compares prompt caching",
+    target=3,
     sides={"ours": ours, "eager": partial(peer, "eager"), "compiled": partial(peer, "compiled")},
-    agree=lambda one, other: np.allclose(one, other, atol=2e-3),
-    turns=3,
+    agree=lambda one, other, exact: np.allclose(one, other, atol=2e-3, rtol=0 if exact else 0.05),
 )

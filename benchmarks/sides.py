@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+FORMS = ("eager", "compiled")  # of PyTorch
+
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -27,6 +29,7 @@ class Inputs:
     scratch: Path
     gpu: bool
     layers: int = 12  # of the models that are trained
+    precision: Any = "float32"
 
     def model(self, name: str) -> str:
         return os.path.join(self.models, name)
@@ -52,8 +55,9 @@ class Turns:
 
     def _peak(self) -> float:
         if not self._gpu:
-            return 1024 * max(
-                resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+            computes_here = "jax" in sys.modules or "torch" in sys.modules
+            return (
+                1024 * resource.getrusage(resource.RUSAGE_SELF if computes_here else resource.RUSAGE_CHILDREN).ru_maxrss
             )
         if "torch" in sys.modules:
             return sys.modules["torch"].cuda.max_memory_allocated()
@@ -68,10 +72,13 @@ class Row:
     work: str
     target: float | None
     sides: dict[str, Side]  # ours, and the peer's forms
-    agree: Callable[[Any, Any], bool]  # on our first outcome and a peer's
+    # On our first outcome and a peer's, and whether they were computed in float32.
+    agree: Callable[[Any, Any, bool], bool] = lambda ours, theirs, exact: ours == theirs
+    needed: float | None = None  # a speed that stands in for a peer
+    mixed_precision: bool = True  # whether bfloat16 makes a difference
     prepare: Callable[[Inputs], None] | None = None
-    unit: str = "tokens"  # or "s", for a whole command, whose first turn counts
-    turns: int = 5
+    unit: str = "tokens"  # or "s", for a whole command, whose first turn counts; or "later s", if it does not
+    turns: int = 3
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -83,13 +90,19 @@ def machine() -> dict[str, Any]:
     import jax
     import torch
 
-    from gptbert.devices.chips import measured_flops
+    from gptbert.devices.chips import has_fast_bfloat16, measured_flops
 
     gpu = jax.default_backend() == "gpu"
     if gpu != torch.cuda.is_available() or jax.device_count() > 1 or jax.default_backend() == "tpu":
         raise SystemExit("JAX and PyTorch must both see the same single CPU or GPU.")
     name = jax.devices()[0].device_kind if gpu else f"{os.cpu_count()} CPU cores"
-    return {"gpu": gpu, "device": name, "flops": measured_flops("bfloat16" if gpu else "float32")}
+    precisions = ["float32"] * (not gpu) + ["bfloat16"] * (gpu or has_fast_bfloat16())
+    return {
+        "gpu": gpu,
+        "device": name,
+        "precisions": precisions,
+        "flops": measured_flops("bfloat16" if gpu else "float32"),
+    }
 
 
 def _serve(side: Side, inputs: Inputs, pipe: Connection) -> None:
@@ -112,7 +125,9 @@ def compare(row: Row, inputs: Inputs) -> dict[str, dict[str, Any]]:
                 pipes[name].poll(None)
         turns = {name: [pipe.recv()] for name, pipe in pipes.items()}
         outcomes = {name: first["outcome"] for name, (first,) in turns.items()}
-        if not all(row.agree(outcomes["ours"], outcome) for outcome in outcomes.values()):
+        if not all(
+            row.agree(outcomes["ours"], outcome, inputs.precision == "float32") for outcome in outcomes.values()
+        ):
             raise Disagreement(outcomes)
         for _ in range(row.turns - (row.unit == "s")):
             for name, pipe in pipes.items():

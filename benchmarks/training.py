@@ -1,6 +1,6 @@
 """Pretraining steps. Both sides start from the same weights and read the same batches of the novels.
 
-Ours runs through `gptbert.pretrain`, input pipeline and logging included. The peer finds its batches on the device.
+Ours runs through `gptbert.Trainer`, input pipeline and logging included. The peer finds its batches on the device.
 Before any timing, both must give the first batch the same loss and the same norm of its gradient, without dropout.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.sides import Inputs, Row, Turns
+from benchmarks.sides import Inputs, Row, Turns, in_new_process
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ def row(
         work=f"{name}, {rows} × {length}, dropout {dropout:g} (attention {attention_dropout:g})",
         target=target,
         sides={"ours": partial(ours, work), **{form: partial(peer, work, form) for form in forms}},
-        agree=lambda one, other: np.allclose(one, other, rtol=[1e-3, 2e-2] if gpu else [1e-5, 1e-3]),
+        agree=lambda one, other, exact: np.allclose(one, other, rtol=[1e-5, 1e-3] if exact else [1e-3, 2e-2]),
         prepare=partial(prepare, work),
     )
 
@@ -57,7 +57,7 @@ def _settings(work: Work, inputs: Inputs, **more: Any) -> Any:
 
     shape: dict[str, Any] = {"batch_size": work.batch_size, "seq_len": work.seq_len, "steps": 10**4}
     text = inputs.data / "english_novels" if _has_data(inputs) else made_up_text(6, 5000)
-    return gb.Pretrain(data=text, limit=6, holdout=0, optimizer="adamw", **shape, **more)
+    return gb.Pretrain(data=text, limit=6, holdout=0, optimizer="adamw", precision=inputs.precision, **shape, **more)
 
 
 def _has_data(inputs: Inputs) -> bool:
@@ -100,17 +100,15 @@ def _tokens(batches: list[dict[str, np.ndarray]]) -> int:
     return sum(int(batch["lengths"].sum()) for batch in batches)
 
 
-def ours(work: Work, inputs: Inputs, turns: Turns) -> None:
+def _our_first_batch(work: Work, inputs: Inputs) -> list[float]:
     import jax
     import optax
 
     import gptbert as gb
-    from gptbert.nn.network import training_flops
     from gptbert.train.execution import choose_execution
 
-    model, batches = gb.load(inputs.scratch / "model"), _batches(work, inputs)
-    settings = _settings(work, inputs, model=model, out=inputs.scratch / "run", checkpoint_every=0, validate_every=0)
-    network = model.network(choose_execution(settings, model.config, work.seq_len))
+    model = gb.load(inputs.scratch / "model")
+    network = model.network(choose_execution(_settings(work, inputs, model=model), model.config, work.seq_len))
     task = gb.Causal() if work.family == "gpt" else gb.Masked()
 
     @jax.jit
@@ -118,17 +116,32 @@ def ours(work: Work, inputs: Inputs, turns: Turns) -> None:
         loss, gradients = jax.value_and_grad(lambda at: network.loss(at, task, batch)[0])(params)
         return loss, optax.tree.norm(gradients)
 
-    first = list(map(float, check(model.params, batches[0])))
-    flops = training_flops(model.config, work.seq_len, batches[0]["targets"].shape[1]) / work.seq_len
-    settings = dataclasses.replace(
-        settings,
-        model=inputs.scratch / "model",
-        callback=lambda model, step: turns.end(_tokens(batches), first, flops=flops),
-        callback_every=work.steps,
-    )
-    del model
+    return list(map(float, check(model.params, _batches(work, inputs)[0])))
+
+
+def ours(work: Work, inputs: Inputs, turns: Turns) -> None:
+    import gptbert as gb
+    from gptbert.nn.network import training_flops
+    from gptbert.train.start import release_loaded_weights
+
+    first, batches = in_new_process(_our_first_batch, work, inputs), _batches(work, inputs)
+    settings = _settings(work, inputs, model=inputs.scratch / "model", out=inputs.scratch / "run")
+    data = gb.dataset(settings := dataclasses.replace(settings, checkpoint_every=0, validate_every=0))
+    assert data.model and data.task
+    flops = training_flops(data.model.config, work.seq_len, batches[0]["targets"].shape[1]) / work.seq_len
+
+    class EndTurn(gb.Hook):
+        changes_results = False
+
+        def is_due(self, trainer: Any, step: int) -> bool:
+            return step % work.steps == 0
+
+        def after_step(self, trainer: Any, entry: Any) -> None:
+            turns.end(_tokens(batches), first, flops=flops)
+
+    hooks = [*release_loaded_weights(settings, data.model), EndTurn()]
     turns.begin()
-    gb.pretrain(settings)
+    gb.Trainer(settings, data.task, data, model=data.model, hooks=hooks).run()
 
 
 def _for_peer(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -155,7 +168,7 @@ def peer(work: Work, form: str, inputs: Inputs, turns: Turns) -> None:
     ]
 
     def loss_of(batch: dict[str, Any]) -> Any:
-        with torch.autocast(device, torch.bfloat16, enabled=inputs.gpu):
+        with torch.autocast(device, torch.bfloat16, enabled=inputs.precision == "bfloat16"):
             return model(**batch).loss
 
     (loss := loss_of(tensors[0])).backward()

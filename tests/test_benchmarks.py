@@ -20,9 +20,7 @@ def test_sides_take_turns_and_are_not_timed_unless_they_agree(tmp_path):
     def run(outcome):
         sides = {"ours": partial(side, "o", 1), "eager": partial(side, "e", outcome)}
         with mock.patch.dict(os.environ):
-            return compare(
-                Row(work="", target=1, sides=sides, agree=int.__eq__, turns=2), Inputs(tmp_path, "", tmp_path, False)
-            )
+            return compare(Row(work="", target=1, sides=sides, turns=2), Inputs(tmp_path, "", tmp_path, False))
 
     assert [len(each["speeds"]) for each in run(1).values()] == [2, 2]
     with pytest.raises(Disagreement):

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import timeit
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -79,6 +80,13 @@ def is_old_gpu(device: Any) -> bool:
     """Before compute capability 8.0 a GPU has neither bfloat16 products nor cuDNN's fused attention."""
     major = re.match(r"(\d+)\.", str(getattr(device, "compute_capability", "")))
     return device.platform == "gpu" and bool(major and int(major[1]) < 8)
+
+
+@functools.cache
+def has_fast_bfloat16() -> bool:
+    """Whether this machine's processor has bfloat16 instructions, as far as Linux says."""
+    listing = Path("/proc/cpuinfo")
+    return listing.exists() and bool({"avx512_bf16", "amx_bf16", "bf16"} & set(listing.read_text().split()))
 
 
 def is_nvidia(device: Any) -> bool:

@@ -1,10 +1,12 @@
 """What a process keeps for later: compiled programs, and a CPU step's working memory."""
 
 import ctypes
+import functools
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -43,6 +45,17 @@ def prepare_compiling(cache: PathLike | None = None, *, on_all_hosts: bool = Fal
     if "://" in folder:  # JAX would hand it to XLA for its own caches, and XLA opens only local files
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     _make_room_for_programs()
+
+
+@functools.cache
+def step_options(platform_name: str) -> dict[str, Any] | None:
+    """Without this analysis a CPU copies both of Adam's moments at every step, before it updates them in place."""
+    options = {"xla_cpu_copy_insertion_use_region_analysis": True}
+    if platform_name == "cpu":
+        with suppress(jax.errors.JaxRuntimeError):  # XLA's options come and go
+            jax.jit(lambda x: x).lower(0).compile(options)
+            return options
+    return None
 
 
 def _make_room_for_programs() -> None:

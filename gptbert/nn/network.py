@@ -30,7 +30,7 @@ from gptbert.text.spellings import Spellings, blank
 T = TypeVar("T")
 
 AUXILIARY = "auxiliary_"  # and its name: the part that holds an auxiliary model's parameters
-_FLOPS_PER_COMPILED_LAYER = 1.2e11  # measured on two cores, with BERT-Tiny and MiniLM
+_FLOPS_PER_COMPILED_LAYER = 2e11  # measured on two cores, with BERT-Tiny and MiniLM
 
 
 @dataclasses.dataclass(frozen=True)

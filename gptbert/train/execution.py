@@ -7,8 +7,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gptbert.console import note
-from gptbert.devices.chips import is_old_gpu
+from gptbert.console import note, note_once
+from gptbert.devices.chips import has_fast_bfloat16, is_old_gpu
 from gptbert.devices.mesh import device_of, make_mesh, row_shards
 from gptbert.errors import require
 from gptbert.model import Model
@@ -25,6 +25,7 @@ from gptbert.train.step import StepConfig
 _LOGITS_MIB = {"cpu": 8, "gpu": 4096, "tpu": 1024}
 _MOST_UNROLLED = 24  # layers
 _QUERY_CHUNK = 128
+_WIDE = 256  # the hidden size from which matrix products take most of a CPU's step
 
 
 def make_step_config(
@@ -81,6 +82,8 @@ def choose_execution(
     if is_old_gpu(device):
         slow = "Training is in float32" if dtype == jnp.float32 else "bfloat16 will be slow"
         note(f"{slow}: a {device.device_kind} has no bfloat16 arithmetic.")
+    if device.platform == "cpu" and config.width >= _WIDE and has_fast_bfloat16() and settings.precision is None:
+        note_once("This processor has bfloat16 instructions; mixed precision (--precision bfloat16) should be faster.")
     kernel, reason = choose_kernel(settings.kernel, config, Execution(dtype=dtype, mesh=mesh))
     if reason:
         note(reason)

@@ -291,6 +291,13 @@ def _diverged(fault: str, checkpoints: Checkpoints) -> DivergedError:
     return DivergedError(f"{fault}, so the run has stopped. {kept}. Lower the learning rate or lengthen the warm-up.")
 
 
+def _all_finite(tree: Any) -> bool:
+    leaves = jax.tree.leaves(tree)
+    if jax.default_backend() == "cpu" and jax.device_count() == 1:  # compiling would take longer than the check
+        return all(np.isfinite(leaf).all() for leaf in leaves)
+    return bool(_all_finite_on_devices(leaves))
+
+
 @jax.jit
-def _all_finite(tree: Any) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+def _all_finite_on_devices(leaves: list[jax.Array]) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()

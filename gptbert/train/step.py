@@ -13,7 +13,8 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gptbert.console import note
-from gptbert.devices.mesh import ROWS, row_shards
+from gptbert.devices.mesh import ROWS, platform_of, row_shards
+from gptbert.devices.process import step_options
 from gptbert.devices.sharding import put, state_shardings
 from gptbert.errors import require
 from gptbert.nn.config import Execution
@@ -193,7 +194,10 @@ class Programs:
             return jax.lax.with_sharding_constraint(state, config.shardings(state)), counts
 
         self.config = config
-        self.train_step, self.validation_step = compiled(train_step, donate_argnums=0), compiled(validation_step)
+        self.train_step = compiled(
+            train_step, donate_argnums=0, compiler_options=step_options(platform_of(config.mesh))
+        )
+        self.validation_step = compiled(validation_step)
         self._sharded_state = compiled(sharded_state, static_argnums=0, donate_argnums=1)
         self._abstract = functools.cache(lambda shapes: jax.eval_shape(lambda: initial_state(config, shapes, {}, 0)[0]))
 

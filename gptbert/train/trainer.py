@@ -162,7 +162,8 @@ class Trainer:
             hook.finish(self)
         validation = self.validation or self.validate()
         hosts.by_leader(folder.check_claim)
-        (model := self.copy_of_model()).save(folder.model)
+        model = dataclasses.replace(self.model, execution=Execution(mesh=self._config.mesh))  # no step will reuse it
+        model.save(folder.model)
         result: dict[str, Any] = self.progress.summary() | validation.summary() | self._layout
         folder.finish(result := result | {"resumed_from": status.saved_step, "model_step": self.model_step})
         return Result(model=model, out=folder.path, **result)
