@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gptbert.devices.mesh import platform_of
 from gptbert.devices.sharding import by_rows, with_whole_tables
 from gptbert.errors import require
 from gptbert.nn.attention import Tree, Visibility, obstacle_to
@@ -262,8 +261,7 @@ class Network(nn.Module):
         variables = {"params": with_whole_tables(params, self.execution.mesh)}
         if randomness:
             variables["randomness"] = {"source": (randomness, itertools.count())}
-        platform = platform_of(self.execution.mesh)
-        with jax.default_matmul_precision(self.execution.matmul_precision), traced_for(platform):
+        with jax.default_matmul_precision(self.execution.matmul_precision), traced_for(self.execution.mesh):
             return nn.apply(function, self, mutable=mutable)(variables, *args)
 
     @nn.nowrap

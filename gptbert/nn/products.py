@@ -13,13 +13,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
+
+from gptbert.devices.mesh import platform_of
 
 _for_cpu = contextvars.ContextVar("for_cpu", default=False)
 
 
 @contextmanager
-def traced_for(platform: str) -> Iterator[None]:
-    token = _for_cpu.set(platform == "cpu")
+def traced_for(mesh: Mesh | None) -> Iterator[None]:
+    """Several CPU devices stand in for an accelerator, so they get its form."""
+    token = _for_cpu.set(platform_of(mesh) == "cpu" and (mesh is None or mesh.size == 1))
     try:
         yield
     finally:
@@ -48,9 +52,9 @@ def cpu_product(spec: str, left: Array, right: Array) -> Array:
     def matrices(x: Array, own: str, first: list[str], last: list[str]) -> Array:
         order = [own.index(axis) for axis in batch + first + last]
         shape = [sizes[axis] for axis in batch] + [math.prod(sizes[axis] for axis in part) for part in (first, last)]
-        x = x.astype(jnp.bfloat16).transpose(order).reshape(shape)
-        # XLA would fold the transposition back into the product.
-        return x if order == sorted(order) else jax.lax.optimization_barrier(x)
+        x = x.astype(jnp.bfloat16).transpose(order)
+        # XLA folds a transposition into the product or into a layout, unless the array is flat at a barrier.
+        return (x if order == sorted(order) else jax.lax.optimization_barrier(x.ravel())).reshape(shape)
 
     summed_last = right_axes[-1] in summed  # the right operand is fast either way round
     left = matrices(left, left_axes, rows, summed)

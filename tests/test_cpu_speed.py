@@ -1,0 +1,92 @@
+"""What makes a CPU fast changes no result. Programs are read here, and nothing is timed."""
+
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+
+import gptbert as gb
+from gptbert.devices.process import step_options
+from gptbert.nn.config import Execution
+from gptbert.nn.products import product, traced_for
+from gptbert.tasks.batching import worth_compiling
+
+
+@pytest.mark.parametrize("spec", ["ab,bc->ac", "bqhe,bkhe->bhqk", "bhqk,bkhe->bqhe"])
+def test_the_cpus_form_of_a_product_and_its_gradients_are_einsums(spec):
+    """Small integers are exact in bfloat16."""
+    draws, sizes = np.random.default_rng(0), dict(zip("abcqhek", (2, 3, 4, 5, 2, 4, 6), strict=True))
+    left, right, upstream = (
+        draws.integers(-3, 4, [sizes[axis] for axis in axes]).astype(np.float32) for axes in re.split(",|->", spec)
+    )
+
+    @jax.jit
+    def both(left, right):
+        with traced_for(None):
+            ours = jax.vjp(lambda a, b: product(spec, a.astype(jnp.bfloat16), b, jnp.float32), left, right)
+        return [
+            (value, *back(upstream)) for value, back in (ours, jax.vjp(lambda *x: jnp.einsum(spec, *x), left, right))
+        ]
+
+    tiny.assert_trees_equal(*both(left, right))
+
+
+def test_every_product_of_a_mixed_precision_step_keeps_its_bfloat16_operands(corpus):
+    """Where XLA cannot use the bfloat16 instructions, it converts the operands to float32."""
+    config = tiny.arch("gpt", layers=1, width=128, mlp_width=256, context=64)
+    data = tiny.dataset("gpt", corpus, arch=config, seq_len=64)
+    network, params = data.model.network(Execution(dtype=jnp.dtype("bfloat16"))), tiny.random_params(data.model.config)
+    gradients = jax.jit(jax.grad(lambda params: network.loss(params, data.task, data.batch(0))[0]))
+    text = gradients.lower(params).compile().as_text()
+    types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", text))
+    operands = [types[name] for pair in re.findall(r" dot\((%[\w.-]+), (%[\w.-]+)\)", text) for name in pair]
+    assert operands == ["bf16"] * 2 * 3 * (6 + 2 + 1)  # dense layers, attention and logits, forward and twice backward
+
+
+def test_xla_still_takes_the_option_that_updates_moments_in_place():
+    assert step_options("cpu") and step_options("tpu") is None
+
+
+@pytest.mark.parametrize("changes", [{}, {"norm_position": "pre", "positions": "rope"}])
+def test_a_pooled_head_skips_the_last_layers_other_positions_and_gets_the_same_gradients(changes):
+    model = tiny.random_model("bert", layers=1, dropout=0.3, attention_dropout=0.3, **changes)
+    tokens, lengths = np.arange(24).reshape(2, 12), np.array([12, 5])
+
+    def first_state(network, for_summary):
+        states = network._states(tokens, lengths, None, for_summary=for_summary)
+        assert states.shape[1] == (1 if for_summary else 12)
+        return jnp.sin(states[:, 0]).sum()
+
+    def loss(params, for_summary):
+        return model.network().run(params, first_state, for_summary, noise=gb.nn.Randomness.for_step(0, 0, 2))
+
+    tiny.assert_trees_close(
+        *jax.jit(lambda at: [jax.value_and_grad(loss)(at, way) for way in (True, False)])(model.params)
+    )
+
+
+@pytest.mark.parametrize("cost", [0, 30, 300, 10**6])
+def test_the_lengths_that_are_compiled_are_the_cheapest_of_all_choices(cost):
+    lengths = np.random.default_rng(cost).choice([8, 16, 24, 40, 64, 128], 60, p=[0.2, 0.4, 0.2, 0.1, 0.05, 0.05])
+    *shorter, longest = np.unique(lengths)
+    choices = [np.array([*some, longest]) for size in range(6) for some in itertools.combinations(shorter, size)]
+    least = min(each[np.searchsorted(each, lengths)].sum() + cost * len(each) for each in choices)
+    padded = worth_compiling(lengths, cost)
+    assert (padded >= lengths).all() and padded.sum() + cost * len(np.unique(padded)) == least
+
+
+@pytest.mark.parametrize("family", ["gpt", "bert"])
+def test_packed_texts_get_the_vectors_that_they_get_alone(family):
+    model = tiny.random_model(family, context=80, window=5)
+    texts = [("ab" * (n % 7), "c" * (n % 5 + 1)) if n % 3 else "xyz"[n % 2 :] * (n % 25 + 1) for n in range(90)]
+    with tiny.counting_compilations() as compiled:
+        packed = model.embed(texts, layers=(1, -1), pooling="token").vectors
+    assert len(compiled) == 2  # the packed texts, and the few that are too long
+    tiny.assert_trees_close(packed, model.embed(texts, (1, -1), "token", batch_size=32).vectors, atol=2e-5)
+    for pooling in ("mean", "last"):
+        pooled = (model.embed(texts, (1, -1), pooling, batch_size=size).vectors for size in (None, 32))
+        tiny.assert_trees_close(*pooled, atol=2e-5)
