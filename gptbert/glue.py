@@ -80,8 +80,13 @@ def average(metrics: Mapping[str, Mapping[str, float]], convention: Convention =
     return float(np.mean(list(means.values())))
 
 
-def submit(archive: PathLike, task: str, model: PathLike | Model, data: Any, encoding: str = "utf-8") -> list[Any]:
-    """Puts the model's predictions for a test split into a .zip, beside those of other tasks, and returns them."""
+def submit(
+    archive: PathLike, task: str, model: PathLike | Model, data: Any, encoding: str = "utf-8", **table: Any
+) -> list[Any]:
+    """Puts the model's predictions for a test split into a .zip, beside those of other tasks, and returns them.
+
+    `table` takes `columns`, `separator` and `quoting`, as `Evaluate` does.
+    """
     path, task, model = output_file(archive, [".zip"]), _task_name(task), as_model(model)
     own, files = task_of(model), {}
     require(
@@ -95,9 +100,9 @@ def submit(archive: PathLike, task: str, model: PathLike | Model, data: Any, enc
                 files = {name: old.read(name) for name in old.namelist()}
     except zipfile.BadZipFile as error:
         raise UsageError(f"{archive} is not a zip archive; name a new file.") from error
-    source = Source.of(_test_split(task, data), encoding=encoding, labelled=False)
+    source = Source.of(_test_split(task, data), encoding=encoding, labelled=False, **table)
     _refuse_other_mnli_set(task, source)
-    examples = own.read(source)
+    examples = [each for each in own.read(source) if each.id or any(each.texts)]  # a blank row has no index
     _check_rows(task, len(examples), source.name)
     predictions = Encoded.of(model, examples, "examples").predict(Predictor(model))
     numbered = all((example.id or "").isdecimal() for example in examples)  # TFDS shuffles its examples

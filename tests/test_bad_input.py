@@ -121,7 +121,7 @@ def test_no_network(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(tmp_path / "hub")}
-        assert "check the spelling and the network" in command("generate --model openai-community/gpt2 a", **hub)
+        assert "check the network and the spelling" in command("generate --model openai-community/gpt2 a", **hub)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import collections
 import csv
 import itertools
 import json
+from unittest import mock
 
 import numpy as np
+import pandas
 import pyarrow.parquet
 import pytest
 import tiny
@@ -55,6 +57,92 @@ def test_a_reader_gives_back_what_another_library_wrote(rows, form, encoding, fo
     assert [(*each.texts, each.label) for each in found] == rows
 
 
+def saved(frame, form, folder):
+    """As pandas, or else Python's csv module, writes it by default."""
+    if form == "frame":
+        return frame
+    path = folder / f"table.{form}"
+    if form.startswith("module"):
+        with path.open("w", newline="") as file:
+            writer = csv.writer(file, dialect="excel-tab" if form.endswith("tsv") else "excel")
+            writer.writerows([frame.columns, *frame.itertuples(index=False)])
+        return path
+    options = {"index": form.startswith("indexed")}
+    {
+        "csv": lambda: frame.to_csv(path, **options),
+        "tsv": lambda: frame.to_csv(path, sep="\t", **options),
+        "xlsx": lambda: frame.to_excel(path, **options),
+        "parquet": lambda: frame.to_parquet(path),
+        "jsonl": lambda: frame.to_json(path, orient="records", lines=True),
+        "json": lambda: frame.to_json(path),
+    }[form.rpartition(".")[2]]()
+    return path
+
+
+FORMS = ["csv", "indexed.csv", "module.csv", "tsv", "indexed.tsv", "module.tsv"]
+FORMS += ["xlsx", "parquet", "jsonl", "json", "frame"]
+ANY_CELL = st.text('ab1 ""\',;|\\\t\n\r#é好', max_size=6).filter(
+    lambda cell: not cell.endswith("\r")
+) | st.sampled_from(["", "text", "NA", "None", '"a"', "a\tb\nc\td"])
+
+
+@pytest.mark.parametrize("form", FORMS)
+@settings(seeded, max_examples=20)
+@given(width=st.integers(1, 3), rows=st.lists(st.tuples(ANY_CELL, ANY_CELL, ANY_CELL), min_size=1, max_size=5))
+def test_a_random_table_survives_each_container(form, width, rows, folder):
+    names = ["text", "label", "more"][:width]
+    # A row of nothing but spaces reads as empty. A workbook does not keep a last empty row, or a carriage return.
+    rows = [[cell if "".join(row[:width]).strip() else "" for cell in row[:width]] for row in rows]
+    if form.endswith("xlsx"):
+        rows = [[cell.replace("\r", "") for cell in row] for row in [*rows, ["end"] * width]]
+    data = saved(pandas.DataFrame(rows, columns=names), form, folder)
+
+    def read(**options):
+        records = Source.of(data, labelled=False, **options).records(names)
+        return [[record.text(name) for name in names] for record in records]
+
+    try:
+        with mock.patch("gptbert.data.io.quoting.note_once") as warn:
+            found = read()
+    except gb.UsageError as error:
+        found, warn = None, error
+    if found != rows:  # only where each line of a TSV's cell is also a whole row, and never silently
+        assert form.endswith("tsv") and any("\n" in cell and "\t" in cell for row in rows for cell in row)
+        assert "--quoting csv" in str(warn if found is None else warn.call_args) and read(quoting="csv") == rows
+
+
+@seeded
+@given(
+    rows=st.lists(st.tuples(st.text('ab ",', min_size=1, max_size=5), st.sampled_from("01")), min_size=1, max_size=6)
+)
+def test_an_unquoted_tsv_keeps_a_row_for_each_line(rows, folder):
+    (path := folder / "plain.tsv").write_text("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows))
+
+    def read(**options):
+        return [tuple(each.fields.values()) for each in Source.of(path, **options).records(["text", "label"])]
+
+    assert read(quoting="none") == rows
+    if not any('""' in text for text, _ in rows):  # which is what a program writes
+        assert [(text.strip('"'), label) for text, label in read()] == [(text.strip('"'), n) for text, n in rows]
+
+
+@pytest.mark.parametrize("form", ["csv", "indexed.csv", "tsv", "xlsx", "parquet", "jsonl", "frame"])
+@settings(seeded, max_examples=10)
+@given(
+    sentences=st.lists(
+        st.lists(st.tuples(WORDS, st.sampled_from(["O", "B-X"])), min_size=1, max_size=4), min_size=1, max_size=4
+    )
+)
+def test_word_rows_mean_the_same_in_each_container(form, sentences, folder):
+    rows = [(number, *pair) for number, pairs in enumerate(sentences) for pair in pairs]
+    found = gb.Tag().read(
+        Source.of(saved(pandas.DataFrame(rows, columns=["sentence_id", "words", "labels"]), form, folder))
+    )
+    assert [
+        [(each.texts[0][slice(*at)], tag) for at, tag in zip(each.words, each.label, strict=True)] for each in found
+    ] == sentences
+
+
 @seeded
 @given(
     sentences=st.lists(st.lists(st.tuples(WORDS, st.sampled_from(["O", "B-X", "I-X"])), min_size=1), min_size=1),
@@ -71,7 +159,7 @@ def test_conll_columns_give_back_every_word_and_tag(sentences, gap, folder):
 @seeded
 @given(
     content=st.binary(max_size=40) | st.text('textlabel,\t\n"{}[]:1', max_size=40).map(str.encode),
-    ending=st.sampled_from(["csv", "tsv", "jsonl", "conll", "parquet", "txt.gz"]),
+    ending=st.sampled_from(["csv", "tsv", "jsonl", "conll", "parquet", "txt.gz", "xlsx"]),
 )
 def test_any_bytes_give_examples_or_a_message(content, ending, folder):
     (path := folder / f"b.{ending}").write_bytes(content)

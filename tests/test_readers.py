@@ -100,11 +100,7 @@ def test_unlabelled_files(tmp_path):
     def texts(name, content):
         return [each.texts for each in read_examples(Source.of(written(tmp_path / name, content), labelled=False))]
 
-    assert (
-        texts("a.txt", "one, two\n\nthe text\n")
-        == texts("b.txt", "Text\none, two\nthe text\n")
-        == [("one, two",), ("the text",)]
-    )
+    assert texts("a.txt", "one, two\n\nthe text\n") == [("one, two",), ("",), ("the text",)]
     assert texts("c.txt", "a\tb\n") == texts("d.tsv", "index\tsentence1\tsentence2\n0\ta\tb\n") == [("a", "b")]
 
 
@@ -226,9 +222,11 @@ def test_tagged_words_as_people_keep_them(name, content, tmp_path):
     [
         ("a.txt", "the text has a label", ["the text has a label"]),
         ("a.txt", "Al lives in Paris.", ["Al lives in Paris."]),
-        ("a.txt", "the word is out\n\nAl saw the text\n", ["the word is out", "Al saw the text"]),
-        ("a.txt", "我爱北京天安门\n\n你好\n", ["我爱北京天安门", "你好"]),
+        ("a.txt", "the word is out\n\nAl saw the text\n", ["the word is out", "", "Al saw the text"]),
+        ("a.txt", "我爱北京天安门\n\n你好\n", ["我爱北京天安门", "", "你好"]),
         ("a.txt", "Al B-PER\nran O\n\nGo O\n", ["Al ran", "Go"]),
+        ("a.txt", "Text\nword\nAl\n", ["Text", "word", "Al"]),
+        ("a.txt", "Al\n\nBo\n", ["Al", "", "Bo"]),
         ("a.conll", "Al\nran\n\nGo\n", ["Al ran", "Go"]),
         ("a.csv", "id,sentence\n1,Al ran\n2,Go\n", ["Al ran", "Go"]),
     ],

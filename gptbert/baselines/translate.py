@@ -1,6 +1,7 @@
 """Translating with a decoder of the task's own, which is how CoVe's encoder is trained."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -46,14 +47,14 @@ class Translate(Supervised):
         return "bleu"
 
     def read(self, source: Source) -> list[Example]:
-        records = translation_records(source)
-        origin, goal = translation_columns(source, records[0], self.languages)
+        records = iter(translation_records(source))
+        origin, goal = translation_columns(source, first := next(records), self.languages)
         names = language_name(origin), language_name(goal)
         way = (origin, goal) if all(names) else ()
-        return [
+        return source.take(
             Example((r.text(origin),), tuple(r.texts(goal)) if goal else None, r.where, id=id_of(r), classes=way)
-            for r in records
-        ]
+            for r in itertools.chain([first], records)
+        )
 
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
         return dataclasses.replace(self, languages=self.languages or examples[0].classes)

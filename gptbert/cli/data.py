@@ -6,6 +6,7 @@ from typing import Any
 
 from gptbert.cli.flags import Action, Flags, add_flags
 from gptbert.cli.training import add_pretraining_flags, pretraining_settings
+from gptbert.data.io.table_settings import TABLE_FIELDS
 from gptbert.recipes import datasets, pretraining
 from gptbert.recipes.corpora import train_tokenizer
 from gptbert.text.training import VocabularyKind
@@ -53,7 +54,10 @@ def tokenizer(parser: argparse.ArgumentParser) -> Action:
     parser.add_argument("--kind", choices=typing.get_args(VocabularyKind), default="bpe", help="[bpe]")
     parser.add_argument("--vocab-size", type=int, default=8192, metavar="N", help="At most this many tokens. [8192]")
     add_flags(
-        parser, "the text", Pretrain, only=["data", "text", "encoding", "documents", "limit", "lowercase", "cache"]
+        parser,
+        "the text",
+        Pretrain,
+        only=["data", "text", "encoding", "documents", "limit", "lowercase", "cache", *TABLE_FIELDS],
     )
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:

@@ -8,6 +8,7 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
+from gptbert.data.io.table_settings import TABLE_FIELDS, TableSettings
 from gptbert.settings import field_types
 
 Flags = dict[str, Any]  # only those that were given
@@ -27,7 +28,7 @@ def spelt(name: str) -> str:
 def add_flags(
     parser: argparse.ArgumentParser, title: str, cls: type, only: Collection[str] | None = None, defaults: bool = True
 ) -> None:
-    group = parser.add_argument_group(title)
+    group, tables = parser.add_argument_group(title), parser.add_argument_group("how a table is written")
     for name, field in _flagged(cls).items():
         if only is not None and name not in only:
             continue
@@ -49,7 +50,9 @@ def add_flags(
             options["choices"] = typing.get_args(hint)
         else:
             options |= {"type": hint, "metavar": {int: "N", float: "X"}.get(hint, "TEXT")}
-        group.add_argument(spelt(name), **options)
+        (tables if issubclass(cls, TableSettings) and name in TABLE_FIELDS else group).add_argument(
+            spelt(name), **options
+        )
 
 
 def add_task_flags(

@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any
 
 from gptbert.builtin import OBJECTIVES, TASKS
-from gptbert.data.io.source import Columns, Source
+from gptbert.data.io.source import Columns, Source, refuse_unused_table_options
+from gptbert.data.io.table_settings import table_options
 from gptbert.data.io.tfds import held_out_source
 from gptbert.devices import hosts
 from gptbert.devices.connecting import connect
@@ -40,6 +41,7 @@ def evaluate(settings: Evaluate) -> Evaluation:
 def _evaluate(settings: Evaluate) -> Evaluation:
     task = named(settings.task) if isinstance(settings.task, str) else settings.task
     out = None if settings.out is None else output_file(settings.out, [".jsonl"], settings.data, settings.train)
+    refuse_unused_table_options(settings, [settings.data, settings.train])
     model = as_model(settings.model, settings.mesh, settings.precision)
     require(
         (settings.seq_len or 1) <= model.config.context,
@@ -59,7 +61,9 @@ def _evaluate(settings: Evaluate) -> Evaluation:
 
 
 def _source(settings: Evaluate, data: Any, split: str, limit: int | None) -> Source:
-    source = Source.of(data, settings.text, settings.encoding, label=settings.label, limit=limit)
+    source = Source.of(
+        data, settings.text, settings.encoding, label=settings.label, limit=limit, **table_options(settings)
+    )
     return dataclasses.replace(source, locations=tuple(held_out_source(each, split) for each in source.locations))
 
 

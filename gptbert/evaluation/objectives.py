@@ -11,6 +11,7 @@ from jax import Array
 from gptbert.console import progress
 from gptbert.data.io.prefetch import one_ahead
 from gptbert.data.io.source import Source
+from gptbert.data.io.table_settings import checked_table, table_options
 from gptbert.data.io.tfds import held_out_source
 from gptbert.data.tokens.building import Annotator, cache_for
 from gptbert.data.tokens.corpus import Corpus
@@ -49,7 +50,7 @@ def _terms_by_example(
 def score_objective(settings: Evaluate, model: Model, objective: Objective) -> ScoredItems:
     """Every window of the text, with masks that depend only on the text, the vocabulary, the length and the seed."""
     refuse_unused(settings, "shots", "shared_shots", "train", "label", "out", because="on a pretraining objective")
-    source = Source.of(settings.data, settings.text, settings.encoding)
+    source = Source.of(settings.data, settings.text, settings.encoding, **table_options(settings))
     require(
         source.locations and len(source.text) < 2,
         "An objective reads running text: give files, and at most one column.",
@@ -68,6 +69,7 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> S
         (*source.text, "text")[0],
         source.encoding,
         settings.limit,
+        checked_table(**table_options(settings)),
     )
     stream, config = Stream(cache_for(corpus, Annotator(model.tokenizer), cache_root())), model.config
     layout = Layout(

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from gptbert.data.io.table_settings import TableSettings
 from gptbert.devices.mesh import MeshShape
 from gptbert.errors import require
 from gptbert.model import Model
@@ -14,7 +15,7 @@ from gptbert.tasks.base import Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluate:
+class Evaluate(TableSettings):
     model: str | PathLike | Model = setting(help="A run, a folder or a hub name.", parse=str)
     data: str | Any = setting(help="Files, folders, globs or tfds:NAME[:SPLIT].", parse=tuple[str, ...])
     task: str | Task | Benchmark | None = setting(None)  # by default the one that the model was fine-tuned for

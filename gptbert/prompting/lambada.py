@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Literal
 
-from gptbert.data.io.files import format_of, read_lines
+from gptbert.data.io.files import read_lines
 from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.metrics.scores import of_sums
@@ -21,7 +21,7 @@ class Lambada(FewShot):
 
     def items(self, source: Source) -> list[Item]:
         require(source.label is None and len(source.text) < 2, "lambada reads one column, of passages; name no more.")
-        if source.is_files and all(format_of(path) == "text" for path in source.files()):  # the original release
+        if source.is_plain_text:  # the original release
             lines = (
                 (path, n, line)
                 for path in source.files()

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from gptbert.data.io.files import format_of, read_lines
+from gptbert.data.io.files import read_lines
 from gptbert.data.io.source import Source
 from gptbert.data.tokens.corpus import Corpus, DocumentRule
 from gptbert.errors import require
@@ -101,7 +101,7 @@ def detokenised(text: str, rules: list[tuple[str, str]]) -> str:
 
 def _lines(source: Source) -> Iterator[str]:
     """Of the original files. Hugging Face's copies have a row for each, and an empty one for a blank line."""
-    if source.is_files and all(format_of(path) == "text" for path in source.files()):
+    if source.is_plain_text:
         source.refuse_columns("This is plain text")
         return (line for path in source.files() for line in read_lines(path, source.encoding))
     names = source.text or ("text", "sentence")
@@ -115,7 +115,7 @@ def _documents(source: Source, rule: DocumentRule) -> Iterator[str]:
     if not source.locations:
         yield from (each.text(each.column(column)) for each in source.records([column], [column]))
         return
-    for piece in Corpus(source.locations, rule, column, source.encoding).pieces():
+    for piece in Corpus(source.locations, rule, column, source.encoding, table=source).pieces():
         pieces.append(piece.text)
         if piece.last:
             yield "".join(pieces)

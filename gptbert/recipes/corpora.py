@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from gptbert.data.io.files import is_location, text_encoding
-from gptbert.data.io.source import named_locations
+from gptbert.data.io.source import named_locations, refuse_unused_table_options
+from gptbert.data.io.table_settings import checked_table, table_options
 from gptbert.data.io.tfds import held_out_source
 from gptbert.data.tokens.building import Annotator, cache_for, vocabulary_for
 from gptbert.data.tokens.corpus import Corpus, InMemory
@@ -37,6 +38,7 @@ def _corpus(settings: Pretrain, sources: Any) -> Corpus:
         settings.text or "text",
         text_encoding(settings.encoding),
         settings.limit,
+        checked_table(**table_options(settings)),
     )
 
 
@@ -71,6 +73,7 @@ def training_corpora(settings: Pretrain) -> list[tuple[Corpus, float]]:
     """With their shares, which add up to 1."""
     sources, weights = _listed(settings.data), settings.weights
     require(sources, "Give data: a file, a folder, a glob or tfds:NAME.")
+    refuse_unused_table_options(settings, [sources, *(each.sources for each in validation_corpora(settings).values())])
     if isinstance(settings.data, Mapping):
         require(
             all(isinstance(weight, numbers.Real) for weight in settings.data.values()),
@@ -103,7 +106,7 @@ def validation_corpora(settings: Pretrain) -> dict[str, Corpus]:
 def train_tokenizer(
     data: Sources, kind: VocabularyKind = "bpe", vocab_size: int = 8192, lowercase: bool | None = None, **reading: Any
 ) -> Tokenizer:
-    """The vocabulary that a run would train. `reading` takes Pretrain's text, documents, encoding, limit, cache."""
+    """The vocabulary that a run would train. `reading` takes Pretrain's settings for reading text, and cache."""
     settings = Pretrain(arch=Config(vocab_size=vocab_size), data=data, lowercase=lowercase, **reading)
     kinds = typing.get_args(VocabularyKind)
     require(kind in kinds, f"kind is {kind!r}; it must be one of {', '.join(kinds)}.")

@@ -8,7 +8,8 @@ from typing import Any
 
 from gptbert.data.datasets.parallel import aligned_files
 from gptbert.data.io.files import is_location
-from gptbert.data.io.source import Source, named_locations
+from gptbert.data.io.source import Source, named_locations, refuse_unused_table_options
+from gptbert.data.io.table_settings import table_options
 from gptbert.data.io.tfds import dev_splits, held_out_source, is_whole_data_set
 from gptbert.devices import hosts
 from gptbert.errors import require
@@ -19,7 +20,13 @@ from gptbert.train.settings import Finetune
 
 
 def training_source(settings: Finetune) -> Source:
-    return Source.of(settings.train, settings.text, settings.encoding, label=settings.label, limit=settings.limit)
+    return _source(settings, settings.train, settings.limit)
+
+
+def _source(settings: Finetune, data: Any, limit: int | None) -> Source:
+    return Source.of(
+        data, settings.text, settings.encoding, label=settings.label, limit=limit, **table_options(settings)
+    )
 
 
 def dev_sources(settings: Finetune) -> dict[str, Source]:
@@ -32,16 +39,12 @@ def dev_sources(settings: Finetune) -> dict[str, Source]:
         listed = [dev] if is_location(dev) else dev
         several = isinstance(listed, list | tuple) and listed and all(map(is_location, listed))
         if several and settings.task.reads_aligned_files:
-            several = not aligned_files(Source.of(listed))
+            several = not aligned_files(_source(settings, listed, None))
         dev = named_locations(listed, lambda location: Path(location).name) if several else {"dev": dev}
     require(all(isinstance(name, str) for name in dev), "dev must map names to examples.")
     require(dev or settings.dev_limit is None, "dev_limit has no effect without a dev set; leave it out.")
-    return {
-        name: Source.of(
-            held_out_source(data), settings.text, settings.encoding, label=settings.label, limit=settings.dev_limit
-        )
-        for name, data in dev.items()
-    }
+    refuse_unused_table_options(settings, [settings.train, *dev.values()])
+    return {name: _source(settings, held_out_source(data), settings.dev_limit) for name, data in dev.items()}
 
 
 @dataclasses.dataclass(frozen=True)

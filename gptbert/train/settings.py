@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from gptbert.data.io.files import is_location
+from gptbert.data.io.table_settings import TableSettings
 from gptbert.devices.mesh import MeshShape
 from gptbert.errors import UsageError, require
 from gptbert.model import Model
@@ -26,7 +27,7 @@ Sources = PathLike | Sequence[PathLike | Mapping[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Training:
+class Training(TableSettings):
     """What every run has, and all that a `Trainer` needs. A setting left at None takes the default for the model."""
 
     arch: str | Config | None = setting(None, "A preset, with fresh weights: gpt-tiny, bert-base, ...", parse=str)

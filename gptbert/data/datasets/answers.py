@@ -1,12 +1,14 @@
 """Questions on passages. An example's texts are the question and the passage, and its label holds the answers."""
 
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gptbert.console import note
 from gptbert.data.datasets.examples import Example, id_of
-from gptbert.data.io.records import Record
+from gptbert.data.datasets.squad import questions_in
+from gptbert.data.io.records import Record, is_blank
 from gptbert.data.io.source import Source
 from gptbert.errors import UsageError, require
 
@@ -25,27 +27,16 @@ def read_questions(source: Source, blank_is_none: bool = False) -> list[Example]
     records = source.records(expected, ["question", "context", "answers"][: 2 + source.labelled])
     moved: list[str] = []
     examples = source.take(
-        _example(row, source, moved, blank_is_none) for record in records for row in _flattened(record)
+        _example(row, source, moved, blank_is_none) for record in records for row in questions_in(record)
     )
+    if not source.labelled:
+        return examples
     absent = [each.where for each in examples for answer in each.label or () if answer.start is None]
     if moved:
         note(f"{len(moved):,} answer(s) are not at their offset, so the nearest match is used. {moved[0]} has one.")
     if absent:
         note(f"{len(absent):,} answer(s) are not in their passage: scored, but not trained on. {absent[0]} has one.")
     return examples
-
-
-def _flattened(record: Record) -> Iterator[Record]:
-    if "paragraphs" not in record.fields:
-        yield record
-        return
-    try:
-        for number, paragraph in enumerate(record.fields["paragraphs"], 1):
-            for turn, question in enumerate(paragraph["qas"], 1):
-                where = f"{record.where} paragraph {number}, question {turn},"
-                yield Record(where, {"context": paragraph["context"], **question})
-    except (KeyError, TypeError) as error:
-        raise UsageError(f"{record.where} is not in SQuAD's layout ({error!r}); fix it.") from error
 
 
 def _example(record: Record, source: Source, moved: list[str], blank_is_none: bool) -> Example:
@@ -67,7 +58,7 @@ def _example(record: Record, source: Source, moved: list[str], blank_is_none: bo
     impossible = classes and str(record.get(record.column("is_impossible"))).casefold() in ("true", "1")
     require(answers or impossible or not classes, f"{record.where} has no answer, yet is not impossible; fix it.")
     require(
-        answers or impossible or blank_is_none or isinstance(record.get(column), list | tuple | dict),
+        answers or impossible or blank_is_none or isinstance(record.get(column), list | tuple | dict | np.ndarray),
         f"{record.where} has no answer in {column!r}; give one or, if a blank means none, set --unanswerable.",
     )
     return example._replace(label=() if impossible else tuple(answers))
@@ -75,18 +66,22 @@ def _example(record: Record, source: Source, moved: list[str], blank_is_none: bo
 
 def _given(record: Record, column: str) -> list[tuple[str, int | None]]:
     cell: Any = record.get(column)
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell  # a data frame holds lists as arrays
     try:
         if isinstance(cell, dict):  # TFDS and Hugging Face keep a list of each
             cell = [dict(zip(cell, values, strict=True)) for values in zip(*cell.values(), strict=True)]
         elif not isinstance(cell, list | tuple):
             start = record.find("answer_start")
-            cell = [] if cell is None else [{"text": cell, "answer_start": start and record.get(start)}]
+            cell = [] if is_blank(cell) else [{"text": cell, "answer_start": start and record.get(start)}]
         given = []
         for answer in cell:
             text, start = (answer["text"], answer.get("answer_start")) if isinstance(answer, dict) else (answer, None)
             text = text.decode() if isinstance(text, bytes) else str(text)
             given.append(
-                (text.strip(), None if start in (None, "") else int(float(start)) + len(text) - len(text.lstrip()))
+                (
+                    text.strip(),
+                    None if start is None or is_blank(start) else int(float(start)) + len(text) - len(text.lstrip()),
+                )
             )
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise UsageError(

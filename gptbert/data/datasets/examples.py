@@ -8,25 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gptbert.data.datasets import glue_files
+from gptbert.data.datasets.totals import refuse_totals
 from gptbert.data.io.records import Record, find_column
 from gptbert.data.io.source import Source
 from gptbert.errors import UsageError, require
 
 # Column names that need no flags: GLUE's, and a few more in common use.
-_TEXTS = [
-    ("sentence1", "sentence2"),
-    ("question", "sentence"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-    ("#1 String", "#2 String"),
-    ("text_a", "text_b"),
-    ("text", "text_pair"),
-    ("sentence",),
-    ("text",),
-    ("text_a",),
-]
-LABELS = ("label", "gold_label", "is_duplicate", "Quality")
-_SIMILARITY = {"#1 string", "question1", "equivalent"}  # columns or classes of MRPC and QQP
+_TEXTS = [*glue_files.TEXT_COLUMNS, ("text_a", "text_b"), ("text", "text_pair"), ("sentence",), ("text",), ("text_a",)]
+LABELS = ("label", *glue_files.LABEL_COLUMNS)
 
 
 class Example(NamedTuple):
@@ -51,11 +41,14 @@ def read_examples(source: Source, labels: Sequence[str] = LABELS, read_label: An
     parts = source.parts(
         list(itertools.chain(*text_options, *label_options)), positional if source.labelled else positional[:-1]
     )
-    return source.take(
+    examples = source.take(
         example
         for part in parts
         for example in _examples(part, text_options, label_options if source.labelled else [], read_label or label_in)
     )
+    if source.labelled:
+        refuse_totals([example[:3] for example in examples])
+    return examples
 
 
 def _examples(
@@ -73,7 +66,7 @@ def _examples(
             names, texts = record.fields.keys(), found
             label = _columns(record, label_options, "--label")[0] if label_options else ""
             classes = record.classes.get(label, ())
-            unordered = bool(_SIMILARITY & {texts[0].casefold(), *classes})
+            unordered = bool(glue_files.SIMILARITY & {texts[0].casefold(), *classes})
         cells = tuple(record.text(column).strip() for column in texts)
         require(
             any(cells) or len(cells) < 2 or not label,

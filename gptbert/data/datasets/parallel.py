@@ -8,6 +8,7 @@ from pathlib import Path
 from gptbert.data.io.files import format_of, read_lines
 from gptbert.data.io.records import Record
 from gptbert.data.io.source import Source
+from gptbert.data.io.table_settings import table_options
 from gptbert.errors import require
 
 # Each language's name, and then the codes that files and columns go by.
@@ -30,7 +31,7 @@ def language_name(code: str) -> str | None:
 
 def aligned_files(source: Source) -> dict[str, Path]:
     """By the ending that names their language, if the source is two files with a sentence on each line."""
-    files = source.files(any_format=True) if source.is_files else []
+    files = source.files(any_format=True) if source.is_files and not table_options(source) else []
     if len(files) != 2 or any(format_of(path) != "text" for path in files):
         return {}
     parts = [re.split(r"[._-]", path.name) for path in files]
@@ -45,13 +46,12 @@ def parallel_records(source: Source, expected: Sequence[str], positional: Sequen
             yield record._replace(fields=record.fields | nested) if isinstance(nested, dict) else record
         return
     paths = list(files.values())
-    one, other = (_segments(path, source.encoding) for path in paths)
+    one, other = (sum(1 for _ in _segments(path, source.encoding)) for path in paths)
     require(
-        len(one) == len(other),
-        f"{paths[0]} has {len(one):,} lines and {paths[1]} has {len(other):,}; they must be aligned line by line.",
+        one == other, f"{paths[0]} has {one:,} lines and {paths[1]} has {other:,}; they must be aligned line by line."
     )
-    for number, pair in enumerate(zip(one, other, strict=True), 1):
-        if any(pair):
+    for number, pair in enumerate(zip(*(_segments(path, source.encoding) for path in paths), strict=True), 1):
+        if any(pair) or not source.labelled:
             yield Record(f"{paths[0]}, line {number},", dict(zip(files, pair, strict=True)))
 
 
@@ -83,12 +83,19 @@ def translation_columns(source: Source, record: Record, languages: Sequence[str]
     return [named[language] for language in wanted]
 
 
-def _segments(path: Path, encoding: str) -> list[str]:
-    lines = [line.strip() for line in read_lines(path, encoding)]
-    if lines and re.match(r"<(src|ref|tst)set\b", lines[0]):  # WMT's SGML
-        return [
-            html.unescape(match[1]).strip() for line in lines if (match := re.fullmatch("<seg[^>]*>(.*)</seg>", line))
-        ]
-    while lines and not lines[-1]:
-        lines.pop()
-    return lines
+def _segments(path: Path, encoding: str) -> Iterator[str]:
+    """Without blank lines at the end."""
+    if re.match(r"\s*<(src|ref|tst)set\b", next(read_lines(path, encoding), "")):
+        yield from _wmt_segments(path, encoding)
+        return
+    blank = 0
+    for line in read_lines(path, encoding):
+        if line.strip():
+            yield from [*[""] * blank, line.replace("\r", " ").strip()]
+        blank = 0 if line.strip() else blank + 1
+
+
+def _wmt_segments(path: Path, encoding: str) -> Iterator[str]:
+    """WMT's test sets are SGML."""
+    matches = (re.fullmatch("<seg[^>]*>(.*)</seg>", line.strip()) for line in read_lines(path, encoding))
+    return (html.unescape(match[1]).strip() for match in matches if match)

@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Sequence
 
-from gptbert.data.io.records import Record
+from gptbert.data.io.records import Record, is_blank
 from gptbert.errors import require
 
 _PIECE = re.compile(r"(\{\{|\}\}|\\[nt\\]|\{[^{}]+\})")
@@ -58,7 +58,7 @@ class Template:
 
 def _as_text(record: Record, column: str) -> str:
     cell = record.get(column)
-    if isinstance(cell, str | bytes):
+    if isinstance(cell, str | bytes) or (is_blank(cell) and record.missing_text is not None):
         return record.text(column).strip()
     require(
         cell is not None and cell == cell and not hasattr(cell, "__len__"),

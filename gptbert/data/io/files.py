@@ -5,6 +5,7 @@ import codecs
 import glob
 import gzip
 import io
+import itertools
 import lzma
 import os
 import shutil
@@ -34,6 +35,7 @@ _FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
     **dict.fromkeys([".tsv", ".csv", ".tab"], "table"),
     ".parquet": "parquet",
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "workbook"),
     **dict.fromkeys(["", ".txt", ".text", ".md", ".rst", ".raw", ".tokens"], "text"),
 }
 TFDS_PREFIX = "tfds:"
@@ -48,7 +50,7 @@ def is_tfds(source: object) -> bool:
 
 
 def format_of(path: Path, unknown: str = "text") -> str:
-    """json, table, parquet or text, by the ending under any compression."""
+    """json, table, workbook, parquet or text, by the ending under any compression."""
     return _FORMATS.get(ending_of(path), unknown)
 
 
@@ -71,9 +73,11 @@ def find_files(source: PathLike, any_format: bool = False) -> list[Path]:
     found = _matching(f"{glob.escape(str(path).rstrip('/'))}/**")
     dependencies.saw_source(path, found)
     files = [file for file in found if any_format or format_of(file, unknown="")]
+    # A workbook beside other files is usually a copy of one of them, or notes. Excel's lock files begin with ~$.
+    files = [file for file in files if format_of(file) != "workbook"] or [f for f in files if f.name[:2] != "~$"]
     require(files, f"{source} holds no text, JSON Lines, Parquet or table file; name other files with a glob.")
     if others := sorted(set(found) - set(files)):
-        note(f"Left out {len(others)} file(s) of unknown format, such as {others[0]}; a glob takes any file.")
+        note(f"Left out {len(others)} file(s) of another format, such as {others[0]}; a glob takes any file.")
     return files
 
 
@@ -104,10 +108,10 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator[TextIO]:
     try:
         with open_bytes(path) as raw:
-            yield io.TextIOWrapper(raw, encoding)
+            yield io.TextIOWrapper(raw, encoding, newline=newline)
     except UnicodeError as error:
         name = encoding.removesuffix("-sig")
         raise UsageError(f"{path} is not {name} text; name its encoding with --encoding.") from error
@@ -129,7 +133,18 @@ def checked_text(text: str, path: Path) -> str:
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    with open_text(path, encoding) as file:
+    """Each ends in LF, or ends the file. A lone CR is part of its line, unless all the file's lines end that way."""
+    lines = lines_as_written(path, encoding, "\n")
+    top = list(itertools.islice(lines, 2))
+    if len(top) == 1:
+        yield from io.StringIO(top.pop(), newline=None)
+    for line in itertools.chain(top, lines):
+        yield line.rstrip("\r\n") + "\n" if line.endswith(("\r\n", "\r")) else line
+
+
+def lines_as_written(path: Path, encoding: str, newline: str | None) -> Iterator[str]:
+    """`newline` is as for `open`."""
+    with open_text(path, encoding, newline) as file:
         for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 1), ""), 1):
             if len(line) > RECORD_LIMIT:
                 raise UsageError(f"{path}, line {number}, is over {RECORD_LIMIT:,} characters; put a record on a line.")

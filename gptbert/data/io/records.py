@@ -1,5 +1,7 @@
-"""Records with named columns, from JSON, Parquet and tables."""
+"""Records with named columns, from every kind of file: JSON, Parquet, tables and workbooks."""
 
+import itertools
+import numbers
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +12,9 @@ import pyarrow
 import pyarrow.parquet
 
 from gptbert.data.io.files import format_of, open_seekable, read_lines, read_text
-from gptbert.data.io.tables import read_table
+from gptbert.data.io.table_settings import TableSettings
+from gptbert.data.io.tables import TextTable
+from gptbert.data.io.workbooks import read_workbook
 from gptbert.errors import UsageError, require
 from gptbert.store.files import parse_json
 
@@ -19,6 +23,7 @@ class Record(NamedTuple):
     where: str  # for messages: a file and a line
     fields: dict[str, Any]
     classes: Mapping[str, tuple[str, ...]] = {}  # for columns whose source declares them
+    missing_text: str | None = None  # what a null cell stands for, where it is allowed
 
     def get(self, column: str) -> Any:
         if column not in self.fields:
@@ -50,8 +55,17 @@ class Record(NamedTuple):
             f"{self.where} has a list written out as text in {column!r}; save the data as JSON Lines or Parquet.",
         )
 
+    @property
+    def is_blank(self) -> bool:
+        return all(map(is_blank, self.fields.values()))
+
     def text(self, column: str) -> str:
         value = self.get(column)
+        if not isinstance(value, str | bytes):
+            if is_blank(value) and self.missing_text is not None:
+                return self.missing_text
+            if isinstance(value, numbers.Real) and not is_blank(value):  # such as 1984, which a table holds as text
+                return str(value)
         try:
             return (value if isinstance(value, bytes) else value.encode()).decode()
         except (AttributeError, UnicodeError) as error:
@@ -60,14 +74,34 @@ class Record(NamedTuple):
             ) from error
 
 
-def read_records(path: Path, encoding: str, expected: Sequence[str]) -> Iterator[Record]:
-    """`expected` names columns by which a table's header can be told from a title above it."""
+def is_blank(cell: Any) -> bool:
+    """Each container has its own empty cell: no text, null, or pandas' NaN."""
+    if isinstance(cell, str | bytes):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float | np.floating) and bool(np.isnan(cell)))
+
+
+def read_records(
+    path: Path,
+    encoding: str,
+    expected: Sequence[str],
+    table: TableSettings,
+    *,
+    blank_rows: bool = False,
+    tidy: bool = False,
+) -> Iterator[Record]:
+    """`expected` names columns by which a table's header can be told from a title above it.
+
+    A table's rows of empty cells are left out, unless `blank_rows`. For `tidy`, see `TextTable`.
+    """
     kind = format_of(path)
     if kind == "parquet":
         return _read_parquet(path)
     if kind == "json":
         return read_json_records(path, encoding)
-    return (Record(f"{path}, line {line},", fields) for line, fields in read_table(path, encoding, expected))
+    if kind == "workbook":
+        return itertools.starmap(Record, read_workbook(path, table, expected, blank_rows))
+    return itertools.starmap(Record, TextTable(path, encoding, table, expected, tidy).rows(blank_rows))
 
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:
@@ -102,10 +136,23 @@ def _whole_json(path: Path, encoding: str, first_line: str) -> Any:
 def _records_in(content: Any, where: str) -> Iterator[Record]:
     if isinstance(content, dict) and content.keys() <= {"data", "version"} and isinstance(content.get("data"), list):
         content = content["data"]
+    elif isinstance(content, dict) and _is_by_column(content):
+        content = [{name: cells[row] for name, cells in content.items()} for row in next(iter(content.values()))]
     for number, fields in enumerate(content if isinstance(content, list) else [content], 1):
         place = f"{where} item {number}," if isinstance(content, list) else where
         require(isinstance(fields, dict), f"{place} is not a JSON object; give objects with named fields.")
         yield Record(place, fields)
+
+
+def _is_by_column(content: dict[str, Any]) -> bool:
+    """By default pandas writes an object for each column, from the rows' numbers to the cells."""
+    first = next(iter(content.values()), None)
+    return (
+        isinstance(first, dict)
+        and bool(first)
+        and all(map(str.isdecimal, first))
+        and all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in content.values())
+    )
 
 
 def _read_parquet(path: Path) -> Iterator[Record]:

@@ -6,14 +6,20 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
+from gptbert.console import note_once
+from gptbert.data.datasets.glue_files import with_known_columns
 from gptbert.data.io.files import find_files, format_of, is_location, is_tfds, read_lines, text_encoding
+from gptbert.data.io.headers import known_names
 from gptbert.data.io.records import Record, read_records
+from gptbert.data.io.table_settings import TABLE_FIELDS, TableSettings, checked_table, table_options
 from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError, require
 
 T = TypeVar("T")
+
+_COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*\w|.* (?:id|no\.?|number|#)", re.IGNORECASE)
 
 
 def named_locations(given: Iterable[Any], default: Callable[[str], str] = str) -> dict[str, str]:
@@ -36,7 +42,7 @@ class Columns(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Source(TableSettings):
     """`locations` are files, folders, globs or tfds:NAME[:SPLIT]. Without any, `items` holds the examples."""
 
     locations: tuple[Any, ...] = ()
@@ -45,11 +51,13 @@ class Source:
     label: str | None = None
     encoding: str = "utf-8-sig"
     limit: int | None = None
-    labelled: bool = True  # if not, labels are neither needed nor read
+    labelled: bool = True  # if not, labels are neither needed nor read, and a blank line or row is an example
+    streamed: bool = False  # unlabelled examples are read as they are used, and come as an iterator
 
     @classmethod
     def of(cls, data: Any, text: str | Sequence[str] = (), encoding: str = "utf-8", **options: Any) -> "Source":
         options |= {"text": (text,) if isinstance(text, str) else tuple(text), "encoding": text_encoding(encoding)}
+        options |= vars(checked_table(**{name: options[name] for name in TABLE_FIELDS if name in options}))
         if is_location(data):
             return cls((data,), **options)
         require(
@@ -57,7 +65,9 @@ class Source:
             f"Give a path, or a list of examples, and not a {type(data).__name__}.",
         )
         if hasattr(data, "iloc"):  # a data frame's indices are its columns
-            data = data.to_dict("records")
+            data = data.to_dict("records") if hasattr(data, "columns") else data.tolist()
+        elif hasattr(data, "to_pylist") or hasattr(data, "to_dicts"):  # Arrow's tables, and Polars' data frames
+            data = data.to_pylist() if hasattr(data, "to_pylist") else data.to_dicts()
         require(len(data), "The list of examples is empty; give some.")
         return cls(tuple(data), **options) if is_location(data[0]) else cls(items=data, **options)
 
@@ -72,6 +82,9 @@ class Source:
     def defaulting_to(self, columns: Columns) -> "Source":
         if not self.locations and not isinstance(self.items[0], Mapping):  # a tuple's items have no names
             return self
+        files = self.files(True) if self.is_files and not self.labelled and not table_options(self) else []
+        if files and all(format_of(path) == "text" and "\t" not in self._first_line(path) for path in files):
+            return self  # nor have lines of text
         # A column's number says nothing of another file.
         text = () if any(map(str.isdecimal, columns.text)) else columns.text
         label = None if not self.labelled or (columns.label or "").isdecimal() else columns.label
@@ -80,45 +93,90 @@ class Source:
     def files(self, any_format: bool = False) -> list[Path]:
         return [path for location in self.locations for path in find_files(location, any_format)]
 
-    def parts(self, expected: Sequence[str], positional: Sequence[str] = ()) -> Iterator[Iterator[Record]]:
-        """The records of each file. `expected` helps to find a header; `positional` names the items of a tuple."""
+    @property
+    def is_plain_text(self) -> bool:
+        return self.is_files and not table_options(self) and all(format_of(path) == "text" for path in self.files())
+
+    def parts(
+        self, expected: Sequence[str], positional: Sequence[str] = (), blank_rows: bool = False
+    ) -> Iterator[Iterator[Record]]:
+        """The records of each file. `expected` helps to find a header; `positional` names the items of a tuple.
+
+        Rows of empty cells are left out of labelled data, unless they mean something in the layout: `blank_rows`.
+        """
         if not self.locations:
-            yield (_record(self.items[index], index, positional) for index in range(len(self.items)))
+            records = (_record(self.items[index], index, positional) for index in range(len(self.items)))
+            yield self._kept(records, blank_rows)
         for location in self.locations:
             if is_tfds(location):
                 yield TfdsSource(location).records()
             else:
-                yield from (self._of_file(path, expected) for path in find_files(location))
+                yield from (self.records_of(path, expected, blank_rows) for path in find_files(location))
 
-    def _of_file(self, path: Path, expected: Sequence[str]) -> Iterator[Record]:
-        """Unlabelled plain text with no header is a text on each line."""
-        if not self.labelled and not self.text and format_of(path) == "text":
-            first = next((line for line in read_lines(path, self.encoding) if line.strip()), "")
-            if not {cell.strip().casefold() for cell in first.split("\t")} & set(map(str.casefold, expected)):
-                lines = enumerate(read_lines(path, self.encoding), 1)
-                return (Record(f"{path}, line {n},", _line_cells(line, expected)) for n, line in lines if line.strip())
-        return read_records(path, self.encoding, expected)
+    def records_of(self, path: Path, expected: Sequence[str], blank_rows: bool = False) -> Iterator[Record]:
+        """Of one file. Unlabelled plain text has a text on each line."""
+        if self._is_lines(path, expected):
+            return self._lines(path, expected)
+        table, blank_rows = with_known_columns(path, self.encoding, self), blank_rows or not self.labelled
+        return self._kept(read_records(path, self.encoding, expected, table, blank_rows=blank_rows), blank_rows)
+
+    def _kept(self, records: Iterator[Record], blank_rows: bool) -> Iterator[Record]:
+        if not self.labelled:  # a missing text is an empty one, as it is in a table
+            return (each._replace(missing_text="") for each in records)
+        # A record of one field is a line of running text, in which a blank one counts.
+        return (each for each in records if blank_rows or len(each.fields) < 2 or not each.is_blank)
+
+    def _first_line(self, path: Path) -> str:
+        return next((line for line in read_lines(path, self.encoding) if line.strip()), "")
+
+    def _is_lines(self, path: Path, expected: Sequence[str]) -> bool:
+        """Any word may be a text, so only several names between tabs are a header."""
+        if self.labelled or self.text or table_options(self) or format_of(path) != "text":
+            return False
+        cells = self._first_line(path).strip().split("\t")
+        names = all(known_names([cell], expected) or _COLUMN_NAME.fullmatch(cell) for cell in cells)
+        if is_header := len(cells) > 1 and names and known_names(cells, expected):
+            note_once(f"The first line of {path} is taken for a header; if it is an input, give --columns.")
+        return not is_header
+
+    def _lines(self, path: Path, expected: Sequence[str]) -> Iterator[Record]:
+        """If the first text has a tab, and the layout has pairs, a tab divides the two texts of each line."""
+        pairs = "text_a" in expected and "\t" in self._first_line(path)
+        names = ("text_a", "text_b") if pairs else ("text" if "text_a" in expected else expected[0],)
+        for number, line in enumerate(read_lines(path, self.encoding), 1):
+            cells = line.removesuffix("\n").split("\t", len(names) - 1) if line.strip() else [""] * len(names)
+            require(
+                len(cells) == len(names),
+                f"{path}, line {number}, has no tab, unlike the first line. Give a pair on every line or, "
+                "if each whole line is one text, --columns text.",
+            )
+            yield Record(f"{path}, line {number},", dict(zip(names, cells, strict=True)))
 
     def records(self, expected: Sequence[str], positional: Sequence[str] = ()) -> Iterator[Record]:
         return itertools.chain.from_iterable(self.parts(expected, positional))
 
     def take(self, examples: Iterable[T]) -> list[T]:
-        found = list(itertools.islice(examples, self.limit))
-        require(found, f"{self.name} holds no examples; give a header and some rows.")
-        return found
+        """Up to the limit. If the source is `streamed`, the result can only be iterated over, once."""
+        rest = itertools.islice(examples, self.limit)
+        first = list(itertools.islice(rest, 1))
+        require(first, f"{self.name} holds no examples; give a header and some rows.")
+        return cast(list[T], itertools.chain(first, rest)) if self.streamed else [*first, *rest]
 
     def refuse_columns(self, reason: str) -> None:
         require(not (self.text or self.label), f"{reason}, so text and label have no effect; leave them out.")
 
 
-def _line_cells(line: str, expected: Sequence[str]) -> dict[str, str]:
-    """A tab divides the two texts of a pair."""
-    line = line.rstrip("\n")
-    return (
-        dict(zip(("text_a", "text_b"), line.split("\t", 1), strict=False))
-        if "text_a" in expected
-        else {expected[0]: line}
-    )
+def refuse_unused_table_options(settings: TableSettings, data: Sequence[Any]) -> None:
+    """Each applies to the files that it can, so that a table may be trained on and JSON Lines scored."""
+    if not (given := table_options(settings)):
+        return
+    listed = [each for given in data for each in (given if isinstance(given, list | tuple) else [given])]
+    named = [each for each in listed if is_location(each) and not is_tfds(each)]
+    formats = {format_of(path) for each in named for path in find_files(each, any_format=True)}
+    for name in given:
+        served = {"columns": {"table", "text", "workbook"}, "sheet": {"workbook"}}.get(name, {"table", "text"})
+        kind = "a workbook" if name == "sheet" else "a table in a file" if name == "columns" else "a CSV or TSV file"
+        require(formats & served, f"{name} has no effect, as none of the data is {kind}; leave it out.")
 
 
 def _record(item: Any, index: int, positional: Sequence[str]) -> Record:

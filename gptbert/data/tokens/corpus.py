@@ -10,8 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from gptbert.data.datasets.glue_files import with_known_columns
 from gptbert.data.io.files import checked_text, find_files, format_of, is_tfds, open_text
 from gptbert.data.io.records import Record, find_column, read_records
+from gptbert.data.io.table_settings import TableSettings, table_options
 from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError, require
 from gptbert.store.files import PathLike, size_and_version
@@ -63,6 +65,7 @@ class Corpus:
     column: str = "text"
     encoding: str = "utf-8-sig"
     limit: int | None = None
+    table: TableSettings = TableSettings()
 
     @property
     def name(self) -> str:
@@ -81,7 +84,10 @@ class Corpus:
 
     @property
     def has_columns(self) -> bool:
-        return any(isinstance(part, TfdsSource | InMemory) or format_of(part) != "text" for part in self._parts)
+        return any(isinstance(part, TfdsSource | InMemory) or not self._is_plain_text(part) for part in self._parts)
+
+    def _is_plain_text(self, path: Path) -> bool:
+        return format_of(path) == "text" and not table_options(self.table).keys() - {"sheet"}
 
     @functools.cached_property
     def _versions(self) -> list[tuple[str, int, Any]]:
@@ -99,7 +105,7 @@ class Corpus:
 
     def identity(self) -> Any:
         """Changes whenever the text might have, and reads no file."""
-        rules = [self.documents, self.column, self.encoding, self.limit]
+        rules = [self.documents, self.column, self.encoding, self.limit, *filter(None, [table_options(self.table)])]
         return [self._versions, list(map(len, self._parts_by_source)), *rules]
 
     def sizes(self) -> list[int]:
@@ -141,10 +147,12 @@ class Corpus:
         for part in parts:
             if isinstance(part, TfdsSource | InMemory):
                 yield from map(self._chunks_of, part.records())
-            elif format_of(part) == "text":
+            elif self._is_plain_text(part):
                 yield str(part), self._read_chunks(part)
             else:
-                yield from map(self._chunks_of, read_records(part, self.encoding, [self.column]))
+                # Tidied, since stored token caches and runs hold a table's text that way.
+                table = with_known_columns(part, self.encoding, self.table)
+                yield from map(self._chunks_of, read_records(part, self.encoding, [self.column], table, tidy=True))
 
     def _read_chunks(self, path: Path) -> Iterator[str]:
         with open_text(path, self.encoding) as file:

@@ -19,7 +19,7 @@ from gptbert.metrics.scores import Scores, means
 from gptbert.nn.config import Config
 from gptbert.settings import setting
 from gptbert.tasks.base import Batch, Row, Term
-from gptbert.tasks.supervised.labels import Classes, classes_in
+from gptbert.tasks.supervised.labels import Classes, classes_in, refuse_several
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
 from gptbert.tasks.supervised.with_head import mean_over
 
@@ -49,6 +49,8 @@ class Classify(SequenceLevelTask):
 
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
         declared, positive = self.labels or examples[0].classes, self.positive
+        if not declared:
+            refuse_several((example.label, example.where) for example in examples)
         labels = declared or classes_in((example.label, example.where) for example in examples)
         if positive is None and len(labels) == 2:
             positive = "1" if set(labels) == {"0", "1"} else labels[1] if declared else None

@@ -11,8 +11,15 @@ import numpy as np
 
 from gptbert.errors import UsageError, require
 
+LABEL_SEPARATORS = r"[,;|，；、]"
+
 _MOST_LABELS = 10_000
-_NO_LABEL = re.compile(r"-|nan|null|-?inf|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)  # SNLI's, pandas' and spreadsheets'
+_WRITTEN_LIST = re.compile(r"""\[\]|[\[({]['"].*['"],?[\])}]|\[[\d. ]+\]|\[.*,.*\]""", re.DOTALL)
+# SNLI's, pandas', databases' and spreadsheets'
+_NO_LABEL = re.compile(r"-|nan|null|-?inf|<NA>|\\N|#?N/A|N\.A\.?|#[A-Z/0]+[!?]", re.IGNORECASE)
+# These may name a class among words, but not among numbers.
+_NO_NUMBER = re.compile(r"none|nil|na|nat|unknown|missing|unlabell?ed|tbd|todo|[-–—?._]+", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?|true|false", re.IGNORECASE)
 
 
 def label_name(label: Any) -> str:
@@ -50,6 +57,21 @@ class Classes:
         )
 
 
+def refuse_several(labelled: Iterable[tuple[Any, str]]) -> None:
+    """Where an example has one class, a list of labels would become a class of its own."""
+    first: dict[str, str] = {}
+    for label, where in labelled:
+        first.setdefault(str(list(label) if isinstance(label, tuple | set) else label), where)
+    for name, where in first.items():
+        parts = {part.strip() for part in re.split(LABEL_SEPARATORS, name)}
+        is_joined = len(parts) > 1 and parts <= first.keys() and not re.fullmatch(r"-?\d+,00?", name)
+        require(
+            not (is_joined or _WRITTEN_LIST.fullmatch(name)),
+            f"{where} has the label {name:.60}, which is a list. For several labels to a text, use --task multi-label "
+            "(gptbert.MultiLabel); if it is the name of one class, list every class in --labels.",
+        )
+
+
 def classes_in(labelled: Iterable[tuple[Any, str]]) -> tuple[str, ...]:
     """From labels and their places, sorted by number or by name. Of spellings that differ in case, the lower stands."""
     first: dict[str, str] = {}
@@ -57,9 +79,15 @@ def classes_in(labelled: Iterable[tuple[Any, str]]) -> tuple[str, ...]:
         if not np.isscalar(label):
             raise UsageError(f"{where} has the label {label!s:.40}; give one name or number.")
         first.setdefault(label_name(label), where)
+    others = [name for name in first if not (_NO_NUMBER.fullmatch(name) or _NO_LABEL.fullmatch(name))]
+    among_numbers = len(others) > 1 and all(map(_NUMBER.fullmatch, others))
+    among_codes = all(len(name) <= 4 and name.isupper() for name in others)  # NA may be North America
     for name, where in first.items():
         require(
-            not _NO_LABEL.fullmatch(name) and not (name == "-1" and "2" in first and "-2" not in first),
+            not _NO_LABEL.fullmatch(name)
+            and not (among_numbers and _NO_NUMBER.fullmatch(name))
+            and not (name == "NA" and not among_codes)
+            and not (name == "-1" and "2" in first and "-2" not in first),
             f"{where} has the label {name}, which usually means none; remove it, or list it in --labels.",
         )
     names = sorted({name.casefold(): name for name in sorted(first)}.values(), key=str.casefold)

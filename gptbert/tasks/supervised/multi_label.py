@@ -22,7 +22,7 @@ from gptbert.metrics.scores import Scores, of_sums
 from gptbert.nn.config import Config
 from gptbert.settings import setting
 from gptbert.tasks.base import Batch, Layout, Row, Term
-from gptbert.tasks.supervised.labels import Classes, classes_in, label_name
+from gptbert.tasks.supervised.labels import LABEL_SEPARATORS, Classes, classes_in, label_name
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
 from gptbert.tasks.supervised.with_head import mean_over
 
@@ -126,7 +126,7 @@ def _labels_in(record: Record, column: str) -> tuple[str, ...]:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 value = ast.literal_eval(re.sub(r"(?<=['\"\d])\s+(?=['\"\d])", ",", text))  # NumPy prints no commas
         else:
-            value = re.split(r"[,;|，；、]", text)
+            value = re.split(LABEL_SEPARATORS, text)
     value = value.tolist() if hasattr(value, "tolist") else value
     items = [] if value is None or value != value else [value] if isinstance(value, int | float) else value
     if not isinstance(items, list | tuple | set) or not all(

@@ -12,13 +12,17 @@ from jax import Array
 from gptbert.console import note
 from gptbert.data.datasets.examples import Example, read_examples
 from gptbert.data.io.source import Source
-from gptbert.errors import UsageError, require
+from gptbert.errors import UsageError
 from gptbert.metrics.scores import Scores, means
 from gptbert.tasks.base import Batch, Row, Term
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
 from gptbert.tasks.supervised.with_head import mean_over
 
-_THOUSANDS = r"-?[1-9]\d{{0,2}}{}\d{{3}}"
+_THOUSANDS_OR_DECIMAL = r"-?[1-9]\d{{0,2}}{}\d{{3}}"
+# Digits in groups, such as 1,250.5, 1.250.000 and 1 250. A lone comma or dot is not enough, since it may be decimal.
+_GROUPED = re.compile(
+    r"(?!-?\d+[.,]\d+$)-?\d{1,3}(?P<mark>[,.' \xa0\u202f])(?:\d{2,3}(?P=mark))*\d{3}(?:(?!(?P=mark))[.,]\d+)?"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,16 +37,7 @@ class Regress(SequenceLevelTask):
 
     def read(self, source: Source) -> list[Example]:
         examples = read_examples(source, ("score", "label", "similarity_score"))
-        commas = [example for example in examples if isinstance(example.label, str) and "," in example.label]
-        # 1,250 is a thousand and more, unless another number in the file shows that its commas are decimal.
-        if all(re.fullmatch(_THOUSANDS.format(","), example.label) for example in commas):
-            return examples
-        for example in examples:
-            doubtful = re.fullmatch(_THOUSANDS.format(r"\."), str(example.label))
-            require(
-                not doubtful, f"{example.where} has {example.label} among decimal commas; write it without the dot."
-            )
-        return [each._replace(label=str(each.label).replace(",", ".")) for each in examples]
+        return _with_decimal_points(examples) if source.labelled else examples
 
     def is_similarity(self, example: Example) -> bool:
         return True
@@ -76,3 +71,24 @@ class Regress(SequenceLevelTask):
         measures = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}
         correlations = {name: 0.0 if constant else float(measure(found, gold)[0]) for name, measure in measures.items()}
         return dataclasses.replace(scores, metrics=correlations | scores.metrics)
+
+
+def _with_decimal_points(examples: list[Example]) -> list[Example]:
+    """1,250 may be a thousand and more, unless another number in the file shows that its commas are decimal."""
+    written = [example for example in examples if isinstance(example.label, str)]
+    for example in written:
+        if grouped := _GROUPED.fullmatch(example.label):
+            plain = example.label.replace(grouped["mark"], "")
+            raise UsageError(f"{example.where} has {example.label}, with a thousands separator; write it as {plain}.")
+    commas = [example for example in written if re.fullmatch(r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?", example.label)]
+    if not commas:
+        return examples
+    decimal = not all(re.fullmatch(_THOUSANDS_OR_DECIMAL.format(","), example.label) for example in commas)
+    for example in written:
+        if re.fullmatch(_THOUSANDS_OR_DECIMAL.format(r"\." if decimal else ","), label := example.label):
+            whole, fraction = re.split("[.,]", label)
+            raise UsageError(
+                f"{example.where} has {label}{' among decimal commas' * decimal}, which may have a thousands separator "
+                f"or a decimal one; write {whole}{fraction} or {whole}{',' if decimal else '.'}{fraction}."
+            )
+    return [each._replace(label=str(each.label).replace(",", ".")) for each in examples]
