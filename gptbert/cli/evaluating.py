@@ -1,6 +1,7 @@
 """The commands that score a model and apply a fine-tuned one."""
 
 import argparse
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gptbert import glue
@@ -8,13 +9,17 @@ from gptbert.builtin import TASKS
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
 from gptbert.cli.inputs import add_inputs, take_inputs, take_model
 from gptbert.cli.printing import prediction_line, score_lines
+from gptbert.cli.streaming import chunks, with_neighbours, write_records
+from gptbert.console import note, quiet
+from gptbert.data.datasets.examples import Example
 from gptbert.data.io.source import Source
-from gptbert.devices import hosts
+from gptbert.data.io.table_settings import TABLE_FIELDS
 from gptbert.errors import require
 from gptbert.evaluation import evaluating
 from gptbert.evaluation.settings import Evaluate
 from gptbert.inference.predicting import Encoded, Predictor, read_as_trained, task_of
-from gptbert.store.files import output_file, write_json_lines
+from gptbert.model import Model
+from gptbert.store.files import output_file
 from gptbert.tasks.supervised.tag import Tag
 
 
@@ -39,41 +44,65 @@ def predict(parser: argparse.ArgumentParser) -> Action:
     parser.add_argument("--out", help="A .jsonl file for the predictions; with --glue, a .zip to add them to.")
     parser.add_argument("--glue", metavar="TASK", help="Write --out as GLUE's submission for this task, such as SST-2.")
     add_task_flags(parser, TASKS, None, only=True)
+    as_json = "--json" in parser.get_default("arguments")
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         task = _take_task(flags)
         if "glue" in flags:
-            unused = flags.keys() & {"text", "limit", "batch_size"}
-            require(
-                not unused and not task,
-                f"{', '.join(map(spelt, unused or ['task']))}: no effect with --glue; leave it out.",
-            )
-            require(
-                "data" in flags and "out" in flags and not flags["texts"],
-                "--glue needs --data and --out, and no texts.",
-            )
-            found = glue.submit(
-                flags["out"], flags["glue"], take_model(flags), flags["data"], flags.get("encoding", "utf-8")
-            )
-        else:
-            out = output_file(flags["out"], [".jsonl"], flags.get("data")) if "out" in flags else None
-            given, model = take_inputs(flags), take_model(flags)
-            model = evaluating.with_task(model, task) if task else model
-            own = task_of(model)
-            if isinstance(given, Source):
-                examples = read_as_trained(model, given)
-            else:  # in raw text to tag, a tab is only a space
-                inputs = given if isinstance(own, Tag) else [text.split("\t") for text in given]
-                examples = [own.example(each, f"Input {number}") for number, each in enumerate(inputs, 1)]
-            encoded = Encoded.of(model, examples, "inputs")
-            found = encoded.predict(Predictor(model, flags.get("batch_size")))
-            if out:
-                hosts.by_leader(write_json_lines, out, encoded.records(found))
-        shown = (
-            f"{len(found):,} predictions are in {flags['out']}."
-            if "out" in flags
-            else "\n".join(map(prediction_line, found))
-        )
-        return {"predictions": found}, shown
+            found = _submit(flags, task)
+            return {"predictions": found}, f"{len(found):,} predictions are in {flags['out']}."
+        out = output_file(flags["out"], [".jsonl"], flags.get("data")) if "out" in flags else None
+        given, model = take_inputs(flags), take_model(flags)
+        model = evaluating.with_task(model, task) if task else model
+        parts, found = _predicted(model, _examples(model, given), flags.get("batch_size")), []
+
+        def gathered(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+            found.extend(record["prediction"] for record in records if as_json)
+            return records
+
+        if out:
+            count = write_records(out, map(gathered, parts))
+            return {"predictions": found}, f"{count:,} predictions are in {flags['out']}."
+        found = [record["prediction"] for records in parts for record in records]
+        # A line for each input, even if an answer has line breaks.
+        return {"predictions": found}, "\n".join("\\n".join(prediction_line(each).splitlines()) for each in found)
 
     return act
+
+
+def _submit(flags: Flags, task: Any) -> list[Any]:
+    unused = flags.keys() & {"text", "limit", "batch_size", "sheet"}
+    require(
+        not unused and not task, f"{', '.join(map(spelt, unused or ['task']))}: no effect with --glue; leave it out."
+    )
+    require("data" in flags and "out" in flags and not flags["texts"], "--glue needs --data and --out, and no texts.")
+    table = {name: flags[name] for name in TABLE_FIELDS if name in flags}
+    return glue.submit(
+        flags["out"], flags["glue"], take_model(flags), flags["data"], flags.get("encoding", "utf-8"), **table
+    )
+
+
+def _examples(model: Model, given: list[str] | Source) -> Iterable[Example]:
+    if isinstance(given, Source):
+        return read_as_trained(model, given)
+    task = task_of(model)
+    inputs = (
+        given if isinstance(task, Tag) else [text.split("\t") for text in given]
+    )  # in text to tag, a tab is a space
+    return [task.example(each, f"Input {number}") for number, each in enumerate(inputs, 1)]
+
+
+def _predicted(model: Model, examples: Iterable[Example], batch_size: int | None) -> Iterator[list[dict[str, Any]]]:
+    """Each prediction beside its input, a chunk at a time."""
+    task, predictor, count, cut = task_of(model), Predictor(model, batch_size), 0, 0
+    seq_len = model.seq_len or model.config.context
+    # A row is filled with at most that many neighbouring sentences, which may lie in other chunks.
+    neighbours = seq_len if isinstance(task, Tag) and task.document_context else 0
+    for chunk, own in with_neighbours(chunks(examples), neighbours):
+        with quiet():  # inputs that are cut are counted once, at the end
+            encoded = Encoded.of(model, chunk, "inputs")
+        cut += len({row.example for row in encoded.rows if row.truncated and own.start <= row.example < own.stop})
+        count += own.stop - own.start
+        yield encoded.records(encoded.predict(predictor))[own]
+    if cut:
+        note(f"{cut:,} of {count:,} inputs are cut to {seq_len} tokens.")

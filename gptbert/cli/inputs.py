@@ -4,13 +4,14 @@ import argparse
 from typing import Any
 
 from gptbert.cli.flags import Flags, add_flags, spelt
-from gptbert.data.io.source import Source
+from gptbert.data.io.source import Source, refuse_unused_table_options
+from gptbert.data.io.table_settings import TABLE_FIELDS, TableSettings
 from gptbert.errors import require
 from gptbert.evaluation.settings import Evaluate
 from gptbert.model import Model, load
 
 _COMPUTING = ("mesh", "precision")
-_READING = ("text", "encoding", "limit")
+_READING = ("text", "encoding", "limit", *TABLE_FIELDS)
 
 
 def add_inputs(parser: argparse.ArgumentParser, help: str, files: bool = False) -> None:
@@ -23,6 +24,7 @@ def add_inputs(parser: argparse.ArgumentParser, help: str, files: bool = False) 
         parser.add_argument("--text", nargs="+", metavar="COLUMN", help="Its column of text, or the two of a pair.")
         parser.add_argument("--encoding", help="Its encoding. [utf-8]")
         parser.add_argument("--limit", type=int, metavar="N", help="Only its first N examples.")
+        add_flags(parser, "", TableSettings)
 
 
 def take_model(flags: Flags) -> Model:
@@ -30,6 +32,7 @@ def take_model(flags: Flags) -> Model:
 
 
 def take_inputs(flags: Flags) -> list[str] | Source:
+    """A source is streamed: reading it gives an iterator."""
     texts, data = flags.pop("texts"), flags.pop("data", None)
     reading: dict[str, Any] = {name: flags.pop(name) for name in _READING if name in flags}
     if data is None:
@@ -38,4 +41,6 @@ def take_inputs(flags: Flags) -> list[str] | Source:
         return texts
     require(not texts, "Give texts or --data, not both.")
     require(reading.get("limit", 1) > 0, "--limit must be at least 1.")
-    return Source.of(data, labelled=False, **reading)
+    source = Source.of(data, labelled=False, streamed=True, **reading)
+    refuse_unused_table_options(source, [data])
+    return source

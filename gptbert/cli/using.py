@@ -1,7 +1,6 @@
 """The commands that use a language model."""
 
 import argparse
-import io
 import sys
 from typing import Any
 
@@ -9,15 +8,15 @@ import numpy as np
 
 from gptbert.cli.flags import Action, Flags, add_flags
 from gptbert.cli.inputs import add_inputs, take_inputs, take_model
-from gptbert.data.datasets.examples import read_examples
+from gptbert.cli.streaming import chunks, write_vectors
+from gptbert.data.datasets.examples import Example, read_examples
 from gptbert.data.datasets.templates import unescaped
 from gptbert.data.io.source import Source
-from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.hub.exporting import DTYPES
-from gptbert.inference.embedding import Features
+from gptbert.inference.embedding import Embeddings, Features
 from gptbert.inference.sampling import Decoding
-from gptbert.store.files import output_file, write_whole
+from gptbert.store.files import output_file
 
 
 def generate(parser: argparse.ArgumentParser) -> Action:
@@ -80,21 +79,23 @@ def embed(parser: argparse.ArgumentParser) -> Action:
         )
         require(as_json or not flags.get("attention"), "Attention weights are printed only with --json; add it.")
         given = take_inputs(flags)
-        texts: Any = [example.texts for example in read_examples(given)] if isinstance(given, Source) else given
-        found = take_model(flags).embed(texts, **flags)
-        result = {
-            name: [np.asarray(each).tolist() for each in part]
-            for name, part in vars(found).items()
-            if part is not None and (as_json or not out)
-        }
+        examples = read_examples(given) if isinstance(given, Source) else [Example((text,)) for text in given]
+        model = take_model(flags)
+        parts = (model.embed([example.texts for example in chunk], **flags) for chunk in chunks(examples))
+        result: dict[str, Any] = {}
+
+        def gathered(part: Embeddings) -> Any:
+            for name, values in vars(part).items():
+                if as_json and values is not None:
+                    result.setdefault(name, []).extend(np.asarray(each).tolist() for each in values)
+            return part.vectors
+
         if out:
-            np.save(content := io.BytesIO(), found.vectors)
-            hosts.by_leader(write_whole, out, content.getvalue())
-            return result | {
-                "out": str(out)
-            }, f"{len(texts):,} vectors of {found.vectors.shape[1]:,} numbers are in {out}."
-        blocks = ["\n".join(" ".join(f"{x:.5g}" for x in row) for row in np.atleast_2d(each)) for each in found.vectors]
-        return result, ("\n\n" if isinstance(found.vectors, list) else "\n").join(blocks)
+            rows, width = write_vectors(out, map(gathered, parts))
+            return result | {"out": str(out)}, f"{rows:,} vectors of {width:,} numbers are in {out}."
+        vectors = [each for part in parts for each in gathered(part)]
+        blocks = ("\n".join(" ".join(f"{x:.5g}" for x in row) for row in np.atleast_2d(each)) for each in vectors)
+        return result, "" if as_json else ("\n\n" if vectors[0].ndim > 1 else "\n").join(blocks)
 
     return act
 

@@ -54,7 +54,9 @@ class Format:
                 kept, other = map(int, fit_pair(np.array(kept), np.array(other), self.room(2)))
             parts = [self.opening, first[:kept], self.middle, second[:other], self.closing]
         tokens = np.concatenate([np.asarray(part, np.int32) for part in parts])
-        require(len(tokens), "A text is empty, and this model has no tokens to mark it with; leave it out.")
+        if not len(tokens):  # an empty text, for a model that adds no special tokens
+            specials = self._layout.tokenizer.specials
+            tokens = np.array([specials.get("end", specials.get("unk", 0))], np.int32)
         arrays = {"tokens": tokens, "lengths": np.int32(len(tokens))}
         if self._layout.config.segments > 1:
             second_T = np.arange(len(tokens)) >= len(self.opening) + kept + len(self.middle)
