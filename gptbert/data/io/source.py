@@ -109,7 +109,7 @@ class Source(TableSettings):
             yield self._kept(records, blank_rows)
         for location in self.locations:
             if is_tfds(location):
-                yield TfdsSource(location).records()
+                yield TfdsSource(location).records(expected if self.labelled else ())
             else:
                 yield from (self.records_of(path, expected, blank_rows) for path in find_files(location))
 
