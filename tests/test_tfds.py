@@ -191,17 +191,19 @@ def test_the_experiments_tasks_read_their_builders_features():
 def test_conll_is_prepared_from_its_archive_and_its_empty_example_is_skipped(tmp_path, monkeypatch, capsys):
     lines = "-DOCSTART- -X- -X- O\n\nOslo NNP B-NP B-LOC\nwon VBD B-VP O\n\n"
     serve(monkeypatch, tmp_path, dict.fromkeys(["train.txt", "valid.txt", "test.txt"], lines))
-    assert column("tfds:conll2003:validation", "ner", ["ner"]) == [["B-LOC", "O"]]
+    assert [each.label for each in gb.Tag().read(Source.of("tfds:conll2003:validation"))] == [("B-LOC", "O")]
     assert "skipped 1 of 2 examples" in capsys.readouterr().err
-    assert len(column("tfds:conll2003:validation", "ner")) == 2  # predict has an output for each
+    assert len(list(gb.Tag().read(Source.of("tfds:conll2003:validation", labelled=False)))) == 2
 
 
 def test_unlabelled_rows_are_skipped_only_where_labels_are_needed(capsys):
     rows = [{"premise": str(index), "hypothesis": "h", "label": label} for index, label in enumerate([0, -1, 2, -1, 1])]
     prepare("snli", train=rows)
-    assert column("tfds:snli", "label", ["Label"]) == ["entailment", "contradiction", "neutral"]
+    found = gb.Classify().read(Source.of("tfds:snli"))
+    assert [each.label for each in found] == ["entailment", "contradiction", "neutral"]
     assert "skipped 2 of 5 examples" in capsys.readouterr().err
-    assert len(column("tfds:snli", "premise")) == len(column("tfds:snli", "premise", ["premise"])) == 5
+    assert len(list(gb.Classify().read(Source.of("tfds:snli", labelled=False)))) == 5
+    assert len(column("tfds:snli", "premise", ["premise"])) == 5  # as for a perplexity
 
 
 def test_hidden_scores_are_refused_and_a_true_minus_one_is_kept(tmp_path, monkeypatch):
