@@ -157,6 +157,8 @@ def test_a_read_only_disk_gives_finished_results_and_refuses_more_work(finished,
         ]:
             with pytest.raises(gb.UsageError, match=message):
                 work()
+        with pytest.raises(OSError, match=r"/copy/model\.json is not written; choose another folder"):
+            finished.model.save(tmp_path / "copy")
 
 
 def test_offline_mode_is_named_as_the_cause(tmp_path, monkeypatch, capsys):

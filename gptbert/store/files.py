@@ -140,8 +140,8 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
             raise OSError(
                 error.errno, f"{error.strerror}, so {path} is not written; make room and run again."
             ) from None
-        if error.errno in READ_ONLY:
-            require_writable(path.parent)
+        if error.errno in READ_ONLY and is_read_only(path.parent):
+            raise OSError(error.errno, f"{error.strerror}, so {path} is not written; choose another folder.") from None
         # Another process wrote the same file meanwhile, and took this partial one for abandoned. Its write stands.
         was_removed = error.errno == errno.ESTALE or (error.errno, error.filename) == (errno.ENOENT, str(partial))
         if not (was_removed and _inode(path) not in (None, before)):
