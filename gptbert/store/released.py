@@ -14,7 +14,7 @@ def locate(name: PathLike, patterns: list[str]) -> Path:
     path = as_path(name)
     if path.exists():
         dependencies.saw_files(
-            file for pattern in (*patterns, "model.json", "result.json") for file in path.glob(pattern)
+            [file for pattern in (*patterns, "model.json", "result.json") for file in path.glob(pattern)]
         )
         dependencies.saw_files([path])
         return path
