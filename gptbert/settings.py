@@ -8,7 +8,7 @@ import types
 import typing
 from typing import Any, Literal
 
-from gptbert.errors import UsageError, require
+from gptbert.errors import UsageError, require, require_unicode
 
 
 def setting(
@@ -47,6 +47,8 @@ def check_fields(settings: Any) -> None:
             raise UsageError(f"{field.name} is {value!r}; it must be {' or '.join(map(_wanted, options))}.")
         if typing.get_origin(options[0]) is tuple and isinstance(value, list | range):
             object.__setattr__(settings, field.name, tuple(value))  # settings are hashed
+        if hint == tuple[str, ...]:  # labels, stop strings and the like; a path may hold any bytes
+            require_unicode(value)
         low, high = field.metadata["low"], field.metadata["high"]
         for number in value if isinstance(value, tuple | list) else (value,):
             if isinstance(number, numbers.Real):

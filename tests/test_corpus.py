@@ -1,6 +1,7 @@
 """Sources, documents and the token cache."""
 
 import bz2
+import functools
 import gzip
 import json
 import lzma
@@ -15,6 +16,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import texts
+import tiny
 from test_text import KINDS, trained
 
 import gptbert as gb
@@ -24,6 +26,7 @@ from gptbert.data.tokens.building import Annotator, cache_for
 from gptbert.data.tokens.cache import END, SENTENCE, WORD
 from gptbert.data.tokens.corpus import Corpus
 from gptbert.data.tokens.stream import Stream, hold_out
+from gptbert.runs.folder import RunFolder
 from gptbert.text.sentences import sentence_starts
 from gptbert.text.words import WordList
 
@@ -283,3 +286,45 @@ def test_a_limit_counts_in_each_source_and_parquet_may_be_gzipped(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"text": DOCUMENTS}), tmp_path / "a.parquet.gzip", compression="gzip")
     (tmp_path / "b.parquet.gz").write_bytes(gzip.compress((tmp_path / "a.parquet.gzip").read_bytes()))
     assert documents_of(tmp_path / "a.parquet.gzip", tmp_path / "b.parquet.gz", limit=2) == DOCUMENTS[:2] * 2
+
+
+MARKED = "แมวกินน้ำที่บ้าน. کتاب\u200cها را نمی\u200cخوانم. Rot\xadterdam. " * 12
+
+
+def test_the_cache_marks_whole_words_and_the_first_releases_rules_never_change(tmp_path):
+    (path := tmp_path / "a.txt").write_text("น้ำ نمی\u200cدانم Ro\xadme", "utf-8")
+    old = cache_for(Corpus((path,)), Annotator(trained("bytes"), old_words=True), tmp_path)
+    starts = [np.flatnonzero(contents(Stream(cache))[1] & WORD).tolist() for cache in (old, build(path, tmp_path))]
+    assert starts == [[0, 3, 6, 9, 16, 19, 27, 30, 32], [0, 9, 27]]
+
+
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("first_release", [True, False])
+def test_a_run_begun_by_earlier_rules_resumes_on_its_data_with_or_without_its_cache(
+    first_release, trains, tmp_path, monkeypatch
+):
+    (path := tmp_path / "a.txt").write_text(MARKED + "<e>x</e> " * 9, "utf-8")
+
+    def settings(out, cache):
+        tokenizer, objective = trained("bytes").with_tokens(["<e>"]), gb.Masked(unit="word", sentence_task="none")
+        options = {"tokenizer": tokenizer, "objective": objective, "cache": tmp_path / cache, "holdout": 0.1}
+        return tiny.settings("bert", path, out and tmp_path / out, steps=1, **options)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("gptbert.recipes.corpora.Annotator", functools.partial(Annotator, old_words=True))
+        earlier.setattr("gptbert.text.backends._is_word", lambda token: True)
+        if trains:
+            gb.pretrain(settings("run", "cache"))
+        else:
+            folder, data = RunFolder(tmp_path / "run"), gb.dataset(settings(None, "cache"))
+            data.model.tokenizer.save(folder.model)
+            folder.begin(data._record() | {"batch_size": 4}, [], {})
+            folder.finish({"metrics": {}})
+        had = gb.inspect(settings(None, "cache"), 2)
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    if first_release:
+        del record["attempts"][0]["versions"]["gptbert source"]
+        (tmp_path / "run/run.json").write_text(json.dumps(record))
+    for cache in ("cache", "empty"):
+        assert gb.inspect(settings("run", cache), 2) == had != gb.inspect(settings(None, cache), 2)
+        assert not trains or gb.pretrain(settings("run", cache)).resumed_from == 1

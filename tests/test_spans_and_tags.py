@@ -174,3 +174,35 @@ def test_a_tuned_threshold_is_forgotten_when_training_goes_on_or_another_is_give
     assert tuned.adjusted({"n_best": 3}, trains_on=False) == dataclasses.replace(tuned, n_best=3)
     assert tuned.adjusted({}, trains_on=True) == gb.Span(unanswerable=True)
     assert tuned.adjusted({"null_threshold": 1}, trains_on=False) == gb.Span(unanswerable=True, null_threshold=1)
+
+
+@pytest.mark.parametrize("answer", ["गोवे", "Zoe\u0308", "ไม้", "ハ\u309aハ\u309a", "Ro\xadme"])
+def test_an_answer_keeps_the_marks_that_the_vocabulary_erases(answer, tmp_path):
+    pieces = "[UNK] [CLS] [SEP] in गो ##व zoe ไม ハハ rome"
+    (tmp_path / "vocab.txt").write_text(pieces.replace(" ", "\n"), "utf-8")
+    layout = Layout(tiny.arch("bert"), gb.load_tokenizer(tmp_path), 24)
+    examples = gb.Span().read(Source.of([("Q", f"in {answer}", answer), ("R", f"in {answer} in", answer)]))
+    rows = gb.Span().encode(examples, layout, True)
+    found = gb.Span().decode([peaks(row, row.arrays["starts"], row.arrays["ends"]) for row in rows], rows, examples)
+    assert [each["answer"] for each in found] == [answer] * 2
+
+
+def test_an_answer_neither_starts_nor_ends_inside_a_character():
+    examples = [gb.Span().example(("Q", "aคู่b"), "")]
+    (row,) = gb.Span().encode(examples, LAYOUTS["bert"], False)
+    vowel = row.origin.first + 4
+    assert gb.Span().decode([peaks(row, vowel, vowel)], [row], examples)[0]["answer"] == "คู่"
+
+
+@pytest.mark.parametrize(
+    ("training", "text", "words"),
+    [
+        (["Al", "ran"], "\ufeffRot\xadterdam نمی\u200cدانم दिल्ली", ["Rot\xadterdam", "نمی\u200cدانم", "दिल्ली"]),
+        (["ที่", "นี่"], "น้ำดี ハ\u309aン", ["น้ำ", "ดี", "ハ\u309a", "ン"]),
+    ],
+)
+def test_raw_text_is_tagged_by_whole_words_or_whole_characters(training, text, words):
+    task = gb.Tag().fitted(gb.Tag().read(Source.of([(training, ["B-X", "O"])])), tiny.arch("bert"))
+    rows = task.encode(raw := [task.example(text, "")], LAYOUTS["bert"], False)
+    (found,) = task.decode([np.eye(2)[[0] * 24]] * len(rows), rows, raw)
+    assert [each["text"] for each in found["entities"]] == found["words"] == words

@@ -1,20 +1,25 @@
 """Tokenizers, words and sentences."""
 
 import functools
+import json
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
 import texts
+import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gptbert as gb
+from gptbert.cli.main import main
+from gptbert.text.characters import character_slices
 from gptbert.text.sentences import sentence_starts
 from gptbert.text.training import train_vocabulary
-from gptbert.text.words import WordList, word_numbers
+from gptbert.text.words import WordList, word_numbers, word_slices
 
 KINDS = ["wordpiece", "bpe", "sentencepiece", "bytes"]
 TEXTS = [texts.document(index, 100) for index in range(4)] + ["北京是中国的首都。我们喜欢自然语言处理！"]
@@ -64,6 +69,122 @@ def test_a_lossy_tokenizer_gives_offsets_into_the_original():
 def test_every_tokenizer_finds_the_same_words(kind):
     assert words_of(trained(kind), "The unbelievably  lazy,\ndog") == ["The", "unbelievably", "lazy", ",", "dog"]
     assert words_of(trained(kind), "北京是中国的首都。ok") == ["北京", "是", "中国", "的", "首都", "。", "ok"]
+
+
+WORDS = {
+    "Hindi": "दिल्ली| में| बारिश|।",
+    "Thai, by character": "น้ำ|ดี|ที่|สุ|ด",
+    "Japanese": unicodedata.normalize("NFD", "時々|パン|が|東京|で"),
+    "Persian": "کتاب\u200cها| را| نمی\u200cخوانم|.",
+    "decomposed Latin": unicodedata.normalize("NFD", "Tiếng| Việt|,| Ångström"),
+    "invisible": "Rot\xadter\u2060dam| 北\xad京| ok",
+    "emoji": "❤️|you| 👩🏽\u200d🔬|!",
+}
+
+
+@pytest.mark.parametrize("script", WORDS)
+def test_a_word_is_a_word_in_every_script(script):
+    text, words = WORDS[script].replace("|", ""), [word.strip() for word in WORDS[script].split("|")]
+    assert [text[start:end] for start, end in word_slices(text)] == words
+    assert words_of(trained("bytes"), text) == words
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    text=st.text("aé ,\u0301ก้カガ北कि", max_size=12), place=st.integers(0, 12), sign=st.sampled_from("\xad\u200c\u200e")
+)
+def test_words_do_not_depend_on_composition_or_on_invisible_characters(text, place, sign):
+    def units(text, slices):
+        return [unicodedata.normalize("NFC", text[start:end].replace(sign, "")) for start, end in slices(text)]
+
+    other = unicodedata.normalize("NFD", text)
+    other = other[:place] + sign + other[place:]
+    assert units(other, word_slices) == units(text, word_slices)
+    assert units(other, character_slices) == units(text, character_slices)
+    numbers = word_numbers(other)
+    assert [set(numbers[start:end]) for start, end in word_slices(other)] == [{n} for n in range(1, numbers[-1])]
+
+
+def test_a_segmenter_cannot_cut_a_character_and_a_zero_width_space_divides_thai():
+    assert word_slices("น้ำดี", WordList(frozenset({"น้", "ด"}))) == [(0, 3), (3, 5)]
+    assert word_slices("แมว\u200bกิน", lambda run: [run]) == [(0, 3), (4, 7)]
+
+
+@pytest.mark.parametrize("lowercase", [True, False])
+@pytest.mark.parametrize("pair", ["パン ハン", "ป่า ปา", "सुर सर", "má ma", "мой мои", "عَلم علم"])
+def test_a_trained_vocabulary_tells_words_apart_by_their_marks(pair, lowercase):
+    tokenizer = train_vocabulary([unicodedata.normalize("NFD", pair)], "wordpiece", 100, lowercase)
+    assert tokenizer.decode(tokenizer.encode(pair)) == pair
+    assert tokenizer.encode(unicodedata.normalize("NFD", pair)) == tokenizer.encode(pair)
+
+
+def test_a_long_thai_sentence_is_not_one_unknown_token():
+    tokenizer = train_vocabulary([text := "ฉันชอบแมวที่บ้าน" * 20], "wordpiece", 60, True)
+    assert tokenizer.decode(tokenizer.encode(text)).replace(" ", "") == text
+
+
+def test_a_released_vocabulary_keeps_its_rules_and_words_keep_their_marks(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[UNK]\nzoe\nran\n")
+    found = gb.load_tokenizer(tmp_path).encode_words("Zoe\u0308 ran")
+    assert found.ids.tolist() == [1, 2] and found.offsets.tolist() == [[0, 4], [5, 8]]
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_empty_texts_are_named_as_the_cause(kind):
+    with pytest.raises(gb.UsageError, match="Every training text is empty"):
+        train_vocabulary(["", " \ufeff"], kind, 400, True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_added_marker_is_found_beside_a_word(kind):
+    base = trained(kind)
+    tokenizer, first = base.with_tokens(["<a>", "</a>", "#x"]), len(base)
+    wanted = [*base.encode("the"), first, *base.encode("dog"), first + 1, first + 2, *base.encode("s")]
+    assert tokenizer.encode("the<a>dog</a>#xs") == wanted
+
+
+def test_an_added_word_is_not_cut_out_of_another_unless_a_released_vocabulary_does_so(tmp_path):
+    assert len(trained("bytes").with_tokens(["cat"]).encode("cat, scatter")) == 1 + len(", scatter")
+    (tmp_path / "vocab.txt").write_text("[UNK]\ns\n")
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"cat": 2, "dog": 3}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": {3: {"single_word": True}}}))
+    assert gb.load_tokenizer(tmp_path).encode("cats dogs dog") == [2, 1, 0, 3]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("text", "cause"), [("a \ud83e b", "U.D83E, half of"), ("na\udcefve", "0xEF, which is not")])
+def test_invalid_unicode_is_refused_by_name(kind, text, cause):
+    tokenizer = trained(kind)
+    for call in (tokenizer.encode, tokenizer.encode_words, lambda text: tokenizer.with_specials(start=text)):
+        with pytest.raises(gb.UsageError, match=cause):
+            call(text)
+    for call in (tokenizer.encode_batch, tokenizer.with_tokens, lambda texts: train_vocabulary(texts, kind, 400, True)):
+        with pytest.raises(gb.UsageError, match=cause):
+            call(["fine", text])
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        lambda text: tiny.random_model("gpt").generate([text]),
+        lambda text: tiny.random_model("gpt").generate(["a"], stop=text),
+        lambda text: tiny.random_model("gpt").score(["a"], text),
+        lambda text: tiny.random_model("bert").fill_mask([text + "[MASK]"]),
+        lambda text: tiny.random_model("bert").embed([text]),
+        lambda text: gb.Classify(labels=("a", text)),
+        lambda text: gb.prompting.Prompt(choices=("a", text)),
+    ],
+)
+def test_every_entry_refuses_invalid_unicode(entry):
+    with pytest.raises(gb.UsageError, match="not valid Unicode"):
+        entry("so \ud83e nice")
+
+
+def test_a_latin_1_argument_ends_with_one_message(tmp_path, capfd):
+    tiny.random_model("gpt").save(tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        main(["score", "--model", str(tmp_path), b"na\xefve".decode(errors="surrogateescape")])
+    assert "the byte 0xEF, which is not UTF-8" in capfd.readouterr().err
 
 
 def test_a_word_list_or_a_function_replaces_jieba(tmp_path):

@@ -18,6 +18,7 @@ from gptbert.data.tokens.corpus import Corpus, InMemory
 from gptbert.data.tokens.stream import Stream, hold_out
 from gptbert.errors import UsageError, require
 from gptbert.nn.config import Config
+from gptbert.recipes.earlier_rules import Streams, as_the_run_began
 from gptbert.store.files import cache_root
 from gptbert.tasks.base import Layout, Objective
 from gptbert.text.tokenizer import Tokenizer
@@ -27,8 +28,6 @@ from gptbert.train.settings import Pretrain, Sources
 from gptbert.train.start import check_coverage, is_uncased
 
 _HOLDOUT = 0.02
-
-Streams = dict[str, tuple[Stream, float]]  # by name, each with its weight
 
 
 def _corpus(settings: Pretrain, sources: Any) -> Corpus:
@@ -125,29 +124,43 @@ def open_streams(
     segmenter = settings.segmenter
     if not (segmenter is None or callable(segmenter)):
         segmenter = WordList.read(segmenter)
-    annotator = Annotator(layout.tokenizer, settings.sentences, segmenter)
-    training, held_out, stride = {}, {}, objective.stride(layout.seq_len)
-    for corpus, weight in corpora:
-        require(corpus.name not in training, f"{corpus.name} is in the mixture twice; give it once.")
-        stream = Stream(cache_for(corpus, annotator, root))
-        if share:
-            stream, held = hold_out(stream.cache, share, corpus.name)
-            held_out[corpus.name] = (held, weight)
-        objective.check(layout, stream)
-        require(
-            len(stream) > stride,
-            f"{corpus.name} has {len(stream)} training tokens, too few for a sequence; give more, or lower seq_len.",
-        )
-        sample, _ = stream.read(np.linspace(0, len(stream) - stride, 256, dtype=np.int64), stride)
-        check_coverage(annotator.tokenizer, sample, corpus.name)
-        training[corpus.name] = (stream, weight)
-    held_out |= {name: (Stream(cache_for(corpus, annotator, root)), 1 / len(named)) for name, corpus in named.items()}
+    names = [corpus.name for corpus, _ in corpora]
+    for name in names:
+        require(names.count(name) == 1, f"{name} is in the mixture twice; give it once.")
+
+    def opened(annotator: Annotator) -> tuple[Streams, Streams]:
+        training, held_out = {}, {}
+        for corpus, weight in corpora:
+            stream = Stream(cache_for(corpus, annotator, root))
+            if share:
+                stream, held = hold_out(stream.cache, share, corpus.name)
+                held_out[corpus.name] = (held, weight)
+            _check_training(stream, corpus.name, objective, layout)
+            training[corpus.name] = (stream, weight)
+        for name, corpus in named.items():
+            held_out[name] = (Stream(cache_for(corpus, annotator, root)), 1 / len(named))
+        return training, held_out
+
+    training, held_out = as_the_run_began(
+        settings.out, Annotator(layout.tokenizer, settings.sentences, segmenter), opened
+    )
     for name, (stream, _) in held_out.items():
         try:
             objective.check(layout, stream)
         except UsageError as error:
             raise UsageError(f"Cannot validate on {name}. {error}") from error
     return training, held_out
+
+
+def _check_training(stream: Stream, name: str, objective: Objective, layout: Layout) -> None:
+    objective.check(layout, stream)
+    stride = objective.stride(layout.seq_len)
+    require(
+        len(stream) > stride,
+        f"{name} has {len(stream)} training tokens, too few for a sequence; give more, or lower seq_len.",
+    )
+    sample, _ = stream.read(np.linspace(0, len(stream) - stride, 256, dtype=np.int64), stride)
+    check_coverage(layout.tokenizer, sample, name)
 
 
 def _refuse_unused(settings: Pretrain, objective: Objective, corpora: list[Corpus], validates: bool) -> None:

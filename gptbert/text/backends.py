@@ -9,6 +9,7 @@ import numpy as np
 import sentencepiece
 import tokenizers
 
+from gptbert.text.characters import LETTER, MARK, code_points, kinds_of
 from gptbert.text.words import UNSPACED
 
 Spans = tuple[list[int], list[tuple[int, int]]]  # ids, and the characters that each covers
@@ -66,7 +67,12 @@ class Tokenizers:
         if control:
             inner.add_special_tokens(list(tokens))
         else:
-            inner.add_tokens([tokenizers.AddedToken(token, single_word=not UNSPACED.search(token)) for token in tokens])
+            inner.add_tokens([tokenizers.AddedToken(token, single_word=_is_word(token)) for token in tokens])
+        return Tokenizers(inner.to_str().encode())
+
+    def with_released_tokens(self, tokens: Sequence[tokenizers.AddedToken]) -> "Tokenizers":
+        inner = tokenizers.Tokenizer.from_buffer(self.serialize())
+        inner.add_tokens(list(tokens))
         return Tokenizers(inner.to_str().encode())
 
     def as_word(self, text: str) -> str | None:
@@ -124,6 +130,12 @@ class SentencePiece:
 
     def serialize(self) -> bytes:
         return self._inner.serialized_model_proto()
+
+
+def _is_word(token: str) -> bool:
+    """Such a token must not be cut out of a longer word. A marker such as <e1> may touch one."""
+    kinds = kinds_of(code_points(token))
+    return bool(kinds[0] == LETTER == kinds[kinds != MARK][-1]) and not UNSPACED.search(token)
 
 
 def _decode_around(

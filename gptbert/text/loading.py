@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tokenizers import models, normalizers
+from tokenizers import AddedToken, models, normalizers
 
 from gptbert.errors import UsageError, require
 from gptbert.store.files import PathLike, as_described, read_json
@@ -19,6 +19,7 @@ TOKENIZER_FILES = [*_VOCABULARIES, *_OPTIONS, "merges.txt", "added_tokens.json"]
 
 _CLASSES = r"(Bert|DistilBert|Electra|GPT2|Roberta|PreTrained)Tokenizer(Fast)?"
 _RULES = {"do_basic_tokenize": True, "never_split": [], "add_prefix_space": False, "word_tokenizer_type": "basic"}
+_MATCHING = ("single_word", "lstrip", "rstrip", "normalized")
 
 # For each role: the options that may name its token, then the spellings in common use.
 _ROLES = {
@@ -84,8 +85,16 @@ def _read_backend(path: Path, options: dict[str, Any]) -> Backend:
         raise UsageError(f"{path} is not a readable vocabulary: {error}") from error
     if (path.parent / "added_tokens.json").exists():
         added = read_json(path.parent / "added_tokens.json")
-        backend = backend.extended(sorted(added, key=added.get), control=False)
+        backend = backend.with_released_tokens(
+            [_added_token(token, added[token], options) for token in sorted(added, key=added.get)]
+        )
     return backend
+
+
+def _added_token(token: str, token_id: int, options: dict[str, Any]) -> AddedToken:
+    """It is found where transformers finds it: anywhere, unless the options say otherwise."""
+    rules = options.get("added_tokens_decoder", {}).get(str(token_id), {})
+    return AddedToken(token, **{name: rules[name] for name in _MATCHING if name in rules})
 
 
 def _read_wordpiece(path: Path, options: dict[str, Any]) -> Tokenizers:

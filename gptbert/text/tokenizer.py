@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gptbert.errors import UsageError, require
+from gptbert.errors import UsageError, require, require_unicode
 from gptbert.store.files import PathLike, as_described, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.text.backends import Backend, SentencePiece, Tokenizers, as_arrays
+from gptbert.text.characters import widened
 from gptbert.text.spellings import Spellings
 from gptbert.text.words import Segmenter, word_numbers, word_starts
 
@@ -35,6 +36,7 @@ class Tokenizer:
     """
 
     def __init__(self, backend: Backend, specials: Mapping[str, str]) -> None:
+        require_unicode(specials.values())
         unmarked = [token for token in specials.values() if backend.find(token) not in backend.controls]
         self._backend = backend.extended(unmarked, control=True) if unmarked else backend
         self._spellings = dict(specials)
@@ -49,9 +51,13 @@ class Tokenizer:
     def encode_words(self, text: str, segmenter: Segmenter | None = None) -> Encoding:
         """The ids with their offsets and word boundaries."""
         ids, offsets, _ = self.encode_flat([text])
+        # A combining mark that the vocabulary erases belongs to the token before it.
+        ends = np.minimum(widened(offsets, text)[:, 1], np.append(offsets[:, 0], len(text))[1:])
+        offsets[:, 1] = np.maximum(offsets[:, 1], ends)
         return Encoding(ids, offsets, word_starts(word_numbers(text, segmenter), offsets))
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        require_unicode(texts)
         arrays: list[np.ndarray] = []
         for start in range(0, len(texts), _BATCH_TEXTS):
             lists = self._backend.encode_ids(list(texts[start : start + _BATCH_TEXTS]))
@@ -62,6 +68,7 @@ class Tokenizer:
 
     def encode_flat(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The ids of all the texts in a row, their offsets as [N, 2], and the number of tokens in each text."""
+        require_unicode(texts)
         ids, offsets, counts = as_arrays(self._backend.encode(list(texts)))
         return self._without_controls(ids), offsets, counts
 
@@ -106,8 +113,12 @@ class Tokenizer:
         return self.encode("The A") == self.encode("the a")
 
     def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
-        """A copy in which each of `tokens` is one token. Existing ids keep their meaning."""
+        """A copy in which each of `tokens` is one token. Existing ids keep their meaning.
+
+        A token is found anywhere in a text, but one that begins and ends with a letter or digit only as a whole word.
+        """
         require(not isinstance(tokens, str) and all(map(str.strip, tokens)), "Give a list of tokens, none blank.")
+        require_unicode(tokens)
         controls = [token for token in tokens if self._backend.find(token) in self._backend.controls]
         require(not controls, f"{', '.join(controls)}: a control token cannot become text; choose another spelling.")
         new = [token for token in tokens if len(ids := self.encode(token)) != 1 or ids[0] == self.specials.get("unk")]
@@ -147,6 +158,15 @@ def encode_with_offsets(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[
 def serialized(tokenizer: Tokenizer) -> tuple[str, bytes]:
     """The name and the content of the file that its library reads."""
     return tokenizer._backend.file, tokenizer._backend.serialize()
+
+
+def differ_only_in_matching(one: Tokenizer, other: Tokenizer) -> bool:
+    """Whether they are the same but for which added tokens must be whole words."""
+    rules = [
+        (each.specials, each._backend.serialize().replace(b'"single_word":true', b'"single_word":false'))
+        for each in (one, other)
+    ]
+    return rules[0] == rules[1]
 
 
 @functools.lru_cache(maxsize=4)

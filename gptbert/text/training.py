@@ -2,6 +2,7 @@
 
 import io
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
@@ -10,9 +11,11 @@ import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from gptbert.errors import UsageError, require
+from gptbert.errors import UsageError, require, require_unicode
 from gptbert.text.backends import SentencePiece, Tokenizers
+from gptbert.text.characters import code_points, comparable
 from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.words import SOUTHEAST_ASIAN
 
 VocabularyKind = Literal["wordpiece", "bpe", "sentencepiece"]
 
@@ -23,15 +26,22 @@ _BYTE_SPECIALS = {"end": "<|endoftext|>", "cls": "[CLS]", "mask": "[MASK]"}
 
 def train_vocabulary(texts: Sequence[str], kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:
     """At most `size` tokens: a small text may not have that many to offer."""
+    require_unicode(texts)
+    require(
+        any(comparable(text).strip() for text in texts),
+        "Every training text is empty, so no vocabulary can be made; check the data, and that --text names its column.",
+    )
     if kind == "wordpiece":
         return _train_wordpiece(texts, size, lowercase)
     require(size >= 300, f"A {kind} vocabulary holds every byte, so vocab_size must be at least 300, not {size}.")
     return (_train_bpe if kind == "bpe" else _train_sentencepiece)(texts, size, lowercase)
 
 
-def wordpiece(vocabulary: Sequence[str], unknown: str, normalizer: normalizers.Normalizer) -> Tokenizers:
-    inner = _bert_pipeline(models.WordPiece({token: i for i, token in enumerate(vocabulary)}, unk_token=unknown))
-    inner.normalizer = normalizer
+def wordpiece(
+    vocabulary: Sequence[str], unknown: str, normalizer: normalizers.Normalizer, cuts_long_words: bool = False
+) -> Tokenizers:
+    model = models.WordPiece({token: i for i, token in enumerate(vocabulary)}, unk_token=unknown)
+    inner = _bert_pipeline(model, normalizer, cuts_long_words)
     return Tokenizers(inner.to_str().encode())
 
 
@@ -50,10 +60,28 @@ def bytes_tokenizer() -> Tokenizer:
     return Tokenizer(Tokenizers(byte_level(models.BPE(vocabulary, [])).to_str().encode()), _BYTE_SPECIALS)
 
 
-def _bert_pipeline(model: models.WordPiece) -> tokenizers.Tokenizer:
+def _bert_pipeline(
+    model: models.WordPiece, normalizer: normalizers.Normalizer, cuts_long_words: bool
+) -> tokenizers.Tokenizer:
     inner = tokenizers.Tokenizer(model)
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    inner.normalizer, inner.decoder = normalizer, decoders.WordPiece()
+    inner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    if cuts_long_words:  # over 100 code points make one unknown token, and a Thai sentence has no spaces
+        parts = pre_tokenizers.Split(tokenizers.Regex(r".{1,95}\p{M}{0,5}"), "isolated")
+        inner.pre_tokenizer = pre_tokenizers.Sequence([inner.pre_tokenizer, parts])
     return inner
+
+
+def _wordpiece_normalizer(characters: str, lowercase: bool) -> normalizers.Normalizer:
+    """Combining marks tell words apart, so they are kept if the training text has any.
+
+    If it has none, BERT's rule serves: a word with an accent is better read without it than as an unknown token.
+    """
+    marked = any(unicodedata.category(each)[0] == "M" for each in characters)
+    if not marked and unicodedata.is_normalized("NFD", characters):
+        return normalizers.BertNormalizer(lowercase=lowercase)
+    keeping = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=False)
+    return normalizers.Sequence([normalizers.NFC(), keeping])
 
 
 def _train_bpe(texts: Sequence[str], size: int, lowercase: bool) -> Tokenizer:
@@ -67,21 +95,23 @@ def _train_bpe(texts: Sequence[str], size: int, lowercase: bool) -> Tokenizer:
 
 
 def _train_wordpiece(texts: Sequence[str], size: int, lowercase: bool) -> Tokenizer:
-    inner = _bert_pipeline(models.WordPiece(unk_token="[UNK]"))
-    inner.normalizer = normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    characters = " ".join(_commonest_characters(texts))
+    normalizer = _wordpiece_normalizer(characters, lowercase)
+    unspaced = bool(re.search(f"[{SOUTHEAST_ASIAN}]", characters))
+    inner = _bert_pipeline(models.WordPiece(unk_token="[UNK]"), normalizer, unspaced)
     # The trainer numbers single characters in hash order and breaks ties by number. Listing them first fixes both.
-    counts = np.zeros(0x110000, np.int64)
-    for start in range(0, len(texts), 64):
-        seen = np.bincount(np.frombuffer("".join(texts[start : start + 64]).encode("utf-32-le"), np.uint32))
-        counts[: len(seen)] += seen
-    commonest = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     pieces, alphabet = list(BERT_SPECIALS.values()), []
-    for symbol in dict.fromkeys("".join(normalizer.normalize_str("".join(map(chr, commonest))).split())):
+    for symbol in dict.fromkeys("".join(normalizer.normalize_str(characters).split())):
         if len(pieces) + 2 <= size:
             joins = len(inner.pre_tokenizer.pre_tokenize_str(normalizer.normalize_str("a" + symbol))) == 1
             alphabet.append(symbol)
             pieces += [symbol, "##" + symbol] if joins else [symbol]
-    require(alphabet, f"vocab_size {size} leaves no room for any character of the text; raise it.")
+    require(
+        alphabet,
+        f"vocab_size {size} leaves no room for any character of the text; raise it."
+        if len(pieces) + 2 > size
+        else "The training text holds only control characters, so no vocabulary can be made; check the data.",
+    )
     trainer = trainers.WordPieceTrainer(
         vocab_size=size,
         special_tokens=pieces,
@@ -91,9 +121,17 @@ def _train_wordpiece(texts: Sequence[str], size: int, lowercase: bool) -> Tokeni
     )
     inner.train_from_iterator(texts, trainer)
     vocabulary = inner.get_vocab()
-    return Tokenizer(
-        wordpiece(sorted(vocabulary, key=vocabulary.__getitem__)[:size], "[UNK]", normalizer), BERT_SPECIALS
-    )
+    tokens = sorted(vocabulary, key=vocabulary.__getitem__)[:size]
+    return Tokenizer(wordpiece(tokens, "[UNK]", normalizer, unspaced), BERT_SPECIALS)
+
+
+def _commonest_characters(texts: Sequence[str]) -> list[str]:
+    counts = np.zeros(0x110000, np.int64)
+    for start in range(0, len(texts), 64):
+        composed = (unicodedata.normalize("NFC", text) for text in texts[start : start + 64])
+        seen = np.bincount(code_points("".join(composed)))
+        counts[: len(seen)] += seen
+    return list(map(chr, np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]))
 
 
 def _train_sentencepiece(texts: Sequence[str], size: int, lowercase: bool) -> Tokenizer:

@@ -2,61 +2,79 @@
 
 import dataclasses
 import functools
+import itertools
 import re
-import unicodedata
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from gptbert.errors import UsageError, require
 from gptbert.store.files import PathLike, as_path
+from gptbert.text.characters import LETTER, SPACE, Characters
 
 Segmenter = Callable[[str], Iterable[str]]
 
-# Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana and Chinese characters.
-UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
-    "\U00020000-\U000323af]+"
+# Scripts written without spaces: Thai, Lao, Myanmar, Khmer, the Tai scripts, kana and Chinese characters.
+SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\uaa80-\uaadf"
+KANA = "\u3041-\u30fa\u30fc-\u30ff\uff66-\uff9f"
+_HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+UNSPACED = re.compile(f"[{SOUTHEAST_ASIAN}{KANA}{_HAN}]+")
+
+_ZERO_WIDTH_SPACE = 0x200B
+# A run of katakana, or a Chinese character with the sign that repeats it.
+_JAPANESE_WORD = re.compile(
+    f"([\u30a1-\u30fa\uff66-\uff9d][\u3099\u309a\u30a1-\u30fa\u30fc-\u30fe\uff66-\uff9f]*|[{_HAN}]\u3005)"
 )
-
-_SPACE, _LETTER, _MARK, _SYMBOL = 1, 2, 3, 4
-_KINDS = np.zeros(0x110000, np.uint8)  # filled in as characters are met
-
-
-def _kinds(text: str) -> np.ndarray:
-    codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-    for code in np.unique(codes[_KINDS[codes] == 0]):
-        category = unicodedata.category(chr(code))[0]
-        _KINDS[code] = (
-            _SPACE if chr(code).isspace() else {"L": _LETTER, "N": _LETTER, "M": _MARK}.get(category, _SYMBOL)
-        )
-    return _KINDS[codes]
 
 
 def word_numbers(text: str, segmenter: Segmenter | None = None) -> np.ndarray:
-    """For each character, and for the end, the number of its word.
+    """For each code point, and for the end, the number of its word.
 
-    A word is a run of letters and digits, or one other sign. White space belongs to the word after it.
+    A word is a run of letters and digits, or one other sign. Combining marks and invisible format characters never
+    divide one. White space belongs to the word after it.
     `segmenter` splits the runs of scripts that have no spaces; by default it is jieba's dictionary.
     """
-    kinds = np.append(_kinds(text), np.uint8(_SPACE))
-    before = np.roll(kinds, 1)
-    starts = (kinds == _SYMBOL) | (kinds != _SPACE) & (before == _SPACE) | (kinds == _LETTER) & (before == _SYMBOL)
-    for run in () if text.isascii() else UNSPACED.finditer(text):
-        words = list((segmenter or _jieba)(run[0]))
-        require(
-            "".join(words) == run[0], f"The segmenter's words must join to its input; for {run[0]} it gave {words}."
-        )
-        edges = run.start() + np.cumsum([0, *map(len, words)])
-        starts[edges] = kinds[edges] != _SPACE
-    return np.cumsum(starts, dtype=np.int32) + (kinds == _SPACE)
+    characters = Characters(text)
+    starts = np.append(_starts(characters, text, segmenter), False)
+    numbers = np.cumsum(starts, dtype=np.int32) + np.append(characters.is_space, True)
+    if len(characters.visible) == len(text):
+        return numbers
+    # An invisible character goes with what is before it, or at the start of the text with the first word.
+    return np.append(np.int32(1), numbers)[np.cumsum(np.append(characters.is_visible, True))]
 
 
-def word_slices(text: str) -> list[tuple[int, int]]:
-    numbers = word_numbers(text)[:-1]
-    kept = np.flatnonzero(_kinds(text) != _SPACE)
-    edges = np.flatnonzero(np.diff(numbers[kept], prepend=-1, append=-1))
-    return list(zip(kept[edges[:-1]].tolist(), (kept[edges[1:] - 1] + 1).tolist(), strict=True)) if len(kept) else []
+def word_slices(text: str, segmenter: Segmenter | None = None) -> list[tuple[int, int]]:
+    characters = Characters(text)
+    return list(map(tuple, characters.bounds(_starts(characters, text, segmenter)).tolist()))
+
+
+def _starts(characters: Characters, text: str, segmenter: Segmenter | None) -> np.ndarray:
+    """For each visible code point, whether it begins a word."""
+    at, is_base = characters.visible, ~characters.continues
+    kinds, starts = characters.kinds[is_base], np.zeros(len(at), bool)
+    starts[is_base] = (kinds != SPACE) & ((kinds != LETTER) | (np.append(np.uint8(SPACE), kinds)[:-1] != LETTER))
+    if text.isascii():
+        return starts
+    visible, edges = characters.visible_text(), []
+    # Where words are not spaced, a zero-width space is how a writer divides them.
+    breaks = np.searchsorted(at, np.flatnonzero(characters.codes == _ZERO_WIDTH_SPACE)).tolist()
+    for first, stop in itertools.pairwise([0, *breaks, len(at)]):
+        for run in UNSPACED.finditer(visible, first, stop):
+            edges += itertools.accumulate(word_lengths(run[0], segmenter or _usual_words), initial=run.start())
+    if not edges:
+        return starts
+    # An edge before a combining mark moves to the end of its character.
+    bases = np.append(np.flatnonzero(is_base), len(at))
+    moved = bases[np.searchsorted(bases, edges)]
+    starts[moved[moved < len(at)]] = True
+    return starts & ~characters.is_space
+
+
+def word_lengths(run: str, segmenter: Segmenter) -> Iterable[int]:
+    words = list(segmenter(run))
+    if "".join(words) != run:
+        raise UsageError(f"The segmenter's words must join to its input; for {run} it gave {words}.")
+    return map(len, words)
 
 
 def word_starts(numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -65,7 +83,13 @@ def word_starts(numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return first > np.append(-1, last)[:-1]
 
 
-def _jieba(run: str) -> list[str]:
+def _usual_words(run: str) -> Iterable[str]:
+    """Chinese by the dictionary, katakana in runs, and the rest by character."""
+    for number, part in enumerate(_JAPANESE_WORD.split(run)):
+        yield from [part] if number % 2 else jieba(part)
+
+
+def jieba(run: str) -> list[str]:
     import rjieba
 
     return rjieba.cut(run)

@@ -20,6 +20,7 @@ from gptbert.devices import hosts, stopping
 from gptbert.errors import require
 from gptbert.store.files import FORMATS, locked, read_json, refresh, whole_file, write_versioned, write_whole
 from gptbert.store.records import digest
+from gptbert.text import first_release_words
 from gptbert.text.sentences import SentenceRule, sentence_starts
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
 from gptbert.text.training import VocabularyKind, train_vocabulary
@@ -28,6 +29,8 @@ from gptbert.text.words import Segmenter, WordList, word_numbers, word_starts
 SAMPLE_CHARACTERS = 2**25
 _BATCH_CHARACTERS = 2**18
 _BATCHES_PER_SHARD = 256
+# These are part of the names in the cache, so that nothing made by the first release's rules is taken for today's.
+_WORD_RULES, _WORDPIECE_RULES = "word rules 2", "wordpiece rules 2"
 
 
 class _Team(NamedTuple):
@@ -61,6 +64,7 @@ def vocabulary_for(
 ) -> Tokenizer:
     """Trained once, on a bounded sample in which each corpus has at most its weight's share."""
     key = [[(corpus.identity(), weight) for corpus, weight in corpora], kind, size, lowercase]
+    key += [_WORDPIECE_RULES] * (kind == "wordpiece")
     with _team(root / "vocabularies", key, [corpus for corpus, _ in corpora]) as (folder, place, _):
         if place == 0 and not (folder / DESCRIPTION).exists():
             note(f"Training a {kind} vocabulary of up to {size:,} tokens.")
@@ -80,6 +84,10 @@ class Annotator:
     tokenizer: Tokenizer
     sentences: SentenceRule = "prose"
     segmenter: Segmenter | None = None
+    old_words: bool = False  # for a run that began with the first release's definition of a word
+
+    def word_numbers(self, text: str) -> np.ndarray:
+        return (first_release_words.word_numbers if self.old_words else word_numbers)(text, self.segmenter)
 
     @property
     def id_bytes(self) -> int:
@@ -95,7 +103,7 @@ class Annotator:
         # One pass over all the texts; the blank line between them begins a sentence under either rule.
         joined = "\n\n".join(texts)
         offsets += np.cumsum([0] + [len(text) + 2 for text in texts])[owners, None]
-        numbers = word_numbers(joined, self.segmenter)
+        numbers = self.word_numbers(joined)
         opens_sentence = np.zeros(numbers[-1] + 1, bool)
         opens_sentence[numbers[sentence_starts(joined, self.sentences)]] = True
         opens_text = np.diff(owners, prepend=-1) > 0
@@ -121,7 +129,8 @@ def cache_for(corpus: Corpus, annotator: Annotator, root: Path) -> TokenCache:
     if annotator.segmenter and not isinstance(annotator.segmenter, WordList):
         # A function's dictionary may be out of sight, so its work on the start of the corpus counts as well.
         start = "\n".join(piece.text for piece in itertools.islice(corpus.pieces(), 64))
-        rules.append(word_numbers(start, annotator.segmenter))
+        rules.append(annotator.word_numbers(start))
+    rules += [_WORD_RULES] * (not annotator.old_words)
     with _team(root / "tokens", [corpus.identity(), rules], [corpus]) as team:
         built = (team.folder / MANIFEST).exists()
         count = 0 if built else _build(corpus, annotator, team)

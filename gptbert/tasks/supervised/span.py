@@ -15,7 +15,7 @@ from gptbert.console import note
 from gptbert.data.datasets.answers import MAY_BE_UNANSWERABLE, read_questions
 from gptbert.data.datasets.examples import Example
 from gptbert.data.io.source import Source
-from gptbert.errors import require
+from gptbert.errors import require, require_unicode
 from gptbert.metrics import answers
 from gptbert.metrics.classes import checked_for_collapse
 from gptbert.metrics.scores import Scores, means
@@ -24,6 +24,7 @@ from gptbert.settings import setting
 from gptbert.tasks.base import Batch, Layout, Row, Term
 from gptbert.tasks.formats import Format
 from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
+from gptbert.text.characters import widened
 from gptbert.text.tokenizer import encode_with_offsets, spellings_of
 
 _QUESTION_TOKENS = 64
@@ -98,6 +99,7 @@ class Span(TaskWithHead):
         form, rows, skipped = Format(layout), [], 0
         for example in examples:
             require(len(example.texts) == 2, f"{example.where} must be a question and a passage.")
+            require_unicode(answer.text for answer in example.label or ())
         questions = layout.tokenizer.encode_batch([example.texts[0] for example in examples])
         passages = _encoded_passages(examples, layout)
         for number, (example, question) in enumerate(zip(examples, questions, strict=True)):
@@ -233,7 +235,7 @@ def _encoded_passages(examples: Sequence[Example], layout: Layout) -> dict[str, 
             begins_N = ~spellings_of(layout.tokenizer).continues_V[ids_N]
             words = np.column_stack([offsets_N2[begins_N, 0], offsets_N2[np.roll(begins_N, -1), 1]])
             offsets_N2 = words[np.cumsum(begins_N) - 1]
-        passages[text] = _Passage(ids_N, offsets_N2)
+        passages[text] = _Passage(ids_N, widened(offsets_N2, text))
     return passages
 
 

@@ -25,6 +25,7 @@ from gptbert.tasks.base import Batch, Layout, Row, Term
 from gptbert.tasks.formats import Format
 from gptbert.tasks.supervised.labels import Classes, classes_in
 from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
+from gptbert.text.characters import character_slices
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.words import UNSPACED, word_slices
 
@@ -42,6 +43,14 @@ class Tag(TaskWithHead):
     @functools.cached_property
     def _classes(self) -> Classes:
         return Classes(self.labels)
+
+    @functools.cached_property
+    def _indices(self) -> dict[str, int]:
+        return {label: self._classes.index(label) for label in self.labels}
+
+    def _index(self, tag: str, where: str) -> int:
+        """Most tags are spelt exactly as a label is, and that is much quicker to find."""
+        return self._indices[tag] if tag in self._indices else self._classes.index(tag, where)
 
     @property
     def _marks_entities(self) -> bool:
@@ -77,7 +86,7 @@ class Tag(TaskWithHead):
             note(f"Warning: tags like {strays[0]!r} are scored word by word; for entities, write I-{strays[0]}.")
         words = [each.texts[0][start:end] for each in examples[:1000] for start, end in each.words or ()]
         unspaced = [word for word in words if UNSPACED.search(word)]
-        by_character = len(unspaced) > 0.2 * len(words) and all(len(word) == 1 for word in unspaced)
+        by_character = len(unspaced) > 0.2 * len(words) and all(len(character_slices(word)) == 1 for word in unspaced)
         unit = self.unit or ("character" if by_character else "word")
         note(f"{len(labels)} tags, one for each {unit}: {', '.join(labels[:20])}{', ...' * (len(labels) > 20)}")
         piece = self.piece or ("last" if config.attention == "causal" else "first")
@@ -86,9 +95,7 @@ class Tag(TaskWithHead):
     def _words(self, example: Example) -> Sequence[tuple[int, int]]:
         if example.words is not None:
             return example.words
-        if self.unit == "character":
-            return [(at, at + 1) for at, character in enumerate(example.texts[0]) if not character.isspace()]
-        return word_slices(example.texts[0])
+        return (character_slices if self.unit == "character" else word_slices)(example.texts[0])
 
     def _gold(self, example: Example) -> list[str]:
         """An entity of a known type may come in another scheme than the model's."""
@@ -96,7 +103,7 @@ class Tag(TaskWithHead):
         return [
             tag
             if SCHEME_TAG.fullmatch(tag) and kinds and tag[2:].casefold() in kinds
-            else self.labels[self._classes.index(tag, example.where)]
+            else self.labels[self._index(tag, example.where)]
             for tag in example.label
         ]
 
@@ -129,7 +136,7 @@ class Tag(TaskWithHead):
 
     def _targets(self, row: Row, tags: Sequence[str], where: str) -> dict[str, np.ndarray]:
         labels_T, scored_T = np.zeros((2, len(row.arrays["tokens"])), np.int32)
-        labels_T[row.origin], scored_T[row.origin] = [self._classes.index(tag, where) for tag in tags], 1
+        labels_T[row.origin], scored_T[row.origin] = [self._index(tag, where) for tag in tags], 1
         return {"labels": labels_T, "scored": scored_T}
 
     def _pieces(self, words: set[str], tokenizer: Tokenizer) -> dict[str, np.ndarray]:
