@@ -7,15 +7,20 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gptbert.metrics import answers
+from gptbert.metrics.own_answers import exact_match
 from gptbert.metrics.scores import Scores, means, of_sums
-from gptbert.text.words import UNSPACED, word_slices
+from gptbert.text.characters import comparable
+from gptbert.text.words import KANA, SOUTHEAST_ASIAN, UNSPACED, word_slices
 
 TextMetric = Literal["exact_match", "bleu", "rouge"]
+
+_TIBETAN = "\u0f00-\u0fff"  # its syllables are divided by a sign, and not by spaces
+_UNDIVIDED = re.compile(f"[{SOUTHEAST_ASIAN}{KANA}{_TIBETAN}]+")
 
 
 def score_texts(metric: str, texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
     """`metric` is a TextMetric, or `squad` for exact match by that benchmark's rules and no other."""
-    scorer = {"exact_match": _exact_match, "squad": _squad, "bleu": _bleu, "rouge": _rouge}[metric]
+    scorer = {"exact_match": exact_match, "squad": _squad, "bleu": _bleu, "rouge": _rouge}[metric]
     scores, empty = scorer(texts, references), sum(not text.strip() for text in texts)
     return dataclasses.replace(scores, protocol=scores.protocol + f"; {empty:,} answer(s) are empty" * bool(empty))
 
@@ -25,26 +30,34 @@ def _squad(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
     return means({"exact_match": exact, "f1": f1}, "answers compared by SQuAD's rules")
 
 
-def _exact_match(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
-    """Those rules would erase an answer such as "A" or "-", and take a minus sign or a decimal point for nothing."""
-    chinese = answers.is_chinese([accepted[0] for accepted in references])
-    rule, pairs, literal = answers.cmrc if chinese else answers.squad, [], 0
-    for text, accepted in zip(texts, references, strict=True):
-        erased = all(rule("", [gold])[0] for gold in accepted)
-        signed = any(re.fullmatch(r"-[\d.]*\d|\d*\.\d+", each.strip().rstrip(".")) for each in (text, *accepted))
-        same = float(text.strip().rstrip(".").casefold() in [gold.strip().rstrip(".").casefold() for gold in accepted])
-        pairs.append((same, same) if erased or signed else rule(text, accepted))
-        literal += erased or signed
-    exact, f1 = zip(*pairs, strict=True)
-    protocol = f"answers compared by {'CMRC' if chinese else 'SQuAD'}'s rules"
-    protocol += f", but {literal:,} letter for letter (signs, decimals, or nothing left)" * bool(literal)
-    return means({"exact_match": exact, "f1": f1}, protocol)
+def _characters_and_words(text: str) -> list[str]:
+    """Words and signs. A script without spaces gives its characters, so that no score depends on a dictionary."""
+    text = comparable(text)
+    return [text[start:end] for start, end in word_slices(text, list)]
+
+
+def _share(pattern: re.Pattern[str], text: str) -> float:
+    return sum(map(len, pattern.findall(text))) / max(1, len(text))
+
+
+def _is_unspaced(text: str) -> bool:
+    return max(_share(UNSPACED, text), _share(_UNDIVIDED, text)) > 0.2
 
 
 def _bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
     from sacrebleu.metrics import BLEU
 
-    splitter = "zh" if answers.is_chinese([accepted[0] for accepted in references]) else "13a"
+    firsts = [accepted[0] for accepted in references]
+    splitter = "zh" if answers.is_chinese(firsts) and _share(_UNDIVIDED, "".join(firsts)) < 0.01 else "13a"
+    # sacreBLEU's own tokenizers divide Chinese characters, but no other script without spaces.
+    throughout = _is_unspaced("".join(firsts))
+    divided = [number for number, gold in enumerate(firsts) if splitter != "zh" and (throughout or _is_unspaced(gold))]
+    texts, references = list(texts), list(references)
+    for number in divided:
+        pair = (texts[number], *references[number])
+        texts[number], *references[number] = (" ".join(_characters_and_words(text)) for text in pair)
+    units = f"with tokenizer {splitter}"
+    units += f", after dividing scripts without spaces into characters in {len(divided):,} answer(s)" * bool(divided)
     counter = BLEU(tokenize=splitter, effective_order=True)  # only its counts are used
     each = map(counter.sentence_score, texts, references)
 
@@ -53,10 +66,11 @@ def _bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
         return {"bleu": min(1.0, BLEU.compute_bleu(right, total, int(found), int(wanted), "exp").score / 100)}
 
     counts = [[one.sys_len, one.ref_len, *one.counts, *one.totals] for one in each]
-    return of_sums(counts, bleu, f"sacreBLEU's cased corpus BLEU with tokenizer {splitter}, as a fraction")
+    return of_sums(counts, bleu, f"sacreBLEU's cased corpus BLEU {units}, as a fraction")
 
 
 def uncased_words(text: str) -> list[str]:
+    text = comparable(text)
     return [text[start:end].lower() for start, end in word_slices(text)]
 
 
@@ -70,24 +84,34 @@ def uncased_bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> S
 def _rouge(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
     from rouge_score import rouge_scorer, tokenizers
 
-    # The usual tokenizer deletes every letter but a to z.
-    letters = "".join(filter(str.isalpha, "".join(accepted[0][:200] for accepted in references[:200])))
-    english = sum(map(str.isascii, letters)) >= 0.99 * len(letters)
-    word = re.compile(rf"{UNSPACED.pattern.removesuffix('+')}|(?:(?!{UNSPACED.pattern})\w)+")
-    any_script = types.SimpleNamespace(tokenize=lambda text: word.findall(text.casefold()))
     kinds = {"rouge1": "rouge1", "rouge2": "rouge2", "rougeL": "rougeLsum"}
-    scorer = rouge_scorer.RougeScorer(
-        list(kinds.values()), tokenizer=tokenizers.DefaultTokenizer(True) if english else any_script
+    stemmed, any_script = (
+        rouge_scorer.RougeScorer(list(kinds.values()), tokenizer=tokenizer)
+        for tokenizer in (tokenizers.DefaultTokenizer(True), types.SimpleNamespace(tokenize=_rouge_words))
     )
-    each = [
-        scorer.score_multi(["\n".join(sentences_of(gold)) for gold in accepted], "\n".join(sentences_of(text)))
-        for text, accepted in zip(texts, references, strict=True)
-    ]
+    # The usual tokenizer deletes every letter but a to z, so it serves only English, and only the pairs that are.
+    pairs = [[comparable(each) for each in (text, *golds)] for text, golds in zip(texts, references, strict=True)]
+    english = _share_of_ascii("".join(pair[1] for pair in pairs)) >= 0.99
+    scorers = [stemmed if english and min(map(_share_of_ascii, pair)) >= 0.9 else any_script for pair in pairs]
+    lines = (["\n".join(sentences_of(each)) for each in pair] for pair in pairs)
+    each = [scorer.score_multi(golds, text) for scorer, (text, *golds) in zip(scorers, lines, strict=True)]
     units = "stemmed words" if english else "words, or characters in scripts without spaces"
+    if english and (others := scorers.count(any_script)):
+        units += f" (unstemmed in {others:,} answer(s) with other letters than a to z)"
     return means(
         {name: [one[kind].fmeasure for one in each] for name, kind in kinds.items()},
         f"ROUGE F1 on {units}, rougeL at summary level",
     )
+
+
+def _share_of_ascii(text: str) -> float:
+    """Among its letters."""
+    letters = "" if text.isascii() else "".join(filter(str.isalpha, text))
+    return len(letters.encode("ascii", "ignore")) / len(letters) if letters else 1.0
+
+
+def _rouge_words(text: str) -> list[str]:
+    return [word for word in _characters_and_words(text.casefold()) if word[0].isalnum()]
 
 
 def sentences_of(text: str) -> list[str]:
