@@ -55,7 +55,8 @@ def _starts(characters: Characters, text: str, segmenter: Segmenter | None) -> n
     starts[is_base] = (kinds != SPACE) & ((kinds != LETTER) | (np.append(np.uint8(SPACE), kinds)[:-1] != LETTER))
     if text.isascii():
         return starts
-    visible, edges = characters.visible_text(), []
+    visible = characters.visible_text()
+    edges: list[int] = []
     # Where words are not spaced, a zero-width space is how a writer divides them.
     breaks = np.searchsorted(at, np.flatnonzero(characters.codes == _ZERO_WIDTH_SPACE)).tolist()
     for first, stop in itertools.pairwise([0, *breaks, len(at)]):

@@ -63,7 +63,7 @@ def vocabulary_for(
     corpora: list[tuple[Corpus, float]], kind: VocabularyKind, size: int, lowercase: bool, root: Path
 ) -> Tokenizer:
     """Trained once, on a bounded sample in which each corpus has at most its weight's share."""
-    key = [[(corpus.identity(), weight) for corpus, weight in corpora], kind, size, lowercase]
+    key: list[Any] = [[(corpus.identity(), weight) for corpus, weight in corpora], kind, size, lowercase]
     key += [_WORDPIECE_RULES] * (kind == "wordpiece")
     with _team(root / "vocabularies", key, [corpus for corpus, _ in corpora]) as (folder, place, _):
         if place == 0 and not (folder / DESCRIPTION).exists():
