@@ -41,7 +41,9 @@ class Config:
     norm_position: Literal["pre", "post"] = setting("pre", "Before each sublayer and at the end, or after each sum.")
     norm_eps: float = setting(1e-5, "The norms' epsilon.", low=0)
     embedding_norm: bool = setting(False, "Normalise the sum of the embeddings.")
-    activation: Literal["gelu", "gelu-tanh", "swiglu"] = setting("gelu-tanh", "Exact GELU, its tanh form, or SwiGLU.")
+    activation: Literal["gelu", "gelu-tanh", "swiglu", "relu"] = setting(
+        "gelu-tanh", "Exact GELU, its tanh form, SwiGLU or ReLU."
+    )
     bias: bool = setting(True, "Biases in dense layers and norms.")
 
     tied_output: bool = setting(True, "The output layer shares the token embeddings.")

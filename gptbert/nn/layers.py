@@ -56,6 +56,9 @@ def norm(config: Config, x: Array, name: str) -> Array:
 # Computed again in the backward pass, so that its float32 intermediates are not stored.
 @functools.partial(jax.checkpoint, static_argnums=0)
 def gelu(config: Config, x: Array) -> Array:
+    """Or ReLU, for the released models that have it in GELU's place."""
+    if config.activation == "relu":
+        return jax.nn.relu(x)
     wide = x.astype(jnp.float32)
     if config.activation == "gelu-tanh":
         return jax.nn.gelu(wide, approximate=True).astype(x.dtype)

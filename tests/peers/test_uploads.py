@@ -54,6 +54,29 @@ def test_logits(name, options, removed, tmp_path):
     assert_close(gb.load(tmp_path).logits(IDS), peer(torch.tensor(IDS))[0])
 
 
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("BertForMaskedLM", "hidden_act"),
+        ("DistilBertForMaskedLM", "activation"),
+        ("GPT2LMHeadModel", "activation_function"),
+    ],
+)
+def test_relu_comes_from_there_and_goes_back(name, option, tmp_path):
+    expected = uploaded(tmp_path / "given", name, **{option: "relu"})(torch.tensor(IDS))[0]
+    (model := gb.load(tmp_path / "given")).export(tmp_path / "back")
+    assert_close(model.logits(IDS), expected)
+    assert torch.equal(getattr(transformers, name).from_pretrained(tmp_path / "back")(torch.tensor(IDS))[0], expected)
+
+
+def test_roberta_with_relu_has_no_language_model_head_here(tmp_path):
+    peer = uploaded(tmp_path, "RobertaForMaskedLM", hidden_act="relu")
+    model = gb.load(tmp_path)
+    assert_close(model.embed(["the dog ran far"], pooling="token").vectors, peer.roberta(torch.tensor(IDS))[0])
+    with pytest.raises(gb.UsageError, match="language-model head"):
+        model.logits(IDS)
+
+
 @pytest.mark.parametrize("family", ["Bert", "Camembert"])
 def test_a_multi_label_head(family, tmp_path):
     options = {"problem_type": "multi_label_classification", "id2label": dict(enumerate(["joy", "fear", "awe"]))}
