@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -105,7 +105,7 @@ def progress(
     def line() -> str | None:
         status, left = bar.tasks[0].fields["status"] or "starting", bar.tasks[0].time_remaining
         ending = "" if left is None else f", {left // 60:.0f}:{left % 60:02.0f} left"
-        return f"{title}: {status}{ending}" if bar.disable else None
+        return f"{title}: {status}{ending}" if bar.disable and not hidden else None
 
-    with bar, nullcontext() if hidden else _announcing(line):
+    with bar, _announcing(line):
         yield lambda done, status: bar.update(task, completed=done, status=status)

@@ -80,9 +80,9 @@ def test_stored_rows_give_the_batches_and_the_task_of_a_list_which_is_never_stor
             rows.write_bytes(rows.read_bytes()[:-4] + b"\xff" * 4)
 
 
-@pytest.mark.parametrize("change", [{"seq_len": 8}, {"limit": 9}, {"task": gb.Classify(labels=("b", "a", "c"))}])
+@pytest.mark.parametrize("change", [{"seq_len": 8}, {"label": "other"}, {"task": gb.Classify(labels=("b", "a", "c"))}])
 def test_whatever_changes_the_rows_misses_the_cache(change, settings, tmp_path):
-    settings.train.write_text("text\tlabel\n" + "a long text\ta\nanother one\tb\n" * 6)
+    settings.train.write_text("text\tlabel\tother\n" + "a long text\ta\tb\nanother one\tb\ta\n" * 6)
     settings = dataclasses.replace(settings, dev=None)
     before = gb.dataset(settings)._record()["train"]
     cached, fresh = (

@@ -90,6 +90,7 @@ def run(argv: Sequence[str]) -> None:
     name, *rest = argv
     if name not in _COMMANDS:
         raise UsageError(f"There is no command {name!r}; choose from {', '.join(_COMMANDS)}.")
+    from gptbert.console import working
     from gptbert.devices import hosts  # only now, since it imports JAX
     from gptbert.devices.connecting import Connection, connect
     from gptbert.hub.trust import trusting
@@ -115,7 +116,8 @@ def run(argv: Sequence[str]) -> None:
         if connection := take(flags, Connection):
             connect(**connection)
         try:
-            result, text = act(flags)
+            with working(f"Running {name}"):
+                result, text = act(flags)
         except KeyboardInterrupt:
             if hosts.count() == 1:  # several hosts leave together
                 hosts.leave_at_exit(_CTRL_C)

@@ -50,7 +50,7 @@ def prepare_compiling(cache: PathLike | None = None, *, on_all_hosts: bool = Fal
 @functools.cache
 def step_options(platform_name: str) -> dict[str, Any] | None:
     """Without this analysis a CPU copies both of Adam's moments at every step, before it updates them in place."""
-    options = {"xla_cpu_copy_insertion_use_region_analysis": True}
+    options: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}
     if platform_name == "cpu":
         with suppress(jax.errors.JaxRuntimeError):  # XLA's options come and go
             jax.jit(lambda x: x).lower(0).compile(options)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -12,12 +12,13 @@ from jax import Array
 
 from gptbert.console import note_once
 from gptbert.errors import UsageError, require
+from gptbert.inference.packing import packed_states, worth_packing
 from gptbert.inference.runner import Runner
 from gptbert.inference.sentence_vectors import sentence_modules
 from gptbert.nn.network import Network, mean_state
 from gptbert.settings import check_fields, setting
 from gptbert.store.weights import flatten
-from gptbert.tasks.base import Batch, Layout
+from gptbert.tasks.base import Batch, Layout, Row
 from gptbert.tasks.formats import Format
 from gptbert.tasks.parts import ModelParts, require_fits
 from gptbert.tasks.supervised.with_head import chosen_layers
@@ -91,7 +92,7 @@ def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) ->
         _remark_on_other_vectors(model, pooling, longest)
     vectors: list[Any] = [None] * len(rows)
     words, attention = list(vectors), list(vectors)
-    for index, (states, weights) in runner.each_output(features.compute, rows):
+    for index, (states, weights) in _each_output(runner, features, rows):
         length = len(rows[index].arrays["tokens"])
         vectors[index] = (states[:length] if states.ndim > 1 else states).copy()
         attention[index] = None if weights is None else weights[..., :length, :length].copy()
@@ -109,6 +110,19 @@ def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) ->
         words if pooling == "word" else None,
         attention if features.attention else None,
     )
+
+
+def _each_output(runner: Runner, features: Features, rows: Sequence[Row]) -> Iterator[tuple[int, Any]]:
+    """`features.compute` of each row. Packed rows are pooled on the host."""
+    packed = [] if features.attention or features.pooling == "pooler" else worth_packing(runner, rows)
+    others = sorted(set(range(len(rows))) - set(packed))
+    for number, output in runner.each_output(features.compute, [rows[index] for index in others]):
+        yield others[number], output
+    for index, states_TF in packed_states(runner, rows, packed, features.layers):
+        if features.pooling == "mean":
+            yield index, (states_TF.mean(axis=0, dtype=np.float32), None)
+        else:
+            yield index, (states_TF[{"cls": 0, "last": -1}.get(features.pooling, slice(None))], None)
 
 
 def _as_sentence_transformers(runner: Runner, texts: Sequence[Sequence[str]], features: Features) -> Embeddings:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -67,7 +68,8 @@ def _groups(indices: Sequence[int], lengths: Sequence[int]) -> list[list[int]]:
 def _joined(rows: Sequence[Row]) -> Row:
     """The padding is document 0."""
     lengths = row_lengths(rows)
-    parts = {name: [row.arrays[name] for row in rows] for name in ("tokens", "segments") if name in rows[0].arrays}
+    names = [name for name in ("tokens", "segments") if name in rows[0].arrays]
+    parts: dict[str, Any] = {name: [row.arrays[name] for row in rows] for name in names}
     parts["documents"] = [np.repeat(np.arange(1, len(rows) + 1), lengths)]
     parts["positions"] = list(map(np.arange, lengths))
     padding = np.zeros(_LENGTH - sum(lengths), np.int32)

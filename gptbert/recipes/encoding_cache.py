@@ -6,7 +6,8 @@ Nothing here is needed to open a run: whatever is missing or damaged is computed
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from typing import Any
 import safetensors.numpy
 
 from gptbert.console import note, recorded_notes
+from gptbert.data.io.files import find_files, is_tfds
 from gptbert.data.io.source import Source
+from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError
 from gptbert.runs.folder import versions
 from gptbert.store import dependencies
@@ -24,6 +27,7 @@ from gptbert.store.weights import read_tensors
 from gptbert.tasks.packed import PackedRows
 
 _IN_RUN = "encoded.json"
+_FEW = 10_000  # examples
 
 
 class EncodingCache:
@@ -39,10 +43,10 @@ class EncodingCache:
         self.repeated: list[str] = []  # notes of the entries that were found
 
     def key(self, sources: list[Source], *behind: Any) -> str | None:
-        """None unless all the examples come from files."""
-        if not all(source.is_files for source in sources):
+        """None for examples in memory, and for the first few of a file, which take less time than its hash might."""
+        if not all(source.locations and (source.limit or math.inf) > _FEW for source in sources):
             return None
-        contents = [[(path, self._hash(path)) for path in source.files(any_format=True)] for source in sources]
+        contents = [[(path, self._hash(path)) for path in _files(source)] for source in sources]
         return digest([contents, list(map(dataclasses.asdict, sources)), self._versions, *behind])
 
     def entry(self, key: str | None, compute: Callable[[], Any]) -> Any:
@@ -103,6 +107,11 @@ def checksum_of(arrays: dict[str, Any]) -> str:
     for name in sorted(arrays):
         checksum.update(arrays[name].data)
     return checksum.hexdigest()[:16]
+
+
+def _files(source: Source) -> Iterator[Path]:
+    for location in source.locations:
+        yield from TfdsSource(location).files() if is_tfds(location) else find_files(location, any_format=True)
 
 
 def _read(path: Path) -> Any:

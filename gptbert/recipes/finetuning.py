@@ -87,7 +87,7 @@ class LabelledDataset(Dataset):
     steps: int
 
     def __init__(self, settings: Finetune, folder: RunFolder | None = None) -> None:
-        self._cache = EncodingCache(cache_root(settings.cache), folder and folder.path)
+        self._cache = EncodingCache(cache_root(settings.cache), folder.path if folder else None)
         self._data = data = LabelledExamples(settings, self._cache)
         model, self._identity = starting_model(settings, lambda *kind: _train_vocabulary(data.examples, *kind), folder)
         if settings.word_vectors:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from gptbert.console import note
+from gptbert.console import note, working
 from gptbert.devices import hosts, stopping
 from gptbert.devices.connecting import all_devices
 from gptbert.devices.process import prepare_compiling
@@ -59,6 +59,11 @@ _FIXED = {
 }  # fmt: skip
 SCORING = {"validate", "validation", "validation_tokens", "dev"}
 _SOURCE = "gptbert source"
+_MISREAD = (
+    "Its examples differ. If the files have not changed, gptbert 0.1 misread them: it could go wrong on quoted cells, "
+    "comment lines, tables with a word in each row, and words with combining marks or invisible characters. "
+    "The run's model still opens.\n"
+)
 
 
 def versions() -> dict[str, str]:
@@ -79,7 +84,7 @@ class ResumeStatus(NamedTuple):
 def run_context(out: PathLike | None, cache: PathLike | None) -> Iterator[tuple["RunFolder", PathLike | None]]:
     """Round all the work of a run: hosts fail together, and signals are heard. Gives the folder and the cache."""
     all_devices()  # joins the other hosts, and finds a missing accelerator, before any long work
-    with hosts.together(), stopping.listening():
+    with hosts.together(), stopping.listening(), working(f"Working on {out}"):
         folder = RunFolder(out)
         require(
             all(hosts.exchange(is_read_only(folder.path))) or hosts.share(folder.path),
@@ -262,11 +267,12 @@ class RunFolder:
             or each.path[:2] == ("task", "labels")
             or (steps == saved_step and each.path[0] not in SCORING)  # with no step left, no change can act
         ]
+        misread = _MISREAD * (self.is_first_release and any(each.path[0] in ("train", "dev") for each in refused))
         remedy = "." if fixed else ", or pass --allow-changes to go on with these."
         require(
             not refused or (allowed and not fixed),
             f"The run in {self.path} was started with other settings:\n  " + "\n  ".join(map(str, refused)) + "\n"
-            f"Use another folder for a new run{remedy}",
+            f"{misread}Use another folder for a new run{remedy}",
             ChangedRunError,
         )
 

@@ -43,7 +43,9 @@ class PackedRows(Sequence[Row]):
         index = range(len(self))[index]
         if isinstance(index, range):
             return [self[each] for each in index]
-        span, arrays, fixed = slice(*self._bounds[index : index + 2]), {}, {}
+        span = slice(*self._bounds[index : index + 2])
+        arrays: dict[str, Any] = {}
+        fixed: dict[str, Any] = {}
         for key, kind, name in self._names:
             values = self.arrays[key]
             (fixed if kind == "fixed" else arrays)[name] = values[..., span] if kind == "sequence" else values[index]

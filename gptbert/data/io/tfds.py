@@ -5,6 +5,7 @@ import importlib
 import re
 import sys
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,12 @@ class TfdsSource:
             self._shards = info.splits[self._split].file_instructions
         self._classes = {key: tuple(each.names) for key, each in info.features.items() if hasattr(each, "names")}
         self.identity = [info.full_name, split, sum(shard.take for shard in self._shards), int(info.dataset_size)]
+
+    def files(self) -> list[Path]:
+        """The split's shards, and the descriptions of its features and classes."""
+        shards = [as_path(shard.filename) for shard in self._shards]
+        folder = as_path(str(self._builder.data_dir))
+        return sorted({*shards, *folder.glob("*.json"), *folder.glob("*.txt")})
 
     def records(self, labels: Collection[str] = ()) -> Iterator[Record]:
         """Users cannot edit the rows. So if a column among `labels` is needed, those without one are left out."""
