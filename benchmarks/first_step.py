@@ -15,11 +15,11 @@ _PAIRS = 400_000
 
 
 def prepare(inputs: Inputs) -> None:
-    """Random pairs of MRPC's sentences."""
-    rows = [line.split("\t") for line in (inputs.data / "mrpc/train.tsv").read_text("utf-8-sig").splitlines()[1:]]
-    sentences = [sentence.replace('"', "") for row in rows for sentence in row[3:5]]
-    drawn = np.random.default_rng(0).integers(len(sentences), size=(_PAIRS, 2))
-    lines = [f"{sentences[first]}\t{sentences[second]}\t{first % 2}\n" for first, second in drawn]
+    """Stretches of 20 words from anywhere in the novels, so that hardly a text recurs."""
+    novels = sorted((inputs.data / "english_novels").glob("*.txt"))
+    words = [word for path in novels for word in path.read_text("utf-8-sig").replace('"', "").split()]
+    starts = np.random.default_rng(0).integers(len(words) - 20, size=(_PAIRS, 2))
+    lines = [f"{' '.join(words[a : a + 20])}\t{' '.join(words[b : b + 20])}\t{a % 2}\n" for a, b in starts]
     (inputs.scratch / "pairs.tsv").write_text("sentence1\tsentence2\tlabel\n" + "".join(lines))
 
 

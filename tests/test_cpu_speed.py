@@ -3,17 +3,20 @@
 import itertools
 import re
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from hypothesis import strategies as st
 
 import gptbert as gb
 from gptbert.devices.process import step_options
 from gptbert.nn.config import Execution
 from gptbert.nn.products import product, traced_for
 from gptbert.tasks.batching import worth_compiling
+from gptbert.text.training import train_vocabulary
 
 
 @pytest.mark.parametrize("spec", ["ab,bc->ac", "bqhe,bkhe->bhqk", "bhqk,bkhe->bqhe"])
@@ -90,3 +93,16 @@ def test_packed_texts_get_the_vectors_that_they_get_alone(family):
     for pooling in ("mean", "last"):
         pooled = (model.embed(texts, (1, -1), pooling, batch_size=size).vectors for size in (None, 32))
         tiny.assert_trees_close(*pooled, atol=2e-5)
+
+
+@hypothesis.settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@hypothesis.given(
+    st.lists(st.text("ab AΣ.,\t\n\u0301\u00a0\u200b\x00é北[]#", max_size=12) | st.text(max_size=6), max_size=9)
+)
+def test_tokenising_each_word_once_gives_the_ids_of_whole_texts(texts):
+    plain = train_vocabulary(["ab ba a b σ e , . 北 [ ]"], "wordpiece", 60, True)
+    assert plain._backend._reads_word_by_word
+    for tokenizer in (plain, plain.with_tokens(["a b"])):
+        batch = [*texts, "a b [CLS] ab"]
+        found = tokenizer.encode_batch(batch * 256)[: len(batch)]
+        assert [ids.tolist() for ids in found] == list(map(tokenizer.encode, batch))

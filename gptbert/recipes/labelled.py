@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import gc
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -43,7 +45,7 @@ class LabelledExamples:
 
     @functools.cached_property
     def examples(self) -> list[Example]:
-        with working(f"Reading {self.source.name}"), self._cache.watching():
+        with working(f"Reading {self.source.name}"), _no_garbage_collection(), self._cache.watching():
             return with_extra_columns(self._reader.read(self.source), self.source, self._reader.extra_columns)
 
     @functools.cached_property
@@ -92,7 +94,7 @@ class LabelledExamples:
     def _encode(self) -> dict[str, Any]:
         model, examples = self._unsized, self.examples
         _ = self._dev_examples  # a mistake in them must not wait for the long work
-        with working(f"Encoding {len(examples):,} training examples"):
+        with working(f"Encoding {len(examples):,} training examples"), _no_garbage_collection():
             encoded = Encoded.of(model, examples, "training examples", training=True)
             require(rows := encoded.rows, f"{self.source.name} has nothing to train on.")
             self._sized = task_of(model).sized(rows, Layout(model.config, model.tokenizer, encoded.seq_len))
@@ -129,6 +131,18 @@ def as_text(seen: dict[str, Any], most: int | None = None) -> str:
     lines = [*(" ".join(tokens) for tokens in seen["tokens"]), f"label: {seen['label']!r}"]
     lines = [f"{line[: most // 2]} ... {line[-most // 2 :]}" if most and len(line) > most else line for line in lines]
     return "\n".join(f"  {line}" for line in lines)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Millions of small objects are made and kept, and Python would search them all for cycles again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _fields(task: Any) -> dict[str, Any]:

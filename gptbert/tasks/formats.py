@@ -36,6 +36,7 @@ class Format:
         if config.family == "gpt":
             roles = [[role] * (role in tokenizer.specials) for role in ("start", "delimiter", "extract")]
         self.opening, self.middle, self.closing = ([tokenizer.special(role) for role in part] for part in roles)
+        self._marks = [np.array(part, np.int32) for part in (self.opening, self.middle, self.closing)]
 
     def room(self, texts: int) -> int:
         """Tokens left for that many texts."""
@@ -45,22 +46,23 @@ class Format:
 
     def row(self, first: Any, second: Any = None) -> Row:
         """If the texts do not fit, the longer loses its end."""
+        (opening, middle, closing), room = self._marks, self.room(1 if second is None else 2)
         if second is None:
-            kept, parts = len(first), [self.opening, first[: self.room(1)], self.closing]
-            truncated = kept > self.room(1)
+            kept, parts = len(first), [opening, first[:room], closing]
+            truncated = kept > room
         else:
-            truncated, kept, other = len(first) + len(second) > self.room(2), len(first), len(second)
+            truncated, kept, other = len(first) + len(second) > room, len(first), len(second)
             if truncated:
-                kept, other = map(int, fit_pair(np.array(kept), np.array(other), self.room(2)))
-            parts = [self.opening, first[:kept], self.middle, second[:other], self.closing]
-        tokens = np.concatenate([np.asarray(part, np.int32) for part in parts])
+                kept, other = map(int, fit_pair(np.array(kept), np.array(other), room))
+            parts = [opening, first[:kept], middle, second[:other], closing]
+        tokens = np.concatenate(parts, dtype=np.int32, casting="unsafe")  # an empty list is of floats
         if not len(tokens):  # an empty text, for a model that adds no special tokens
             specials = self._layout.tokenizer.specials
             tokens = np.array([specials.get("end", specials.get("unk", 0))], np.int32)
         arrays = {"tokens": tokens, "lengths": np.int32(len(tokens))}
         if self._layout.config.segments > 1:
-            second_T = np.arange(len(tokens)) >= len(self.opening) + kept + len(self.middle)
-            arrays["segments"] = (second_T & (second is not None)).astype(np.int32)
+            arrays["segments"] = segments_T = np.zeros(len(tokens), np.int32)
+            segments_T[len(opening) + kept + len(middle) :] = second is not None
         return Row(arrays, truncated=truncated)
 
 

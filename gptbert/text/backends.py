@@ -1,5 +1,6 @@
 """The two libraries that split text into tokens, behind one small interface."""
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -13,6 +14,8 @@ from gptbert.text.characters import LETTER, MARK, code_points, kinds_of
 from gptbert.text.words import UNSPACED
 
 Spans = tuple[list[int], list[tuple[int, int]]]  # ids, and the characters that each covers
+
+_MANY_TEXTS, _MOST_KNOWN = 256, 2**18
 
 
 class Backend(Protocol):
@@ -43,12 +46,34 @@ class Tokenizers:
         self.is_wordpiece = getattr(self._inner.model, "continuing_subword_prefix", None) == "##"
         self.size = max(self._inner.get_vocab().values()) + 1
         self.controls = frozenset(i for i, token in self._inner.get_added_tokens_decoder().items() if token.special)
+        self._known: dict[str, list[int]] = {}  # the ids of words that were seen in large batches
 
     def encode(self, texts: list[str]) -> list[Spans]:
         return [(each.ids, each.offsets) for each in self._inner.encode_batch(texts, add_special_tokens=False)]
 
     def encode_ids(self, texts: list[str]) -> list[list[int]]:
+        if len(texts) < _MANY_TEXTS or not self._reads_word_by_word:
+            return self._ids(texts)
+        # Most words recur, and looking one up takes a tenth of the time of tokenising it.
+        known = self._known = self._known if len(self._known) < _MOST_KNOWN else {}
+        words = [text.split(" ") for text in texts]
+        new = list(set(itertools.chain.from_iterable(words)).difference(known))
+        known.update(zip(new, self._ids(new), strict=True))
+        return [list(itertools.chain.from_iterable(map(known.__getitem__, each))) for each in words]
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @functools.cached_property
+    def _reads_word_by_word(self) -> bool:
+        """Whether nothing on one side of a space can change the tokens on the other, as with BERT's own rules."""
+        inner = self._inner
+        return (
+            self.is_wordpiece
+            and isinstance(inner.normalizer, tokenizers.normalizers.BertNormalizer)
+            and isinstance(inner.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
+            and inner.get_added_tokens_decoder().keys() == self.controls
+        )
 
     def decode(self, ids: list[int]) -> str:
         if not isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel):

@@ -6,10 +6,12 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
+from gptbert.console import progress
 from gptbert.errors import UsageError, require, require_unicode
 from gptbert.store.files import PathLike, as_described, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.text.backends import Backend, SentencePiece, Tokenizers, as_arrays
@@ -59,11 +61,14 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         require_unicode(texts)
         arrays: list[np.ndarray] = []
-        for start in range(0, len(texts), _BATCH_TEXTS):
-            lists = self._backend.encode_ids(list(texts[start : start + _BATCH_TEXTS]))
-            edges = list(itertools.accumulate(map(len, lists), initial=0))
-            ids = self._without_controls(np.fromiter(itertools.chain.from_iterable(lists), np.int32, edges[-1]))
-            arrays += [ids[first:stop] for first, stop in itertools.pairwise(edges)]
+        with progress("Tokenising", len(texts), transient=True) if len(texts) > _BATCH_TEXTS else nullcontext() as show:
+            for start in range(0, len(texts), _BATCH_TEXTS):
+                lists = self._backend.encode_ids(list(texts[start : start + _BATCH_TEXTS]))
+                edges = list(itertools.accumulate(map(len, lists), initial=0))
+                ids = self._without_controls(np.fromiter(itertools.chain.from_iterable(lists), np.int32, edges[-1]))
+                arrays += [ids[first:stop] for first, stop in itertools.pairwise(edges)]
+                if show:
+                    show(len(arrays), f"{len(arrays):,} of {len(texts):,} texts")
         return arrays
 
     def encode_flat(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -142,6 +142,8 @@ def is_uncased(kind: VocabularyKind, lowercase: bool | None, config: Config) -> 
 
 def _stored_vocabulary(folder: RunFolder | None, request: list[Any]) -> Tokenizer | None:
     """A resumed run keeps the vocabulary it began with, whatever has become of the cache or the libraries."""
-    if folder is None or not any(folder.checkpoints.glob("[0-9]*")) or not (folder.model / DESCRIPTION).exists():
+    if folder is None or not (folder.model / DESCRIPTION).exists():
+        return None
+    if not (any(folder.checkpoints.glob("[0-9]*")) or folder.result()):
         return None
     return read_saved_tokenizer(folder.model) if folder.record()["configuration"]["vocabulary"] == request else None
