@@ -156,7 +156,8 @@ def test_word_rows_may_name_a_sentence_once_or_end_it_with_an_empty_row(file):
     wanted = [(["In", "1990"], ("O", "B-DATE")), (["Go"], ("O",))]
     named = {"Sentence #": ["s1", None, "s2"], "Word": ["In", 1990, "Go"], "Tag": ["O", "B-DATE", "O"]}
     spaced = {"token": ["In", "1990", None, "Go"], "ner": ["O", "B-DATE", None, "O"]}
-    for frame in map(pandas.DataFrame, (named, spaced)):
+    both = {"Sentence ID": [1, None, 1, 2], "token": ["In", None, "1990", "Go"], "ner": ["O", None, "B-DATE", "O"]}
+    for frame in map(pandas.DataFrame, (named, both, spaced)):
         for data in (frame, file("a.csv", frame.to_csv(index=False))):
             assert [each[:2] for each in tagged(data)] == wanted
             assert [each[0] for each in tagged(data, labelled=False)] == [words for words, _ in wanted]
@@ -197,6 +198,7 @@ def classes(*labels, **fields):
     [
         *(((0, 1, label), "usually means none") for label in ("N/A", "NA", "None", "?", "<NA>")),
         *((("good", "bad", label), "usually means none") for label in ("n/a", "NA")),
+        (("good", "bad", "good."), "spell them alike"),
         *(
             (("joy", "awe", label), "multi-label")
             for label in ("['joy', 'awe']", "['awe']", "joy; awe", ["joy"], "[0 1]")

@@ -10,6 +10,7 @@ from gptbert.data.datasets.word_rows import (
     DOCUMENT_COLUMNS,
     DOCUMENT_START,
     SENTENCE_COLUMNS,
+    SENTENCE_NUMBERS,
     TAG_COLUMNS,
     WORD_COLUMNS,
     WordRow,
@@ -100,7 +101,7 @@ class ColumnFile:
         if not self._header or self._universal:
             return False
         at = self._column(self._tags, self._source.label) if self._source.labelled else self._word_column()
-        of_texts = self._header[at] in ("text", "sentence") and not {*self._header} & {*SENTENCE_COLUMNS[:-1]}
+        of_texts = self._header[at] in ("text", "sentence") and not {*self._header} & {*SENTENCE_NUMBERS}
         if self._source.separator == " " and at == len(self._header) - 1 and not self._source.labelled:
             return of_texts or any(len(row) > len(self._header) for row in self._rows)
         return of_texts or any(" " in "".join(row[at : at + 1]).strip() for row in self._rows)

@@ -3,15 +3,24 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gptbert.console import note_once
 from gptbert.data.io.records import Record, is_blank
 from gptbert.data.io.source import Source
 from gptbert.errors import require
 
 TAG_COLUMNS = ("ner_tags", "ner_tag", "ner", "tags", "tag", "labels", "label", "upos", "pos_tags", "pos")
 WORD_COLUMNS = ("word", "token", "form", "words", "tokens", "text", "sentence")
-SENTENCE_COLUMNS = ("sentence_id", "sent_id", "sentence #", "sentence")
+SENTENCE_NUMBERS = tuple(
+    f"{stem}{gap}{ending}"
+    for stem in ("sentence", "sent")
+    for ending in ("id", "#", "idx", "index", "no", "num", "number")
+    for gap in ("_", " ", "", "-")
+)
+SENTENCE_COLUMNS = (*SENTENCE_NUMBERS, "sentence")
 DOCUMENT_COLUMNS = ("document", "doc_id", "document_id")
 DOCUMENT_START = "-DOCSTART-"
+
+_MANY_WORDS = 1000  # for one sentence
 
 
 class WordRow(NamedTuple):
@@ -29,19 +38,31 @@ class Sentence(NamedTuple):
 
 
 def sentences_in(rows: Iterable[WordRow], documents: Iterator[int]) -> Iterator[Sentence]:
-    """An empty row, or a new name of a sentence or a document, ends one. Unmarked, all the rows are one document."""
+    """A new name of a sentence or a document ends one, and so does an empty row, unless the same name follows it.
+
+    Unmarked, all the rows are one document.
+    """
     words: list[WordRow] = []
-    document, sentence_name, document_name = next(documents), "", ""
+    document, sentence_name, document_name, after_gap = next(documents), "", "", False
+    has_breaks = False
     for row in rows:
+        if not row.word:
+            after_gap = True
+            continue
         opens_document = row.word == DOCUMENT_START or row.document not in ("", document_name)
-        if words and (not row.word or opens_document or row.sentence not in ("", sentence_name)):
+        if words and (opens_document or (row.sentence != sentence_name if row.sentence else after_gap)):
             yield Sentence(words, document)
-            words = []
-        sentence_name, document_name = row.sentence or sentence_name, row.document or document_name
+            words, has_breaks = [], True
+        sentence_name, document_name, after_gap = row.sentence or sentence_name, row.document or document_name, False
         if opens_document:
             document = next(documents)
-        if row.word not in ("", DOCUMENT_START):
+        if row.word != DOCUMENT_START:
             words.append(row)
+    if len(words) > _MANY_WORDS and not has_breaks:
+        note_once(
+            f"Warning: {words[0].where} begins one sentence of all {len(words):,} words. An empty row ends a "
+            "sentence, or a new value in a column named sentence_id."
+        )
     if words:
         yield Sentence(words, document)
 
@@ -57,7 +78,7 @@ def has_word_rows(top: Sequence[Record], source: Source) -> bool:
     cells = [record.fields.get(name) for record in top for name in lists]
     if any(hasattr(cell, "__len__") and not isinstance(cell, str | bytes) for cell in cells):
         return False
-    if not source.labelled and word.casefold() in ("text", "sentence") and not top[0].find(*SENTENCE_COLUMNS[:-1]):
+    if not source.labelled and word.casefold() in ("text", "sentence") and not top[0].find(*SENTENCE_NUMBERS):
         return False
     deciding = tag if source.labelled else word
     return deciding is not None and not any(" " in _cell(record, deciding) for record in top)

@@ -90,6 +90,11 @@ def classes_in(labelled: Iterable[tuple[Any, str]]) -> tuple[str, ...]:
             and not (name == "-1" and "2" in first and "-2" not in first),
             f"{where} has the label {name}, which usually means none; remove it, or list it in --labels.",
         )
+    for name, where in first.items():
+        require(
+            not (name[1:].endswith((".", "。")) and name[:-1].isalpha() and name[:-1] in first),
+            f"{where} has the label {name!r} beside {name[:-1]!r}; spell them alike, or list both in --labels.",
+        )
     names = sorted({name.casefold(): name for name in sorted(first)}.values(), key=str.casefold)
     require(len(names) > 1, f"Every training example has the label {names[0]!r}; give at least two classes.")
     require(len(names) <= _MOST_LABELS, f"There are {len(names):,} different labels; is --label the right column?")
