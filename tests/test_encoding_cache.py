@@ -13,6 +13,7 @@ import tiny
 
 import gptbert as gb
 from gptbert import console
+from gptbert.cli.main import main
 
 
 @pytest.fixture
@@ -99,7 +100,9 @@ def test_labels_in_a_file_beside_the_named_one_are_read_again(settings, tmp_path
         assert data.batch(0)["labels"].tolist() == [label]
 
 
-def test_inspect_shows_the_batch_that_is_trained_on(settings):
+def test_inspect_shows_the_batch_that_is_trained_on(settings, capsys):
+    main(["inspect", "--arch", "bert-tiny", "--tokenizer", "bytes", "--train", str(settings.train), "--limit", "2"])
+    assert capsys.readouterr().out.count("\n  [CLS] ") == 2
     shown, batch = gb.inspect(settings, step=2), gb.dataset(settings).batch(1)
     assert [row["ids"][0] for row in shown] == [
         ids[:n].tolist() for ids, n in zip(batch["tokens"], batch["lengths"], strict=True)

@@ -5,27 +5,32 @@ import typing
 from typing import Any
 
 from gptbert.cli.flags import Action, Flags, add_flags
-from gptbert.cli.training import add_pretraining_flags, pretraining_settings
+from gptbert.cli.training import add_finetuning_flags, add_pretraining_flags, finetuning_settings, pretraining_settings
 from gptbert.data.io.table_settings import TABLE_FIELDS
 from gptbert.recipes import datasets, pretraining
 from gptbert.recipes.corpora import train_tokenizer
+from gptbert.recipes.labelled import as_text
 from gptbert.text.training import VocabularyKind
 from gptbert.train.settings import Pretrain
 
 
 def inspect(parser: argparse.ArgumentParser) -> Action:
     parser.add_argument("--step", type=int, default=1, help="Counting from 1, as in metrics.jsonl. [1]")
-    add_pretraining_flags(parser)
+    labelled = any(word.split("=")[0] == "--train" for word in parser.get_default("arguments"))
+    parser.description = f"{parser.description} It takes the flags of pretrain or, with --train, those of finetune."
+    (add_finetuning_flags if labelled else add_pretraining_flags)(parser)
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         step = flags.pop("step")
-        rows = datasets.inspect(pretraining_settings(flags), step)
+        rows = datasets.inspect((finetuning_settings if labelled else pretraining_settings)(flags), step)
         return {"step": step, "rows": rows}, "\n\n".join(_shown(index, row) for index, row in enumerate(rows))
 
     return act
 
 
 def _shown(index: int, row: dict[str, Any]) -> str:
+    if "where" in row:
+        return f"{row['where']}:\n{as_text(row)}"
     label = {0: " (B follows A)", 1: " (B does not follow A)"}.get(row.get("label", -1), "")
     if not row["chosen"]:
         return f"Row {index}{label}: {row['text']}"

@@ -31,7 +31,7 @@ _COMMANDS = {
     "fill-mask": ("using", "Guess the token behind each [MASK]."),
     "embed": ("using", "Turn texts into vectors."),
     "export": ("using", "Write a model as transformers reads it."),
-    "inspect": ("data", "Show one step's batch of a pretraining run, with its masks."),
+    "inspect": ("data", "Show one step's batch of a run, as the model sees it."),
     "prepare": ("data", "Build a pretraining run's vocabulary and token cache beforehand."),
     "plan": ("planning", "Say whether a pretraining run fits its devices, a TPU or a GPU, and what it costs."),
     "tokenizer": ("data", "Train a vocabulary."),

@@ -59,18 +59,20 @@ def pretrain(parser: argparse.ArgumentParser) -> Action:
     return lambda flags: _report(pretraining.pretrain(pretraining_settings(flags)))
 
 
-def finetune(parser: argparse.ArgumentParser) -> Action:
+def add_finetuning_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "the run", Finetune)
     add_task_flags(parser, TASKS, "classify")
     _add_architecture_flags(parser)
 
-    def act(flags: Flags) -> tuple[dict[str, Any], str]:
-        task = TASKS[flags["task"]]
-        return _report(
-            finetuning.finetune(Finetune(task=task(**take(flags, task)), **_with_architecture(flags, Finetune)))
-        )
 
-    return act
+def finetuning_settings(flags: Flags) -> Finetune:
+    task = TASKS[flags["task"]]
+    return Finetune(task=task(**take(flags, task)), **_with_architecture(flags, Finetune))
+
+
+def finetune(parser: argparse.ArgumentParser) -> Action:
+    add_finetuning_flags(parser)
+    return lambda flags: _report(finetuning.finetune(finetuning_settings(flags)))
 
 
 def demo(parser: argparse.ArgumentParser) -> Action:
