@@ -543,6 +543,7 @@ main() {
   parse "$@"
   [[ $action == install ]] || begin
   digest=$(quote "${command[@]}" | checksum)
+  # shellcheck disable=SC2128 # `lines` is an array in Bats, and not here
   case $action in
     install)
       [[ $dry || $(uname) == Linux ]] || die "install is for a TPU VM; see --help" 2

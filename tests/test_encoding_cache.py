@@ -44,7 +44,7 @@ def test_a_finished_run_is_recognised_by_its_files_even_without_the_cache(settin
     assert gb.finetune(dataclasses.replace(run, epochs=2)).step == 6 and len(tokenised) == 24 + 8
 
     before = settings.train.stat()
-    settings.train.write_text(settings.train.read_text().replace("a ", "o ", 1))
+    settings.train.write_text(settings.train.read_text().replace("the", "thy", 1))
     os.utime(settings.train, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(gb.UsageError, match=r"train\.fingerprint"):
         gb.finetune(dataclasses.replace(run, epochs=2))

@@ -152,7 +152,7 @@ def test_labels_match_by_name_in_any_case_and_otherwise_by_index():
         ([0, 1, 2, -1], "usually means none"),
         (["a", "-"], "usually means none"),
         (["1", "#DIV/0!"], "usually means none"),
-        ([[0, 1], [1]], "one name"),
+        ([[0, 1], [1]], "--task multi-label"),
     ],
 )
 def test_marks_for_no_label_do_not_become_a_class(labels, message):

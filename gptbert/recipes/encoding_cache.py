@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,6 @@ class EncodingCache:
         self._used: dict[str, Any] = {}
         self._hashes: dict[Path, tuple[Any, str]] = {}  # each file's version, and the hash that it had then
         self._versions = versions()
-        self._opened: set[Path] = set()
         self.repeated: list[str] = []  # notes of the entries that were found
 
     def key(self, sources: list[Source], *behind: Any) -> str | None:
@@ -49,8 +48,11 @@ class EncodingCache:
         contents = [[(path, self._hash(path)) for path in _files(source)] for source in sources]
         return digest([contents, list(map(dataclasses.asdict, sources)), self._versions, *behind])
 
-    def entry(self, key: str | None, compute: Callable[[], Any]) -> Any:
-        """`compute()` as plain JSON. If it is found, the notes that computing it printed are printed again."""
+    def entry(self, key: str | None, compute: Callable[[], Any], opened: set[Path]) -> Any:
+        """`compute()` as plain JSON. If it is found, the notes that computing it printed are printed again.
+
+        `opened` holds the files that were read for it earlier.
+        """
         if key is None:
             return compute()
         if found := self._of_run.get(key) or _read(self._folder / f"{key}.json"):
@@ -58,17 +60,13 @@ class EncodingCache:
                 note(message)
             self.repeated += found["notes"]
         else:
-            with recorded_notes(unprinted=self.repeated) as notes, self.watching():
+            with recorded_notes(unprinted=self.repeated) as notes, dependencies.watching(opened):
                 found = {"value": compute(), "notes": notes}
-            if not self._is_complete():
+            if not self._covers(opened):
                 return found["value"]
             self._write(f"{key}.json", json.dumps(found).encode())
         self._used[key] = found
         return found["value"]
-
-    def watching(self) -> AbstractContextManager[None]:
-        """Round any reading of the examples."""
-        return dependencies.watching(self._opened)
 
     def rows(self, key: str, checksum: str) -> PackedRows | None:
         with suppress(UsageError):
@@ -92,10 +90,10 @@ class EncodingCache:
                 raise UsageError(f"Cannot read {path} ({error}); check that the file is whole.") from error
         return self._hashes[path][1]
 
-    def _is_complete(self) -> bool:
+    def _covers(self, opened: set[Path]) -> bool:
         """Not if a reader opened a file beside the named ones, or if a file changed while it was read."""
         unchanged = all(size_and_version(path) == version for path, (version, _) in self._hashes.items())
-        return unchanged and self._opened <= self._hashes.keys()
+        return unchanged and opened <= self._hashes.keys()
 
     def _write(self, name: str, content: bytes) -> None:
         with suppress(OSError):  # a full or read-only cache costs only time

@@ -6,6 +6,7 @@ import gc
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from gptbert.nn.config import Config, as_tuples, is_plain
 from gptbert.recipes import dev_sets
 from gptbert.recipes.dev_sets import DevSet
 from gptbert.recipes.encoding_cache import EncodingCache, checksum_of
+from gptbert.store.dependencies import watching
 from gptbert.store.records import digest
 from gptbert.tasks.base import Layout, Row, Supervised
 from gptbert.tasks.batching import row_lengths
@@ -42,32 +44,37 @@ class LabelledExamples:
         # A user's own task may read anything, so its rows are made afresh each time.
         self._is_cached = type(settings.task) in TASKS.values() and all(map(is_plain, _fields(settings.task).values()))
         self._rows: Sequence[Row] | None = None
+        self._opened: set[Path] = set()
+        self._dev_opened: set[Path] = set()
+        for source in (self.source, *self.dev_sources.values()):
+            self._key([source])  # a file is hashed before it is read, so that a change between the two is noticed
 
     @functools.cached_property
     def examples(self) -> list[Example]:
-        with working(f"Reading {self.source.name}"), _no_garbage_collection(), self._cache.watching():
+        with working(f"Reading {self.source.name}"), _no_garbage_collection(), watching(self._opened):
             return with_extra_columns(self._reader.read(self.source), self.source, self._reader.extra_columns)
 
     @functools.cached_property
     def _dev_examples(self) -> dict[str, list[Example]]:
-        with self._cache.watching():
+        with watching(self._dev_opened):
             return {name: self._reader.read(each) for name, each in self.dev_sources.items()}
 
     def fitted(self, task: Supervised, config: Config) -> Supervised:
         if not (key := self._key([self.source], "task", task, _without_dropout(config))):
             return task.fitted(self.examples, config)
-        return _with_fields(task, self._cache.entry(key, lambda: _fields(task.fitted(self.examples, config))))
+        fields = self._cache.entry(key, lambda: _fields(task.fitted(self.examples, config)), self._opened)
+        return _with_fields(task, fields)
 
     def encode(self, model: Model) -> Model:
         """Returns the model, whose task has learned what it needs from the rows."""
         layout = [model.task, _without_dropout(model.config), model.tokenizer.fingerprint, model.seq_len]
         self._unsized, self._rows_key = model, self._key([self.source], "rows", *layout)
         self._sized = task_of(model)
-        self.summary = self._cache.entry(self._rows_key, self._encode)
+        self.summary = self._cache.entry(self._rows_key, self._encode, self._opened)
         task = _with_fields(self._sized, self.summary["task"]) if self._rows_key else self._sized
         self._model = dataclasses.replace(model, task=task)
         key = self._key(list(self.dev_sources.values()), "dev", task, *layout)
-        self.dev_record = self._cache.entry(key, lambda: list(map(_dev_fingerprint, self.dev)))
+        self.dev_record = self._cache.entry(key, lambda: list(map(_dev_fingerprint, self.dev)), self._dev_opened)
         return self._model
 
     @property
@@ -83,10 +90,11 @@ class LabelledExamples:
 
     @functools.cached_property
     def dev(self) -> list[DevSet]:
-        return [
-            DevSet(name, self.dev_sources[name].name, Encoded.of(self._model, each, "dev examples"))
-            for name, each in self._dev_examples.items()
-        ]
+        with recorded_notes(unprinted=self._cache.repeated):
+            return [
+                DevSet(name, self.dev_sources[name].name, Encoded.of(self._model, each, "dev examples"))
+                for name, each in self._dev_examples.items()
+            ]
 
     def _key(self, sources: list[Any], *behind: Any) -> str | None:
         return self._cache.key(sources, *behind) if self._is_cached else None

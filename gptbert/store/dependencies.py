@@ -34,7 +34,7 @@ def tracking(defaults_by_name: bool = False) -> Iterator[Dependencies]:
 
 @contextmanager
 def watching(opened: set[Path]) -> Iterator[None]:
-    """Adds the files that are read to `opened`."""
+    """Adds the files that are read to `opened`, and not to that of an outer call."""
     _watchers.append(opened)
     try:
         yield
@@ -55,7 +55,7 @@ def version_of(file: Path) -> str | None:
 
 
 def saw_files(files: Collection[Path]) -> None:
-    for opened in _watchers:
+    for opened in _watchers[-1:]:
         opened.update(files)
     for file in files if _present else ():
         if str(file) not in _present[-1].files and (version := version_of(file)):
