@@ -5,6 +5,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 NEWEST_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python3.12) python3.12)
 NEWEST := tests/hosts/test_check.py::test_it_passes_on_one_device_and_leaves_nothing_in_the_folder tests/hosts/test_lowering.py tests/test_stored.py
 EXAMPLES := tests/test_examples.py tests/test_experiments.py tests/test_docs.py tests/test_own_code.py tests/test_trainer.py tests/test_recurrent.py
+RUNS := tests/test_resuming.py tests/test_sweeps.py tests/test_failures.py tests/test_tpu_setup.py
 OUT ?= runs/gpu-report
 
 .PHONY: demo test test-peers test-hosts test-tpu test-examples test-newest test-full lint benchmark gpu-report wheels
@@ -13,13 +14,13 @@ demo: .venv/.base
 	$(BIN)/gptbert demo --out runs/demo
 
 test: .venv/.test
-	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu $(addprefix --ignore ,$(EXAMPLES)) -m "not slow"
+	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu $(addprefix --ignore ,$(EXAMPLES) $(RUNS)) -m "not slow"
 
 test-peers: .venv/.peers
 	$(BIN)/python -m pytest tests/peers -m "not slow"
 
 test-hosts: .venv/.test
-	$(PYTEST) tests/hosts -m "not slow"
+	$(PYTEST) tests/hosts $(RUNS) -m "not slow"
 
 test-examples: .venv/.test
 	$(PYTEST) $(EXAMPLES) -m "not slow"
@@ -31,7 +32,7 @@ test-newest: .venv-newest/.test
 test-tpu: .venv-tpu/.tpu
 	.venv-tpu/bin/python -m pytest -n 2 tests/tpu -m "not slow"
 
-test-full: .venv/.peers test-newest
+test-full: .venv/.peers test-newest demo
 	$(PYTEST) --ignore tests/tpu
 
 lint: .venv/.test

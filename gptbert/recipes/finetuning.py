@@ -164,6 +164,12 @@ class LabelledDataset(Dataset):
         data = {"train": self._data.summary["record"], "dev": self._data.dev_record}
         return self._identity | {name: getattr(self._settings, name) for name in chosen} | data
 
+    @property
+    def fingerprint(self) -> str:
+        """For a user's code that holds this data set: what it gives counts, and not what the cache had."""
+        given = [self.model.config, self._seq_len, self._history, self.steps, self._sources_of_batches()]
+        return digest([self._record(), *given])
+
     def _sources_of_batches(self) -> dict[str, Any]:
         return {"seed": self._settings.seed, "task": self.task}
 
