@@ -48,6 +48,10 @@ def test_a_finished_run_is_recognised_by_its_files_even_without_the_cache(settin
     os.utime(settings.train, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(gb.UsageError, match=r"train\.fingerprint"):
         gb.finetune(dataclasses.replace(run, epochs=2))
+    record = tmp_path / "run/run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 1}))
+    with pytest.raises(gb.UsageError, match=r"If the files have not changed, gptbert 0\.1 misread them"):
+        gb.finetune(dataclasses.replace(run, epochs=2))
 
 
 RECORDS = {
