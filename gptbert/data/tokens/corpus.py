@@ -47,7 +47,7 @@ class InMemory:
         items = self.items
         if hasattr(items, "iloc"):
             require(hasattr(items, "columns"), "Give the data frame, not one of its columns; `text` names the column.")
-            items = (dict(zip(items.columns, row, strict=True)) for row in items.itertuples(index=False))
+            items = (dict(zip(self.items.columns, row, strict=True)) for row in self.items.itertuples(index=False))
         for index, item in enumerate(items):
             where = f"Item {index} of the {self.name}"
             if not isinstance(item, Mapping):
