@@ -1,7 +1,13 @@
 """Export and import without PyTorch. tests/peers checks the same folders against transformers."""
 
 import dataclasses
+import hashlib
+import http.server
 import json
+import os
+import subprocess
+import sys
+import threading
 
 import jax.numpy as jnp
 import numpy as np
@@ -241,3 +247,29 @@ def test_a_task_with_its_own_loss_loads_with_its_labels_and_exports_with_its_len
     assert json.loads((tmp_path / "out/tokenizer_config.json").read_text())["model_max_length"] == 8
     with pytest.raises(gb.UsageError, match="no class for the head of Reversed"):
         dataclasses.replace(model, task=Reversed(labels=model.task.labels)).export(tmp_path / "other")
+
+
+def test_a_mirror_that_serves_files_but_no_commits_tree(tmp_path):
+    exported("gpt", folder := tmp_path / "served")
+    listing = {"id": "a/b", "sha": "1" * 40, "siblings": [{"rfilename": path.name} for path in folder.iterdir()]}
+
+    class Mirror(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            file = folder / self.path.rpartition("/")[2]
+            body = file.read_bytes() if file.is_file() else json.dumps(listing).encode()
+            self.send_response(404 if "/tree/" in self.path else 200)
+            headers = {"Content-Length": len(body), "X-Repo-Commit": "2" * 40, "ETag": hashlib.sha256(body).hexdigest()}
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hub")}
+        script = f"import gptbert as gb; gb.load('a/b').save({str(tmp_path / 'copy')!r})"
+        subprocess.run([sys.executable, "-c", script], env=os.environ | hub, check=True, timeout=120)
+        server.shutdown()
+    tiny.assert_trees_equal(gb.load(tmp_path / "copy").params, gb.load(folder).params)

@@ -22,18 +22,34 @@ def locate(name: PathLike, patterns: list[str]) -> Path:
         isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name),
         f"{name} does not exist; give a folder, or a hub name such as openai-community/gpt2.",
     )
-    import huggingface_hub.utils
+    try:
+        return _download(str(name), patterns)
+    except Exception as error:  # the hub's client raises many unrelated types
+        raise UsageError(f"{name} is not on disk, and {_cause_and_remedy(error)}.") from error
 
-    class PatientBar(huggingface_hub.utils.tqdm):
+
+def _download(name: str, patterns: list[str]) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub import errors, utils
+
+    class PatientBar(utils.tqdm):
         """Shows only for a real download, and not for files that are already there."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2})
 
     try:
-        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=patterns, tqdm_class=PatientBar))
-    except Exception as error:  # the hub's client raises many unrelated types
-        raise UsageError(f"{name} is not on disk, and {_cause_and_remedy(error)}.") from error
+        return Path(hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=PatientBar))
+    except errors.LocalEntryNotFoundError as error:
+        if not (isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404):
+            raise
+        # A mirror may serve the main branch file by file, as transformers asks for it, but not by its commit.
+        listed = [each.rfilename for each in hub.model_info(name).siblings or ()]
+        wanted = utils.filter_repo_objects(listed, allow_patterns=patterns)
+        folders = {Path(hub.hf_hub_download(name, file)).parents[file.count("/")] for file in wanted}
+        if len(folders) != 1:  # no file, or files of two commits
+            raise
+        return folders.pop()
 
 
 def _cause_and_remedy(error: Exception) -> str:
