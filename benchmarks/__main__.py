@@ -53,13 +53,13 @@ def ratio(row: Row, found: Found) -> float:
     return ours / (row.needed or max(peers))
 
 
-def line(name: str, row: Row, found: Found, peak_flops: float) -> str:
+def line(name: str, row: Row, found: Found, peak_flops: dict[str, float]) -> str:
     def cell(form: str, precision: str, side: dict[str, Any]) -> str:
         label = " ".join([form] * (form != "ours") + [precision] * (len(found) > 1))
         if row.unit.endswith(" s") or row.unit == "s":
             figures = f"{side['seconds']:.{int(side['seconds'] < 20)}f} s"
         else:
-            used = f"; {side['speed'] * side['flops'] / peak_flops:.0%}" if "flops" in side else ""
+            used = f"; {side['speed'] * side['flops'] / peak_flops[precision]:.0%}" if "flops" in side else ""
             figures = f"{side['speed']:,.{int(side['speed'] < 100)}f}{used}; {side['start']:.0f} s"
         return f"{label}{': ' * bool(label)}{figures}; {side['gib']:.1f} GiB"
 
@@ -95,7 +95,8 @@ def main() -> None:
     if not set(flags.rows) <= rows.keys():
         parser.error(f"the rows on this device are {', '.join(rows)}")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "torch", "transformers"))
-    print(f"{here['device']}, where a large product runs at {here['flops'] / 1e9:,.0f} GFLOP/s; {versions}")
+    peaks = " and ".join(f"{here['flops'][each] / 1e9:,.0f} GFLOP/s in {each}" for each in here["precisions"])
+    print(f"{here['device']}, where a large product runs at {peaks}; {versions}")
     if flags.layers != 12:
         print(f"A rehearsal: the trained models have {flags.layers} layer(s), and not 12.")
     precisions = flags.precision or here["precisions"]

@@ -40,6 +40,13 @@ def peer_finetuning(task: str, form: str, inputs: Inputs, turns: Turns) -> None:
     _timed(words, RECIPES[task].metric, inputs, turns)
 
 
+def _download(task: str, inputs: Inputs) -> None:
+    """So that neither side's time holds it."""
+    import gptbert as gb
+
+    gb.load(inputs.model(RECIPES[task].model))
+
+
 def _like_scores(one: float, other: float, exact: bool) -> bool:
     return abs(one - other) < 0.04  # two standard errors on MRPC
 
@@ -50,6 +57,7 @@ def finetuning_row(task: str, target: float) -> Row:
         target=target,
         sides={"ours": partial(our_finetuning, task), **{form: partial(peer_finetuning, task, form) for form in FORMS}},
         agree=_like_scores,
+        prepare=partial(_download, task),
         unit="s",
         turns=1,
     )

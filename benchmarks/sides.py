@@ -101,7 +101,7 @@ def machine() -> dict[str, Any]:
         "gpu": gpu,
         "device": name,
         "precisions": precisions,
-        "flops": measured_flops("bfloat16" if gpu else "float32"),
+        "flops": {precision: measured_flops(precision) for precision in ("float32", "bfloat16")},
     }
 
 

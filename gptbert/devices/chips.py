@@ -103,7 +103,9 @@ def measured_flops(dtype: Any) -> float:
     """What one local device reaches on a large matrix product: the best of five tries."""
     size, repeats = (1024, 4) if jax.default_backend() == "cpu" else (8192, 16)
     matrix = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32), dtype)
-    multiply = jax.jit(functools.partial(jnp.matmul, precision="highest" if dtype == np.float32 else None))
+    # On a CPU only a float32 result gets the bfloat16 instructions.
+    form: Any = {"preferred_element_type": np.float32} if jax.default_backend() == "cpu" else {}
+    multiply = jax.jit(functools.partial(jnp.matmul, precision="highest" if dtype == np.float32 else None, **form))
     seconds = timeit.repeat(
         lambda: [multiply(matrix, matrix) for _ in range(repeats)][-1].block_until_ready(), number=1
     )
