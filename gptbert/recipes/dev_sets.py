@@ -1,4 +1,4 @@
-"""The dev sets of a fine-tuning run, and their scores."""
+"""The dev and test sets of a fine-tuning run, and their scores."""
 
 import dataclasses
 import re
@@ -31,20 +31,33 @@ def _source(settings: Finetune, data: Any, limit: int | None) -> Source:
 
 def dev_sources(settings: Finetune) -> dict[str, Source]:
     """By name. A whole TFDS data set brings its own."""
-    dev = settings.dev
-    if dev is None:
+    dev: Mapping[str, Any]
+    if settings.dev is None:
         splits = dev_splits(settings.train) if is_whole_data_set(settings.train) else []
         dev = {split: f"{settings.train}:{split}" for split in splits}
-    elif not isinstance(dev, Mapping):
-        listed = [dev] if is_location(dev) else dev
-        several = isinstance(listed, list | tuple) and listed and all(map(is_location, listed))
-        if several and settings.task.reads_aligned_files:
-            several = not aligned_files(_source(settings, listed, None))
-        dev = named_locations(listed, lambda location: Path(location).name) if several else {"dev": dev}
-    require(all(isinstance(name, str) for name in dev), "dev must map names to examples.")
+    else:
+        dev = _by_name(settings, "dev")
     require(dev or settings.dev_limit is None, "dev_limit has no effect without a dev set; leave it out.")
-    refuse_unused_table_options(settings, [settings.train, *dev.values()])
+    refuse_unused_table_options(settings, [settings.train, *dev.values(), *_by_name(settings, "test").values()])
     return {name: _source(settings, held_out_source(data), settings.dev_limit) for name, data in dev.items()}
+
+
+def test_sources(settings: Finetune) -> dict[str, Source]:
+    named = _by_name(settings, "test")
+    return {name: _source(settings, held_out_source(data, "test"), None) for name, data in named.items()}
+
+
+def _by_name(settings: Finetune, field: str) -> Mapping[str, Any]:
+    if (given := getattr(settings, field)) is None:
+        return {}
+    if isinstance(given, Mapping):
+        require(all(isinstance(name, str) for name in given), f"{field} must map names to examples.")
+        return given
+    listed = [given] if is_location(given) else given
+    several = isinstance(listed, list | tuple) and listed and all(map(is_location, listed))
+    if several and settings.task.reads_aligned_files:
+        several = not aligned_files(_source(settings, listed, None))
+    return named_locations(listed, lambda location: Path(location).name) if several else {field: given}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +96,7 @@ def validate(predictor: Predictor, sets: list[DevSet]) -> Validation:
     )
 
 
-def write_predictions(folder: Path, sets: list[DevSet], validation: Validation) -> None:
+def write_predictions(folder: Path, sets: list[DevSet], validation: Validation, stem: str = "predictions") -> None:
     for number, (each, predictions) in enumerate(zip(sets, validation.predictions, strict=True)):
         ending = f"-{number + 1}-{re.sub(r'[^0-9A-Za-z_]+', '-', each.name)}" if number else ""
-        hosts.by_leader(write_json_lines, folder / f"predictions{ending}.jsonl", each.encoded.records(predictions))
+        hosts.by_leader(write_json_lines, folder / f"{stem}{ending}.jsonl", each.encoded.records(predictions))

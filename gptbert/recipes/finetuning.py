@@ -21,6 +21,7 @@ from gptbert.nn.network import tokens_per_compile
 from gptbert.recipes import dev_sets
 from gptbert.recipes.dev_sets import DevSet
 from gptbert.recipes.encoding_cache import EncodingCache
+from gptbert.recipes.final_scores import FinalScores
 from gptbert.recipes.labelled import LabelledExamples, seen_by_model
 from gptbert.recipes.transfer import frozen_patterns, transferred, with_features, with_word_vectors
 from gptbert.runs.folder import RunFolder, run_context
@@ -66,7 +67,9 @@ def finetune(settings: Finetune) -> Result:
         hooks += [EarlyStopping(settings.patience)] if settings.patience else []
         record = {"keep": settings.keep, "patience": settings.patience, "freeze_layers": settings.freeze_layers}
         record |= {"freeze": settings.freeze or None}  # type: ignore[dict-item]
-        return Trainer(resolved, data.task, data, model=data.model, hooks=hooks, record=record).run()
+        test = FinalScores(settings, data.model, data._data) if dev_sets.test_sources(settings) else None
+        result = Trainer(resolved, data.task, data, model=data.model, hooks=hooks, record=record).run()
+        return test.added_to(result, folder) if test else result
 
 
 def inspect(settings: Finetune, step: int) -> list[dict[str, Any]]:
@@ -160,7 +163,7 @@ class LabelledDataset(Dataset):
         return sequences, padded
 
     def _record(self) -> dict[str, Any]:
-        chosen = ("epochs", "by_length", "freeze_backbone", "transfer_layers", "keep_head")
+        chosen = ("epochs", "by_length", "freeze_backbone", "transfer_layers", "keep_head", "sample")
         data = {"train": self._data.summary["record"], "dev": self._data.dev_record}
         return self._identity | {name: getattr(self._settings, name) for name in chosen} | data
 
@@ -208,6 +211,8 @@ class _Conclude(Hook):
             which = f"the model of step {best:,} of {last:,}, chosen by {rule}, so that score is optimistic"
             if best != last:
                 trainer.restore_weights(best)
+        if count := self.data._settings.sample:
+            which += f"; trained on a random sample of {count:,} examples"
         validation = trainer.validation or trainer.validate()
         if (
             dev

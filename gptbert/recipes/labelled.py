@@ -21,6 +21,7 @@ from gptbert.nn.config import Config, as_tuples, is_plain
 from gptbert.recipes import dev_sets
 from gptbert.recipes.dev_sets import DevSet
 from gptbert.recipes.encoding_cache import EncodingCache, checksum_of
+from gptbert.recipes.sampling import sampled
 from gptbert.store.dependencies import watching
 from gptbert.store.records import digest
 from gptbert.tasks.base import Layout, Row, Supervised
@@ -41,6 +42,7 @@ class LabelledExamples:
     def __init__(self, settings: Finetune, cache: EncodingCache) -> None:
         self.source, self.dev_sources = dev_sets.training_source(settings), dev_sets.dev_sources(settings)
         self._reader, self._cache = settings.task, cache
+        self._sample = settings.sample and (settings.sample, settings.seed)
         # A user's own task may read anything, so its rows are made afresh each time.
         self._is_cached = type(settings.task) in TASKS.values() and all(map(is_plain, _fields(settings.task).values()))
         self._rows: Sequence[Row] | None = None
@@ -51,6 +53,14 @@ class LabelledExamples:
 
     @functools.cached_property
     def examples(self) -> list[Example]:
+        if not self._sample:
+            return self._all_examples
+        examples = sampled(self._all_examples, *self._sample, self._reader._strata(self._all_examples))
+        note(f"Training on a random sample of {len(examples):,} of {len(self._all_examples):,} examples.")
+        return examples
+
+    @functools.cached_property
+    def _all_examples(self) -> list[Example]:
         with working(f"Reading {self.source.name}"), _no_garbage_collection(), watching(self._opened):
             return with_extra_columns(self._reader.read(self.source), self.source, self._reader.extra_columns)
 
@@ -60,21 +70,23 @@ class LabelledExamples:
             return {name: self._reader.read(each) for name, each in self.dev_sources.items()}
 
     def fitted(self, task: Supervised, config: Config) -> Supervised:
-        if not (key := self._key([self.source], "task", task, _without_dropout(config))):
-            return task.fitted(self.examples, config)
-        fields = self._cache.entry(key, lambda: _fields(task.fitted(self.examples, config)), self._opened)
-        return _with_fields(task, fields)
+        def fit() -> Supervised:
+            return (task._for_a_sample_of(self._all_examples) if self._sample else task).fitted(self.examples, config)
+
+        if not (key := self._key([self.source], "task", self._sample, task, _without_dropout(config))):
+            return fit()
+        return _with_fields(task, self._cache.entry(key, lambda: _fields(fit()), self._opened))
 
     def encode(self, model: Model) -> Model:
         """Returns the model, whose task has learned what it needs from the rows."""
         layout = [model.task, _without_dropout(model.config), model.tokenizer.fingerprint, model.seq_len]
-        self._unsized, self._rows_key = model, self._key([self.source], "rows", *layout)
+        self._unsized, self._rows_key = model, self._key([self.source], "rows", self._sample, *layout)
         self._sized = task_of(model)
         self.summary = self._cache.entry(self._rows_key, self._encode, self._opened)
         task = _with_fields(self._sized, self.summary["task"]) if self._rows_key else self._sized
         self._model = dataclasses.replace(model, task=task)
         key = self._key(list(self.dev_sources.values()), "dev", task, *layout)
-        self.dev_record = self._cache.entry(key, lambda: list(map(_dev_fingerprint, self.dev)), self._dev_opened)
+        self.dev_record = self._cache.entry(key, lambda: list(map(dev_fingerprint, self.dev)), self._dev_opened)
         return self._model
 
     @property
@@ -117,7 +129,7 @@ class LabelledExamples:
                 return summary
             self._rows = PackedRows.of(rows)
             self._cache.keep_rows(self._rows_key, self._rows)
-        del self.examples  # they take several times the memory of the rows
+        del self.examples, self._all_examples  # they take several times the memory of the rows
         return summary | {"task": _fields(self._sized), "checksum": checksum_of(self._rows.arrays)}
 
 
@@ -180,5 +192,5 @@ def _fingerprint(rows: Sequence[Row]) -> dict[str, Any]:
     return {"fingerprint": checksum.hexdigest()[:16], "rows": len(rows)}
 
 
-def _dev_fingerprint(dev: DevSet) -> dict[str, Any]:
+def dev_fingerprint(dev: DevSet) -> dict[str, Any]:
     return _fingerprint(dev.encoded.rows) | {"labels": digest([example.label for example in dev.encoded.examples])}

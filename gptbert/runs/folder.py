@@ -283,17 +283,35 @@ class RunFolder:
         kept: dict[str, Any] = {"defaults_by_name": True} if self.chose_by_name else {}
         kept["batch_history"] = self.batch_history(configuration["batch_size"], configuration.get("ramp"))
         self._result.unlink(missing_ok=True)
+        self._remove_test_scores()
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         attempts = [*self.record()["attempts"], {"started": started, **attempt, "versions": versions()}]
         write_versioned(self._record, "run", {"configuration": configuration, "attempts": attempts, **kept})
 
     def result(self) -> dict[str, Any] | None:
-        if not self._result.exists():
-            return None
-        result = read_versioned(self._result, "run")
-        return result | {
-            "metrics": {name: math.nan if value is None else value for name, value in result["metrics"].items()}
-        }
+        return _read_scores(self._result)
 
     def finish(self, result: dict[str, Any]) -> None:
         hosts.by_leader(write_versioned, self._result, "run", finite_or_none(result))
+
+    def test_scores(self) -> dict[str, Any] | None:
+        return _read_scores(self.path / "test.json")
+
+    def keep_test_scores(self, scores: dict[str, Any]) -> None:
+        hosts.by_leader(write_versioned, self.path / "test.json", "run", finite_or_none(scores))
+
+    def forget_test_scores(self) -> None:
+        hosts.by_leader(self._remove_test_scores)
+
+    def _remove_test_scores(self) -> None:
+        for path in [self.path / "test.json", *self.path.glob("test-predictions*.jsonl")]:
+            path.unlink(missing_ok=True)
+
+
+def _read_scores(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    stored = read_versioned(path, "run")
+    return stored | {
+        "metrics": {name: math.nan if value is None else value for name, value in stored["metrics"].items()}
+    }

@@ -76,5 +76,11 @@ def saw_result(folder: Path, metrics: Mapping[str, float], details: Mapping[str,
 
 
 def saw_scores(metrics: Mapping[str, float], details: Mapping[str, Any]) -> None:
-    if _present and details.get("collapsed"):
-        _present[-1].collapsed += metrics.values()
+    for dependencies in _present[-1:]:
+        dependencies.collapsed += [metrics[name] for name in collapsed_metrics(metrics, details)]
+
+
+def collapsed_metrics(metrics: Mapping[str, float], details: Mapping[str, Any]) -> list[str]:
+    """Those of a set, dev or test, on which the model predicts a single class."""
+    of_test = details["test"] if isinstance(details.get("test"), Mapping) else details
+    return [name for name in metrics if (of_test if name.startswith("test_") else details).get("collapsed")]

@@ -13,6 +13,7 @@ from typing import Any
 from gptbert.data.io.files import is_location
 from gptbert.devices import hosts
 from gptbert.errors import require
+from gptbert.runs.folder import RunFolder
 from gptbert.runs.logs import read_log
 from gptbert.store.files import PathLike, as_folder, as_path, output_file, read_versioned, write_whole
 from gptbert.study import plotting
@@ -42,6 +43,9 @@ class _Run:
     @classmethod
     def read(cls, folder: Path, name: str, arm: str) -> "_Run":
         result = read_versioned(path, "run") if (path := folder / "result.json").exists() else {}
+        if result and (test := RunFolder(folder).test_scores()):
+            result["metrics"] |= test["metrics"]
+            result["protocol"] += f". Test: {test['protocol']}"
         settings = dict(_leaves(read_versioned(folder / "run.json", "run")["configuration"]))
         return cls(name, arm, settings, result, read_log(folder))
 
@@ -138,7 +142,7 @@ def _runs_section(kind: str, runs: list[_Run]) -> list[str]:
     return [
         _tagged("h2", f"{kind}: {len(runs)} run(s)"),
         *_curves(runs),
-        _tagged("h3", "Results on the validation data"),
+        _tagged("h3", "Results"),
         html_table(results),
         *(_tagged("p", protocol) for protocol in protocols),
         *([_tagged("h3", "Settings that differ"), html_table(settings)] if differing else []),

@@ -20,7 +20,7 @@ from gptbert.devices.connecting import connect
 from gptbert.errors import ChangedRunError, require
 from gptbert.evaluation.settings import Evaluation
 from gptbert.store.code import as_first_release, examine, fingerprint, library_source, package_of
-from gptbert.store.dependencies import Dependencies, tracking
+from gptbert.store.dependencies import Dependencies, collapsed_metrics, tracking
 from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_read_only, is_remote
 from gptbert.study.cells import GRID, Cell, Slot, changed_files, write_grid
 from gptbert.study.table import Table
@@ -234,8 +234,8 @@ def _scores(returned: Any, dependencies: Dependencies) -> dict[str, Any]:
     collapsed, protocols, bare = [], [], []
     for key, each in (returned if isinstance(returned, Mapping) else {"": returned}).items():
         if isinstance(each, Result | Evaluation):
-            metrics |= (own := {f"{key} {name}".strip(): float(value) for name, value in each.metrics.items()})
-            collapsed += list(own) if each.details.get("collapsed") else []
+            metrics |= {f"{key} {name}".strip(): float(value) for name, value in each.metrics.items()}
+            collapsed += [f"{key} {name}".strip() for name in collapsed_metrics(each.metrics, each.details)]
             protocols.append(each.protocol)
         else:
             require(

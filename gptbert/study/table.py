@@ -45,6 +45,7 @@ class Table:
     digits: int = 3
     each_seed: bool = True
     references: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)
+    _chosen: bool = False  # whether `best` has chosen among the arms
 
     @classmethod
     def read(cls, folder: PathLike) -> Self:
@@ -81,7 +82,7 @@ class Table:
         """For each arm of the other axes, the values of these that do best by a dev metric, such as max:accuracy."""
         direction, _, metric = on.partition(":")
         require(direction in ("max", "min") and metric, f"on is {on!r}; give max: or min: and a metric.")
-        require("test" not in re.split(r"[^a-z]+", metric.lower()), f"{metric} is a test score; choose on a dev set.")
+        require(not _is_test(metric), f"{metric} is a test score; choose on a dev set.")
         require(axes and set(axes) <= set(self._axes), f"Name axes to choose among {', '.join(self._axes)}.")
         self._check_metric(metric)
         groups: dict[tuple[str, ...], list[list[Cell]]] = {}
@@ -107,9 +108,9 @@ class Table:
         ]
         tried = " × ".join(str(len({cell.arm[name] for cell in self.cells})) for name in axes)
         unfinished = sum(cell.state != "done" for cell in self.cells)
-        rule = f"{' and '.join(axes)}: the best of {tried} by the {self.statistic} of {metric}, so that is optimistic"
+        rule = f"{' and '.join(axes)}: the best of {tried} by the {self.statistic} of {metric}"
         rule += f" ({unfinished} cell(s) had no result)" * bool(unfinished)
-        return dataclasses.replace(self, cells=tuple(kept)).noting(f"{rule}: {'; '.join(picks)}.")
+        return dataclasses.replace(self, cells=tuple(kept), _chosen=True).noting(f"{rule}: {'; '.join(picks)}.")
 
     def values(self, arm: Arm, metric: str) -> dict[int, float]:
         """By seed, for the cells that have a result."""
@@ -174,7 +175,10 @@ class Table:
                 rows.setdefault(row, {})[column] = self._entry(cells, metric)
         headings = [*dict.fromkeys(name for row in [*rows.values(), *self.references.values()] for name in row)]
         style = (self.statistic, self.digits, self.each_seed)
-        return Sheet(self.title, axes, headings, rows, self.references, list(self.notes), *style)
+        notes = list(self.notes)
+        if self._chosen and not all(map(_is_test, metrics)):
+            notes.append("The dev sets made that choice, so their scores are optimistic.")
+        return Sheet(self.title, axes, headings, rows, self.references, notes, *style)
 
     @property
     def _axes(self) -> list[str]:
@@ -197,6 +201,10 @@ class Table:
     def _entry(self, cells: list[Cell], metric: str) -> Entry:
         found = {cell.seed: cell.metrics.get(metric, "" if cell.state == "done" else cell.state) for cell in cells}
         return Entry(found, {cell.seed for cell in cells if metric in cell.collapsed}, self.statistic)
+
+
+def _is_test(metric: str) -> bool:
+    return "test" in re.split(r"[^a-z]+", metric.lower())
 
 
 def sheet_of(table: Table) -> Sheet:

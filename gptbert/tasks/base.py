@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import flax.linen as nn
@@ -145,6 +145,14 @@ class Supervised(Task):
 
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
         """The task with whatever it learns from the training set, such as the names of the labels."""
+        return self
+
+    def _strata(self, examples: Sequence[Example]) -> Sequence[Hashable] | None:
+        """Each example's class, if a sample should keep the classes' shares."""
+        return None
+
+    def _for_a_sample_of(self, examples: Sequence[Example]) -> Self:
+        """The task with what a sample may lack and a dev set needs, such as a rare label."""
         return self
 
     def default_length(self, config: Config) -> int:

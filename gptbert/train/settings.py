@@ -166,6 +166,15 @@ class Finetune(Training):
         None, "Labelled examples to score; several sets are each SOURCE or NAME=SOURCE.", parse=tuple[str, ...]
     )
     dev_limit: int | None = setting(None, "Score only the first N examples of each dev set.", low=1)
+    test: str | Any = setting(
+        None,
+        "Test sets, scored once with the model that is kept; given as for --dev.",
+        parse=tuple[str, ...],
+        later=True,
+    )
+    sample: int | None = setting(
+        None, "Train on N random examples, drawn by the seed and stratified by class.", low=1, later=True
+    )
     task: Supervised = setting(Classify())
     text: str | tuple[str, ...] = setting((), "The column of the text, or the two of a pair.", parse=tuple[str, ...])
     label: str | None = setting(None, "The column of the label.")
@@ -216,7 +225,7 @@ def given_settings(settings: Training) -> dict[str, Any]:
     """For the run's record. Models, tokenizers and data in memory are covered by its fingerprints."""
     given = {name: value for name, value in vars(settings).items() if name not in ("model", "tokenizer", "callback")}
     given |= {name: str(value) for name in ("model", "tokenizer") if (value := getattr(settings, name)) is not None}
-    in_memory = [name for name in ("train", "dev", "data", "validation") if _is_in_memory(given.get(name))]
+    in_memory = [name for name in ("train", "dev", "test", "data", "validation") if _is_in_memory(given.get(name))]
     return describe(given | dict.fromkeys(in_memory, "examples in memory"))
 
 

@@ -19,7 +19,7 @@ from gptbert.metrics.scores import Scores, means
 from gptbert.nn.config import Config
 from gptbert.settings import setting
 from gptbert.tasks.base import Batch, Row, Term
-from gptbert.tasks.supervised.labels import Classes, classes_in, refuse_several
+from gptbert.tasks.supervised.labels import Classes, classes_in, label_name, refuse_several
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
 from gptbert.tasks.supervised.with_head import mean_over
 
@@ -59,6 +59,9 @@ class Classify(SequenceLevelTask):
         shown = ", ".join(f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False))
         note(f"{len(labels)} classes: {shown}{', ...' * (len(labels) > 20)}")
         return task
+
+    def _strata(self, examples: Sequence[Example]) -> list[str]:
+        return [label_name(example.label).casefold() for example in examples]
 
     def target(self, example: Example) -> np.int32:
         return np.int32(self._classes.index(example.label, example.where, example.classes))

@@ -1,6 +1,7 @@
 """Giving a text or a pair any number of labels."""
 
 import ast
+import collections
 import dataclasses
 import functools
 import re
@@ -52,14 +53,26 @@ class MultiLabel(SequenceLevelTask):
         return read_examples(source, ("labels", "label"), _labels_in)
 
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
-        named = [(label, example.where) for example in examples for label in example.label]
-        require(named, "No training example has a label; is --label the right column?")
-        labels = self.labels or examples[0].classes or classes_in(named)
+        labels = self._labels_of(examples)
         task = dataclasses.replace(super().fitted(examples, config), labels=labels)
         counts = np.sum([task.target(example) for example in examples], axis=0)
         shown = ", ".join(f"{label} ({count:,.0f})" for label, count in zip(labels[:20], counts, strict=False))
         note(f"{len(labels)} labels: {shown}{', ...' * (len(labels) > 20)}")
         return task
+
+    def _labels_of(self, examples: Sequence[Example]) -> tuple[str, ...]:
+        named = [(label, example.where) for example in examples for label in example.label]
+        require(named, "No training example has a label; is --label the right column?")
+        return self.labels or examples[0].classes or classes_in(named)
+
+    def _strata(self, examples: Sequence[Example]) -> list[str]:
+        """An example's rarest label."""
+        labels = [sorted(label.casefold() for label in example.label) for example in examples]
+        counts = collections.Counter(label for own in labels for label in own)
+        return [min(own, key=counts.__getitem__, default="") for own in labels]
+
+    def _for_a_sample_of(self, examples: Sequence[Example]) -> Self:
+        return dataclasses.replace(self, labels=self._labels_of(examples))
 
     def target(self, example: Example) -> np.ndarray:
         present_C = np.zeros(self.width, np.float32)

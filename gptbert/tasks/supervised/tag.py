@@ -72,12 +72,20 @@ class Tag(TaskWithHead):
         texts = super().example(given, where).texts
         return Example(texts, None, where) if isinstance(given, str) else sentence(texts, None, where)
 
-    def fitted(self, examples: Sequence[Example], config: Config) -> Self:
+    def _labels_of(self, examples: Sequence[Example]) -> tuple[str, ...]:
         declared = self.labels or examples[0].classes
         labels = declared or classes_in((tag, each.where) for each in examples for tag in each.label)
         require(
             declared or not all(map(str.isdecimal, labels)), "The tags are numbers; name them, in order, with --labels."
         )
+        return labels
+
+    def _for_a_sample_of(self, examples: Sequence[Example]) -> Self:
+        require(not self.document_context, "A sample's sentences have no neighbours; leave document_context out.")
+        return dataclasses.replace(self, labels=self._labels_of(examples))
+
+    def fitted(self, examples: Sequence[Example], config: Config) -> Self:
+        labels = self._labels_of(examples)
         strays = [label for label in labels if not SCHEME_TAG.fullmatch(label)]
         if strays and 2 * sum(label[1:2] in ("-", "_") and label not in strays for label in labels) > len(labels) - 2:
             where = next((each.where for each in examples if strays[0] in each.label), "labels")
