@@ -1,6 +1,7 @@
 """BERT (Devlin et al. 2019), Table 7: frozen features under a BiLSTM against fine-tuning, for named entities.
 
-    python experiments/bert_features.py smoke|small|paper
+    python experiments/bert_features.py smoke|small|paper|released
+    python experiments/bert_features.py released --tasks WNUT-17 --seeds 1
 
 After bert_pretrain.py. smoke: seconds. small: two cores, about 15 minutes. paper: a v5e-8, some hours,
 and 80 GB of disk for the features of all twelve layers.
@@ -14,6 +15,8 @@ from scales import Scale, published, tabulate
 
 import gptbert as gb
 
+FINE_TUNED = {"epochs": 3, "batch_size": 32, "seq_len": 128, "optimizer": "bert-adam", "lr": 5e-5, "warmup": 0.1}
+FROZEN = FINE_TUNED | {"optimizer": "adamw", "lr": 1e-3}
 PAPER = {
     "fine-tuned": [96.4],
     "embeddings": [91.0],
@@ -25,34 +28,38 @@ PAPER = {
 }
 
 
-def entity_f1(scale: Scale, model: gb.Model, features: str, **cell: Any) -> dict[str, float]:
+def entity_f1(scale: Scale, name: str, model: gb.Model, features: str, **cell: Any) -> dict[str, float]:
     layers = tuple(range(model.config.layers + 1))
     chosen = {"embeddings": (0,), "second-to-last": (-2,), "last": (-1,), "mix of all": layers[1:]}.get(
         features, layers[-4:]
     )
-    task: dict[str, Any] = {"document_context": scale.name == "paper"}
+    task: dict[str, Any] = {"document_context": name == "CoNLL-2003"}
+    recipe = FINE_TUNED
     if features != "fine-tuned":
         task |= {"head_kind": "bilstm", "head_layers": chosen, "combine": "mix" if "mix" in features else "concat"}
-        cell |= {"freeze_backbone": True, "optimizer": "adamw", "lr": scale.pick(3e-3, 3e-3, 1e-3)}
-    return labelled.score(scale, scale.pick("WNUT-17", "WNUT-17", "CoNLL-2003"), model=model, task=task, **cell)
+        recipe, cell["freeze_backbone"] = FROZEN, True
+        cell |= {} if scale.is_full else {"optimizer": "adamw", "lr": 3e-3}
+    return labelled.scores(gb.finetune(labelled.settings(scale, name, recipe, task, model=model, **cell)), name)
 
 
 def experiment(scale: Scale) -> gb.Table:
-    def trial(**cell: Any) -> dict[str, float]:
+    def trial(task: str, model: str | None = None, **cell: Any) -> dict[str, float]:
         deep = {"name": "bert-4-128-4", "arch": {"layers": 4}}
-        return {"entity F1": entity_f1(scale, pretrained(scale, **scale.pick({}, deep, {})).model, **cell)["score"]}
+        base = gb.load(model) if model else pretrained(scale, **scale.pick({}, deep, {})).model
+        return entity_f1(scale, task, base, **cell)
 
-    table = scale.sweep("bert_features", trial, features=scale.pick(["fine-tuned", "last"], list(PAPER), list(PAPER)))
-    small = " WNUT-17 stands in for CoNLL-2003, and the model has four layers, so the two mixes are one."
-    return (
-        table.show(title="BERT, Table 7")
-        .beside(published(["entity F1"], PAPER))
-        .noting(
-            "The paper's model is cased, and this one is not.",
-            labelled.differences(scale, entities=True) + scale.pick("", small, ""),
-        )
+    tasks = labelled.checked(scale, scale.tasks([scale.pick("WNUT-17", "WNUT-17", "CoNLL-2003")], ["WNUT-17"]))
+    features = scale.pick(["fine-tuned", "last"], list(PAPER), list(PAPER))
+    models = scale.models("google-bert/bert-base-cased")
+    table = scale.sweep("bert_features", trial, **models, features=features, task=tasks)
+    table = labelled.beside(table.show(across="task", title="BERT, Table 7"), "dev", published(["CoNLL-2003"], PAPER))
+    return table.noting(
+        "Entity F1. The paper's model is cased" + ("." if models else ", and this one is not."),
+        "WNUT-17 stands in for CoNLL-2003, and is much harder." * ("WNUT-17" in tasks),
+        labelled.differences(scale, entities=True),
+        scale.pick("", "The model has four layers, so the two mixes are one.", ""),
     )
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "model", "tasks", "precision")

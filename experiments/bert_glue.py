@@ -1,6 +1,7 @@
 """BERT (Devlin et al. 2019), Table 1: GLUE, with the learning rate chosen on each dev set.
 
-    python experiments/bert_glue.py smoke|small|paper
+    python experiments/bert_glue.py smoke|small|paper|released
+    python experiments/bert_glue.py released --model google/bert_uncased_L-2_H-128_A-2 --tasks STS-B --seeds 1
 
 After bert_pretrain.py. smoke: seconds. small: two cores, about 10 minutes. paper: a v5e-8, some hours.
 """
@@ -13,25 +14,52 @@ from scales import Scale, published, tabulate
 
 import gptbert as gb
 
-TASKS = ["MNLI", "QQP", "QNLI", "SST-2", "CoLA", "STS-B", "MRPC", "RTE"]
-PAPER = {
-    "BERT-base": [84.6, 71.2, 90.5, 93.5, 52.1, 85.8, 88.9, 66.4],
-    "BERT-large": [86.7, 72.1, 92.7, 94.9, 60.5, 86.5, 89.3, 70.1],
+RECIPE = {"epochs": 3, "batch_size": 32, "seq_len": 128, "warmup": 0.1, "weight_decay": 0.01, "eps": 1e-6}
+LEARNING_RATES = [5e-5, 4e-5, 3e-5, 2e-5]
+# Turc et al. 2019, for their small BERTs. They also chose the batch size, from 8 to 128.
+MINIATURE_RECIPE = RECIPE | {"epochs": 4}
+MINIATURE_LEARNING_RATES = [3e-4, 1e-4, 5e-5, 3e-5]
+
+COLUMNS = ["MNLI", "MNLI-mm", "QQP", "QNLI", "SST-2", "CoLA", "STS-B", "MRPC", "RTE"]
+ON_TEST = {
+    "BERT-base": [84.6, 83.4, 71.2, 90.5, 93.5, 52.1, 85.8, 88.9, 66.4],
+    "BERT-large": [86.7, 85.9, 72.1, 92.7, 94.9, 60.5, 86.5, 89.3, 70.1],
 }
+ON_DEV = {"transformers' cased BERT-base": [83.91, 84.10, 87.49, 90.66, 92.32, 56.53, 88.48, 88.85, 65.70]}
+TINY_ON_TEST = {"BERT-Tiny": [83.2, 0.0, 73.6, 81.1, 57.2]}
+
+
+def is_miniature(model: str | None) -> bool:
+    return "bert_uncased_L-" in (model or "")
 
 
 def experiment(scale: Scale) -> gb.Table:
-    def trial(task: str, **cell: Any) -> dict[str, float]:
-        return labelled.score(scale, task, model=pretrained(scale).model, **cell)
+    def trial(task: str, model: str | None = None, **cell: Any) -> dict[str, float]:
+        recipe = MINIATURE_RECIPE if is_miniature(model) else RECIPE
+        settings = labelled.settings(scale, task, recipe, model=model or pretrained(scale).model, **cell)
+        return labelled.scores(gb.finetune(settings), task)
 
-    rates = scale.pick([5e-4, 2e-4], [1e-3, 3e-4], [5e-5, 4e-5, 3e-5, 2e-5])
-    table = scale.sweep("bert_glue", trial, task=scale.pick(["SST-2"], TASKS[3:], TASKS), lr=rates)
-    table = table.best("lr", on="max:score").show(across="task", title="BERT, Table 1").beside(published(TASKS, PAPER))
-    metrics = (
-        "CoLA: Matthews; MRPC, QQP: F1; STS-B: Spearman; otherwise accuracy. The published scores are on test sets."
+    grid = scale.models("google-bert/bert-base-uncased")
+    miniature = any(map(is_miniature, grid.get("model", ())))
+    if scale.is_full or "optimizer" in scale.given:
+        grid["optimizer"] = scale.given.get("optimizer", ["bert-adam"])
+    tasks = scale.tasks(scale.pick(["SST-2"], labelled.GLUE[3:], labelled.GLUE), labelled.GLUE)
+    rates = scale.pick([5e-4, 2e-4], [1e-3, 3e-4], MINIATURE_LEARNING_RATES if miniature else LEARNING_RATES)
+    rates = scale.given.get("lr", rates)
+    table = scale.sweep("bert_glue", trial, **grid, task=labelled.checked(scale, tasks), lr=rates)
+    table = (table.best("lr", on="max:dev") if len(rates) > 1 else table).show(across="task", title="BERT, Table 1")
+    if miniature:
+        table = labelled.beside(table, "test", published(COLUMNS[4:], TINY_ON_TEST))
+    else:
+        table = labelled.beside(table, "test", published(COLUMNS, ON_TEST))
+        table = labelled.beside(table, "dev", published(COLUMNS, ON_DEV))
+        table = table.noting(labelled.averages(table, "bert"), "The paper's averages on test: 0.796 and 0.821.")
+    return table.noting(
+        "CoLA: Matthews; MRPC, QQP: F1; STS-B: Spearman; otherwise accuracy.",
+        "QQP's F1 is about 0.16 higher on dev than on test." * ("QQP" in tasks),
+        labelled.differences(scale),
     )
-    return table.noting(metrics, labelled.differences(scale))
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "model", "tasks", "lr", "optimizer", "precision")

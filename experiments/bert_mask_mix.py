@@ -14,6 +14,7 @@ from scales import Scale, published, tabulate
 
 import gptbert as gb
 
+RECIPE = {"epochs": 3, "batch_size": 32, "seq_len": 128, "optimizer": "bert-adam", "lr": 2e-5, "warmup": 0.1}
 COLUMNS = ["MNLI", "NER, fine-tuned", "NER, features"]
 PAPER = {  # masked/kept/random
     "80/10/10": [84.2, 95.4, 94.9],
@@ -31,21 +32,21 @@ def experiment(scale: Scale) -> gb.Table:
         name = "bert" if mix == "80/10/10" else f"bert-{mix.replace('/', '-')}"
         model = pretrained(scale, name, objective=gb.Masked(mix=(masked, random, kept))).model
         if task.startswith("NER"):
-            return entity_f1(scale, model, "fine-tuned" if "tuned" in task else "the last four side by side", **cell)
-        return labelled.score(scale, task, model=model, **cell)
+            features = "fine-tuned" if "tuned" in task else "the last four side by side"
+            return entity_f1(scale, entities, model, features, **cell)
+        return labelled.scores(gb.finetune(labelled.settings(scale, task, RECIPE, model=model, **cell)), task)
 
-    tasks = scale.pick(["SST-2", COLUMNS[1]], ["SST-2", *COLUMNS[1:]], COLUMNS)
+    entities = scale.pick("WNUT-17", "WNUT-17", "CoNLL-2003")
+    tasks = scale.tasks(scale.pick(["SST-2", COLUMNS[1]], ["SST-2", *COLUMNS[1:]], COLUMNS))
+    labelled.checked(scale, [entities if task.startswith("NER") else task for task in tasks])
     table = scale.sweep("bert_mask_mix", trial, mix=list(PAPER)[: scale.pick(2, 6, 6)], task=tasks)
     small = " SST-2 stands in for MNLI, and WNUT-17 for CoNLL-2003."
-    return (
-        table.show(across="task", title="BERT, Table 8")
-        .beside(published(COLUMNS, PAPER))
-        .noting(
-            "Masked/kept/random; accuracy and entity F1. One pretraining run for each row.",
-            labelled.differences(scale, entities=True) + scale.pick("", small, ""),
-        )
+    table = labelled.beside(table.show(across="task", title="BERT, Table 8"), "dev", published(COLUMNS, PAPER))
+    return table.noting(
+        "Masked/kept/random; accuracy and entity F1. One pretraining run for each row.",
+        labelled.differences(scale, entities=True) + scale.pick("", small, ""),
     )
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "tasks", "precision")

@@ -13,6 +13,8 @@ from scales import Scale, published, tabulate
 
 import gptbert as gb
 
+RECIPE = {"epochs": 3, "batch_size": 32, "seq_len": 128, "optimizer": "bert-adam", "lr": 2e-5, "warmup": 0.1}
+SQUAD_RECIPE = RECIPE | {"seq_len": 384, "lr": 5e-5}
 TASKS = ["MNLI", "QNLI", "MRPC", "SST-2", "SQuAD 1.1"]
 PAPER = {
     "BERT": [84.4, 88.4, 86.7, 92.7, 88.5],
@@ -31,11 +33,13 @@ def experiment(scale: Scale) -> gb.Table:
     def trial(method: str, task: str, **cell: Any) -> dict[str, float]:
         run, lstm, _ = method.partition(" + BiLSTM")
         head, metric = {"head_kind": "bilstm" if lstm else "linear"}, "accuracy" if task == "MRPC" else None
-        return labelled.score(scale, task, metric, model=pretrained(scale, **RUNS[run]).model, task=head, **cell)
+        recipe, model = SQUAD_RECIPE if "SQuAD" in task else RECIPE, pretrained(scale, **RUNS[run]).model
+        result = gb.finetune(labelled.settings(scale, task, recipe, head, model=model, **cell))
+        return labelled.scores(result, task, metric)
 
-    tasks = scale.pick(["SST-2"], ["MRPC", "SST-2", "WNUT-17"], TASKS)
+    tasks = labelled.checked(scale, scale.tasks(scale.pick(["SST-2"], ["MRPC", "SST-2", "WNUT-17"], TASKS)))
     table = scale.sweep("bert_objectives", trial, method=list(PAPER), task=tasks)
-    table = table.show(across="task", title="BERT, Table 5").beside(published(TASKS, PAPER))
+    table = labelled.beside(table.show(across="task", title="BERT, Table 5"), "dev", published(TASKS, PAPER))
     small = " WNUT-17 (entity F1) stands in for SQuAD, which so small a model hardly learns, as the task on tokens."
     return table.noting(
         "SQuAD: F1; otherwise accuracy. One pretraining run for each row.",
@@ -44,4 +48,4 @@ def experiment(scale: Scale) -> gb.Table:
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "tasks", "precision")

@@ -1,8 +1,9 @@
 """BERT (Devlin et al. 2019), Table 6: model size.
 
-    python experiments/bert_size.py smoke|small|paper
+    python experiments/bert_size.py smoke|small|paper|released
 
 smoke: seconds. small: two cores, about 30 minutes. paper: a v5e-8, about four days with its six pretraining runs.
+released: the paper's smaller models were not released, so Turc et al.'s stand in, and there is no perplexity.
 """
 
 import math
@@ -14,6 +15,13 @@ from scales import Scale, published, tabulate
 
 import gptbert as gb
 
+RECIPE = {"epochs": 3, "batch_size": 32, "seq_len": 128, "optimizer": "bert-adam", "lr": 2e-5, "warmup": 0.1}
+RELEASED = [
+    "google/bert_uncased_L-4_H-256_A-4",
+    "google/bert_uncased_L-8_H-512_A-8",
+    "google-bert/bert-base-uncased",
+    "google-bert/bert-large-uncased",
+]
 TASKS = ["MNLI", "MRPC", "SST-2"]
 PAPER = {  # layers/width/heads: masked-LM perplexity, then the tasks
     "3/768/12": [5.84, 77.9, 79.8, 88.4],
@@ -26,23 +34,32 @@ PAPER = {  # layers/width/heads: masked-LM perplexity, then the tasks
 
 
 def experiment(scale: Scale) -> gb.Table:
+    def tuned(task: str, **cell: Any) -> dict[str, float]:
+        return labelled.scores(gb.finetune(labelled.settings(scale, task, RECIPE, **cell)), task, "accuracy")
+
     def trial(size: str, task: str, **cell: Any) -> dict[str, float]:
         arch: dict[str, Any] = dict(zip(("layers", "width", "heads"), map(int, size.split("/")), strict=True))
         usual = size == scale.pick("1/16/2", "2/128/4", "12/768/12")
         base = pretrained(scale) if usual else pretrained(scale, f"bert-{size.replace('/', '-')}", arch)
         if task == "perplexity":
-            return {"score": math.exp(base.metrics["token_loss"])}
-        return labelled.score(scale, task, "accuracy", model=base.model, **cell)
+            return {"dev": math.exp(base.metrics["token_loss"])}
+        return tuned(task, model=base.model, **cell)
 
-    sizes = scale.pick(["1/16/2", "1/8/2"], ["1/128/4", "2/128/1", "2/128/4", "4/128/4"], list(PAPER))
-    table = scale.sweep("bert_size", trial, size=sizes, task=["perplexity", *scale.pick([], TASKS[1:], TASKS)])
+    tasks = labelled.checked(scale, scale.tasks(scale.pick([], TASKS[1:], TASKS), TASKS))
+    if models := scale.models(*RELEASED):
+        table = scale.sweep("bert_size", tuned, **models, task=tasks)
+    else:
+        sizes = scale.pick(["1/16/2", "1/8/2"], ["1/128/4", "2/128/1", "2/128/4", "4/128/4"], list(PAPER))
+        table = scale.sweep("bert_size", trial, size=sizes, task=["perplexity", *tasks])
     scores = published(TASKS, {size: row[1:] for size, row in PAPER.items()})
     paper = {
         name: {"perplexity": row[0], **own} for (name, own), row in zip(scores.items(), PAPER.values(), strict=True)
     }
     notes = "Layers/width/heads; accuracy. A row has one pretraining run, so its held-out perplexity has no spread."
-    return table.show(across="task", title="BERT, Table 6").beside(paper).noting(notes, labelled.differences(scale))
+    return labelled.beside(table.show(across="task", title="BERT, Table 6"), "dev", paper).noting(
+        notes, labelled.differences(scale)
+    )
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "model", "tasks", "precision")

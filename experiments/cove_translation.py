@@ -52,6 +52,7 @@ def experiment(scale: Scale) -> gb.Table:
         found = gb.evaluate(gb.Evaluate(model=model, data=data, limit=scale.pick(8, None, None)))
         return {"BLEU": found.metrics["bleu"] if method == "translator" else found.details["bleu_of_copying"]}
 
+    scale.require("multi30k/train.*", "multi30k/test_2016_flickr.*", *scale.pick([], [], ["glove.840B.300d.txt"]))
     table = scale.sweep("cove_translation", trial, seeds=1, method=["translator", "copying the source"])
     small = "96 cells in each direction, where the paper has 300, over learned vectors in place of GloVe's."
     return (

@@ -19,6 +19,7 @@ from scales import Scale, tabulate
 
 import gptbert as gb
 
+RECIPE = {"epochs": 3, "batch_size": 32}  # with each family's own optimiser and learning rate, unless one is set below
 MODELS = ["static vectors", "CoVe", "ELMo", "GPT", "BERT", "hybrid"]
 
 
@@ -81,9 +82,11 @@ def experiment(scale: Scale) -> gb.Table:
             cell["lr"] = scale.pick(3e-3, 3e-3, 5e-4)
         elif scale.name == "small":
             cell["lr"] = 1e-3
-        return labelled.score(scale, task, model=base, task=head, **cell)
+        return labelled.scores(gb.finetune(labelled.settings(scale, task, RECIPE, head, model=base, **cell)), task)
 
     tasks = scale.pick(["SST-2"], ["SST-2", "STS-B", "WNUT-17"], ["SST-2", "STS-B", "CoNLL-2003"])
+    tasks = labelled.checked(scale, scale.tasks(tasks))
+    scale.require(*scale.pick(["multi30k"], ["multi30k"], ["books", "wikipedia", "wmt/train.en.gz", "wmt/train.de.gz"]))
     uses = scale.pick(["frozen"], *[["frozen", "fine-tuned"]] * 2)
     table = scale.sweep("elmo_comparison", trial, model=MODELS, use=uses, task=tasks)
     runs = {name: pretrained(scale, name) for name in MODELS}
@@ -103,4 +106,4 @@ def experiment(scale: Scale) -> gb.Table:
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "tasks", "precision")

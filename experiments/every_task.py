@@ -41,10 +41,11 @@ def whole_passage(records: Records) -> str:
     return f"the whole passage, exact match {exact:.3f}"
 
 
+PIQA = labelled.files(Scale("small", str(DATA), ""), "PIQA")
 SETS: dict[str, tuple[Any, Any, Callable[[Records], str]]] = {
     "sst2": (DATA / "sst2/train.tsv", DATA / "sst2/dev.tsv", commonest),
     "stsb": (DATA / "stsb/train.tsv", DATA / "stsb/dev.tsv", lambda _: "a constant 0"),
-    "piqa": (*labelled.files(Scale("small", str(DATA), ""), "PIQA"), commonest),
+    "piqa": (PIQA["train"], PIQA["dev"], commonest),
     "squad": (DATA / "squad_v1/train-v1.1.head.json", DATA / "xquad/xquad.en.json", whole_passage),
     "wnut": (DATA / "wnut17/wnut17train.conll", DATA / "wnut17/emerging.dev.conll", lambda _: "no entities 0"),
     "multi30k": (DATA / "multi30k/train.*", DATA / "multi30k/val.*", copying),

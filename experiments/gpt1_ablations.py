@@ -1,8 +1,10 @@
 """GPT-1 (Radford et al. 2018), Table 5: without pretraining, without the auxiliary LM loss, and as an LSTM.
 
-    python experiments/gpt1_ablations.py smoke|small|paper
+    python experiments/gpt1_ablations.py smoke|small|paper|released
+    python experiments/gpt1_ablations.py released --tasks CoLA --seeds 1
 
-After gpt1_pretrain.py. smoke: seconds. small: two cores, about 35 minutes. paper: a v5e-8, some hours.
+After gpt1_pretrain.py. smoke: seconds. small: two cores, about 35 minutes. paper: a v5e-8, some hours of fine-tuning,
+and before that a second pretraining, of the LSTM, for 3,000,000 steps. released: no LSTM, since none was released.
 """
 
 from typing import Any
@@ -14,6 +16,10 @@ from scales import Scale, published, tabulate
 
 import gptbert as gb
 
+RECIPE = {"epochs": 3, "batch_size": 32, "seq_len": 512, "optimizer": "adamw", "lr": 6.25e-5, "weight_decay": 0.01}
+RECIPE |= {"schedule": "gpt1", "warmup": 0.002}  # each task adds half of the language model's loss
+LSTM_RECIPE = {"epochs": 3, "batch_size": 32, "lr": 5e-4}  # the paper gives none
+
 TASKS = ["CoLA", "SST-2", "MRPC", "STS-B", "QQP", "MNLI", "QNLI", "RTE"]
 PAPER = {
     "full": [45.4, 91.3, 82.3, 82.0, 70.3, 81.8, 88.1, 56.0],
@@ -24,21 +30,21 @@ PAPER = {
 
 
 def experiment(scale: Scale) -> gb.Table:
-    def trial(method: str, task: str, **cell: Any) -> dict[str, float]:
-        model = gb.pretrain(gpt1_pretrain.recipe(scale, lstm=method == "LSTM")).model
-        arms: dict[str, dict[str, Any]] = {
-            "full": {"model": model},
-            "no pretraining": {"arch": model.config, "tokenizer": model.tokenizer},
-            "no auxiliary LM": {"model": model, "task": {"lm_weight": 0}},
-            "LSTM": {"model": model},
-        }
-        return gpt1_tasks.score(scale, task, **arms[method], **cell)
+    def trial(method: str, task: str, model: str | None = None, **cell: Any) -> dict[str, float]:
+        is_lstm = method == "LSTM"
+        base = gb.pretrain(gpt1_pretrain.recipe(scale, lstm=True)).model if is_lstm else gpt1_tasks.start(scale, model)
+        cell |= {"arch": base.config, "tokenizer": base.tokenizer} if method == "no pretraining" else {"model": base}
+        loss = {"lm_weight": 0} if method == "no auxiliary LM" else {}
+        return gpt1_tasks.scores(labelled.settings(scale, task, LSTM_RECIPE if is_lstm else RECIPE, loss, **cell), task)
 
-    tasks = scale.pick(["SST-2"], ["CoLA", "SST-2", "STS-B"], TASKS)
-    table = scale.sweep("gpt1_ablations", trial, method=list(PAPER), task=tasks)
-    table = table.show(across="task", title="GPT-1, Table 5").beside(published(TASKS, PAPER))
-    return table.noting(gpt1_tasks.METRICS, labelled.differences(scale))
+    tasks = labelled.checked(scale, scale.tasks(scale.pick(["SST-2"], ["CoLA", "SST-2", "STS-B"], TASKS), TASKS))
+    models = scale.models(gpt1_tasks.RELEASED)
+    methods = [method for method in PAPER if not (models and method == "LSTM")]
+    table = scale.sweep("gpt1_ablations", trial, **models, method=methods, task=tasks)
+    table = labelled.beside(table.show(across="task", title="GPT-1, Table 5"), "test", published(TASKS, PAPER))
+    averages = f"{labelled.averages(table, 'gpt1')} The paper's, on test: 0.747, 0.599, 0.750 and 0.691."
+    return table.noting(*gpt1_tasks.notes(tasks), averages, labelled.differences(scale))
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "model", "tasks", "precision")

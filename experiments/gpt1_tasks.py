@@ -1,6 +1,7 @@
 """GPT-1 (Radford et al. 2018), Tables 2 to 4: inference, question answering, similarity and classification.
 
-    python experiments/gpt1_tasks.py smoke|small|paper
+    python experiments/gpt1_tasks.py smoke|small|paper|released
+    python experiments/gpt1_tasks.py released --tasks STS-B --seeds 1
 
 After gpt1_pretrain.py. smoke: seconds. small: two cores, about 10 minutes. paper: a v5e-8, some hours.
 """
@@ -13,26 +14,42 @@ from scales import Scale, published, tabulate
 
 import gptbert as gb
 
+RELEASED = "openai-community/openai-gpt"
+RECIPE = {"epochs": 3, "batch_size": 32, "seq_len": 512, "optimizer": "adamw", "lr": 6.25e-5, "weight_decay": 0.01}
+RECIPE |= {"schedule": "gpt1", "warmup": 0.002}  # each task adds half of the language model's loss
+
 TASKS = ["MNLI", "SciTail", "QNLI", "RTE", "Story Cloze", "RACE", "CoLA", "SST-2", "MRPC", "STS-B", "QQP"]
-PAPER = published(TASKS, {"GPT-1": [82.1, 88.3, 88.1, 56.0, 86.5, 59.0, 45.4, 91.3, 82.3, 82.0, 70.3]})
-METRICS = "CoLA: Matthews; MRPC, QQP: F1; STS-B: Pearson; otherwise accuracy. The published scores are on test sets."
+PAPER = {"GPT-1": [82.1, 88.3, 88.1, 56.0, 86.5, 59.0, 45.4, 91.3, 82.3, 82.0, 70.3, 81.4]}
 
 
-def score(scale: Scale, name: str, **settings: Any) -> dict[str, float]:
-    return labelled.score(scale, name, "pearson" if name == "STS-B" else None, **settings)
+def start(scale: Scale, released: str | None) -> gb.Model:
+    return gb.load(released) if released else gb.pretrain(gpt1_pretrain.recipe(scale)).model
+
+
+def scores(settings: gb.Finetune, task: str) -> dict[str, float]:
+    return labelled.scores(gb.finetune(settings), task, "pearson" if task == "STS-B" else None)
+
+
+def notes(tasks: list[str]) -> list[str]:
+    return [
+        "CoLA: Matthews; MRPC, QQP: F1; STS-B: Pearson; otherwise accuracy.",
+        "The paper's QNLI is version 1, and today's is version 2." * ("QNLI" in tasks),
+        "QQP's F1 is about 0.16 higher on dev than on test." * ("QQP" in tasks),
+    ]
 
 
 def experiment(scale: Scale) -> gb.Table:
-    def trial(task: str, **cell: Any) -> dict[str, float]:
-        return score(scale, task, model=gb.pretrain(gpt1_pretrain.recipe(scale)).model, **cell)
+    def trial(task: str, model: str | None = None, **cell: Any) -> dict[str, float]:
+        return scores(labelled.settings(scale, task, RECIPE, model=start(scale, model), **cell), task)
 
     tasks = scale.pick(["SST-2", "STS-B", "PIQA"], ["RTE", "PIQA", "CoLA", "SST-2", "MRPC", "STS-B"], TASKS)
-    table = scale.sweep("gpt1_tasks", trial, task=tasks).show(across="task", title="GPT-1, Tables 2 to 4")
-    other = scale.pick(
-        "", "PIQA stands in for Story Cloze and RACE.", "Story Cloze is scored on its test set. No SNLI."
-    )
-    return table.beside(PAPER).noting(METRICS, f"{labelled.differences(scale)} {other}")
+    tasks = labelled.checked(scale, scale.tasks(tasks))
+    table = scale.sweep("gpt1_tasks", trial, **scale.models(RELEASED), task=tasks)
+    table = table.show(across="task", title="GPT-1, Tables 2 to 4")
+    other = scale.pick("", "PIQA stands in for Story Cloze and RACE.", "Story Cloze has only a test score. No SNLI.")
+    table = labelled.beside(table, "test", published([*TASKS, "MNLI-mm"], PAPER))
+    return table.noting(*notes(tasks), f"{labelled.differences(scale)} {other}")
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "model", "tasks", "precision")

@@ -1,13 +1,15 @@
 """GPT-1 (Radford et al. 2018), Figure 2, right: the zero-shot heuristics over the course of pretraining.
 
-    python experiments/gpt1_zero_shot.py smoke|small|paper
+    python experiments/gpt1_zero_shot.py smoke|small|paper|released
 
 After gpt1_pretrain.py. smoke: seconds. small: two cores, about a minute. paper: a v5e-8, minutes.
+released: the end of each curve, since only the last weights were released.
 """
 
 from typing import Any
 
 import gpt1_pretrain
+import gpt1_tasks
 from scales import Scale, tabulate
 
 import gptbert as gb
@@ -18,19 +20,21 @@ def experiment(scale: Scale) -> gb.Table:
         "SST-2": ("sst2", "sst2/dev.tsv"),
         "CoLA": ("cola", "cola/*_dev.tsv"),
         "Winograd": ("winograd", "wsc"),
-        **({"RACE": (gb.prompting.Race(normalization="token"), "RACE/dev")} if scale.name == "paper" else {}),
+        **({"RACE": (gb.prompting.Race(normalization="token"), "RACE/dev")} if scale.is_full else {}),
     }
 
-    def trial(step: int, task: str, **cell: Any) -> dict[str, float]:
-        model = gb.load(gb.pretrain(gpt1_pretrain.recipe(scale)).out, step=step)
+    def trial(task: str, step: int | None = None, model: Any = None, **cell: Any) -> dict[str, float]:
+        model = model or gb.load(gb.pretrain(gpt1_pretrain.recipe(scale)).out, step=step)
         benchmark, files = benchmarks[task]
         settings = gb.Evaluate(
             model=model, task=benchmark, data=f"{scale.data}/{files}", limit=scale.pick(2, None, None)
         )
         return {"score": gb.evaluate(settings).metrics["matthews" if task == "CoLA" else "accuracy"]}
 
-    tasks = scale.pick(["SST-2", "CoLA"], list(benchmarks), list(benchmarks))
-    table = scale.sweep("gpt1_zero_shot", trial, seeds=1, step=gpt1_pretrain.kept_steps(scale), task=tasks)
+    tasks = scale.tasks(scale.pick(["SST-2", "CoLA"], benchmarks, benchmarks))
+    scale.require(*(benchmarks[task][1] for task in tasks))
+    rows = scale.models(gpt1_tasks.RELEASED) or {"step": gpt1_pretrain.kept_steps(scale)}
+    table = scale.sweep("gpt1_zero_shot", trial, seeds=1, **rows, task=tasks)
     return table.show(across="task", title="GPT-1, Figure 2: zero-shot scores over pretraining").noting(
         "CoLA: Matthews, at the median score; otherwise accuracy. The Winograd schemas stand in for DPRD.",
         "The paper gives no figures, and rescales its rising curves from chance to the best model.",
@@ -38,4 +42,4 @@ def experiment(scale: Scale) -> gb.Table:
 
 
 if __name__ == "__main__":
-    tabulate(experiment, plot=True)
+    tabulate(experiment, "model", "tasks", plot=True)

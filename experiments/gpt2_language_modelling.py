@@ -1,6 +1,8 @@
 """GPT-2 (Radford et al. 2019), Table 3: LAMBADA and perplexities, zero-shot.
 
-    python experiments/gpt2_language_modelling.py smoke|small|paper
+    python experiments/gpt2_language_modelling.py smoke|small|paper|released
+    python experiments/gpt2_language_modelling.py released --tasks LAMBADA WikiText-2 \\
+        --model openai-community/gpt2 openai-community/gpt2-medium
 
 smoke: seconds. small: two cores, about 25 minutes. paper: a v5e-8, under an hour; it also reads DATA/ptb/ptb.test.txt.
 """
@@ -36,7 +38,8 @@ def experiment(scale: Scale) -> gb.Table:
             }
         return {"score": found["word_perplexity"]}
 
-    tasks = list(FILES)[: scale.pick(2, 2, 3)]
+    tasks = scale.tasks(list(FILES)[: scale.pick(2, 2, 3)], FILES)
+    scale.require(*(FILES[task] for task in tasks))
     table = scale.sweep("gpt2_language_modelling", trial, seeds=1, model=gpt2_pretrain.models(scale), task=tasks)
     references = {f"{size}, published": dict(zip(COLUMNS, row, strict=True)) for size, row in PAPER.items()}
     return (
@@ -51,4 +54,4 @@ def experiment(scale: Scale) -> gb.Table:
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "model", "tasks")

@@ -30,11 +30,13 @@ def recipe(scale: Scale, arch: str = "gpt2-xl") -> gb.Pretrain:
 
 
 def models(scale: Scale) -> dict[str, Any]:
-    """The tables score the released weights; put a run's folder here to score your own."""
+    """The tables score the released weights. To score a run of your own, give its folder as --model."""
+    if "model" in scale.given:
+        return {name: name for name in scale.given["model"]}
     if scale.name == "smoke":
         return {"tiny": gb.pretrain(recipe(scale)).out}
     sizes = {"117M": "gpt2", "345M": "gpt2-medium", "762M": "gpt2-large", "1542M": "gpt2-xl"}
-    return {size: f"openai-community/{name}" for size, name in sizes.items() if scale.name == "paper" or size == "117M"}
+    return {size: f"openai-community/{name}" for size, name in sizes.items() if scale.is_full or size == "117M"}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """GPT-2 (Radford et al. 2019), sections 3.6 to 3.8: prompted summaries, translations and answers.
 
-    python experiments/gpt2_prompted.py smoke|small|paper
+    python experiments/gpt2_prompted.py smoke|small|paper|released
 
 smoke: seconds. small: two cores, about 10 minutes. paper: a v5e-8, some hours.
 """
@@ -14,12 +14,13 @@ from scales import Scale, published, tabulate
 
 import gptbert as gb
 
+FOLDERS = {"fr-en": "wmt14_fr_en", "en-fr": "wmt14_fr_en", "NQ": "nq_open", "WikiText": "wikitext2_raw"}
 PAPER = published(["fr-en", "en-fr", "NQ", "CNN/DM"], {"1542M": [11.5, 5, 4.1, 29.34]})
 
 
 def summaries(scale: Scale) -> Any:
     """Below the paper's scale: a Wikipedia article's body, to be summarised by its first paragraph."""
-    if scale.name == "paper":
+    if scale.is_full:
         return "tfds:cnn_dailymail:test"
     text = Path(scale.data, "wikitext2_raw/wiki.test.raw").read_text()
     pairs = []
@@ -46,7 +47,8 @@ def experiment(scale: Scale) -> gb.Table:
         limit = scale.pick(2, 128 if task == "NQ" else 32, None)
         return {"score": gb.evaluate(gb.Evaluate(model=model, limit=limit, seed=seed, **work)).metrics[metric]}
 
-    tasks = ["fr-en", "en-fr", "NQ", scale.pick("WikiText", "WikiText", "CNN/DM")]
+    tasks = scale.tasks(["fr-en", "en-fr", "NQ", scale.pick("WikiText", "WikiText", "CNN/DM")])
+    scale.require(*(FOLDERS[task] for task in tasks if task in FOLDERS))
     table = scale.sweep("gpt2_prompted", trial, model=gpt2_pretrain.models(scale), task=tasks)
     return (
         table.show(across="task", title="GPT-2, prompted")
@@ -64,4 +66,4 @@ def experiment(scale: Scale) -> gb.Table:
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "model", "tasks")

@@ -1,6 +1,8 @@
-"""The labelled sets of each scale, under the names that the tables give them."""
+"""The labelled sets of each scale, under the names that the tables give them, and how they are scored."""
 
 import json
+import statistics
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +10,88 @@ from scales import Scale
 
 import gptbert as gb
 
+GLUE = ["MNLI", "QQP", "QNLI", "SST-2", "CoLA", "STS-B", "MRPC", "RTE"]
 METRICS = {"CoLA": "matthews", "STS-B": "spearman"} | dict.fromkeys(
     ["MRPC", "QQP", "SQuAD 1.1", "SQuAD 2.0", "CoNLL-2003", "WNUT-17", "CMRC 2018", "People's Daily"], "f1"
 )
-_GLUE = ["CoLA", "SST-2", "MRPC", "STS-B", "QQP", "MNLI", "QNLI", "RTE"]
 _TASKS: dict[str, Any] = {
     "STS-B": gb.Regress,
     **dict.fromkeys(["PIQA", "SWAG", "RACE", "Story Cloze"], gb.Choice),
     **dict.fromkeys(["SQuAD 1.1", "SQuAD 2.0", "CMRC 2018"], gb.Span),
     **dict.fromkeys(["WNUT-17", "CoNLL-2003", "People's Daily"], gb.Tag),
 }
+# Within DATA: the training set, the dev set and, where its labels are public, the test set.
+_ORIGINALS = {
+    "CoLA": ("cola/in_domain_train.tsv", "cola/*_dev.tsv"),
+    "SQuAD 1.1": ("squad_v1/train-v1.1.json", "squad_v1/dev-v1.1.json"),
+    "SQuAD 2.0": ("squad_v2/train-v2.0.json", "squad_v2/dev-v2.0.json"),
+    "CoNLL-2003": ("conll2003/eng.train", "conll2003/eng.testa", "conll2003/eng.testb"),  # TFDS drops the documents
+    "WNUT-17": ("wnut17/wnut17train.conll", "wnut17/emerging.dev.conll", "wnut17/emerging.test.annotated"),
+    "PIQA": ("piqa/train.jsonl", "piqa/valid.jsonl"),
+    "RACE": ("RACE/train", "RACE/dev", "RACE/test"),
+    "Story Cloze": ("storycloze/val.csv", "", "storycloze/test.csv"),
+    "SWAG": ("swag/train.csv", "swag/val.csv"),
+    "ChnSentiCorp": ("chnsenticorp/train.tsv", "chnsenticorp/dev.tsv"),
+    "CMRC 2018": ("cmrc2018/cmrc2018_train.json", "cmrc2018/cmrc2018_dev.json"),
+}
+_TFDS = {"SQuAD 1.1": "squad/v1.1", "SQuAD 2.0": "squad/v2.0", "PIQA": "piqa", "SciTail": "sci_tail"} | {
+    name: f"glue/{name.lower().replace('-', '')}" for name in GLUE
+}
+
+
+def settings(
+    scale: Scale, name: str, recipe: Mapping[str, Any], task: Mapping[str, Any] | None = None, **changes: Any
+) -> gb.Finetune:
+    """The paper's `recipe`, which tiny models replace with their own, and then the `changes`.
+
+    `task` holds the task's own fields.
+    """
+    kind = _TASKS.get(name, gb.Classify)
+    smoke = {"limit": 8, "dev_limit": 8, "batch_size": 8, "epochs": 1, "seq_len": 128 if kind is gb.Span else 32}
+    small = {"limit": 2500, "dev_limit": 1500, "seq_len": 128 if kind is gb.Span else 64}
+    small["limit"] *= 3 if name == "STS-B" else 1  # its file is sorted by genre
+    options = dict(scale.pick(smoke, small | {"dropout": 0.1, "attention_dropout": 0}, recipe))
+    options |= {"validate_every": 0, "checkpoint_every": scale.pick(0, 0, None)} | changes
+    if scale.name == "small" and kind is gb.Tag:  # by the usual recipe a tiny model finds almost no entity
+        options |= {"epochs": 6, "lr": 1e-2 if options.get("freeze_backbone") else options.get("lr", 1e-3)}
+    return gb.Finetune(task=kind(**task or {}), precision=scale.given.get("precision"), **files(scale, name), **options)
+
+
+def scores(result: gb.Result, name: str, metric: str | None = None) -> dict[str, float]:
+    """On each set that was scored. The metric is that of BERT's paper, unless another is named."""
+    metric = metric or METRICS.get(name, "accuracy")
+    sets = {"dev": metric, "dev-mm": f"{metric}/mismatched", "test": f"test_{metric}"}
+    return {split: result.metrics[key] for split, key in sets.items() if key in result.metrics}
+
+
+def beside(table: gb.Table, split: str, rows: Mapping[str, Mapping[str, float]]) -> gb.Table:
+    """Puts figures published for the dev or test sets under our scores on the same sets, where we have those."""
+
+    def column(name: str) -> str:
+        task, own = ("MNLI", "dev-mm") if name == "MNLI-mm" else (name, split)
+        ours = {each for cell in table.cells if cell.arm["task"] == task for each in cell.metrics}
+        return name if len(ours) < 2 else f"{task} {own if own in ours else 'dev'}"
+
+    return table.beside(
+        {f"{label} on {split}": {column(name): value for name, value in row.items()} for label, row in rows.items()}
+    )
+
+
+def averages(table: gb.Table, convention: Any) -> str:
+    """For each row that has all of GLUE's tasks, their dev scores' average as the paper takes it."""
+    rows: dict[str, dict[str, list[float]]] = {}
+    for cell in table.cells:
+        row = rows.setdefault(", ".join(label for axis, label in cell.arm.items() if axis != "task") or "gptbert", {})
+        for split in cell.metrics.keys() & {"dev", "dev-mm"}:
+            task = {"dev": "MNLI-m", "dev-mm": "MNLI-mm"}[split] if cell.arm["task"] == "MNLI" else cell.arm["task"]
+            row.setdefault(task, []).append(cell.metrics[split])
+    names, found = ["MNLI-m", "MNLI-mm", *GLUE[1:]], []
+    metrics = METRICS | ({"STS-B": "pearson"} if convention == "gpt1" else {})
+    for label, row in rows.items():
+        if row.keys() >= set(names):
+            means = {name: {metrics.get(name, "accuracy"): statistics.fmean(row[name])} for name in names}
+            found.append(f"{label} {gb.glue.average(means, convention):.3f}")
+    return f"The average on dev: {'; '.join(found) or 'not run, since it needs all eight tasks'}."
 
 
 def differences(scale: Scale, entities: bool = False) -> str:
@@ -26,49 +100,49 @@ def differences(scale: Scale, entities: bool = False) -> str:
         "Tiny models, pretrained for 3,000 steps on 33 novels. At most 2,500 training examples (all of STS-B's) and "
         "1,500 dev examples, cut to 64 tokens (spans: windows of 128)."
     ) + " Entities get 6 epochs and higher rates, chosen on dev from a few tries." * entities
-    return scale.pick("Four steps and 8 examples: the figures mean nothing.", small, "Dev sets.")
+    full = "Our scores are on dev sets, unless the column says test."
+    return scale.pick("Four steps and 8 examples: the figures mean nothing.", small, full)
 
 
-def tune(scale: Scale, name: str, task: dict[str, Any] | None = None, **settings: Any) -> gb.Result:
-    """`task` holds the task's own fields."""
-    train, dev = files(scale, name)
-    spans = _TASKS.get(name) is gb.Span
-    smoke = {"limit": 8, "dev_limit": 8, "batch_size": 8, "epochs": 1, "seq_len": 128 if spans else 32}
-    small = {"limit": 2500, "dev_limit": 1500, "seq_len": 128 if spans else 64, "dropout": 0.1, "attention_dropout": 0}
-    small["limit"] *= 3 if name == "STS-B" else 1  # its file is sorted by genre
-    options = (
-        scale.pick(smoke, small, {}) | {"validate_every": 0, "checkpoint_every": scale.pick(0, 0, None)} | settings
-    )
-    if scale.name == "small" and _TASKS.get(name) is gb.Tag:  # by the usual recipe a tiny model finds almost no entity
-        options |= {"epochs": 6, "lr": 1e-2 if options.get("freeze_backbone") else options.get("lr", 1e-3)}
-    return gb.finetune(gb.Finetune(task=_TASKS.get(name, gb.Classify)(**task or {}), train=train, dev=dev, **options))
+def checked(scale: Scale, names: Iterable[str]) -> list[str]:
+    """The names, once each set is known to be there."""
+    sets = {name: files(scale, name) for name in names}
+    given = [each for splits in sets.values() for each in splits.values() if isinstance(each, str)]
+    scale.require(*(each.removeprefix(f"{scale.data}/") for each in given if not each.startswith("tfds:")))
+    for name, splits in sets.items():
+        if isinstance(splits["train"], str) and splits["train"].startswith("tfds:"):
+            few: Any = {"arch": "bert-tiny", "tokenizer": "bytes", "train": splits["train"], "limit": 8, "dev_limit": 8}
+            try:
+                gb.dataset(gb.Finetune(task=_TASKS.get(name, gb.Classify)(), **few))
+            except gb.UsageError as error:
+                raise SystemExit(
+                    f"{scale.data} lacks the files of {name}. {error} --tasks can leave it out."
+                ) from error
+    return list(sets)
 
 
-def score(scale: Scale, name: str, metric: str | None = None, **settings: Any) -> dict[str, float]:
-    """By the metric that BERT's paper uses, unless another is named."""
-    return {"score": tune(scale, name, **settings).metrics[metric or METRICS.get(name, "accuracy")]}
-
-
-def files(scale: Scale, name: str) -> tuple[Any, Any]:
-    """To train on, and to score. A TFDS name brings its own dev sets."""
-    return _paper_files(scale.data, name) if scale.name == "paper" else _small_files(scale.data, name)
-
-
-def _paper_files(data: str, name: str) -> tuple[Any, Any]:
-    if name in _GLUE:
-        return f"tfds:glue/{name.lower().replace('-', '')}", None
-    return {
-        "SQuAD 1.1": ("tfds:squad/v1.1", None),
-        "SQuAD 2.0": ("tfds:squad/v2.0", None),
-        "CoNLL-2003": (f"{data}/conll2003/eng.train", f"{data}/conll2003/eng.testa"),  # TFDS drops the documents
-        "PIQA": ("tfds:piqa", None),
-        "SciTail": ("tfds:sci_tail", None),
-        "RACE": (f"{data}/RACE/train", f"{data}/RACE/dev"),
-        "Story Cloze": (f"{data}/storycloze/val.csv", f"{data}/storycloze/test.csv"),
-        "SWAG": (f"{data}/swag/train.csv", f"{data}/swag/val.csv"),
-        "ChnSentiCorp": (f"{data}/chnsenticorp/train.tsv", f"{data}/chnsenticorp/dev.tsv"),
-        "CMRC 2018": (f"{data}/cmrc2018/cmrc2018_train.json", f"{data}/cmrc2018/cmrc2018_dev.json"),
-    }[name]
+def files(scale: Scale, name: str) -> dict[str, Any]:
+    """`train`, `dev` and perhaps `test`: the original files if DATA has them, and otherwise TFDS."""
+    if not scale.is_full:
+        return dict(zip(("train", "dev"), _small_files(scale.data, name), strict=True))
+    folders = [name.lower().replace("-", ""), name] if name in GLUE else []  # the second as GLUE's download has it
+    dev = "dev_matched.tsv" if name == "MNLI" else "dev.tsv"
+    layouts = [*filter(None, [_ORIGINALS.get(name)]), *((f"{each}/train.tsv", f"{each}/{dev}") for each in folders)]
+    layout = next((each for each in layouts if all(map(scale.has, filter(None, each)))), None)
+    found: dict[str, Any]
+    if layout or name not in _TFDS:
+        paths = zip(("train", "dev", "test"), layout or layouts[0], strict=False)
+        found = {split: f"{scale.data}/{path}" for split, path in paths if path}
+    else:
+        source = f"tfds:{_TFDS[name]}"
+        found = {"train": source, "dev": f"{source}:validation{'_matched' * (name == 'MNLI')}"}
+        found |= {"test": source} if name == "SciTail" else {}
+    if name == "MNLI":
+        found["dev"] = {"matched": found["dev"], "mismatched": "mismatched".join(found["dev"].rsplit("matched", 1))}
+    if name == "STS-B":  # GLUE's own test.tsv has no scores
+        test = next(filter(scale.has, (f"{each}/original/sts-test.tsv" for each in folders)), None)
+        found |= {"test": f"{scale.data}/{test}"} if test else {}
+    return found
 
 
 def _small_files(data: str, name: str) -> tuple[Any, Any]:
@@ -90,9 +164,9 @@ def _small_files(data: str, name: str) -> tuple[Any, Any]:
         pairs = [line.split("\t", 1)[::-1] for line in dev]
         return f"{data}/chnsenticorp/train.tsv", [(text, label) for text, label in pairs if text not in texts]
     named = {
-        "CoLA": ("cola/in_domain_train.tsv", "cola/*_dev.tsv"),
+        "CoLA": _ORIGINALS["CoLA"],
         "SQuAD 1.1": ("squad_v1/train-v1.1.head.json", "xquad/xquad.en.json"),
-        "WNUT-17": ("wnut17/wnut17train.conll", "wnut17/emerging.dev.conll"),
+        "WNUT-17": _ORIGINALS["WNUT-17"][:2],
         "People's Daily": ("peoples_daily_ner/example.test", "peoples_daily_ner/example.dev"),
     }
     folder = name.lower().replace("-", "")

@@ -1,6 +1,8 @@
 """Masking units in English and Chinese: is n-gram harder than whole word, and that than token? Does it help afterwards?
 
-    python experiments/masking_units.py smoke|small|paper
+    python experiments/masking_units.py smoke|small|paper|released
+    python experiments/masking_units.py released --tasks "CMRC 2018" \\
+        --model google-bert/bert-base-chinese hfl/chinese-bert-wwm
 
 After whole-word BERT and Cui et al.'s Chinese BERT-wwm. smoke: seconds. small: two cores, about an hour.
 paper: a v5e-8, about three days with its six pretraining runs; Chinese is read from DATA/wikipedia-zh.
@@ -15,6 +17,9 @@ from scales import Scale, tabulate
 
 import gptbert as gb
 
+RECIPE = {"epochs": 3, "batch_size": 32, "seq_len": 128, "optimizer": "bert-adam", "lr": 2e-5, "warmup": 0.1}
+SPAN_RECIPE = RECIPE | {"seq_len": 384, "lr": 5e-5}
+RELEASED = ["google-bert/bert-large-uncased", "google-bert/bert-large-uncased-whole-word-masking"]
 UNITS: list[Any] = ["token", "word", "ngram"]
 PAPER = {
     "BERT-large, token, published": {"span F1": 0.910},
@@ -24,12 +29,38 @@ PAPER = {
 }
 
 
+def tuned(scale: Scale, task: str, **cell: Any) -> float:
+    recipe = SPAN_RECIPE if task in ("SQuAD 1.1", "CMRC 2018") else RECIPE
+    return labelled.scores(gb.finetune(labelled.settings(scale, task, recipe, **cell)), task)["dev"]
+
+
+def of_released_models(scale: Scale) -> gb.Table:
+    def trial(**cell: Any) -> dict[str, float]:
+        return {"span F1": tuned(scale, **cell)}
+
+    tasks = labelled.checked(scale, scale.tasks(["SQuAD 1.1"], ["CMRC 2018"]))
+    table = scale.sweep("masking_units", trial, **scale.models(*RELEASED), task=tasks)
+    return table.show(title="Masking units").beside(PAPER).noting("All on dev: SQuAD 1.1, and for Chinese CMRC 2018.")
+
+
+def tasks_in(scale: Scale, language: str) -> dict[str, str]:
+    sentiment, entities, spans = {
+        "English": ("SST-2", "WNUT-17", "SQuAD 1.1"),
+        "Chinese": ("ChnSentiCorp", "People's Daily", "CMRC 2018"),
+    }[language]
+    return {"accuracy": sentiment, **scale.pick({}, {"entity F1": entities}, {"span F1": spans})}
+
+
 def experiment(scale: Scale) -> gb.Table:
+    if scale.name == "released":
+        return of_released_models(scale)
+    if "tasks" in scale.given:
+        raise SystemExit("Here --tasks goes with the scale released.")
+
     def trial(language: str, unit: Any, seed: int, out: Any) -> dict[str, float]:
         corpus: dict[str, Any] = {}
         name = "bert" if (language, unit) == ("English", "token") else f"bert-{language.lower()}-{unit}"
         unseen: dict[str, Any] = {"data": f"{scale.data}/lambada"}
-        tasks = {"accuracy": "SST-2", **scale.pick({}, {"entity F1": "WNUT-17"}, {"span F1": "SQuAD 1.1"})}
         if language == "Chinese":
             reviews = {"data": f"{scale.data}/chnsenticorp/train.tsv", "text": "text_a", "documents": "file"}
             paper = {"data": f"{scale.data}/wikipedia-zh", "tokenizer": "google-bert/bert-base-chinese"}
@@ -37,20 +68,18 @@ def experiment(scale: Scale) -> gb.Table:
                 scale.pick(reviews, reviews, paper),
                 {"data": f"{scale.data}/afqmc/dev.json", "text": "sentence1"},
             )
-            tasks = {
-                "accuracy": "ChnSentiCorp",
-                **scale.pick({}, {"entity F1": "People's Daily"}, {"span F1": "CMRC 2018"}),
-            }
         model = pretrained(scale, name, objective=gb.Masked(unit=unit), **corpus).model
         found = {}
         for each in UNITS[: scale.pick(1, 3, 3)]:
             objective = gb.Masked(unit=each, sentence_task="none")
             settings = gb.Evaluate(model=model, task=objective, limit=scale.pick(4, 500, None), seed=seed, **unseen)
             found[f"loss by {each}"] = gb.evaluate(settings).metrics["mask_loss"]
-        for column, task in tasks.items():
-            found[column] = labelled.score(scale, task, model=model, seed=seed, out=out / column)["score"]
+        for column, task in tasks_in(scale, language).items():
+            found[column] = tuned(scale, task, model=model, seed=seed, out=out / column)
         return found
 
+    scale.require("lambada", "afqmc/dev.json", *scale.pick([], [], ["wikipedia-zh"]))
+    labelled.checked(scale, [*tasks_in(scale, "English").values(), *tasks_in(scale, "Chinese").values()])
     table = scale.sweep(
         "masking_units", trial, language=["English", "Chinese"], unit=scale.pick(["word"], UNITS, UNITS)
     )
@@ -75,4 +104,4 @@ def experiment(scale: Scale) -> gb.Table:
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, "model", "tasks", "precision")

@@ -1,7 +1,8 @@
 """What every experiment shares: its command line, and where its table goes.
 
-    python experiments/NAME.py smoke|small|paper [--data DATA] [--out runs/experiments]
+    python experiments/NAME.py smoke|small|paper|released [--data DATA] [--out runs/experiments]
 
+`released` follows the paper as `paper` does, but starts from released weights and pretrains nothing.
 DATA, by default GPTBERT_DATA, holds the public data sets that docs/experiments.md lists. At `paper`, gs:// will do.
 Run a command again and it goes on, cell by cell. Experiments with one --out share their pretraining runs.
 """
@@ -9,12 +10,27 @@ Run a command again and it goes on, cell by cell. Experiments with one --out sha
 import argparse
 import dataclasses
 import os
+import re
+import shlex
 import sys
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+from etils import epath
+
 import gptbert as gb
+
+FLAGS: dict[str, dict[str, Any]] = {
+    "model": {"nargs": "+", "help": "At the scale released: hub names or folders, a row for each."},
+    "tasks": {"nargs": "+", "help": "Only these of the table's tasks."},
+    "lr": {"nargs": "+", "type": float, "help": "The learning rates to choose among."},
+    "optimizer": {"nargs": "+", "choices": ["bert-adam", "adamw"], "help": "A row for each."},
+    "seeds": {"type": int, "help": "How many seeds."},
+    "precision": {"choices": ["float32", "bfloat16"], "help": "Of fine-tuning; bfloat16 is mixed precision."},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,13 +38,54 @@ class Scale:
     name: str
     data: str
     out: str
+    given: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of FLAGS
 
-    def pick(self, smoke: Any, small: Any, paper: Any) -> Any:
-        return {"smoke": smoke, "small": small, "paper": paper}[self.name]
+    @property
+    def fingerprint(self) -> list[Any]:
+        """What a cell's result depends on. The other flags only choose cells, so commands can share them."""
+        return [self.name, self.data, self.out, self.given.get("precision")]
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the data and the recipe are the paper's."""
+        return self.name in ("paper", "released")
+
+    def pick(self, smoke: Any, small: Any, full: Any) -> Any:
+        return {"smoke": smoke, "small": small}.get(self.name, full)
+
+    def models(self, *released: str) -> dict[str, Any]:
+        """An axis of the grid at `released`, and none at the other scales."""
+        return {"model": self.given.get("model", released)} if self.name == "released" else {}
+
+    def tasks(self, usual: Iterable[str], others: Iterable[str] = ()) -> list[str]:
+        """Those of --tasks, in any letter case and with or without hyphens, or else the usual ones."""
+        known = {_plain(name): name for name in (*usual, *others)}
+        if unknown := [name for name in self.given.get("tasks", ()) if _plain(name) not in known]:
+            sys.exit(f"This table has no task {unknown[0]}; choose from {shlex.join(known.values())}.")
+        return list(dict.fromkeys(known[_plain(name)] for name in self.given.get("tasks", usual)))
+
+    def has(self, pattern: str) -> bool:
+        """A path or a glob within DATA."""
+        return any(epath.Path(self.data).glob(pattern))
+
+    def require(self, *patterns: str) -> None:
+        """Called before any training, so that a missing file does not show up a day in."""
+        if missing := [pattern for pattern in dict.fromkeys(patterns) if not self.has(pattern)]:
+            sys.exit(f"{self.data} lacks {', '.join(missing)}. Give another --data, or choose other --tasks.")
 
     def sweep(self, name: str, trial: Callable[..., Any], seeds: int = 3, **grid: Any) -> gb.Table:
-        count = self.pick(1, seeds, seeds)
-        return gb.sweep(trial, grid, seeds=count, out=f"{self.out}/{name}", keep_checkpoints=False)
+        def timed(out: Any, **cell: Any) -> Any:
+            began = time.monotonic()
+            try:
+                return trial(out=out, **cell)
+            finally:
+                if jax.process_index() == 0:
+                    epath.Path(f"{out}.seconds").write_text(str(_seconds(out) + time.monotonic() - began))
+
+        count = self.given.get("seeds", self.pick(1, seeds, seeds))
+        table = gb.sweep(timed, grid, seeds=count, out=f"{self.out}/{name}", keep_checkpoints=False)
+        minutes = sum(_seconds(cell.folder) for cell in table.cells) / 60
+        return table.noting(f"The {len(table.cells)} cell(s) took {minutes:.1f} minutes in all.")
 
     def pretraining(self, family: str, **changes: Any) -> dict[str, Any]:
         """Below the paper's scale: a tiny model with these changes, its text and its steps."""
@@ -54,6 +111,15 @@ class Scale:
         return run | shape | {"tokenizer": "wordpiece", "lowercase": False}
 
 
+def _plain(name: str) -> str:
+    return re.sub(r"\W", "", name).lower()
+
+
+def _seconds(cell: Any) -> float:
+    path = epath.Path(f"{cell}.seconds")
+    return float(path.read_text() or 0) if path.exists() else 0
+
+
 def published(columns: list[str], rows: Mapping[str, list[float]]) -> dict[str, dict[str, float]]:
     """From a paper's percentages to fractions."""
     return {
@@ -62,30 +128,43 @@ def published(columns: list[str], rows: Mapping[str, list[float]]) -> dict[str, 
     }
 
 
-def _parse(more: Callable[[argparse.ArgumentParser], Any] = lambda parser: None) -> tuple[Scale, argparse.Namespace]:
+def _parse(scales: list[str], options: Mapping[str, dict[str, Any]]) -> Scale:
     about = sys.modules["__main__"].__doc__
     parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("scale", choices=["smoke", "small", "paper"])
+    parser.add_argument("scale", choices=scales)
     parser.add_argument("--data", default=os.environ.get("GPTBERT_DATA", "data"))
     parser.add_argument("--out", default="runs/experiments")
-    more(parser)
-    flags = parser.parse_args()
-    return Scale(flags.scale, flags.data.rstrip("/"), f"{flags.out.rstrip('/')}/{flags.scale}"), flags
+    for name, option in options.items():
+        parser.add_argument(f"--{name}", default=argparse.SUPPRESS, **option)
+    given = vars(parser.parse_args())
+    name, data, out = given.pop("scale"), given.pop("data").rstrip("/"), given.pop("out").rstrip("/")
+    if "model" in given and name != "released":
+        parser.error(f"the scale {name} chooses its own models; --model goes with released")
+    return Scale(name, data, f"{out}/{name}", given)
 
 
-def tabulate(experiment: Callable[[Scale], gb.Table], plot: bool = False) -> None:
-    scale, _ = _parse()
-    print(table := experiment(scale).noting(f"Scale: {scale.name}."))
+def tabulate(experiment: Callable[[Scale], gb.Table], *flags: str, plot: bool = False) -> None:
+    """`flags` names those of FLAGS that the experiment reads. With "model", it has the scale `released`."""
+    scales = ["smoke", "small", "paper", *["released"] * ("model" in flags)]
+    scale, script = _parse(scales, {name: FLAGS[name] for name in (*flags, "seeds")}), Path(sys.argv[0])
+    command = ["python", f"experiments/{script.name}", scale.name]
+    for name, value in scale.given.items():
+        command += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    try:
+        table = experiment(scale).noting(f"Scale: {scale.name}. Command: {shlex.join(command)}")
+    except gb.UsageError as error:
+        sys.exit(str(error))
+    print(table)
     for ending in ["md", "tex", "csv", *["svg"] * plot]:
-        table.save(f"{scale.out}/results/{Path(sys.argv[0]).stem}.{ending}")
+        table.save(f"{scale.out}/results/{script.stem}.{ending}")
     if any(cell.state != "done" for cell in table.cells):
         sys.exit("Some cells have no result.")
 
 
 def pretrain_or_plan(phases: Callable[[Scale], list[gb.Pretrain]], target: str) -> None:
-    scale, flags = _parse(lambda parser: parser.add_argument("--plan", action="store_true", help=f"For a {target}."))
+    scale = _parse(["smoke", "small", "paper"], {"plan": {"action": "store_true", "help": f"For a {target}."}})
     first, *later = phases(scale)
-    if not flags.plan:
+    if "plan" not in scale.given:
         for phase in (first, *later):
             print(gb.pretrain(phase).metrics)
         return
