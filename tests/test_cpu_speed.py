@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import gptbert as gb
 from gptbert.devices.process import step_options
+from gptbert.inference.caching import advance
 from gptbert.nn.config import Execution
 from gptbert.nn.products import product, traced_for
 from gptbert.tasks.batching import worth_compiling
@@ -38,16 +39,26 @@ def test_the_cpus_form_of_a_product_and_its_gradients_are_einsums(spec):
     tiny.assert_trees_equal(*both(left, right))
 
 
+def operand_types(function, *args):
+    """Where XLA cannot use the bfloat16 instructions, it converts a product's operands to float32."""
+    text = jax.jit(function).lower(*args).compile().as_text()
+    types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", text))
+    return [types[name] for pair in re.findall(r" dot\((%[\w.-]+), (%[\w.-]+)\)", text) for name in pair]
+
+
 def test_every_product_of_a_mixed_precision_step_keeps_its_bfloat16_operands(corpus):
-    """Where XLA cannot use the bfloat16 instructions, it converts the operands to float32."""
     config = tiny.arch("gpt", layers=1, width=128, mlp_width=256, context=64)
     data = tiny.dataset("gpt", corpus, arch=config, seq_len=64)
     network, params = data.model.network(Execution(dtype=jnp.dtype("bfloat16"))), tiny.random_params(data.model.config)
-    gradients = jax.jit(jax.grad(lambda params: network.loss(params, data.task, data.batch(0))[0]))
-    text = gradients.lower(params).compile().as_text()
-    types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", text))
-    operands = [types[name] for pair in re.findall(r" dot\((%[\w.-]+), (%[\w.-]+)\)", text) for name in pair]
+    operands = operand_types(jax.grad(lambda params: network.loss(params, data.task, data.batch(0))[0]), params)
     assert operands == ["bf16"] * 2 * 3 * (6 + 2 + 1)  # dense layers, attention and logits, forward and twice backward
+
+
+def test_so_does_every_product_that_fills_the_key_value_cache():
+    model = tiny.random_model("gpt", layers=1, width=128, mlp_width=256, context=64)
+    network, places = model.network(Execution(dtype=jnp.dtype("bfloat16"))), np.arange(64)[None].repeat(4, 0)
+    operands = operand_types(lambda params: advance(network, params, {}, places, places, places), model.params)
+    assert operands == ["bf16"] * 2 * (6 + 2)
 
 
 def test_xla_still_takes_the_option_that_updates_moments_in_place():

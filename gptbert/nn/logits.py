@@ -21,12 +21,13 @@ _FEW_ROWS = 64
 
 
 def all_logits(states_BTD: Array, table_VD: Array, bias_V: Array | None, execution: Execution) -> Array:
-    table_VD, kept = table_VD.astype(states_BTD.dtype), jax.lax.optimization_barrier
-    states_BTD = by_rows(states_BTD, execution.mesh)
+    states_BTD, kept = by_rows(states_BTD, execution.mesh), jax.lax.optimization_barrier
     if states_BTD.ndim == 2 and len(states_BTD) <= _FEW_ROWS and platform_of(execution.mesh) == "cpu":
-        # A CPU copies a product's right-hand side, which for a few rows costs as much as multiplying.
-        logits_BTV = kept(jnp.dot(table_VD, kept(states_BTD.T), preferred_element_type=jnp.float32)).T
+        # For a few rows, copying the table (as a right operand, or to round it) costs a CPU as much as multiplying.
+        states_DB = kept(states_BTD.T.astype(table_VD.dtype))
+        logits_BTV = kept(jnp.dot(table_VD, states_DB, preferred_element_type=jnp.float32)).T
     else:
+        table_VD = table_VD.astype(states_BTD.dtype)
         logits_BTV = jnp.einsum("...d,vd->...v", states_BTD, table_VD, preferred_element_type=jnp.float32)
     return by_rows_and_vocabulary(logits_BTV if bias_V is None else logits_BTV + bias_V, execution.mesh)
 
