@@ -50,7 +50,7 @@ PRINTED = {
 def files(corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     shutil.copytree(corpus, folder / "novels")
-    for split in ("train", "dev", "other"):
+    for split in ("train", "dev", "test", "other"):
         texts.write_labelled(path := folder / f"{split}.tsv", 32)
         path.write_text(path.read_text().replace("\tdog", "\t0").replace("\tfox", "\t1"))
     (folder / "piqa").mkdir()
