@@ -9,12 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gptbert.devices.sharding import with_whole_tables
 from gptbert.errors import require
 from gptbert.nn.attention import Tree
 from gptbert.nn.config import Execution
 from gptbert.nn.network import Network
-from gptbert.nn.products import traced_for
 from gptbert.store.weights import Params
 from gptbert.tasks.batching import padded_length
 from gptbert.tasks.parts import ModelParts, require_output_layer
@@ -41,10 +39,8 @@ def advance(
     tree: Tree | None = None,
 ) -> tuple[Array, Cache]:
     """The new tokens' states, and the cache with them in it."""
-    params = with_whole_tables(params, network.execution.mesh)
-    with jax.default_matmul_precision(network.execution.matmul_precision), traced_for(network.execution.mesh):
-        inputs = (tokens_BT, positions_BT, places_BT, tree)
-        return network.apply({"params": params, **cache}, *inputs, method=Network.continued, mutable="cache")  # type: ignore[return-value]
+    inputs = (tokens_BT, positions_BT, places_BT, tree)
+    return network._apply(params, Network.continued, inputs, None, "cache", **cache)
 
 
 def fitted(cache: Cache, rows: int, places: int) -> Cache:

@@ -257,8 +257,10 @@ class Network(nn.Module):
         return weighted_loss(terms | reported), terms | reported
 
     @nn.nowrap
-    def _apply(self, params: Params, function: Any, args: Any, randomness: Randomness | None, mutable: Any) -> Any:
-        variables = {"params": with_whole_tables(params, self.execution.mesh)}
+    def _apply(
+        self, params: Params, function: Any, args: Any, randomness: Randomness | None, mutable: Any, **collections: Any
+    ) -> Any:
+        variables = {"params": with_whole_tables(params, self.execution.mesh), **collections}
         if randomness:
             variables["randomness"] = {"source": (randomness, itertools.count())}
         with jax.default_matmul_precision(self.execution.matmul_precision), traced_for(self.execution.mesh):
