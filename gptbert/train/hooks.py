@@ -116,7 +116,7 @@ class Callback(Hook):
 
     def after_step(self, trainer: "Trainer", entry: Entry) -> None:
         returned: Mapping[str, Any] = self.function(trainer.copy_of_model(), entry["step"]) or {}
-        taken = [*entry, *_SPEEDS]
+        taken = [name for name in (*entry, *_SPEEDS) if name != "flops"]  # a callback may give its own count
         require(not returned.keys() & set(taken), f"The callback must not return any of {', '.join(taken)}.")
         entry |= returned
 

@@ -43,9 +43,11 @@ class Progress:
     best_step: int | None = None
     best_value: float | None = None
     since_best: int = 0  # validations
+    flops: int | None = None  # None if a step could not be counted, or the checkpoint is older than the count
 
     def summary(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("step", "tokens", "loss", "skipped_steps", "best_step")}
+        names = ("step", "tokens", "flops", "loss", "skipped_steps", "best_step")
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,7 @@ class Result:
     resumed_from: int | None
     mesh: dict[str, int]
     microbatches: int
+    flops: int | None = None  # of training, up to `step`; `gptbert.train.flops` states the convention
 
     @property
     def validation_loss(self) -> float | None:

@@ -25,10 +25,13 @@ from gptbert.store.traces import compilation_key
 from gptbert.store.weights import Params, check_shapes, flatten, on_host, unflatten
 from gptbert.tasks.base import Batch, Task
 from gptbert.tasks.batching import fill_rows
+from gptbert.train.flops import batch_counts, is_countable
 from gptbert.train.optim import Optimizer, require_matches
 
 State = dict[str, Any]  # params, and the optimizer's state
 Shapes = tuple[tuple[str, tuple[int, ...], Any], ...]  # of one example's arrays, in a form that can be hashed
+
+FLOP_COUNTS = "_flop_counts"  # the one entry of a step's metrics that is not a scalar
 
 
 class StepScalars(NamedTuple):
@@ -116,6 +119,8 @@ def train_step(
     state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(norm), updated, state)
     metrics = {name: term.total / term.count for name, term in terms.items()}
     metrics |= {"loss": loss, "gradient_norm": norm, "tokens": batch["lengths"].sum()}
+    if is_countable(config.network, config.task, config.freeze, batch):
+        metrics[FLOP_COUNTS] = batch_counts(config.task, batch)
     return jax.lax.with_sharding_constraint(state, config.shardings(state)), metrics
 
 

@@ -32,12 +32,13 @@ from gptbert.tasks.parts import auxiliary_params, for_task, frozen_models, keeps
 from gptbert.train import hooks as built_in
 from gptbert.train.dataset import Dataset
 from gptbert.train.execution import make_step_config
+from gptbert.train.flops import FlopCounter
 from gptbert.train.hooks import Hook, Speedometer
 from gptbert.train.hyperparameters import defaults_for
 from gptbert.train.result import Progress, Result, Validation, as_validation
 from gptbert.train.settings import Training, given_settings, shared_intervals
 from gptbert.train.start import model_for_trainer
-from gptbert.train.step import StepScalars, programs_for
+from gptbert.train.step import FLOP_COUNTS, StepScalars, programs_for
 
 
 class _Running(NamedTuple):
@@ -120,6 +121,7 @@ class Trainer:
         self.data = data._resized(self.folder.batch_history(data.batch_size, configuration.get("ramp")))
         self._config = make_step_config(settings, self._start, self._hyperparameters, data._example_shape)
         self._programs, self._frozen_models = programs_for(self._config), frozen_models(self._start, self._config.mesh)
+        self._flops = FlopCounter(start.config)
         self._layout: dict[str, Any] = {
             "mesh": dict(self._config.mesh.shape),
             "microbatches": self._config.microbatches,
@@ -221,10 +223,15 @@ class Trainer:
 
     def _after_step(self, running: _Running, hooks: list[Hook]) -> None:
         progress = self.progress
-        metrics = {name: float(value) for name, value in on_host(running.metrics).items()}
+        fetched = on_host(running.metrics)
+        counts = fetched.pop(FLOP_COUNTS, None)
+        progress.flops = None if counts is None or progress.flops is None else progress.flops + self._flops(counts)
+        metrics = {name: float(value) for name, value in fetched.items()}
         self._speed.count(tokens := int(metrics.pop("tokens")), running.padded_tokens)
         progress.step, progress.tokens, progress.loss = progress.step + 1, progress.tokens + tokens, metrics["loss"]
         entry: dict[str, Any] = {"step": progress.step, "loss": progress.loss, **metrics, "tokens": progress.tokens}
+        if progress.flops is not None:
+            entry.setdefault("flops", progress.flops)
         entry |= {"lr": running.lr} if self._hyperparameters.follows_schedule else {}
         if not math.isfinite(metrics["loss"] + metrics["gradient_norm"]):
             progress.skipped_steps.append(progress.step)
@@ -289,6 +296,7 @@ class Trainer:
         if saved is None:
             given = auxiliary_params(start, frozen=False) | start.params
             self.state = self._programs.initial_state(example, given, self.settings.seed)
+            self.progress.flops = 0
         else:
             note(f"Resuming from step {saved:,}.")
             shapes = config.abstract(self._unused) | wanted["params"]

@@ -56,6 +56,7 @@ def test_twenty_steps_with_dropout_give_the_same_losses(family, name, mesh, mach
     assert expected.loss < tiny.losses(expected.out)[0] - 1
     np.testing.assert_allclose(tiny.losses(tmp_path), tiny.losses(expected.out), atol=1e-4)
     assert first["metrics"] == pytest.approx(expected.metrics, abs=1e-4) and first["tokens"] == expected.tokens
+    assert first["flops"] == expected.flops > 0
     assert first["share"] == 1 / (first["mesh"]["fsdp"] * first["mesh"]["tensor"])
     for other in others:
         tiny.assert_trees_equal(other["params"], first["params"])
