@@ -12,6 +12,7 @@ from gptbert.devices.connecting import connect
 from gptbert.errors import UsageError, require
 from gptbert.evaluation.objectives import score_objective
 from gptbert.evaluation.settings import Evaluate, Evaluation, refuse_unused
+from gptbert.inference.caching import require_causal
 from gptbert.inference.predicting import Encoded, Predictor, read_as_trained, task_of
 from gptbert.inference.runner import Runner
 from gptbert.model import Model, as_model
@@ -69,6 +70,8 @@ def _source(settings: Evaluate, data: Any, split: str, limit: int | None) -> Sou
 
 def _run_benchmark(settings: Evaluate, model: Model, benchmark: Benchmark) -> ScoredItems:
     require(settings.shots or not settings.shared_shots, "shared_shots needs shots; give some.")
+    if benchmark.needs_causal_attention:
+        require_causal(model, "Prompted evaluation")
     trial = BenchmarkRun(
         engine=Engine(Runner(model, settings.batch_size), settings.seq_len or model.config.context),
         source=_source(settings, settings.data, benchmark.split, settings.limit),

@@ -3,13 +3,14 @@
 from gptbert.prompting.custom import Prompt
 from gptbert.prompting.generation import OpenQa, Summarization
 from gptbert.prompting.lambada import Lambada
+from gptbert.prompting.minimal_pairs import Blimp, MinimalPairs
 from gptbert.prompting.perplexity import Perplexity, Ptb, WikiText
 from gptbert.prompting.ranking import Cola, Piqa, Race, Sst2, StoryCloze, Winograd
 from gptbert.prompting.translation import Translation
 
 __all__ = [
-    "Cola", "Lambada", "OpenQa", "Perplexity", "Piqa", "Prompt", "Ptb", "Race", "Sst2", "StoryCloze", "Summarization",
-    "Translation", "WikiText", "Winograd",
+    "Blimp", "Cola", "Lambada", "MinimalPairs", "OpenQa", "Perplexity", "Piqa", "Prompt", "Ptb", "Race", "Sst2",
+    "StoryCloze", "Summarization", "Translation", "WikiText", "Winograd",
 ]  # fmt: skip
 
 # Under their names on the command line.
@@ -24,6 +25,8 @@ BENCHMARKS: dict[str, type] = {
     "race": Race,
     "sst2": Sst2,
     "cola": Cola,
+    "blimp": Blimp,
+    "minimal-pairs": MinimalPairs,
     "translation": Translation,
     "summarization": Summarization,
     "open-qa": OpenQa,

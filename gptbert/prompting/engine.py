@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.inference import generating, scoring
-from gptbert.inference.caching import Ids, require_causal
+from gptbert.inference.caching import Ids
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.inference.scoring import Likelihood
@@ -24,9 +24,6 @@ _WINDOWS_AT_ONCE = 2048
 class Engine:
     runner: Runner
     context: int  # the most tokens that the model reads at once
-
-    def __post_init__(self) -> None:
-        require_causal(self.runner.model, "Prompted evaluation")
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -93,6 +90,7 @@ class ScoredItems:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Benchmark(abc.ABC):
     split: ClassVar[str] = "validation"  # what a TFDS name alone means
+    needs_causal_attention: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_fields(self)

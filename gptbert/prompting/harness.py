@@ -6,6 +6,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 
 from gptbert.errors import require
+from gptbert.inference.caching import require_causal
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.model import Model, as_model
@@ -30,6 +31,7 @@ class HarnessModel(TemplateLM):
         super().__init__()
         model = as_model(pretrained)
         rows = int(batch_size) if str(batch_size).isdecimal() and int(batch_size) > 1 else None  # 1 is its default
+        require_causal(model, "Prompted evaluation")
         self._engine, self._seed = Engine(Runner(model, rows), model.config.context), seed
 
     @property

@@ -70,6 +70,7 @@ class Ranking(FewShot):
             _RULES[name][0]: values for name, values in right.items() if len(posed[0].item.prompts) == 1
         }
         scores = means(columns, f"{self.wording()}; {protocol}; accuracy ranks by {_RULES[rule][1]}")
+        scores.details["baseline"] = dict.fromkeys(columns, float(np.mean([1 / len(each.encoded) for each in posed])))
         return ScoredItems(
             checked_for_collapse(scores, [f"choice {pick}" for pick in chosen[rule]]), len(posed), records
         )
