@@ -149,3 +149,63 @@ def test_a_report_holds_the_table_the_curves_and_only_the_settings_that_differ(c
     assert b">loss<" in pictures[0] and len(set(re.findall(rb"stroke: (#1f77b4|#ff7f0e|#2ca02c)", pictures[0]))) == 3
     with pytest.raises(gb.UsageError, match="holds no run and no sweep"):
         gb.report(corpus, tmp_path / "r.html")
+
+
+def scored(sizes):
+    """For each arm, an evaluation of a constant classifier on so many yes and no labels."""
+
+    def trial(arm, seed, out):
+        yes, no = sizes[arm]
+        task = gb.Classify(labels=("no", "yes"), positive="yes")
+        examples = [gb.Example(("text",), label, "") for label in ["yes"] * yes + ["no"] * no]
+        scores = task.score([{"label": "no"}] * (yes + no), examples)
+        return {"mrpc": gb.Evaluation(**vars(scores), count=yes + no, records=[])}
+
+    return trial
+
+
+def test_the_trivial_baseline_and_the_interval_over_examples_by_hand(tmp_path):
+    table = gb.sweep(scored({"a": (75, 25)}), {"arm": ["a"]}, seeds=2, out=tmp_path / "one")
+    shown = gb.Table.read(tmp_path / "one").show(baseline=True, intervals=True, each_seed=False)
+    half = 1.96 * (0.25 * 0.75 / 99) ** 0.5
+    assert texts_of(shown)[1][1] == f"0.250 ± 0.000† [{0.25 - half:.3f}, {0.25 + half:.3f}]"
+    assert texts_of(shown)[2] == ["trivial baseline", "0.75", f"{2 * 0.75 / 1.75:.3f}", "0"]
+    assert "where the result gives a standard error" in str(shown) and "[" not in str(table)
+    row = next(csv.DictReader(io.StringIO(shown.csv())))
+    assert (float(row["low"]), float(row["high"])) == pytest.approx((0.25 - half, 0.25 + half))
+
+    mixed = gb.sweep(scored({"a": (75, 25), "b": (6, 4)}), {"arm": ["a", "b"]}, seeds=1, out=tmp_path / "two")
+    assert texts_of(mixed.show("mrpc accuracy", baseline=True))[-1] == ["trivial baseline", ""]
+    by_set = mixed.show("mrpc accuracy", across="arm", baseline=True)
+    assert texts_of(by_set)[-1] == ["trivial baseline", "0.75", "0.6"]
+
+
+def test_one_metric_is_plotted_against_another(tmp_path, monkeypatch):
+    from matplotlib.axes import Axes
+
+    drawn, plot = [], Axes.plot
+    monkeypatch.setattr(Axes, "plot", lambda self, *data, **style: drawn.append(data) or plot(self, *data, **style))
+    cells = [
+        Cell(arm={"step": str(step), "size": size}, seed=0, metrics={"loss": 8 / step}, costs={"flops": step * cost})
+        for size, cost in {NASTY[3]: 1e12, "large": 4e12}.items()
+        for step in (1, 4)
+    ]
+    table = gb.Table(cells=tuple(cells))
+    table.plot(tmp_path / "steps.svg", "step", "flops", log="xy")
+    assert [data[:2] for data in drawn if "o-" in data] == [((1, 4), (1e12, 4e12)), ((1, 4), (4e12, 16e12))]
+    labels = list(ElementTree.parse(tmp_path / "steps.svg").getroot().itertext())
+    assert NASTY[3] in labels and not any("mathdefault" in text for text in labels)
+    assert texts_of(table)[0] == ["step", "size", "loss"] and texts_of(table.show("flops"))[1][2] == "1.000e+12"
+    with pytest.raises(gb.UsageError, match="Not every label of size is a number"):
+        table.plot(tmp_path / "size.svg", "size", "loss")
+    with pytest.raises(gb.UsageError, match="f1 is not always above 0"):
+        table_of({"1": [0], "2": [1]}).plot(tmp_path / "zero.svg", "arm", "f1", log="y")
+
+
+def test_a_table_in_a_notebook_and_in_pandas():
+    table = table_of({NASTY[1]: [1, None], "b": [3, 5]}).show(title=NASTY[1]).noting(NASTY[1])
+    page = ElementTree.fromstring(table._repr_html_().replace("<br>", "<br/>"))
+    assert list(page.itertext()).count(NASTY[1]) == 3 and page.find(".//script") is None
+    frame = table.to_pandas()
+    assert frame.groupby("arm")["f1"].mean().to_dict() == {NASTY[1]: 1, "b": 4}
+    assert frame["state"].tolist() == ["done", "failed", "done", "done"] and frame["seed"].tolist() == [0, 1, 0, 1]

@@ -10,10 +10,12 @@ from typing import Any, Literal
 
 from gptbert.data.io.files import find_files
 from gptbert.errors import UsageError
+from gptbert.evaluation.settings import Evaluation
 from gptbert.store.code import library_source
 from gptbert.store.dependencies import version_of
 from gptbert.store.files import as_path, is_remote, read_versioned, stored_version, write_versioned
 from gptbert.store.records import digest
+from gptbert.train.result import Result
 
 GRID = "sweep.json"
 
@@ -29,6 +31,9 @@ class Cell:
     folder: str = ""  # the trial's `out`
     runs: Sequence[str] = ()  # the folders of the runs that it trained or found finished
     error: str | None = None
+    standard_errors: dict[str, float] = dataclasses.field(default_factory=dict)  # over the examples that were scored
+    baselines: dict[str, float] = dataclasses.field(default_factory=dict)  # what a trivial prediction scores
+    costs: dict[str, float] = dataclasses.field(default_factory=dict)  # the training's tokens and FLOPs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +81,9 @@ class Slot:
                 metrics={name: math.nan if value is None else value for name, value in result["metrics"].items()},
                 collapsed=result["collapsed"],
                 protocols=result["protocols"],
+                standard_errors=result.get("standard_errors", {}),
+                baselines=result.get("baselines", {}),
+                costs=result.get("costs", {}),
                 folder=str(self.folder(result["start"])),
                 runs=list(map(self._found, result["runs"])),
             )
@@ -94,6 +102,20 @@ class Slot:
         if is_remote(run) or os.path.isabs(run):
             return run
         return str(self.sweep / run) if is_remote(self.sweep) else os.path.normpath(self.sweep / run)
+
+
+def beside_metrics(result: Result | Evaluation) -> dict[str, dict[str, float]]:
+    """A cell's standard errors, baselines and costs."""
+    baselines = {}
+    for prefix, details in {"": result.details, "test_": result.details.get("test")}.items():
+        for key, own in details.items() if isinstance(details, Mapping) else ():
+            if key.partition("/")[0] == "baseline" and isinstance(own, Mapping):  # or baseline/NAME, of a second set
+                baselines |= {f"{prefix}{name}{key.removeprefix('baseline')}": value for name, value in own.items()}
+    costs = {name: getattr(result, name, None) for name in ("tokens", "flops")}
+    return {
+        field: {name: float(value) for name, value in values.items() if value is not None and math.isfinite(value)}
+        for field, values in {"standard_errors": result.standard_errors, "baselines": baselines, "costs": costs}.items()
+    }
 
 
 def changed_files(result: Mapping[str, Any]) -> list[str]:

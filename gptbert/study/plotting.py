@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gptbert.errors import require
-from gptbert.study.rendering import Sheet, one_line
+from gptbert.study.rendering import Entry, Sheet, one_line
 
 Curve = tuple[Sequence[float], Sequence[float]]
 
@@ -67,6 +67,44 @@ def of_sheet(sheet: Sheet, kind: str) -> bytes:
             panels[0].legend(handles, [one_line(", ".join(line)) for line in lines], title=", ".join(sheet.axes[:-1]))
         panels[0].figure.suptitle(one_line(sheet.title))
     return out.getvalue()
+
+
+def of_two_metrics(sheet: Sheet, x: str, y: str, log: str, kind: str) -> bytes:
+    """A point for each arm. A line joins those that differ only in the last axis, and a dot shows each seed."""
+    lines: dict[tuple[str, ...], list[tuple[str, Entry, Entry]]] = {}
+    for labels, row in sheet.rows.items():
+        if row[x].values and row[y].values:
+            lines.setdefault(labels[:-1], []).append((", ".join(labels[-1:]), row[x], row[y]))
+    require(lines, f"No arm has both {x} and {y}.")
+    for axis, name in {"x": x, "y": y}.items():
+        values = [value for row in sheet.rows.values() for value in row[name].values]
+        require(axis not in log or not min(values) <= 0, f"{name} is not always above 0, so its axis cannot be log.")
+    with _panels(1, out := io.BytesIO(), kind) as (panel,):
+        handles = []
+        for index, points in enumerate(lines.values()):
+            centres = [(across.centre, up.centre) for _, across, up in points]
+            handles += panel.plot(*zip(*centres, strict=True), "o-", ms=4, color=colour(index))
+            for (label, across, up), centre in zip(points, centres, strict=True):
+                for seed, height in up.by_seed.items():
+                    if not isinstance(height, str) and not isinstance(place := across.by_seed[seed], str):
+                        mark = {"marker": "x", "color": "k", "ms": 8} if seed in up.collapsed else {}
+                        panel.plot(place, height, **{"marker": ".", "color": colour(index), "alpha": 0.4} | mark)
+                if len(lines) == 1 and sheet.axes != [x]:
+                    panel.annotate(one_line(label), centre, xytext=(4, 4), textcoords="offset points")
+        if len(lines) > 1:
+            panel.legend(handles, [one_line(", ".join(line)) for line in lines], title=", ".join(sheet.axes[:-1]))
+        for axis in log:
+            panel.set(**{f"{axis}scale": "log"})
+            # Matplotlib would write the ticks as mathematics, which is turned off here.
+            getattr(panel, f"{axis}axis").set(major_formatter="{x:g}", minor_formatter=_minor_ticks())
+        panel.set(title=one_line(sheet.title), xlabel=one_line(x), ylabel=one_line(y))
+    return out.getvalue()
+
+
+def _minor_ticks() -> Any:
+    from matplotlib.ticker import LogFormatter
+
+    return LogFormatter(labelOnlyBase=False)
 
 
 def of_curves(title: str, curves: Mapping[int, Sequence[Curve]]) -> bytes:

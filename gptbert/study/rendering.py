@@ -24,6 +24,7 @@ class Entry:
     by_seed: dict[int, float | str]  # a number, or why there is none
     collapsed: set[int]
     statistic: str
+    standard_errors: tuple[float, ...] = ()  # of each value, over the examples that were scored
 
     @property
     def values(self) -> list[float]:
@@ -37,6 +38,14 @@ class Entry:
     def spread(self) -> float:
         return float(np.std(self.values, ddof=1)) if len(self.values) > 1 else math.nan
 
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """95%, over the examples. The seeds share those, so more seeds do not narrow it."""
+        if not self.values or len(self.standard_errors) != len(self.values):
+            return None
+        half = 1.96 * float(np.mean(self.standard_errors))
+        return self.centre - half, self.centre + half
+
 
 @dataclasses.dataclass(frozen=True)
 class Sheet:
@@ -49,6 +58,7 @@ class Sheet:
     statistic: str
     digits: int
     each_seed: bool
+    intervals: bool = False
 
     def lines(self) -> list[list[str]]:
         """The heading, the arms and the references."""
@@ -67,14 +77,21 @@ class Sheet:
         ]
         return [line(tuple(self.axes), self.columns), *ours, *theirs]
 
+    def _number(self, value: float) -> str:
+        return f"{value:.{self.digits}{'e' if abs(value) >= 1e9 else 'f'}}"  # such as FLOPs
+
     def _text(self, entry: Entry) -> str:
+        ends = entry.interval if self.intervals else None
+        return self._over_seeds(entry) + (f" [{', '.join(map(self._number, ends))}]" if ends else "")
+
+    def _over_seeds(self, entry: Entry) -> str:
         each = [
-            (value if isinstance(value, str) else f"{value:.{self.digits}f}") + "†" * (seed in entry.collapsed)
+            (value if isinstance(value, str) else self._number(value)) + "†" * (seed in entry.collapsed)
             for seed, value in entry.by_seed.items()
         ]
         if len(each) == 1 or not entry.values:
             return ", ".join(dict.fromkeys(each))
-        text = f"{entry.centre:.{self.digits}f}" + f" ± {entry.spread:.{self.digits}f}" * (len(entry.values) > 1)
+        text = self._number(entry.centre) + f" ± {self._number(entry.spread)}" * (len(entry.values) > 1)
         if self.each_seed:
             return f"{text} ({', '.join(each)})"
         return (
@@ -89,6 +106,12 @@ class Sheet:
         method = f"{self.statistic.capitalize()} ± standard deviation over seeds {', '.join(map(str, seeds))}"
         method = f"{method}{', and each seed' * self.each_seed}." if len(seeds) > 1 else "One seed."
         marks = ["† The run predicts a single class."] * any(entry.collapsed for entry in entries)
+        if self.intervals:
+            lacking = any(entry.values and not entry.interval for entry in entries)
+            marks.append(
+                "In square brackets: a 95% interval over the examples that were scored"
+                + (", where the result gives a standard error." if lacking else ".")
+            )
         return [method, *marks, *(one_line(each) for each in self.notes)]
 
 
@@ -154,21 +177,32 @@ def csv_text(sheet: Sheet) -> str:
 
     axes = sheet.axes or ["source"] * bool(sheet.references)
     seeds = list(next(entry for row in sheet.rows.values() for entry in row.values()).by_seed)
+    ends = ["low", "high"] * sheet.intervals
     lines: list[list[object]] = [
-        [*axes, "metric", sheet.statistic, "sd", "collapsed", *(f"seed {seed}" for seed in seeds)]
+        [*axes, "metric", sheet.statistic, "sd", *ends, "collapsed", *(f"seed {seed}" for seed in seeds)]
     ]
     for labels, row in sheet.rows.items():
         for name, entry in row.items():
             summary = [entry.centre if entry.values else "", entry.spread if len(entry.values) > 1 else ""]
+            summary += (entry.interval or ("", "")) if ends else ()
             lines.append(
                 [*(labels or ["gptbert"] * len(axes)), name, *summary, len(entry.collapsed), *entry.by_seed.values()]
             )
     for label, figures in sheet.references.items():
         lines += [
-            [label, *[""] * (len(axes) - 1), name, value, *[""] * (2 + len(seeds))] for name, value in figures.items()
+            [label, *[""] * (len(axes) - 1), name, value, *[""] * (2 + len(ends + seeds))]
+            for name, value in figures.items()
         ]
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(inert, line) for line in lines)
     return text.getvalue()
+
+
+def html_text(sheet: Sheet) -> str:
+    """For a notebook. Its mathematics renderer would read text between dollar signs, except inside these classes."""
+    title = [f"<b>{html.escape(one_line(sheet.title))}</b>"] * bool(sheet.title)
+    caption = "<br>".join(map(html.escape, sheet.caption()))
+    parts = "".join([*title, html_table(sheet.lines()), f"<p>{caption}</p>"])
+    return f'<div class="tex2jax_ignore mathjax_ignore">{parts}</div>'
 
 
 def html_table(lines: list[list[str]]) -> str:

@@ -29,7 +29,7 @@ th, td { text-align: left; padding: .25em .9em .25em 0; border-bottom: 1px solid
 h2 { margin-top: 1.6em; overflow-wrap: anywhere } p { color: #555; margin: .2em 0; overflow-wrap: anywhere }
 .wide { overflow-x: auto } img { width: 410px; max-width: 100% } .key { display: inline-block; margin-right: 1.2em }
 """
-_UNPLOTTED = ("step", "tokens", "seconds", "padded_tokens_per_second", "skipped")
+_UNPLOTTED = ("step", "tokens", "flops", "seconds", "padded_tokens_per_second", "skipped")
 
 
 @dataclasses.dataclass(frozen=True)

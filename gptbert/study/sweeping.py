@@ -22,7 +22,7 @@ from gptbert.evaluation.settings import Evaluation
 from gptbert.store.code import as_first_release, examine, fingerprint, library_source, package_of
 from gptbert.store.dependencies import Dependencies, collapsed_metrics, tracking
 from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_read_only, is_remote
-from gptbert.study.cells import GRID, Cell, Slot, changed_files, write_grid
+from gptbert.study.cells import GRID, Cell, Slot, beside_metrics, changed_files, write_grid
 from gptbert.study.table import Table
 from gptbert.train.result import Result
 
@@ -231,12 +231,15 @@ def _drop_checkpoints(slot: Slot) -> None:
 def _scores(returned: Any, dependencies: Dependencies) -> dict[str, Any]:
     """A result inside a dictionary gives its metrics under its key: `sst2 accuracy`."""
     metrics: dict[str, float] = {}
+    beside: dict[str, dict[str, float]] = {}
     collapsed, protocols, bare = [], [], []
     for key, each in (returned if isinstance(returned, Mapping) else {"": returned}).items():
         if isinstance(each, Result | Evaluation):
             metrics |= {f"{key} {name}".strip(): float(value) for name, value in each.metrics.items()}
             collapsed += [f"{key} {name}".strip() for name in collapsed_metrics(each.metrics, each.details)]
             protocols.append(each.protocol)
+            for field, values in beside_metrics(each).items():
+                beside.setdefault(field, {}).update({f"{key} {name}".strip(): value for name, value in values.items()})
         else:
             require(
                 np.ndim(each) == 0 and np.asarray(each).dtype.kind in "biufV",
@@ -248,4 +251,4 @@ def _scores(returned: Any, dependencies: Dependencies) -> dict[str, Any]:
     # A bare number does not say which model it is from: those that a collapsed one has are marked, or else all.
     collapsed += [name for name in bare if metrics[name] in dependencies.collapsed]
     collapsed = collapsed or bare * bool(dependencies.collapsed)
-    return {"metrics": finite_or_none(metrics), "collapsed": collapsed, "protocols": protocols}
+    return {"metrics": finite_or_none(metrics), "collapsed": collapsed, "protocols": protocols} | beside

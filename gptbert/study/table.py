@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from gptbert.study.cells import GRID, Cell, read_grid
 from gptbert.study.rendering import Entry, Sheet
 
 Arm = str | float | Mapping[str, object]  # each axis's label; with one axis, the label alone
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 
 
 class Difference(NamedTuple):
@@ -45,6 +47,8 @@ class Table:
     digits: int = 3
     each_seed: bool = True
     references: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)
+    intervals: bool = False
+    baseline: bool = False
     _chosen: bool = False  # whether `best` has chosen among the arms
 
     @classmethod
@@ -61,13 +65,20 @@ class Table:
         digits: int | None = None,
         each_seed: bool | None = None,
         title: str | None = None,
+        intervals: bool | None = None,
+        baseline: bool | None = None,
     ) -> Self:
-        """Only these metrics. The labels of the axis `across` become columns. What is left out stays as it is."""
+        """Shows only these metrics. The labels of the axis `across` become columns. What is left out stays as it is.
+
+        `intervals` adds a 95% interval over the examples that were scored. `baseline` adds a row for a trivial
+        prediction. Besides the metrics, `tokens` and `flops` give what each training run cost.
+        """
         for metric in metrics:
             self._check_metric(metric)
         require(across in (None, *self._axes), f"across is {across!r}; the axes are {', '.join(self._axes)}.")
         require(statistic in (None, "mean", "median"), f"statistic is {statistic!r}; give mean or median.")
         given = {"across": across, "statistic": statistic, "digits": digits, "each_seed": each_seed, "title": title}
+        given |= {"intervals": intervals, "baseline": baseline}
         changes = {name: value for name, value in given.items() if value is not None}
         return dataclasses.replace(self, metrics=metrics or self.metrics, **changes)  # type: ignore[arg-type]
 
@@ -115,7 +126,7 @@ class Table:
     def values(self, arm: Arm, metric: str) -> dict[int, float]:
         """By seed, for the cells that have a result."""
         self._check_metric(metric)
-        return {cell.seed: cell.metrics[metric] for cell in self._cells_of(arm) if metric in cell.metrics}
+        return {cell.seed: _figures(cell)[metric] for cell in self._cells_of(arm) if metric in _figures(cell)}
 
     def _cells_of(self, arm: Arm) -> list[Cell]:
         named = arm if isinstance(arm, Mapping) else dict.fromkeys(self._axes[:1], arm)
@@ -149,8 +160,40 @@ class Table:
         """A line for each arm and metric, unrounded."""
         return rendering.csv_text(self._sheet())
 
+    def to_pandas(self) -> Any:
+        """A data frame with a row for each arm and seed: its labels, its state and its unrounded metrics."""
+        import pandas
+
+        metrics, own = self.metrics or self._known_metrics, ["seed", "state", "collapsed"]
+        rows = [
+            [*cell.arm.values(), cell.seed, cell.state, any(name in cell.collapsed for name in metrics)]
+            + [_figures(cell).get(name, math.nan) for name in metrics]
+            for cell in self.cells
+        ]
+        return pandas.DataFrame(rows, columns=[*self._axes, *own, *metrics])
+
     def __repr__(self) -> str:
         return rendering.plain(self._sheet())
+
+    def _repr_html_(self) -> str:
+        return rendering.html_text(self._sheet())
+
+    def plot(self, path: PathLike, x: str, y: str, log: Literal["", "x", "y", "xy"] = "") -> None:
+        """Plots one metric against another, such as loss against flops, as .svg, .png or .pdf.
+
+        `x` may also be an axis whose labels are numbers. `log` names the axes that are logarithmic.
+        """
+        require(log in ("", "x", "y", "xy"), f"log is {log!r}; give x, y or xy.")
+        file, cells = output_file(path, [".svg", ".png", ".pdf"]), self.cells
+        if x in self._axes:
+            require(all(_NUMBER.fullmatch(cell.arm[x]) for cell in cells), f"Not every label of {x} is a number.")
+            last = [{name: cell.arm[name] for name in sorted(cell.arm, key=x.__eq__)} for cell in cells]
+            cells = tuple(
+                dataclasses.replace(cell, arm=arm, costs=cell.costs | {x: float(arm[x])})
+                for cell, arm in zip(cells, last, strict=True)
+            )
+        sheet = dataclasses.replace(self, cells=cells, across=None).show(x, y)._sheet()
+        hosts.by_leader(write_whole, file, plotting.of_two_metrics(sheet, x, y, log, file.suffix.lower()[1:]))
 
     def save(self, path: PathLike) -> None:
         """As .md, .tex or .csv; or as .svg, .png or .pdf, a plot of each column against the last axis."""
@@ -167,18 +210,30 @@ class Table:
         shown: dict[str, list[str]] = {}  # for each label of `across`, its own metrics
         for cells in arms:
             own = shown.setdefault(cells[0].arm.get(self.across or "", ""), [])
-            own += [name for name in metrics if name not in own and any(name in cell.metrics for cell in cells)]
+            own += [name for name in metrics if name not in own and any(name in _figures(cell) for cell in cells)]
+        trivial: dict[str, list[float]] = {}
         for cells in arms:
             label, row = cells[0].arm.get(self.across or "", ""), tuple(cells[0].arm[name] for name in axes)
             for metric in (shown[label] if self.across else metrics) or ["result"]:
                 column = label if self.across and len(shown[label]) < 2 else f"{label} {metric}".strip()
                 rows.setdefault(row, {})[column] = self._entry(cells, metric)
+                trivial.setdefault(column, []).extend(
+                    each.baselines[metric] for each in cells if metric in each.baselines
+                )
         headings = [*dict.fromkeys(name for row in [*rows.values(), *self.references.values()] for name in row)]
-        style = (self.statistic, self.digits, self.each_seed)
-        notes = list(self.notes)
+        style = (self.statistic, self.digits, self.each_seed, self.intervals)
+        notes, references = list(self.notes), dict(self.references)
+        if self.baseline:
+            # One figure cannot stand for arms that were scored on different sets.
+            known = {name: round(own[0], self.digits) for name, own in trivial.items() if len(set(own)) == 1}
+            references = {"trivial baseline": known} | references
+            notes.append(
+                "The trivial baseline always gives the commonest label or the mean, or guesses among choices."
+                + " It is blank where the results give none, or give different ones." * (len(known) < len(trivial))
+            )
         if self._chosen and not all(map(_is_test, metrics)):
             notes.append("The dev sets made that choice, so their scores are optimistic.")
-        return Sheet(self.title, axes, headings, rows, self.references, notes, *style)
+        return Sheet(self.title, axes, headings, rows, references, notes, *style)
 
     @property
     def _axes(self) -> list[str]:
@@ -189,7 +244,7 @@ class Table:
         return tuple(dict.fromkeys(name for cell in self.cells for name in cell.metrics))
 
     def _check_metric(self, metric: str) -> None:
-        known = self._known_metrics
+        known = tuple(dict.fromkeys(name for cell in self.cells for name in _figures(cell)))
         require(metric in known or not known, f"No cell has the metric {metric!r}; choose from {', '.join(known)}.")
 
     def _arms(self) -> dict[tuple[str, ...], list[Cell]]:
@@ -199,8 +254,13 @@ class Table:
         return arms
 
     def _entry(self, cells: list[Cell], metric: str) -> Entry:
-        found = {cell.seed: cell.metrics.get(metric, "" if cell.state == "done" else cell.state) for cell in cells}
-        return Entry(found, {cell.seed for cell in cells if metric in cell.collapsed}, self.statistic)
+        found = {cell.seed: _figures(cell).get(metric, "" if cell.state == "done" else cell.state) for cell in cells}
+        errors = tuple(cell.standard_errors[metric] for cell in cells if metric in cell.standard_errors)
+        return Entry(found, {cell.seed for cell in cells if metric in cell.collapsed}, self.statistic, errors)
+
+
+def _figures(cell: Cell) -> dict[str, float]:
+    return cell.costs | cell.metrics
 
 
 def _is_test(metric: str) -> bool:

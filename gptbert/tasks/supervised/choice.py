@@ -84,7 +84,8 @@ class Choice(TaskWithHead):
     def score(self, predictions: Sequence[dict[str, Any]], examples: Sequence[Example]) -> Scores:
         gold, predicted = [example.label for example in examples], [each["choice"] for each in predictions]
         counts = [len(example.texts) - 2 for example in examples]
-        protocol = f"chance is {np.mean(np.divide(1, counts)):.3f}"
-        scores = means({"accuracy": np.equal(gold, predicted).tolist()}, protocol)
+        chance = float(np.mean(np.divide(1, counts)))
+        scores = means({"accuracy": np.equal(gold, predicted).tolist()}, f"chance is {chance:.3f}")
+        scores.details["baseline"] = {"accuracy": chance}
         scores.details.update(confusion(gold, predicted, list(map(str, range(max(counts))))))
         return checked_for_collapse(scores, [f"candidate {index}" for index in predicted])

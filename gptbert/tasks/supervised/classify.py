@@ -87,10 +87,13 @@ class Classify(SequenceLevelTask):
             note(by_index := f"{kind} were read as indices into {', '.join(self.labels)}")
             protocol += f"; {by_index}"
         scores = means({"accuracy": np.equal(gold, predicted).tolist()}, protocol)
+        commonest = np.full(len(gold), np.bincount(gold).argmax())
         with warnings.catch_warnings(action="ignore"):  # of a single class, which is reported below
-            scores.metrics["f1"] = float(
-                metrics.f1_score(gold, predicted, labels=scored, average="macro", zero_division=0)
+            scores.metrics["f1"], trivial_f1 = (
+                float(metrics.f1_score(gold, each, labels=scored, average="macro", zero_division=0))
+                for each in (predicted, commonest)
             )
             scores.metrics["matthews"] = float(metrics.matthews_corrcoef(gold, predicted))
+        scores.details["baseline"] = {"accuracy": float(np.mean(commonest == gold)), "f1": trivial_f1, "matthews": 0.0}
         scores.details.update(confusion(gold, predicted, self.labels))
         return checked_for_collapse(scores, [repr(self.labels[index]) for index in predicted])

@@ -70,6 +70,7 @@ class Regress(SequenceLevelTask):
         )
         measures = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}
         correlations = {name: 0.0 if constant else float(measure(found, gold)[0]) for name, measure in measures.items()}
+        scores.details["baseline"] = dict.fromkeys(measures, 0.0) | {"squared_error": float(gold.var())}
         return dataclasses.replace(scores, metrics=correlations | scores.metrics)
 
 

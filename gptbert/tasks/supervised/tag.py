@@ -1,5 +1,6 @@
 """A label for each word: named entities, parts of speech."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -192,6 +193,8 @@ class Tag(TaskWithHead):
             counts = [(sum(map(str.__eq__, *pair)), len(pair[1])) for pair in zip(predicted, gold, strict=True)]
             scores = of_sums(counts, lambda right, words: {"accuracy": right / words}, "over all the words")
         flat = [list(itertools.chain(*tags)) for tags in (gold, predicted)]
+        commonest = max(collections.Counter(flat[0]).values(), default=0) / max(1, len(flat[0]))
+        scores.details["baseline"] = {"f1": 0.0} if self._marks_entities else {"accuracy": commonest}
         names = list(dict.fromkeys([*self.labels, *flat[0]]))
         indices = {name: index for index, name in enumerate(names)}
         scores.details.update(confusion([indices[tag] for tag in flat[0]], [indices[tag] for tag in flat[1]], names))
