@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 
 import gptbert as gb
@@ -75,17 +76,19 @@ class Scale:
 
     def sweep(self, name: str, trial: Callable[..., Any], seeds: int = 3, **grid: Any) -> gb.Table:
         def timed(out: Any, **cell: Any) -> Any:
-            began = time.monotonic()
+            began = _clocks()
             try:
                 return trial(out=out, **cell)
             finally:
                 if jax.process_index() == 0:
-                    epath.Path(f"{out}.seconds").write_text(str(_seconds(out) + time.monotonic() - began))
+                    epath.Path(f"{out}.times").write_text(" ".join(map(str, _seconds(out) + _clocks() - began)))
 
         count = self.given.get("seeds", self.pick(1, seeds, seeds))
         table = gb.sweep(timed, grid, seeds=count, out=f"{self.out}/{name}", keep_checkpoints=False)
-        minutes = sum(_seconds(cell.folder) for cell in table.cells) / 60
-        return table.noting(f"The {len(table.cells)} cell(s) took {minutes:.1f} minutes in all.")
+        elapsed, busy = sum((_seconds(cell.folder) for cell in table.cells), np.zeros(2)) / 60
+        # On a CPU that does other work too, only the processor time says what a table costs.
+        minutes = f"{busy:.1f} CPU-minutes" if jax.default_backend() == "cpu" else f"{elapsed:.1f} minutes"
+        return table.noting(f"The {len(table.cells)} cell(s) took {minutes} in all.")
 
     def pretraining(self, family: str, **changes: Any) -> dict[str, Any]:
         """Below the paper's scale: a tiny model with these changes, its text and its steps."""
@@ -115,9 +118,14 @@ def _plain(name: str) -> str:
     return re.sub(r"\W", "", name).lower()
 
 
-def _seconds(cell: Any) -> float:
-    path = epath.Path(f"{cell}.seconds")
-    return float(path.read_text() or 0) if path.exists() else 0
+def _clocks() -> np.ndarray:
+    return np.array([time.monotonic(), time.process_time()])
+
+
+def _seconds(cell: Any) -> np.ndarray:
+    """The elapsed time and the processor time of a cell, over all its attempts."""
+    path = epath.Path(f"{cell}.times")
+    return np.array((path.read_text().split() if path.exists() else []) or [0, 0], float)
 
 
 def published(columns: list[str], rows: Mapping[str, list[float]]) -> dict[str, dict[str, float]]:
