@@ -1,4 +1,4 @@
-"""Between transformers' config.json and our configuration."""
+"""Converting between transformers' config.json and our configuration."""
 
 import dataclasses
 import re
@@ -89,7 +89,7 @@ _NOT_MATHS = (
 
 
 def model_type_of(source: dict[str, Any], name: str) -> str:
-    """Older uploads do not say it. Their class does, or else the names of their options."""
+    """Older uploads have no model_type. It then follows from their class, or else from the names of their options."""
     kind, architectures = source.get("model_type"), source.get("architectures")
     if kind is None and architectures and isinstance(architectures, list):
         begins = re.match(r"(?:Flax|TF)?(\w*?)(?:For|LMHead|Model|$)", str(architectures[0]))
@@ -106,7 +106,7 @@ def model_type_of(source: dict[str, Any], name: str) -> str:
 
 
 def has_other_output_layer(config: Config) -> bool:
-    """RoBERTa's language-model head has GELU whatever its blocks have, and ours has their activation."""
+    """RoBERTa's language-model head always uses GELU, whereas ours uses the activation of the blocks."""
     return bool(config.position_offset) and config.activation == "relu"
 
 
@@ -132,7 +132,7 @@ def read_config(source: dict[str, Any], name: str, ignore: Collection[str] = ())
 
 
 def write_config(config: Config) -> dict[str, Any]:
-    """Whatever would not come back as it is has no place in that layout, and is refused."""
+    """Refuses any field that would have another value after reading the config.json back."""
     kind = "roberta" if config.position_offset else "bert" if config.segments else "distilbert"
     if config.family == "gpt":
         kind = "gpt2" if config.norm_position == "pre" else "openai-gpt"

@@ -12,8 +12,10 @@ import safetensors.numpy
 from gptbert.console import note
 from gptbert.devices import hosts
 from gptbert.errors import require
+from gptbert.hub.card import model_card
 from gptbert.hub.configs import FAMILIES, has_other_output_layer, write_config
 from gptbert.hub.heads import write_task
+from gptbert.hub.run_records import RunRecord
 from gptbert.hub.tensors import Naming
 from gptbert.hub.vocabularies import tokenizer_files
 from gptbert.nn.network import parameter_shapes
@@ -24,7 +26,10 @@ from gptbert.tasks.parts import ModelParts, require_task_layers, without_spare_r
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | None) -> None:
+def export_model(
+    model: ModelParts, folder: PathLike, head: bool, dtype: str | None, run: RunRecord | None = None
+) -> None:
+    """`run` is the run that trained these weights. It gives the model card its recipe, data and scores."""
     path, dtype, tokenizer = as_folder(folder), dtype or model.stored_as, model.tokenizer
     require(dtype in DTYPES, f"dtype is {dtype!r}; it must be one of {', '.join(DTYPES)}.")
     hosts.by_leader(require_writable, path)
@@ -41,7 +46,7 @@ def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | N
     kind = written["model_type"]
     tensors, left_out = Naming(kind, ending).write(model.params, config.tied_output)
     if left_out:
-        note(f"transformers' class has no place for the {' and '.join(left_out)} layers, which are left out.")
+        note(f"The class in transformers has no {' and '.join(left_out)} layers, so they are left out.")
     ids = {"pad_token_id": specials.get("pad"), "eos_token_id": specials.get("end")}
     ids["bos_token_id"] = specials.get("end" if config.family == "gpt" else "cls")
     written |= {"architectures": [FAMILIES[kind].classes + ending], "dtype": dtype, **ids, **of_head}
@@ -50,13 +55,14 @@ def export_model(model: ModelParts, folder: PathLike, head: bool, dtype: str | N
     files = tokenizer_files(tokenizer, config, model.seq_len if of_head and model.seq_len else config.context)
     files["model.safetensors"] = safetensors.numpy.save(stored, {"format": "pt"})
     files |= {} if of_head else model.sentence_files
+    files["README.md"] = model_card(model, written["architectures"][0], dtype, run)
     hosts.by_leader(_write, path, {"config.json": json.dumps(written, indent=1).encode()} | files)
 
 
 def _write(folder: Path, files: dict[str, bytes]) -> None:
-    """No file gets its name before all are written, and config.json gets it last, so half an export does not open.
+    """Files get their final names only after all are written, and config.json last, so a partial export never loads.
 
-    What an export of the same model has left is written again. No other file is ever replaced.
+    Files from an interrupted export of the same model are written again. No other file is ever replaced.
     """
     require(_is_left_by_export(folder, "", files), f"{folder} is not empty; give an empty or a new folder.")
     for each in {(folder / name).parent for name in files}:
@@ -78,7 +84,7 @@ def _is_left_by_export(path: Path, name: str, files: dict[str, bytes]) -> bool:
 
 
 def _exported_params(model: ModelParts, head: bool) -> Params:
-    """With a head, pretraining's own have gone stale. A model without biases gets them, as zeros."""
+    """After fine-tuning, the pretraining heads no longer match the backbone. Missing biases are written as zeros."""
     dropped: tuple[str, ...] = ("lm", "order") if head and "head" in model.params else ("head",)
     dropped += tuple(model.params.keys() - without_task(model.params).keys() - {"head"})  # auxiliary models
     if has_other_output_layer(model.config) and "lm" in model.params and "lm" not in dropped:

@@ -1,4 +1,4 @@
-"""Between transformers' classes and our tasks."""
+"""Converting between transformers' classes and our tasks."""
 
 import dataclasses
 import inspect
@@ -24,7 +24,7 @@ _ENDINGS: dict[type, str] = {
     Span: "ForQuestionAnswering",
     Tag: "ForTokenClassification",
 }
-# The parts that a class cannot do without, beside the backbone.
+# The parts that each class needs in addition to the backbone.
 PARTS = {
     "Model": set(),
     "LMHeadModel": {"lm"},

@@ -52,7 +52,7 @@ def read_params(
     task: TaskWithHead | None,
     name: str,
 ) -> tuple[Config, Params]:
-    """An output table that differs from the embeddings is untied, whatever the configuration said."""
+    """Output weights that differ from the input embeddings stay untied, even if the configuration says otherwise."""
     tensors, table, embeddings = (
         dict(tensors),
         naming.find(tensors, "lm/table"),

@@ -1,4 +1,4 @@
-"""Which of the options in a config.json that gptbert does not read can be left aside."""
+"""Deciding which unknown options in a config.json are safe to ignore."""
 
 import re
 import shlex
@@ -19,7 +19,7 @@ _FIXED = {
     "pruned_heads": {},
     "n_special": 0,
 }
-# Options of heads, of generation, of training and of transformers' own workings.
+# Options of heads, of generation, of training and of transformers' internals.
 _HARMLESS = """architectures model_type gptbert id2label label2id num_labels problem_type finetuning_task
 n_ctx sinusoidal_pos_embds tie_weights_ reorder_and_upcast_attn predict_special_tokens directionality
 gradient_checkpointing vocab_size_or_config_json_file do_lower_case

@@ -1,4 +1,4 @@
-"""The files in which sentence-transformers describes how it makes one vector of a model's states."""
+"""The files in which sentence-transformers describes how it pools hidden states into one embedding."""
 
 import json
 from pathlib import Path
@@ -21,7 +21,7 @@ _PICKLES = "[1-9]*_*/pytorch_model.bin"
 
 
 def read_sentence_files(name: PathLike, context: int) -> dict[str, bytes]:
-    """By their places in the folder. They are interpreted only when used, so that they never stop a model loading."""
+    """By their relative paths. They are parsed only when used, so that they never prevent a model from loading."""
     try:
         folder = locate(name, ["config.json", *_FILES, *_MODULE_FILES, *[_PICKLES] * allows_pickles()])
     except UsageError as error:  # offline, with only the model's other files in the cache
@@ -39,7 +39,7 @@ def read_sentence_files(name: PathLike, context: int) -> dict[str, bytes]:
 
 
 def _with_length(folder: Path, context: int) -> bytes:
-    """Newer releases keep the longest text's length with the tokenizer, whose options gptbert does not keep."""
+    """Newer releases store the maximum sequence length with the tokenizer, whose options gptbert does not keep."""
     paths = folder / _READING, folder / "tokenizer_config.json"
     found: list[Any] = [read_json(path) if path.exists() else {} for path in paths]
     reading, options = found

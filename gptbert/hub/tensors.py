@@ -1,4 +1,4 @@
-"""Between transformers' tensors and our parameters."""
+"""Converting between transformers' tensors and our parameters."""
 
 import re
 from collections.abc import Mapping
@@ -104,7 +104,7 @@ class Naming:
     def read(
         self, tensors: Mapping[str, np.ndarray], shapes: Params, required: set[str], source: str
     ) -> tuple[Params, list[str]]:
-        """The parts of `shapes` that are there, each whole; and the tensors that have no place in them."""
+        """Returns the parts of `shapes` that the tensors provide in full, and the names of the unused tensors."""
         spelt = {self._plain(name): name for name in tensors if not _BUFFERS.search(name)}
         flat, used, faults = {}, set(), {}
         for ours, shape in flatten(shapes).items():
@@ -133,7 +133,7 @@ class Naming:
         return params, unused
 
     def write(self, params: Params, tied: bool) -> tuple[dict[str, np.ndarray], list[str]]:
-        """Their tensors, and our parts that have no place among them."""
+        """Returns transformers' tensors, and the names of our parts that its class does not have."""
         pieces: dict[str, dict[int, np.ndarray]] = {}
         left_out = set()
         for ours, leaf in flatten(params).items():

@@ -1,4 +1,4 @@
-"""What a user vouches for in a released model, wherever a command or a program names that model."""
+"""What a user has allowed when a released model is loaded: pickle files, and unknown options to ignore."""
 
 import os
 from collections.abc import Collection, Iterator

@@ -1,4 +1,4 @@
-"""Writing a tokenizer as transformers reads one."""
+"""Writing a tokenizer in the format of transformers."""
 
 import json
 from typing import Any
@@ -23,7 +23,7 @@ def tokenizer_files(tokenizer: Tokenizer, config: Config, length: int) -> dict[s
     ordinary = tokenizer.decode(tokenizer.ordinary_ids[-200:])
     require(
         all(inner.encode(text, add_special_tokens=False).ids == tokenizer.encode(text) for text in (_PROBE, ordinary)),
-        "transformers would divide text into other tokens than this SentencePiece vocabulary does; use Model.save.",
+        "transformers would split text into other tokens than this SentencePiece vocabulary does; use Model.save.",
     )
     options: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the named classes would rebuild the rules in their own way

@@ -31,7 +31,7 @@ def read_weights(folder: Path, name: PathLike) -> dict[str, np.ndarray]:
     require(not allows_pickles(), f"{name} has no model.safetensors, flax_model.msgpack or pytorch_model.bin.")
     raise UsageError(
         f"{name} has no model.safetensors or flax_model.msgpack. A pickle such as pytorch_model.bin can run code, "
-        "so it is never opened unasked. With --allow-pickle (in Python, GPTBERT_ALLOW_PICKLE=1 in the environment) "
+        "so it is never opened by default. With --allow-pickle (in Python, GPTBERT_ALLOW_PICKLE=1 in the environment) "
         "PyTorch reads only its tensors. Or convert it with transformers' from_pretrained and save_pretrained."
     )
 

@@ -1,0 +1,256 @@
+"""The model card: a README.md with the Hub's YAML header, the recipe, the data and the scores."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+from typing import Any
+
+from gptbert.hub.run_records import RunRecord, Scores, sources_in
+from gptbert.tasks.parts import ModelParts
+
+_PIPELINES = {
+    "LMHeadModel": "text-generation",
+    "ForMaskedLM": "fill-mask",
+    "ForPreTraining": "fill-mask",
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForMultipleChoice": "multiple-choice",
+}
+_DATA = {"data": "Training", "train": "Training", "validation": "Validation", "dev": "Validation"}
+# Each setting, under the usual term. The first are as the run resolved them, the others as they were given.
+_RESOLVED = {
+    "optimizer": "Optimizer",
+    "lr": "Peak learning rate",
+    "schedule": "Learning rate schedule",
+    "warmup": "Warm-up, in steps or as a fraction",
+    "final_lr_ratio": "Final learning rate, as a fraction of the peak",
+    "decay_steps": "Last step of the decay",
+    "lr_multipliers": "Learning rate multipliers",
+    "weight_decay": "Weight decay",
+    "weight_decays": "Weight decay by parameter",
+    "betas": "Adam's betas",
+    "eps": "Adam's epsilon",
+    "clip": "Gradient clipping norm",
+    "batch_size": "Global batch size",
+    "seq_len": "Maximum sequence length",
+    "epochs": "Epochs",
+    "steps": "Planned steps",
+    "by_length": "Batches grouped by length",
+    "freeze": "Frozen parameters",
+    "freeze_layers": "Frozen layers",
+    "freeze_backbone": "Frozen backbone",
+    "transfer_layers": "Layers taken from the base model",
+    "keep_head": "Head taken from the base model",
+    "keep_best": "Best checkpoint chosen by",
+    "patience": "Early stopping patience",
+    "hooks": "Hooks",
+    "seed": "Seed",
+}
+_GIVEN = {
+    "weights": "Weights of the sources",
+    "limit": "Examples or documents used from each source",
+    "sample": "Examples sampled",
+    "ramp_from": "First batch size",
+    "word_vectors": "Word vectors",
+}
+_NOT_PUBLIC = r"(?:/|~/|\.\./|(?:gs|file)://)"  # how a path begins that shows where a user keeps files
+_FOLDERS = re.compile(rf"(?<![^\s=]){_NOT_PUBLIC}(?:(?:(?! {_NOT_PUBLIC})[^/,;])+/)*")
+
+
+def model_card(model: ModelParts, architecture: str, dtype: str, run: RunRecord | None) -> bytes:
+    """It holds no date, so that exporting the same model again gives the same file."""
+    pipeline = next((tag for end, tag in _PIPELINES.items() if architecture.endswith(end)), "feature-extraction")
+    card, config = _Card(run), model.config
+    base = str(card.settings.get("model") or "")
+    lost_head = "head" not in model.params and bool(model.missing_task or (model.task and model.task.head(config)))
+    scores = run.scores if run and not lost_head else []
+    facts = {
+        "Layers": config.layers,
+        "Hidden size": config.width,
+        "Attention heads": config.heads,
+        "Vocabulary size": config.vocab_size,
+        "Maximum positions": config.context,
+        "Type of the weights": dtype,
+        "Labels, in order": getattr(model.task, "labels", None) if "head" in model.params else None,
+    }
+    parts = [
+        f"---\n{card.header(architecture, pipeline, base, scores)}\n---",
+        f"# {architecture}",
+        f"This model was exported by gptbert. Load it with `{architecture}.from_pretrained` and "
+        "`AutoTokenizer.from_pretrained` from transformers, or with `gptbert.load`.",
+        card.table(["Property", "Value"], facts.items()),
+    ]
+    if run is None:
+        parts.append("No training run was given to the export, so this card has no recipe, data or scores.")
+    else:
+        parts += ["## Recipe", *card.recipe(run, base), "## Data", *card.data(run), "## Scores"]
+        if lost_head:
+            parts.append("The run's scores are not shown, because the task's head was left out of this export.")
+        elif not scores:
+            parts.append(f"The run has no final scores for the weights of step {run.step:,}.")
+        elif dtype != "float32":
+            parts.append(f"These scores were measured before the weights were rounded to {dtype}.")
+        parts += [part for each in scores for part in card.scores(each)]
+    return ("\n\n".join(parts) + "\n").encode(errors="backslashreplace")
+
+
+class _Card:
+    """All text from a user passes through `public`, and in Markdown through `code`."""
+
+    def __init__(self, run: RunRecord | None) -> None:
+        self.settings = run.settings if run else {}
+        given = sources_in([self.settings.get(name) for name in (*_DATA, "test", "model", "word_vectors")])
+        paths = {path for text in given for path in (text, text.partition("=")[2]) if re.match(_NOT_PUBLIC, path)}
+        self._paths = sorted(paths, key=lambda path: (-len(path), path))
+
+    def public(self, text: str) -> str:
+        """With only the last part of each absolute path, and on one line."""
+        for path in self._paths:
+            text = text.replace(path, PurePosixPath(path).name)
+        # A test set can be added to a finished run, whose settings then do not list it.
+        return _printable(_FOLDERS.sub("", text))
+
+    def code(self, value: Any) -> str:
+        """Markdown and HTML have no effect in a code span, whose fence is longer than any run of backticks in it."""
+        text = self.public(value) if isinstance(value, str) else _printable(json.dumps(value, ensure_ascii=False))
+        fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+        return f"{fence} {text} {fence}" if "`" in text or not text else f"{fence}{text}{fence}"
+
+    def table(self, titles: list[str], rows: Iterable[tuple[str, Any]]) -> str:
+        shown = [[name, self.code(value)] for name, value in rows if value is not False and value not in (None, [], ())]
+        return _table(titles, shown)
+
+    def header(self, name: str, pipeline: str, base: str, scores: list[Scores]) -> str:
+        from huggingface_hub import EvalResult, ModelCardData
+
+        results = [
+            EvalResult(
+                task_type=pipeline,
+                dataset_type="custom",
+                dataset_name=f"{each.split} data",
+                dataset_split=each.split,
+                metric_type=self.public(metric),
+                metric_value=value,
+                metric_args={"protocol": self.public(each.protocol)},
+            )
+            for each in scores
+            for metric, value in each.metrics.items()
+            if value is not None
+        ]
+        return ModelCardData(
+            library_name="transformers",
+            pipeline_tag=pipeline,
+            tags=["gptbert"],
+            base_model=base if _is_from_the_hub(base) else None,
+            model_name=name if results else None,
+            eval_results=results or None,
+        ).to_yaml()
+
+    def recipe(self, run: RunRecord, base: str) -> list[str]:
+        resolved, last = run.configuration, run.attempts[-1]
+        start = "random weights" if not resolved.get("initial_weights") else "a model that was loaded in Python"
+        start = self.code(base) if base and not re.match(r"\w+\(|<", base) else start  # not a Model's repr
+        used = {name: term for name, term in _RESOLVED.items() if name not in _unused(resolved)}
+        rows = [(f"{term} (`{name}`)", _without_hashes(resolved.get(name))) for name, term in used.items()]
+        rows += [(f"{term} (`{name}`)", self.settings.get(name)) for name, term in _GIVEN.items()]
+        rows += [
+            ("Steps of batch size ramp-up (`ramp_steps`)", self.settings.get("ramp_steps") or None),
+            ("Dropout (`dropout`)", resolved["arch"].get("dropout")),
+            ("Attention dropout (`attention_dropout`)", resolved["arch"].get("attention_dropout")),
+            ("Task or objective", _without_hashes(resolved.get("task"))),
+            ("Precision", last.get("compute")),
+            ("Devices", last.get("devices")),
+            ("Versions", {name: last.get("versions", {}).get(name) for name in ("gptbert", "jax", "flax", "optax")}),
+        ]
+        changes = [
+            f"From step {each['from_step']:,} on, the run had another value of {self.code(change.split(': ')[0])}."
+            for each in run.attempts
+            for change in each.get("changes", ())
+        ]
+        return [
+            f"Training started from {start}. These are the weights of step {run.step:,}.",
+            self.table(["Setting", "Value"], rows),
+            *changes,
+            *["The table shows the last settings."] * bool(changes),
+        ]
+
+    def data(self, run: RunRecord) -> list[str]:
+        resolved, rows = run.configuration, []
+        for name, split in _DATA.items():
+            sources, parts = list(sources_in(self.settings.get(name))), resolved.get(name) or []
+            parts = [each for each in (parts if isinstance(parts, list) else [parts]) if isinstance(each, dict)]
+            if sources or parts:
+                unit, key = ("tokens", "tokens") if name in ("data", "validation") else ("sequences", "rows")
+                size = sum(each.get(key, 0) for each in parts)
+                unnamed = "Held out from the training data" if name == "validation" else "Not recorded"
+                fingerprints = ", ".join(self.code(each.get("fingerprint")) for each in parts)
+                rows.append([split, ", ".join(map(self.code, sources)) or unnamed, f"{size:,} {unit}", fingerprints])
+        if not rows:
+            return ["The run did not record the names of its data."]
+        return [_table(["Split", "Source", "Size", "Fingerprint"], rows)]
+
+    def scores(self, scores: Scores) -> list[str]:
+        rows = [
+            [self.code(name), _number(value), _number(scores.standard_errors.get(name), "")]
+            for name, value in scores.metrics.items()
+        ]
+        return [
+            f"### {scores.split.capitalize()}",
+            _table(["Metric", "Score", "Standard error"], rows),
+            f"Protocol: {self.code(scores.protocol)}",
+        ]
+
+
+def _unused(resolved: dict[str, Any]) -> set[str]:
+    """A run records the default of every hyperparameter, even if a user's schedule or optimizer replaces it."""
+    schedule, optimizer = resolved.get("schedule"), resolved.get("optimizer")
+    unused = set() if schedule in ("linear", "cosine") else {"final_lr_ratio"}
+    if not isinstance(optimizer, str):
+        unused |= {"weight_decay", "betas", "eps"}
+    if isinstance(optimizer, list):  # a finished Optax transformation, which holds its own learning rate
+        unused |= {"schedule", "lr", "warmup", "final_lr_ratio"}
+    return unused if isinstance(schedule, str) else unused | {"lr", "warmup"}
+
+
+def _table(titles: list[str], rows: list[list[str]]) -> str:
+    """A `|` ends a cell even inside a code span, unless it is escaped."""
+    lines = [titles, ["---"] * len(titles), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+def _number(value: float | None, missing: str = "not defined") -> str:
+    return missing if value is None else f"{value:.4f}"
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)
+
+
+def _without_hashes(value: Any) -> Any:
+    """A recorded object with its plain fields. Code is shown by its name alone, since its state may hold anything."""
+    if isinstance(value, list):
+        return [each.get("code", "custom") if isinstance(each, dict) else each for each in value]
+    if not isinstance(value, dict):
+        return value
+    shown = {
+        name: each.get("code", "custom") if isinstance(each, dict) else _without_hashes(each)
+        for name, each in value.items()
+        if name not in ("code", "source", "state", "labels") and each not in (None, [])
+    }
+    shown = {name: _FOLDERS.sub("", each) if isinstance(each, str) else each for name, each in shown.items()}
+    return f"{value.get('code', '')}({', '.join(f'{name}={each!r}' for name, each in shown.items())})"
+
+
+def _is_from_the_hub(name: str) -> bool:
+    """A folder such as runs/base looks like a name on the Hub, so only a name in the Hub's local cache counts."""
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        return bool(re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name)) and isinstance(
+            try_to_load_from_cache(name, "config.json"), str
+        )
+    except HFValidationError:
+        return False

@@ -1,0 +1,72 @@
+"""Reading what a run's folder says about its weights, for the model card."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gptbert.store.files import as_described, read_versioned
+
+
+class Scores(NamedTuple):
+    split: str
+    metrics: Mapping[str, float | None]  # None is a score that is not defined
+    standard_errors: Mapping[str, float | None]
+    protocol: str
+
+
+class RunRecord(NamedTuple):
+    configuration: dict[str, Any]  # the settings as the run resolved them
+    attempts: list[dict[str, Any]]  # one for each time that the run was started or resumed
+    settings: dict[str, Any]  # as they were last given
+    step: int  # of the weights
+    scores: list[Scores]  # empty unless these are the weights that the run scored
+
+
+def read_run(folder: Path, step: int | None = None) -> RunRecord | None:
+    """For a checkpoint, or else the final model. `folder` is a run or its model/ folder; any other gives None."""
+    folder = folder.parent if folder.name == "model" and not (folder / "run.json").exists() else folder
+    if not (folder / "run.json").exists():
+        return None
+    record, result, test = (
+        read_versioned(path, "run") if (path := folder / f"{name}.json").exists() else {}
+        for name in ("run", "result", "test")
+    )
+    if step is None and not result:
+        return None
+    with as_described(folder / "run.json"):
+        settings, final = record["attempts"][-1].get("settings") or {}, result.get("model_step")
+        scores = []
+        if step in (None, final):
+            scores += [_scores("validation", result, "")] if result["metrics"] else []
+            scores += [_scores("test", test, _overlap(settings, test["protocol"]))] if test else []
+        return RunRecord(record["configuration"], record["attempts"], settings, final if step is None else step, scores)
+
+
+def _scores(split: str, stored: dict[str, Any], warning: str) -> Scores:
+    metrics, errors = (
+        {name.removeprefix("test_") if split == "test" else name: value for name, value in stored[field].items()}
+        for field in ("metrics", "standard_errors")
+    )
+    return Scores(split, metrics, errors, stored["protocol"] + warning)
+
+
+def _overlap(settings: dict[str, Any], protocol: str) -> str:
+    """The stored protocol of the test scores names the test sets, but does not say whether they were held out."""
+    return "".join(
+        f"; {source} is not held out: it is also {role} data"
+        for name, role in (("train", "training"), ("dev", "validation"))
+        for source in sources_in(settings.get(name))
+        if f" of {source}," in f"{protocol.replace(';', ',')},"
+    )
+
+
+def sources_in(setting: Any) -> Iterator[str]:
+    """A recorded setting holds one source, a list, a mapping from names to sources, or one from sources to weights."""
+    if isinstance(setting, str):
+        yield setting
+    elif isinstance(setting, list):
+        for each in setting:
+            yield from sources_in(each)
+    elif isinstance(setting, dict):
+        for key, each in setting.items():
+            yield from sources_in(key if isinstance(each, int | float) else each)
