@@ -5,6 +5,7 @@ import typing
 from typing import Any
 
 from gptbert.cli.flags import Action, Flags, add_flags
+from gptbert.cli.spellings import hyphenated
 from gptbert.cli.training import add_finetuning_flags, add_pretraining_flags, finetuning_settings, pretraining_settings
 from gptbert.data.io.table_settings import TABLE_FIELDS
 from gptbert.recipes import datasets, pretraining
@@ -15,9 +16,13 @@ from gptbert.train.settings import Pretrain
 
 
 def inspect(parser: argparse.ArgumentParser) -> Action:
-    parser.add_argument("--step", type=int, default=1, help="Counting from 1, as in metrics.jsonl. [1]")
-    labelled = any(word.split("=")[0] == "--train" for word in parser.get_default("arguments"))
-    parser.description = f"{parser.description} It takes the flags of pretrain or, with --train, those of finetune."
+    parser.add_argument(
+        "--step", type=int, default=1, help="The step whose batch is shown, counting from 1 as in metrics.jsonl. [1]"
+    )
+    labelled = any(hyphenated(word) in ("--train", "--train-file") for word in parser.get_default("arguments"))
+    parser.description = (
+        f"{parser.description} It takes the flags of pretrain. With --train, it takes those of finetune."
+    )
     (add_finetuning_flags if labelled else add_pretraining_flags)(parser)
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
@@ -33,9 +38,9 @@ def _shown(index: int, row: dict[str, Any]) -> str:
         return f"{row['where']}:\n{as_text(row)}"
     label = {0: " (B follows A)", 1: " (B does not follow A)"}.get(row.get("label", -1), "")
     if not row["chosen"]:
-        return f"Row {index}{label}: {row['text']}"
+        return f"Sequence {index}{label}: {row['text']}"
     pairs = enumerate(zip(row["tokens"], row["inputs"], strict=True))
-    return f"Row {index}{label}: " + " ".join(
+    return f"Sequence {index}{label}: " + " ".join(
         f"«{was}→{now}»" if i in row["chosen"] else was for i, (was, now) in pairs
     )
 
@@ -55,12 +60,16 @@ def prepare(parser: argparse.ArgumentParser) -> Action:
 
 
 def tokenizer(parser: argparse.ArgumentParser) -> Action:
-    parser.add_argument("--out", required=True, help="A folder for the vocabulary; pass it to --tokenizer.")
-    parser.add_argument("--kind", choices=typing.get_args(VocabularyKind), default="bpe", help="[bpe]")
-    parser.add_argument("--vocab-size", type=int, default=8192, metavar="N", help="At most this many tokens. [8192]")
+    parser.add_argument(
+        "--out", required=True, help="The folder for the tokenizer. Pass it to --tokenizer when you train."
+    )
+    parser.add_argument(
+        "--kind", choices=typing.get_args(VocabularyKind), default="bpe", help="The tokenization algorithm. [bpe]"
+    )
+    parser.add_argument("--vocab-size", type=int, default=8192, metavar="N", help="The maximum vocabulary size. [8192]")
     add_flags(
         parser,
-        "the text",
+        "the text (in Python, gptbert.train_tokenizer)",
         Pretrain,
         only=["data", "text", "encoding", "documents", "limit", "lowercase", "cache", *TABLE_FIELDS],
     )

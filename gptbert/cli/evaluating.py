@@ -1,4 +1,4 @@
-"""The commands that score a model and apply a fine-tuned one."""
+"""The commands that evaluate a model and make predictions with a fine-tuned one."""
 
 import argparse
 from collections.abc import Iterable, Iterator
@@ -8,6 +8,7 @@ from gptbert import glue
 from gptbert.builtin import TASKS
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
 from gptbert.cli.inputs import add_inputs, take_inputs, take_model
+from gptbert.cli.opening import with_opened_model
 from gptbert.cli.printing import prediction_line, score_lines
 from gptbert.cli.streaming import chunks, with_neighbours, write_records
 from gptbert.console import note, quiet
@@ -29,20 +30,27 @@ def _take_task(flags: Flags) -> Any:
 
 
 def evaluate(parser: argparse.ArgumentParser) -> Action:
-    add_flags(parser, "the evaluation", Evaluate)
+    add_flags(parser, "the evaluation (in Python, gptbert.Evaluate)", Evaluate)
     add_task_flags(parser, evaluating.NAMED, None, only=True)
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
-        result = evaluating.evaluate(Evaluate(task=_take_task(flags), **take(flags, Evaluate)))
+        task, settings = _take_task(flags), take(flags, Evaluate)
+        result = evaluating.evaluate(Evaluate(task=task, **with_opened_model(settings, settings.get("mesh"))))
         return result.summary(), "\n".join(score_lines(result))
 
     return act
 
 
 def predict(parser: argparse.ArgumentParser) -> Action:
-    add_inputs(parser, "Texts. Tabs divide a pair, a question from its passage, or a context and its candidates.", True)
-    parser.add_argument("--out", help="A .jsonl file for the predictions; with --glue, a .zip to add them to.")
-    parser.add_argument("--glue", metavar="TASK", help="Write --out as GLUE's submission for this task, such as SST-2.")
+    add_inputs(
+        parser,
+        "The input texts. Use tabs to separate a text pair, a question and its passage, or a context and its choices.",
+        True,
+    )
+    parser.add_argument(
+        "--out", help="Write the predictions to this .jsonl file. With --glue, add them to this .zip file."
+    )
+    parser.add_argument("--glue", metavar="TASK", help="Write --out as a GLUE submission for this task, such as SST-2.")
     add_task_flags(parser, TASKS, None, only=True)
     as_json = "--json" in parser.get_default("arguments")
 
@@ -93,13 +101,13 @@ def _examples(model: Model, given: list[str] | Source) -> Iterable[Example]:
 
 
 def _predicted(model: Model, examples: Iterable[Example], batch_size: int | None) -> Iterator[list[dict[str, Any]]]:
-    """Each prediction beside its input, a chunk at a time."""
+    """Each prediction with its input, one chunk at a time."""
     task, predictor, count, cut = task_of(model), Predictor(model, batch_size), 0, 0
     seq_len = model.seq_len or model.config.context
-    # A row is filled with at most that many neighbouring sentences, which may lie in other chunks.
+    # A sequence is filled with at most that many neighbouring sentences, which may lie in other chunks.
     neighbours = seq_len if isinstance(task, Tag) and task.document_context else 0
     for chunk, own in with_neighbours(chunks(examples), neighbours):
-        with quiet():  # inputs that are cut are counted once, at the end
+        with quiet():  # truncated inputs are counted once, at the end
             encoded = Encoded.of(model, chunk, "inputs")
         cut += len({row.example for row in encoded.rows if row.truncated and own.start <= row.example < own.stop})
         count += own.stop - own.start

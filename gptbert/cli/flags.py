@@ -1,4 +1,4 @@
-"""Flags made from the fields of a settings class, so that each setting has one definition."""
+"""Flags made from the fields of a settings class, so that each setting is defined once."""
 
 import argparse
 import dataclasses
@@ -13,6 +13,7 @@ from gptbert.settings import field_types
 
 Flags = dict[str, Any]  # only those that were given
 Action = Callable[[Flags], tuple[dict[str, Any], str]]  # returns the result as JSON and as text
+FIELD = "python_field"  # the attribute of an argparse action that holds its field's name
 
 
 def _flagged(cls: Any) -> dict[str, dataclasses.Field[Any]]:
@@ -28,7 +29,7 @@ def spelt(name: str) -> str:
 def add_flags(
     parser: argparse.ArgumentParser, title: str, cls: type, only: Collection[str] | None = None, defaults: bool = True
 ) -> None:
-    group, tables = parser.add_argument_group(title), parser.add_argument_group("how a table is written")
+    group, tables = parser.add_argument_group(title), parser.add_argument_group("format of a table file")
     for name, field in _flagged(cls).items():
         if only is not None and name not in only:
             continue
@@ -42,6 +43,8 @@ def add_flags(
             options["help"] += (
                 f" [{' '.join(map(str, field.default)) if isinstance(field.default, tuple) else field.default}]"
             )
+        if name != field.name:
+            options["help"] += f" In Python: {cls.__name__}({field.name}=...)."
         if typing.get_origin(hint) is tuple:
             hint, options["nargs"], options["action"] = typing.get_args(hint)[0], "+", "extend"
         if hint is bool:
@@ -50,22 +53,21 @@ def add_flags(
             options["choices"] = typing.get_args(hint)
         else:
             options |= {"type": hint, "metavar": {int: "N", float: "X"}.get(hint, "TEXT")}
-        (tables if issubclass(cls, TableSettings) and name in TABLE_FIELDS else group).add_argument(
-            spelt(name), **options
-        )
+        section = tables if issubclass(cls, TableSettings) and name in TABLE_FIELDS else group
+        setattr(section.add_argument(spelt(name), **options), FIELD, field.name)
 
 
 def add_task_flags(
     parser: argparse.ArgumentParser, tasks: Mapping[str, type], default: str | None, only: bool = False
 ) -> None:
-    """--task, and the flags of the task that it names; with `only`, those that may change after training."""
-    usual = default or "the one that the model was fine-tuned for"
+    """Adds --task and the flags of the task that it names. With `only`, just those that may change after training."""
+    usual = default or "the task that the model was fine-tuned for"
     parser.add_argument(
         "--task",
         choices=tasks,
         default=default,
         metavar="NAME",
-        help=f"{', '.join(tasks)}. Give it with --help to see its flags. [{usual}]",
+        help=f"One of {', '.join(tasks)}. Use --task NAME --help to see a task's flags. [{usual}]",
     )
     words = [
         part
@@ -75,7 +77,12 @@ def add_task_flags(
     name = next((after for word, after in reversed(list(itertools.pairwise(words))) if word == "--task"), default)
     if name and name in tasks:
         parser.prog += f" --task {name}"
-        add_flags(parser, f"--task {name}", tasks[name], getattr(tasks[name], "adjustable", None) if only else None)
+        add_flags(
+            parser,
+            f"--task {name} (in Python, {tasks[name].__name__})",
+            tasks[name],
+            getattr(tasks[name], "adjustable", None) if only else None,
+        )
 
 
 def take(flags: Flags, cls: type) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import difflib
 import importlib
 import importlib.metadata
 import io
@@ -12,7 +11,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from gptbert.cli.flags import add_flags, take
+from gptbert.cli.flags import Action, add_flags, take
+from gptbert.cli.spellings import hint_for, respelt, show_aliases
 from gptbert.errors import DivergedError, UsageError
 from gptbert.store.files import finite_or_none
 
@@ -21,22 +21,30 @@ _CTRL_C, _CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 # The module's function of the command's name adds the flags, and returns the function that acts on them.
 _COMMANDS = {
     "demo": ("training", "Pretrain and fine-tune a tiny GPT and BERT, offline, in about three minutes."),
-    "check": ("checking", "Check in a few minutes that training and inference are right on these devices."),
-    "pretrain": ("training", "Pretrain on text, or resume the run in --out."),
+    "check": ("checking", "Check that training and inference are correct on these devices, in a few minutes."),
+    "pretrain": ("training", "Pretrain on text, continue pretraining a --model, or resume the run in --out."),
     "finetune": ("training", "Fine-tune on labelled examples, or resume the run in --out."),
-    "evaluate": ("evaluating", "Score a model on a fine-tuned task, a pretraining objective or a prompted benchmark."),
-    "predict": ("evaluating", "Apply a fine-tuned model to texts or a file."),
-    "generate": ("using", "Continue prompts."),
-    "score": ("using", "Give the log-probability of texts."),
-    "fill-mask": ("using", "Guess the token behind each [MASK]."),
-    "embed": ("using", "Turn texts into vectors."),
-    "export": ("using", "Write a model as transformers reads it."),
-    "inspect": ("data", "Show one step's batch of a run, as the model sees it."),
-    "prepare": ("data", "Build a pretraining run's vocabulary and token cache beforehand."),
-    "plan": ("planning", "Say whether a pretraining run fits its devices, a TPU or a GPU, and what it costs."),
-    "tokenizer": ("data", "Train a vocabulary."),
-    "report": ("reporting", "Draw runs or a sweep as one HTML page."),
+    "evaluate": ("evaluating", "Evaluate a model on a fine-tuned task, a pretraining objective or a benchmark."),
+    "predict": ("evaluating", "Make predictions for texts or a file with a fine-tuned model."),
+    "generate": ("using", "Generate text from prompts."),
+    "score": ("using", "Compute the log-probability of texts."),
+    "fill-mask": ("using", "Predict the token for each [MASK]."),
+    "embed": ("using", "Compute embeddings of texts."),
+    "export": ("using", "Save a model in the format of transformers, with a model card."),
+    "inspect": ("data", "Show the batch of one training step, as the model sees it."),
+    "prepare": ("data", "Build the vocabulary and tokenize the data before a pretraining run."),
+    "plan": ("planning", "Estimate the memory and the time that a pretraining run needs on TPUs or GPUs."),
+    "tokenizer": ("data", "Train a tokenizer."),
+    "report": ("reporting", "Plot runs or a sweep on one HTML page."),
 }
+_NAMES = (
+    "Defaults are shown in [brackets]. A flag may be written with hyphens or underscores. "
+    "Its name in Python is the same, with underscores, unless its help gives another."
+)
+_OTHER_DEFAULTS = (
+    "Settings that you left out have gptbert's defaults, which differ from those of transformers. "
+    "Check --optimizer, --batch-size, --warmup, --weight-decay and --seed."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,7 +54,7 @@ class _Parser(argparse.ArgumentParser):
 
 @contextlib.contextmanager
 def _own_stdout() -> Iterator[None]:
-    """A descriptor that `_all_to_stderr` leaves alone, for the commands that print their result as it comes."""
+    """A file descriptor that `_all_to_stderr` does not redirect, for the commands that stream their result."""
     if (usual := sys.__stdout__) is None or sys.stdout is not usual:
         yield
         return
@@ -60,7 +68,7 @@ def _own_stdout() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _all_to_stderr() -> Iterator[None]:
-    """Whatever a library prints is not the result. Gloo prints from C++."""
+    """Keeps the output of libraries out of the result. Gloo prints from C++, so the descriptor is redirected too."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -71,12 +79,35 @@ def _all_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _add_trust_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("released models")
-    group.add_argument("--allow-pickle", action="store_true", help="Read pytorch_model.bin's tensors, with PyTorch.")
-    group.add_argument(
-        "--ignore-option", action="append", metavar="NAME", help="An option in config.json that changes no result."
+def build_parser(name: str, arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, Action]:
+    """A command's flags, which may depend on its `arguments`, and the function that acts on them."""
+    from gptbert.cli.opening import add_opening_flags  # only now, since it imports JAX
+    from gptbert.devices.connecting import Connection
+
+    module, summary = _COMMANDS[name]
+    parser = _Parser(
+        f"gptbert {name}",
+        "%(prog)s [options]",
+        summary,
+        _NAMES,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
     )
+    parser.set_defaults(arguments=arguments)  # for commands whose flags depend on --task
+    parser.add_argument("--json", action="store_true", default=False, help="Print the result as one JSON object.")
+    act = getattr(importlib.import_module(f"gptbert.cli.{module}"), name.replace("-", "_"))(parser)
+    add_flags(parser, "hosts and devices (in Python, gptbert.connect)", Connection)
+    if "--model" in parser._option_string_actions:
+        add_opening_flags(parser)
+    show_aliases(parser, _flags_of(name, parser))
+    return parser, act
+
+
+def _flags_of(name: str, parser: argparse.ArgumentParser) -> str:
+    """The command whose flags this one takes."""
+    if name != "inspect":
+        return name
+    return "finetune" if "--train" in parser._option_string_actions else "pretrain"
 
 
 def run(argv: Sequence[str]) -> None:
@@ -90,31 +121,25 @@ def run(argv: Sequence[str]) -> None:
     name, *rest = argv
     if name not in _COMMANDS:
         raise UsageError(f"There is no command {name!r}; choose from {', '.join(_COMMANDS)}.")
-    from gptbert.console import working
-    from gptbert.devices import hosts  # only now, since it imports JAX
+    from gptbert.cli.opening import opening  # only now, since these import JAX
+    from gptbert.console import note, working
+    from gptbert.devices import hosts
     from gptbert.devices.connecting import Connection, connect
-    from gptbert.hub.trust import trusting
 
-    module, summary = _COMMANDS[name]
-    parser = _Parser(
-        f"gptbert {name}", "%(prog)s [options]", summary, allow_abbrev=False, argument_default=argparse.SUPPRESS
-    )
-    parser.set_defaults(arguments=rest)  # for commands whose flags depend on --task
-    parser.add_argument("--json", action="store_true", default=False, help="Print the result as one JSON object.")
-    act = getattr(importlib.import_module(f"gptbert.cli.{module}"), name.replace("-", "_"))(parser)
-    add_flags(parser, "hosts and devices", Connection)
-    if "--model" in parser._option_string_actions:
-        _add_trust_flags(parser)
-    namespace, unknown = parser.parse_known_intermixed_args(rest)
+    parser, act = build_parser(name, rest)
+    arguments, has_aliases = respelt(parser, _flags_of(name, parser), rest)
+    namespace, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
-        close = difflib.get_close_matches(unknown[0].split("=")[0], parser._option_string_actions, 1, 0.75)
-        parser.error(f"{unknown[0]} is not understood" + (f" (did you mean {close[0]}?)" if close else ""))
+        parser.error(f"{unknown[0]} is not understood{hint_for(parser, _flags_of(name, parser), unknown[0])}")
     flags = vars(namespace)
     as_json = flags.pop("json")
     del flags["arguments"]
-    with _all_to_stderr(), trusting(flags.pop("allow_pickle", False), flags.pop("ignore_option", ())):
+    with _all_to_stderr(), contextlib.ExitStack() as stack:
         if connection := take(flags, Connection):
             connect(**connection)
+        stack.enter_context(opening(name, flags))  # after connecting, since the user's code may start JAX
+        if has_aliases and name in ("pretrain", "finetune"):
+            note(_OTHER_DEFAULTS)
         try:
             with working(f"Running {name}"):
                 result, text = act(flags)
@@ -135,7 +160,7 @@ def _unraisable(problem: Any, usual: Any = sys.unraisablehook) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not know every script
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not support every character
     sys.unraisablehook = _unraisable
     try:
         with _own_stdout():
@@ -146,5 +171,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"gptbert: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
-        print("gptbert: Interrupted. Training goes on from its last checkpoint with the same command.", file=sys.stderr)
+        print(
+            "gptbert: Interrupted. Run the same command to resume training from its last checkpoint.", file=sys.stderr
+        )
         sys.exit(_CTRL_C)

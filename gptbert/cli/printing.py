@@ -13,7 +13,7 @@ def score_lines(result: Any) -> list[str]:
     lines = [f"{name}: {value:.4f}{errors.get(name, '')}" for name, value in result.metrics.items()]
     if (confusion := result.details.get("confusion")) and len(labels := confusion["labels"]) <= _MOST_CLASSES:
         table = [
-            ["gold \\ predicted", *labels],
+            ["true \\ predicted", *labels],
             *([label, *map(str, row)] for label, row in zip(labels, confusion["counts"], strict=True)),
         ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]

@@ -1,4 +1,4 @@
-"""The command that draws runs and sweeps."""
+"""The command that plots runs and sweeps."""
 
 import argparse
 from typing import Any
@@ -8,8 +8,10 @@ from gptbert.study import reporting
 
 
 def report(parser: argparse.ArgumentParser) -> Action:
-    parser.add_argument("folders", nargs="+", metavar="FOLDER", help="Runs, sweeps, or folders that hold them.")
-    parser.add_argument("--out", default="report.html", help="The page to write. [report.html]")
+    parser.add_argument(
+        "folders", nargs="+", metavar="FOLDER", help="The folders of runs or sweeps, or folders that contain them."
+    )
+    parser.add_argument("--out", default="report.html", help="The HTML file to write. [report.html]")
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         page = reporting.report(**flags)

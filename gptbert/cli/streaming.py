@@ -1,4 +1,4 @@
-"""Working through any number of inputs a chunk at a time, and writing the outputs as they come."""
+"""Processing any number of inputs one chunk at a time, and writing each chunk's outputs at once."""
 
 import itertools
 import json
@@ -31,7 +31,7 @@ def chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
 
 
 def with_neighbours(parts: Iterator[list[Example]], count: int) -> Iterator[tuple[list[Example], slice]]:
-    """Each chunk between up to `count` examples from either side of it, and its place among them."""
+    """Each chunk with up to `count` examples before and after it, and the slice that selects the chunk itself."""
     before: list[Example] = []
     waiting: list[list[Example]] = []
     while True:
@@ -64,7 +64,7 @@ def _leaders_file(path: Path) -> Iterator[Callable[[Callable[[IO[bytes]], Any]],
 
 
 def write_records(path: Path, parts: Iterable[list[dict[str, Any]]]) -> int:
-    """As JSON Lines. Returns their number."""
+    """Writes the records as JSON Lines, and returns their number."""
     count = 0
     with _leaders_file(path) as write:
         for records in parts:
@@ -75,7 +75,7 @@ def write_records(path: Path, parts: Iterable[list[dict[str, Any]]]) -> int:
 
 
 def write_vectors(path: Path, parts: Iterable[np.ndarray]) -> tuple[int, int]:
-    """As one .npy array, whose shape is returned. NumPy leaves room in the header for the number of rows to grow."""
+    """Writes one .npy array and returns its shape. NumPy's header has room for the number of rows to grow."""
     rows = width = 0
 
     def append(file: IO[bytes]) -> None:

@@ -5,9 +5,10 @@ from typing import Any
 
 from gptbert.builtin import OBJECTIVES, TASKS, usual_objective
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
+from gptbert.cli.opening import with_opened_model
 from gptbert.cli.printing import score_lines
 from gptbert.errors import require
-from gptbert.model import load
+from gptbert.model import as_model
 from gptbert.nn.config import Config
 from gptbert.presets import PRESETS, preset
 from gptbert.recipes import finetuning, pretraining
@@ -16,10 +17,14 @@ from gptbert.train.settings import Finetune, Pretrain
 
 
 def add_pretraining_flags(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, "the run", Pretrain)
-    parser.add_argument("--objective", choices=OBJECTIVES, help="By default masked for BERT and causal for GPT.")
+    add_flags(parser, "the run (in Python, gptbert.Pretrain)", Pretrain)
+    parser.add_argument(
+        "--objective",
+        choices=OBJECTIVES,
+        help="The pretraining objective. [masked language modelling (MLM) for BERT, causal for GPT]",
+    )
     for name, objective in OBJECTIVES.items():
-        add_flags(parser, f"--objective {name}", objective)
+        add_flags(parser, f"--objective {name} (in Python, {objective.__name__})", objective)
     _add_architecture_flags(parser)
 
 
@@ -28,7 +33,7 @@ def pretraining_settings(flags: Flags) -> Pretrain:
     if flags or named:
         name = named
         if name is None and {"arch", "model"} & settings.keys():
-            config = settings.get("arch") or load(settings["model"]).config
+            config = settings.get("arch") or as_model(settings["model"]).config
             name = next(name for name, cls in OBJECTIVES.items() if cls is usual_objective(config))
         name = name or "causal"
         settings["objective"] = OBJECTIVES[name](**take(flags, OBJECTIVES[name]))
@@ -37,20 +42,24 @@ def pretraining_settings(flags: Flags) -> Pretrain:
 
 
 def _add_architecture_flags(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, "changes to --arch", Config, defaults=False)
-    parser.epilog = f"Architectures: {', '.join(PRESETS)}."
+    add_flags(parser, "changes to --arch (in Python, gptbert.preset)", Config, defaults=False)
+    parser.epilog = f"Presets for --arch: {', '.join(PRESETS)}. {parser.epilog or ''}"
 
 
 def _with_architecture(flags: Flags, cls: type) -> dict[str, Any]:
     settings, changes = take(flags, cls), take(flags, Config)
-    require("arch" in settings or not changes, f"{', '.join(map(spelt, changes))}: only an --arch can be changed.")
+    require(
+        "arch" in settings or not changes,
+        f"{', '.join(map(spelt, changes))}: only an --arch can be changed; a trained --model keeps its architecture.",
+    )
+    settings = with_opened_model(settings)
     return settings | ({"arch": preset(settings["arch"], **changes)} if "arch" in settings else {})
 
 
 def _report(result: Result) -> tuple[dict[str, Any], str]:
     lines = score_lines(result)
     if result.skipped_steps:
-        lines.append(f"Steps skipped as not finite: {result.skipped_steps}")
+        lines.append(f"Steps skipped because the loss or the gradients were not finite: {result.skipped_steps}")
     return result.summary(), "\n".join([*lines, f"The model of step {result.model_step} is in {result.out}."])
 
 
@@ -60,7 +69,7 @@ def pretrain(parser: argparse.ArgumentParser) -> Action:
 
 
 def add_finetuning_flags(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, "the run", Finetune)
+    add_flags(parser, "the run (in Python, gptbert.Finetune)", Finetune)
     add_task_flags(parser, TASKS, "classify")
     _add_architecture_flags(parser)
 
@@ -76,9 +85,9 @@ def finetune(parser: argparse.ArgumentParser) -> Action:
 
 
 def demo(parser: argparse.ArgumentParser) -> Action:
-    parser.add_argument("--out", default="runs/demo", help="Where the runs are left. [runs/demo]")
-    parser.add_argument("--data", help="Your own text, in place of Python's documentation.")
-    parser.add_argument("--effort", type=float, help="Multiplies the number of steps. [1]")
+    parser.add_argument("--out", default="runs/demo", help="The folder for the runs. [runs/demo]")
+    parser.add_argument("--data", help="Train on your own text instead of Python's documentation.")
+    parser.add_argument("--effort", type=float, help="Multiply the number of training steps by this factor. [1]")
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         from gptbert.demo.tour import run_demo
@@ -94,7 +103,7 @@ def demo(parser: argparse.ArgumentParser) -> Action:
                 f"{name.upper():6}{row['pretrained']:>12.3f}{row['fresh']:>16.3f}"
                 for name, row in found["accuracy"].items()
             ),
-            f"Always naming the commonest source gives {found['majority']:.3f}. The runs are in {found['out']}.",
+            f"The majority-class baseline is {found['majority']:.3f}. The runs are in {found['out']}.",
         ]
         return found, "\n".join(lines)
 

@@ -7,41 +7,47 @@ from typing import Any
 import numpy as np
 
 from gptbert.cli.flags import Action, Flags, add_flags
-from gptbert.cli.inputs import add_inputs, take_inputs, take_model
+from gptbert.cli.inputs import MODEL_HELP, add_inputs, take_inputs, take_model
+from gptbert.cli.opening import chosen_step
 from gptbert.cli.streaming import chunks, write_vectors
 from gptbert.data.datasets.examples import Example, read_examples
 from gptbert.data.datasets.templates import unescaped
 from gptbert.data.io.source import Source
 from gptbert.errors import require
-from gptbert.hub.exporting import DTYPES
+from gptbert.hub.exporting import DTYPES, export_model
+from gptbert.hub.run_records import read_run
 from gptbert.inference.embedding import Embeddings, Features
 from gptbert.inference.sampling import Decoding
-from gptbert.store.files import output_file
+from gptbert.store.files import as_path, output_file
 
 
 def generate(parser: argparse.ArgumentParser) -> Action:
-    add_inputs(parser, "Prompts. A single one's continuation appears as it is written.")
-    add_flags(parser, "decoding", Decoding)
+    add_inputs(parser, "The prompts. With a single prompt, the text is printed while it is generated.")
+    add_flags(parser, "decoding (in Python, Model.generate)", Decoding)
     out, as_json = sys.stdout, "--json" in parser.get_default("arguments")
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         prompts: Any = take_inputs(flags)
         flags["stop"] = [unescaped(stop) for stop in flags.get("stop", ())]
-        streams, unsaid = len(prompts) == 1 and not as_json, list(prompts)
+        streams, unprinted = len(prompts) == 1 and not as_json, list(prompts)
 
-        def show(number: int, piece: str) -> None:
-            print(unsaid[number] + piece, end="", file=out, flush=True)
-            unsaid[number] = ""
+        def show(number: int, text: str) -> None:
+            print(unprinted[number] + text, end="", file=out, flush=True)
+            unprinted[number] = ""
 
         texts = take_model(flags).generate(prompts, on_text=show if streams else None, **flags)
-        return {"texts": texts}, unsaid[0] if streams else "\n\n".join(map(str.__add__, prompts, texts))
+        return {"texts": texts}, unprinted[0] if streams else "\n\n".join(map(str.__add__, prompts, texts))
 
     return act
 
 
 def score(parser: argparse.ArgumentParser) -> Action:
-    add_inputs(parser, "Texts. A bidirectional model gives their pseudo-log-likelihood.")
-    parser.add_argument("--context", default="", help="What comes before each text; keep the space between them.")
+    add_inputs(parser, "The texts. A bidirectional model such as BERT gives their pseudo-log-likelihood.")
+    parser.add_argument(
+        "--context",
+        default="",
+        help="The text before each scored text. Include the space between the two. In Python: contexts.",
+    )
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         texts: Any = take_inputs(flags)
@@ -53,8 +59,8 @@ def score(parser: argparse.ArgumentParser) -> Action:
 
 
 def fill_mask(parser: argparse.ArgumentParser) -> Action:
-    add_inputs(parser, "Texts that hold [MASK].")
-    parser.add_argument("--top-k", type=int, metavar="N", help="Guesses for each mask. [5]")
+    add_inputs(parser, "Texts that contain [MASK].")
+    parser.add_argument("--top-k", type=int, metavar="N", help="The number of predictions for each mask. [5]")
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         texts: Any = take_inputs(flags)
@@ -67,9 +73,9 @@ def fill_mask(parser: argparse.ArgumentParser) -> Action:
 
 
 def embed(parser: argparse.ArgumentParser) -> Action:
-    add_inputs(parser, "Texts.", files=True)
-    add_flags(parser, "features", Features)
-    parser.add_argument("--out", help="A .npy file for pooled vectors, which are then not printed.")
+    add_inputs(parser, "The texts.", files=True)
+    add_flags(parser, "embeddings (in Python, Model.embed)", Features)
+    parser.add_argument("--out", help="Write the pooled embeddings to this .npy file instead of printing them.")
     as_json = "--json" in parser.get_default("arguments")
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
@@ -101,16 +107,24 @@ def embed(parser: argparse.ArgumentParser) -> Action:
 
 
 def export(parser: argparse.ArgumentParser) -> Action:
-    parser.add_argument("--model", required=True, help="A run, a folder or a hub name.")
-    parser.add_argument("--out", required=True, help="An empty or a new folder.")
-    parser.add_argument("--no-head", dest="head", action="store_false", help="Leave a fine-tuned head out.")
+    parser.add_argument("--model", required=True, help=MODEL_HELP)
+    parser.add_argument("--out", required=True, help="An empty or a new folder for the files. In Python: folder.")
     parser.add_argument(
-        "--dtype", choices=DTYPES, help="By default float32, or the type that released weights came in."
+        "--no-head",
+        dest="head",
+        action="store_false",
+        help="Export without the fine-tuned head. In Python: head=False.",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        help="The type of the stored weights. [float32, or the original type of a released model]",
     )
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
-        out = flags.pop("out")
-        take_model(flags).export(out, **flags)
-        return {"out": out}, f"transformers can load the model from {out}."
+        out, source = flags["out"], as_path(flags["model"])
+        model = take_model(flags)
+        export_model(model, out, flags.get("head", True), flags.get("dtype"), read_run(source, chosen_step()))
+        return {"out": out}, f"transformers can load the model from {out}. Its model card is README.md."
 
     return act
