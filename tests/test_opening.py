@@ -199,7 +199,7 @@ def test_the_card_of_an_unusual_run(trained, tmp_path, monkeypatch):
     test, record = (json.loads((folder / name).read_text()) for name in ("test.json", "run.json"))
     dev = record["attempts"][-1]["settings"]["dev"]
     test["protocol"] = f"5 examples of /home/john q/late.tsv + gs://private/b.tsv, 0 cut. Also 3 examples of {dev}, 0"
-    test["metrics"]["test_f1"] = None
+    test["metrics"] |= {"test_f1": None, "test_f1//home/john/c.tsv": 0.5}
     record["configuration"]["schedule"] = {"code": "my_schedule", "source": "0"}
     record["attempts"][-1]["settings"]["model"] = "org/name"
     for name, content in {"test.json": test, "run.json": record}.items():
@@ -212,7 +212,7 @@ def test_the_card_of_an_unusual_run(trained, tmp_path, monkeypatch):
     text = card().text
     assert "of late.tsv + b.tsv, 0 cut" in text and "dev.jsonl is not held out" in text and "not defined" in text
     assert "my_schedule" in text and "0.0123" not in text and "rounded to float16" in text
-    assert card().data.base_model is None
+    assert card().data.base_model is None and "`f1/c.tsv`" in text
     (snapshot := tmp_path / "models--org--name/snapshots/main").mkdir(parents=True)
     (snapshot / "config.json").touch()
     assert card().data.base_model == "org/name"

@@ -52,6 +52,7 @@ ALIASES = (
     Alias("--logging_steps", "--log-every", kind="count"),
     Alias("--eval_steps", "--validate-every", kind="count"),
     Alias("--save_steps", "--checkpoint-every", kind="count"),
+    Alias("--report_to", "--logger", translations={"wandb": "--logger wandb"}),
     # Not in the commands that take texts, where the word after the flag could be one of the texts.
     Alias(
         "--bf16",
@@ -196,6 +197,11 @@ DIFFERENCES = (
     Difference(
         "--trust_remote_code",
         "Code from the Hub is never run. For a model that was trained with your own code, use --code FILE.",
+    ),
+    Difference(
+        "--report_to",
+        "Use --logger wandb for Weights & Biases, or leave it out. "
+        "metrics.jsonl and TensorBoard's files are always written to the run's folder.",
     ),
     Difference("--push_to_hub --hub_model_id", "Run gptbert export, and upload its folder with hf upload."),
     Difference(

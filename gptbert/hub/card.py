@@ -56,7 +56,7 @@ _GIVEN = {
     "word_vectors": "Word vectors",
 }
 _NOT_PUBLIC = r"(?:/|~/|\.\./|(?:gs|file)://)"  # how a path begins that shows where a user keeps files
-_FOLDERS = re.compile(rf"(?<![^\s=]){_NOT_PUBLIC}(?:(?:(?! {_NOT_PUBLIC})[^/,;])+/)*")
+_FOLDERS = re.compile(rf"(?:(?<![^\s=])|(?<=\w/)){_NOT_PUBLIC}(?:(?:(?! {_NOT_PUBLIC})[^/,;])+/)*")
 
 
 def model_card(model: ModelParts, architecture: str, dtype: str, run: RunRecord | None) -> bytes:

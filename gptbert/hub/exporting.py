@@ -34,7 +34,9 @@ def export_model(
     require(dtype in DTYPES, f"dtype is {dtype!r}; it must be one of {', '.join(DTYPES)}.")
     hosts.by_leader(require_writable, path)
     if head:
-        require_task_layers(model, " Or leave the head out (--no-head, or head=False).")
+        require_task_layers(
+            model, " On the command line, use --code FILE. Or leave the head out (--no-head, or head=False)."
+        )
     model = without_spare_rows(dataclasses.replace(model, params=on_host(_exported_params(model, head))))
     config = model.config
     written, specials = write_config(config), tokenizer.specials

@@ -34,12 +34,12 @@ def read_run(folder: Path, step: int | None = None) -> RunRecord | None:
     if step is None and not result:
         return None
     with as_described(folder / "run.json"):
-        settings, final = record["attempts"][-1].get("settings") or {}, result.get("model_step")
+        settings, step = record["attempts"][-1].get("settings") or {}, result["model_step"] if step is None else step
         scores = []
-        if step in (None, final):
+        if step == result.get("model_step"):
             scores += [_scores("validation", result, "")] if result["metrics"] else []
             scores += [_scores("test", test, _overlap(settings, test["protocol"]))] if test else []
-        return RunRecord(record["configuration"], record["attempts"], settings, final if step is None else step, scores)
+        return RunRecord(record["configuration"], record["attempts"], settings, step, scores)
 
 
 def _scores(split: str, stored: dict[str, Any], warning: str) -> Scores:
