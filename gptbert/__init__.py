@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gptbert.settings import document_fields
+
 if TYPE_CHECKING:
     from gptbert import glue, nn, prompting
     from gptbert.baselines.translate import Translate
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from gptbert.recipes.finetuning import finetune
     from gptbert.recipes.planning import Plan, plan
     from gptbert.recipes.pretraining import prepare, pretrain
+    from gptbert.runs.loggers import Logger, RunInfo
+    from gptbert.runs.wandb_logger import Wandb
     from gptbert.selftest.checks import Check, check
     from gptbert.study.reporting import report
     from gptbert.study.sweeping import sweep
@@ -64,6 +68,8 @@ _HOMES = {
     "recipes.finetuning": ["finetune"],
     "recipes.planning": ["Plan", "plan"],
     "recipes.pretraining": ["prepare", "pretrain"],
+    "runs.loggers": ["Logger", "RunInfo"],
+    "runs.wandb_logger": ["Wandb"],
     "selftest.checks": ["Check", "check"],
     "study.reporting": ["report"],
     "study.sweeping": ["sweep"],
@@ -89,11 +95,11 @@ _HOMES = {
 
 __all__ = [
     "Auxiliary", "Causal", "Check", "Choice", "Classify", "Complete", "Config", "Dataset", "DivergedError", "Evaluate",
-    "Evaluation", "Example", "Finetune", "Hook", "Interrupted", "Layout", "Masked", "Mixture", "Model", "MultiLabel",
-    "Objective", "Plan", "Pretrain", "Regress", "Result", "Row", "Span", "Supervised", "Table", "Tag", "Task", "Term",
-    "Tokenizer", "Trainer", "Training", "Translate", "TwoWay", "UsageError", "Windows", "check", "connect",
-    "count_parameters", "dataset", "evaluate", "finetune", "glue", "inspect", "load", "load_tokenizer", "nn", "plan",
-    "prepare", "preset", "pretrain", "prompting", "report", "sweep", "train_tokenizer",
+    "Evaluation", "Example", "Finetune", "Hook", "Interrupted", "Layout", "Logger", "Masked", "Mixture", "Model",
+    "MultiLabel", "Objective", "Plan", "Pretrain", "Regress", "Result", "Row", "RunInfo", "Span", "Supervised", "Table",
+    "Tag", "Task", "Term", "Tokenizer", "Trainer", "Training", "Translate", "TwoWay", "UsageError", "Wandb", "Windows",
+    "check", "connect", "count_parameters", "dataset", "evaluate", "finetune", "glue", "inspect", "load",
+    "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain", "prompting", "report", "sweep", "train_tokenizer",
 ]  # fmt: skip
 
 
@@ -102,7 +108,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"gptbert.{name}")
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(f"gptbert.{module}"), name)
+            document_fields(value := getattr(importlib.import_module(f"gptbert.{module}"), name))
+            return value
     raise AttributeError(f"module 'gptbert' has no attribute {name!r}")
 
 

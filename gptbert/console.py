@@ -3,13 +3,24 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+from gptbert.notebook import NotebookBar, in_notebook
+
+# In a notebook Rich would make each line an HTML block, and the kernel's FORCE_COLOR would pass for a terminal.
+_console = Console(
+    stderr=True,
+    markup=False,
+    highlight=False,
+    emoji=False,
+    soft_wrap=True,
+    force_jupyter=False,
+    force_terminal=False if in_notebook() else None,
+)
 _SECONDS_OF_SILENCE = 8.0
 
 _recording: list[tuple[list[str], Collection[str]]] = []
@@ -22,6 +33,12 @@ def note(message: str) -> None:
         notes.append(message)
     if not any(message in unprinted for _, unprinted in _recording):
         _print(message)
+
+
+def short_scores(metrics: Mapping[str, float], most: int = 8) -> str:
+    """The first few metrics on one line, for a repr."""
+    shown = [f"{name}={value:.4g}" for name, value in list(metrics.items())[:most]]
+    return ", ".join(shown + [f"and {len(metrics) - most} more"] * (len(metrics) > most))
 
 
 def _print(message: str) -> None:
@@ -88,7 +105,7 @@ def quiet() -> Iterator[None]:
 def progress(
     title: str, total: float | None, done: int = 0, *, transient: bool = False, hidden: bool = False
 ) -> Iterator[Callable[[float, str], None]]:
-    """Yields `update(done, status)`: a live bar on a terminal, an occasional line in a log file."""
+    """Yields `update(done, status)`: a live bar on a terminal or in a notebook, an occasional line in a log file."""
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
@@ -102,10 +119,21 @@ def progress(
     )
     task = bar.add_task(title, total=total, completed=done, status="")
 
-    def line() -> str | None:
-        status, left = bar.tasks[0].fields["status"] or "starting", bar.tasks[0].time_remaining
-        ending = "" if left is None else f", {left // 60:.0f}:{left % 60:02.0f} left"
-        return f"{title}: {status}{ending}" if bar.disable and not hidden else None
+    in_cell = NotebookBar(transient) if in_notebook() and not (hidden or _console.quiet) else None
 
-    with bar, _announcing(line):
-        yield lambda done, status: bar.update(task, completed=done, status=status)
+    def text() -> str:
+        status, left = bar.tasks[0].fields["status"] or "starting", bar.tasks[0].time_remaining
+        ending = "" if left is None or (in_cell and not left) else f", {left // 60:.0f}:{left % 60:02.0f} left"
+        return f"{title}: {status}{ending}"
+
+    def update(done: float, status: str) -> None:
+        bar.update(task, completed=done, status=status)
+        if in_cell:
+            in_cell.show(done, total, text())
+
+    with bar, _announcing(lambda: text() if bar.disable and not (hidden or in_cell) else None):
+        try:
+            yield update
+        finally:
+            if in_cell:
+                in_cell.close(bar.tasks[0].completed, total, text())

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -42,12 +42,25 @@ from gptbert.tasks.prompts import encode_pair
 class Model(ModelParts):
     """A configuration, its parameters and its tokenizer; after fine-tuning, its task too.
 
-    Every method takes a list, and works in batches. No result depends on `batch_size` or on the rest of the list.
+    The methods take a list of texts and work in batches. No result depends on `batch_size` or on the other texts.
+    Given a single string, `generate`, `score`, `fill_mask` and `predict` return its result alone, not in a list.
     """
+
+    def __repr__(self) -> str:
+        config, count = self.config, sum(leaf.size for leaf in jax.tree.leaves(self.params))
+        weights = f"{count:,} parameters with heads" if count else "no weights yet"
+        task = f", task {type(self.task).__name__}" if self.task else ""
+        return f"<Model {config.name}: {config.layers} layers, hidden size {config.width}, {weights}{task}>"
+
+    @overload
+    def generate(self, prompts: str, *args: Any, **options: Any) -> str: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(self, prompts: Sequence[str], *args: Any, **options: Any) -> list[str]: ...
 
     def generate(
         self,
-        prompts: Sequence[str],
+        prompts: str | Sequence[str],
         max_new_tokens: int = 32,
         temperature: float | None = None,
         *,
@@ -59,25 +72,32 @@ class Model(ModelParts):
         seed: int = 0,
         batch_size: int | None = None,
         on_text: generating.OnText | None = None,
-    ) -> list[str]:
-        """Each prompt's continuation, up to an end token or a stop string. Temperature is 1 by default; 0 is greedy.
+    ) -> str | list[str]:
+        """Returns each prompt's continuation, up to an end token or a stop string.
 
-        `on_text(number, piece)` is handed each prompt's continuation as it is written.
+        The default temperature is 1, and 0 is greedy decoding. For streaming, `on_text(number, piece)` is called with
+        a prompt's number and each new piece of its text.
         """
         options: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "length_penalty": length_penalty, "stop": stop}
         decoding = Decoding(max_new_tokens=max_new_tokens, temperature=temperature, beams=beams, seed=seed, **options)
         require_causal(self, "Generating")
         ids = [encode_pair(self.tokenizer, prompt).context for prompt in _texts(prompts)]
-        return generating.generate(Runner(self, batch_size), ids, decoding, on_text)
+        return _as_given(prompts, generating.generate(Runner(self, batch_size), ids, decoding, on_text))
+
+    @overload
+    def score(self, texts: str, *args: Any, **options: Any) -> dict[str, Any]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def score(self, texts: Sequence[str], *args: Any, **options: Any) -> list[dict[str, Any]]: ...
 
     def score(
-        self, texts: Sequence[str], contexts: Sequence[str] | str = "", *, batch_size: int | None = None
-    ) -> list[dict[str, Any]]:
-        """Each text's `log_probability` in nats after its context, its `tokens` and their `log_probabilities`.
+        self, texts: str | Sequence[str], contexts: Sequence[str] | str = "", *, batch_size: int | None = None
+    ) -> dict[str, Any] | list[dict[str, Any]]:
+        """Returns each text's `log_probability` in nats given its context, with `tokens` and `log_probabilities`.
 
         A bidirectional model gives the pseudo-log-likelihood. A space between context and text may be on either side.
         """
-        texts, two_way = _texts(texts), self.config.attention == "bidirectional"
+        given, texts, two_way = texts, _texts(texts), self.config.attention == "bidirectional"
         contexts = [contexts] * len(texts) if isinstance(contexts, str) else _texts(contexts)
         require(
             len(contexts) == len(texts), f"There are {len(texts)} texts and {len(contexts)} contexts; give one each."
@@ -90,7 +110,7 @@ class Model(ModelParts):
             require_causal(self, "Scoring")
             require_fits(self, max(len(context + ids) - 1 for context, ids in requests))
         found = (filling.pseudo_likelihoods if two_way else scoring.score)(Runner(self, batch_size), requests)
-        return [
+        scores = [
             {
                 "log_probability": each.total,
                 "tokens": self.tokenizer.tokens(ids),
@@ -99,61 +119,63 @@ class Model(ModelParts):
             }
             for each, (_, ids) in zip(found, requests, strict=True)
         ]
+        return _as_given(given, scores)
 
-    def fill_mask(
-        self, texts: Sequence[str], top_k: int = 5, *, batch_size: int | None = None
-    ) -> list[list[list[dict[str, Any]]]]:
-        """For each text and each `[MASK]` in it, the likeliest tokens with their probabilities."""
-        return filling.fill_mask(Runner(self, batch_size), _texts(texts), top_k)
+    def fill_mask(self, texts: str | Sequence[str], top_k: int = 5, *, batch_size: int | None = None) -> list[Any]:
+        """Returns the most likely tokens and their probabilities, for each text and each `[MASK]` in it."""
+        return _as_given(texts, filling.fill_mask(Runner(self, batch_size), _texts(texts), top_k))
 
     def embed(
         self,
-        texts: Sequence[str | Sequence[str]],
+        texts: str | Sequence[str | Sequence[str]],
         layers: int | Sequence[int] = -1,
         pooling: embedding.Pooling = "mean",
         *,
         attention: bool = False,
         batch_size: int | None = None,
     ) -> embedding.Embeddings:
-        """The states of `layers`, side by side, for each text or pair. Layer 0 is the embeddings."""
+        """Returns the hidden states of `layers`, concatenated, for each text or pair. Layer 0 is the embeddings.
+
+        A single string counts as a list of one text.
+        """
         features = embedding.Features(layers=layers, pooling=pooling, attention=attention)  # type: ignore[arg-type]
         listed = [[each] if isinstance(each, str) else _texts(each) for each in _listed(texts)]
         return embedding.embed(Runner(self, batch_size), listed, features)
 
-    def predict(self, inputs: Sequence[Any], *, batch_size: int | None = None) -> list[Any]:
-        """The fine-tuned task's prediction for each text, or tuple of texts."""
+    def predict(self, inputs: str | Sequence[Any], *, batch_size: int | None = None) -> Any:
+        """Returns the fine-tuned task's prediction for each input. Give a text pair as a tuple inside the list."""
         examples = [task_of(self).example(given, f"Input {number}") for number, given in enumerate(_listed(inputs), 1)]
-        return Encoded.of(self, examples, "inputs").predict(Predictor(self, batch_size))
+        return _as_given(inputs, Encoded.of(self, examples, "inputs").predict(Predictor(self, batch_size)))
 
     def logits(self, ids: Sequence[Sequence[int]] | np.ndarray) -> jax.Array:
-        """Of shape [rows, positions, vocabulary], for rows of equal length."""
+        """Returns logits of shape [sequences, positions, vocabulary], for token sequences of equal length."""
         ids_BT = self.tokenizer.checked(np.asarray(ids))
-        require(ids_BT.ndim == 2, "Give ids as rows of equal length.")
+        require(ids_BT.ndim == 2, "Give ids as a list of sequences of equal length.")
         require_output_layer(self)
         return self.network().run(self.params, lambda network: network.logits(network(ids_BT)))[
             ..., : len(self.tokenizer)
         ]
 
     def on(self, mesh: MeshShape | None = None, precision: Precision | None = None) -> Self:
-        """A copy that is computed on another mesh, or in another precision. What is left out stays as it is."""
+        """Returns a copy on another device mesh or in another precision. An omitted argument stays as it is."""
         require(precision in (None, "float32", "bfloat16"), f"precision is {precision!r}; give float32 or bfloat16.")
         chosen = (mesh is None and self.execution.mesh) or _mesh_for(self.config, mesh)
         return executed(self, Execution(dtype=jnp.dtype(precision or self.execution.dtype), mesh=chosen))
 
-    def add_tokens(self, tokens: Sequence[str], seed: int = 0) -> Self:
-        """A copy in which each of `tokens` is one token. Continue training it to give them a meaning."""
+    def add_tokens(self, tokens: str | Sequence[str], seed: int = 0) -> Self:
+        """Returns a copy with `tokens` added to the vocabulary and the embeddings resized. Train it to learn them."""
         return with_vocabulary(self, self.tokenizer.with_tokens(tokens), seed)
 
     def with_block(self, block: type | None, seed: int = 0, **options: Any) -> Self:
-        """A copy with another block, which gets `options`, on the same weights. Its new parameters are listed."""
+        """Returns a copy with the same weights and another block, built with `options`. New parameters are listed."""
         return with_config(self, dataclasses.replace(self.config, block=block, block_options=options), seed)
 
     def save(self, folder: PathLike) -> None:
-        """In gptbert's own format, which holds any model."""
+        """Saves the model and its tokenizer in gptbert's own format, which can hold any model."""
         saved.save(self, folder)
 
     def export(self, folder: PathLike, *, head: bool = True, dtype: str | None = None) -> None:
-        """In the Hugging Face layout. `dtype` is by default float32, or the type that released weights came in."""
+        """Saves the model in the Hugging Face format. The default `dtype` is float32, or that of released weights."""
         export_model(self, folder, head, dtype)
 
 
@@ -162,8 +184,14 @@ def _mesh_for(config: Config, shape: MeshShape | None) -> Mesh:
 
 
 def _listed(inputs: Any) -> list[Any]:
-    require(not isinstance(inputs, str) and len(inputs), "Give a list of one or more texts.")
+    if isinstance(inputs, str):
+        return [inputs]
+    require(len(inputs), "Give a text, or a list of one or more texts.")
     return list(inputs)
+
+
+def _as_given(inputs: Any, results: list[Any]) -> Any:
+    return results[0] if isinstance(inputs, str) else results
 
 
 def _texts(inputs: Any) -> list[str]:
@@ -186,7 +214,7 @@ def load(
 ) -> Model:
     """Opens a run, a saved model, a folder in the Hugging Face layout or a hub name.
 
-    `step` takes a run's checkpoint in place of its finished model. Code of your own that the model was trained with
+    `step` loads a run's checkpoint instead of its final model. Code of your own that the model was trained with
     is never imported: pass it as `block`, `backbone`, `task` or, for a subclass of `Config` with methods, `config`.
     Without its `task` a model opens with no head. `ignore` names options in a config.json that gptbert
     does not know and that you know to be harmless. The model is computed on all the devices, in float32, unless

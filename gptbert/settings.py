@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
+import textwrap
 import types
 import typing
 from typing import Any, Literal
@@ -20,15 +22,49 @@ def setting(
     flag: str | None = None,
     parse: Any = None,
     later: bool = False,
+    python: str = "",
+    affects_results: bool = True,
 ) -> Any:
     """A dataclass field.
 
-    `help` makes it a flag, named `flag` or after the field, of type `parse` or the field's own.
+    A field with `help` is also a flag. The flag is named `flag` or after the field, and has the type `parse` or the
+    field's own. `python` is more text for Python's `help()` alone, and makes no flag.
     `low` and `high` bound numbers, inclusively. A field that the first release lacked is marked `later`, and records
-    leave it out at its default, so that stored runs and sweeps still match.
+    leave it out at its default, so that stored runs and sweeps still match. Without `affects_results`, records
+    leave the field out at any value.
     """
     metadata = {"help": help, "low": low, "high": high, "flag": flag, "parse": parse, "later": later}
-    return dataclasses.field(default=default, metadata=metadata)
+    unrecorded = {} if affects_results else {"affects_results": False, "described": False, "in first release": False}
+    return dataclasses.field(default=default, metadata=metadata | {"python": python} | unrecorded)
+
+
+_FIELDS = "Fields:"
+
+
+def document_fields(cls: Any) -> None:
+    """Adds each field's default and description to a settings class's docstring, so that `help()` shows them."""
+    fields = [each for each in dataclasses.fields(cls) if each.init] if dataclasses.is_dataclass(cls) else []
+    if not any(map(_description, fields)) or _FIELDS in (text := cls.__doc__ or "").splitlines():
+        return
+    # `dataclass` gives a class without a docstring its signature as one.
+    lines = [] if text.startswith(f"{cls.__name__}(") else [inspect.cleandoc(text), ""]
+    lines.append(_FIELDS)
+    for field in fields:
+        required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+        default = "" if field.default is dataclasses.MISSING else f" = {field.default!r}"
+        lines.append(f"    {field.name}{' (required)' if required else default}")
+        lines += textwrap.wrap(_description(field), 100, initial_indent=" " * 8, subsequent_indent=" " * 8)
+    cls.__doc__ = "\n".join(lines)
+
+
+def _description(field: dataclasses.Field[Any]) -> str:
+    parts = [field.metadata.get("help"), field.metadata.get("python")]
+    hints = (field.type, *typing.get_args(field.type))
+    if choices := [each for hint in hints if typing.get_origin(hint) is Literal for each in typing.get_args(hint)]:
+        parts.append(f"Choices: {', '.join(map(repr, choices))}.")
+    if flag := field.metadata.get("flag"):
+        parts.append(f"The flag is --{flag.replace('_', '-')}.")
+    return " ".join(filter(None, parts))
 
 
 @functools.cache
@@ -44,7 +80,8 @@ def check_fields(settings: Any) -> None:
         value, hint = getattr(settings, field.name), field_types(type(settings))[field.name]  # type: ignore[arg-type]
         options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
         if not any(_fits(value, option) for option in options):
-            raise UsageError(f"{field.name} is {value!r}; it must be {' or '.join(map(_wanted, options))}.")
+            wanted = " or ".join(dict.fromkeys(map(_wanted, options)))
+            raise UsageError(f"{field.name} is {value!r}; it must be {wanted}.")
         if typing.get_origin(options[0]) is tuple and isinstance(value, list | range):
             object.__setattr__(settings, field.name, tuple(value))  # settings are hashed
         if hint == tuple[str, ...]:  # labels, stop strings and the like; a path may hold any bytes

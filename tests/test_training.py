@@ -232,7 +232,7 @@ def test_the_log_and_the_record(corpus, tmp_path):
     record = json.loads((tmp_path / "run.json").read_text())
     assert record["configuration"]["optimizer"] == "bert-adam" and "jax" in record["attempts"][0]["versions"]
     assert record["attempts"][0]["devices"] == [device.device_kind for device in jax.devices()]
-    assert b"validation_mask_loss" in next((tmp_path / "tensorboard").iterdir()).read_bytes()
+    assert b"validation/mask_loss" in next((tmp_path / "tensorboard").iterdir()).read_bytes()
 
 
 def test_the_logged_rate_is_the_one_applied_and_a_callback_sees_each_model(corpus, tmp_path):

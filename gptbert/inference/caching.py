@@ -1,4 +1,4 @@
-"""The key-value cache: filling it, resizing it, and finding the beginning that many sequences share."""
+"""The key-value (KV) cache: filling it, resizing it, and finding a prefix that many sequences share."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from gptbert.store.weights import Params
 from gptbert.tasks.batching import padded_length
 from gptbert.tasks.parts import ModelParts, require_output_layer
 
-Cache = Any  # arrays of [rows, heads, places, head size]; empty before the first call
+Cache = Any  # arrays of [sequences, heads, cache positions, head size]; empty before the first call
 Ids = tuple[int, ...]
 
 _SHORTEST_PREFIX = 32  # below this, a pass of its own costs more than it saves
@@ -44,7 +44,7 @@ def advance(
 
 
 def fitted(cache: Cache, rows: int, places: int) -> Cache:
-    """A cache of one row, or of `rows`, as `rows` of `places` each."""
+    """Resizes a cache of one sequence, or of `rows` sequences, to `rows` sequences of `places` positions."""
 
     def fit(x: Array) -> Array:
         x = jnp.pad(x[:, :, :places], ((0, 0), (0, 0), (0, max(0, places - x.shape[2])), (0, 0)))
@@ -69,7 +69,7 @@ def common_length(one: Ids, other: Ids) -> int:
 
 
 def by_shared_prefix(contexts: Sequence[Ids]) -> list[tuple[Ids, list[int]]]:
-    """The numbers of the contexts that go on from the beginning that most of them share, and of the rest."""
+    """Returns the indices of the contexts that start with the most common prefix, and those of the rest."""
     ranked, outliers = sorted(contexts), len(contexts) // 10
     low, high = ranked[outliers], ranked[-1 - outliers]
     prefix = low[: min(common_length(low, high), len(low) - 1)]
@@ -81,7 +81,7 @@ def by_shared_prefix(contexts: Sequence[Ids]) -> list[tuple[Ids, list[int]]]:
 
 
 def can_cache(model: ModelParts) -> bool:
-    """Only if nothing but `Attention` mixes positions. A block of the user's own is tried."""
+    """The KV cache is valid only if nothing but `Attention` mixes positions. A user's own block is tested."""
     if model.config.backbone or not model.config.block:
         return not model.config.backbone
     return bool(_cache_agrees(model.network(Execution(mesh=model.execution.mesh)), model.params))

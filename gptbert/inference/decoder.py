@@ -58,7 +58,7 @@ def _cast(params: Params, dtype: Any) -> Params:
 
 
 def rounded(model: ModelParts) -> ModelParts:
-    """With the blocks' matrices in the type they are multiplied in. A step's time goes to reading them."""
+    """Casts the blocks' matrices to the compute type, because reading them takes most of a decoding step."""
     if model.execution.dtype == jnp.float32 or model.config.block or model.config.backbone:
         return model
     flat = flatten(model.params)

@@ -28,17 +28,26 @@ Pooling = Literal["mean", "cls", "last", "pooler", "token", "word", "sentence-tr
 
 @dataclasses.dataclass(frozen=True)
 class Embeddings:
+    """The result of `Model.embed`: `vectors`, with each text's `tokens` and any `words` or `attention` weights."""
+
     vectors: Any  # [texts, features] if pooled; otherwise a list of [tokens or words, features]
-    tokens: list[list[str]]  # with the control tokens
+    tokens: list[list[str]]  # with the special tokens
     words: list[list[str]] | None = None
     attention: list[np.ndarray] | None = None  # for each text, [layers, heads, query, key]
+
+    def __repr__(self) -> str:
+        pooled = isinstance(self.vectors, np.ndarray)
+        vectors = f"vectors of shape {self.vectors.shape}" if pooled else "a list of vectors for each"
+        return f"<Embeddings of {len(self.tokens):,} text(s): {vectors}>"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Features:
-    layers: tuple[int, ...] = setting((-1,), "0 is the embeddings and -1 the last; several are put side by side.")
-    pooling: Pooling = setting("mean", "A vector for each text, or for each token or word.")
-    attention: bool = setting(False, "Also give every layer's attention weights.")
+    layers: tuple[int, ...] = setting(
+        (-1,), "The layers to read: 0 is the embeddings, -1 the last. Several are concatenated."
+    )
+    pooling: Pooling = setting("mean", "How hidden states are pooled. token and word give a vector for each of those.")
+    attention: bool = setting(False, "Also return the attention weights of every layer.")
 
     def __post_init__(self) -> None:
         if isinstance(self.layers, int):

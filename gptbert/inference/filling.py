@@ -1,4 +1,4 @@
-"""What a bidirectional model guesses behind masks."""
+"""Masked language model (MLM) predictions: filling masks, and pseudo-log-likelihoods."""
 
 import dataclasses
 import re
@@ -51,7 +51,7 @@ def fill_mask(runner: Runner, texts: Sequence[str], top_k: int) -> list[list[lis
     for text in texts:
         # The space goes with the mask, since in BPE and SentencePiece it is part of the hidden token.
         parts = re.split(rf" ?(?:\[MASK\]|{re.escape(tokenizer.tokens([mask])[0])})", text)
-        require(len(parts) > 1, f"There is no [MASK] in {text!r:.60}; write it where a token is to be guessed.")
+        require(len(parts) > 1, f"There is no [MASK] in {text!r:.60}; write it where a token is to be predicted.")
         encoded.append(_arrays(model, [i for part in parts for i in [*tokenizer.encode(part), mask]][:-1]))
     places = [np.flatnonzero(arrays["tokens"] == mask) for arrays in encoded]
     most = power_of_two(max(map(len, places)))

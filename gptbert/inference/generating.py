@@ -74,7 +74,7 @@ def generate(runner: Runner, prompts: Sequence[Ids], decoding: Decoding, on_text
 
 
 def _keys(prompts: Sequence[Ids], seed: int) -> np.ndarray:
-    """From the seed, the prompt and how often it came before: copies differ, and other prompts change nothing."""
+    """A prompt's random key depends only on the seed, the prompt, and how many copies of it came before."""
     seen: collections.Counter[Ids] = collections.Counter()
     digests = []
     for ids in prompts:
@@ -86,7 +86,7 @@ def _keys(prompts: Sequence[Ids], seed: int) -> np.ndarray:
 def _decoders(
     runner: Runner, prompts: Sequence[Ids], decoding: Decoding
 ) -> Iterator[tuple[list[int], list[int], Decoder]]:
-    """Prompts of like length share a batch, which is filled up with copies."""
+    """Prompts of similar length share a batch, which is padded with copies."""
     caches, model, beams = can_cache(runner.model), rounded(runner.model), decoding.beams
 
     def padded(length: int, limit: int) -> int:
@@ -145,7 +145,7 @@ def _likeliest(logits_BV: Array, count: int) -> tuple[Array, Array]:
 
 
 def _search(decoder: Decoder, readers: list[_Continuation], decoding: Decoding) -> list[str]:
-    """A hypothesis scores its log-probability over its length to a power; its end token counts in both."""
+    """A beam's score is its log-probability / length ** length_penalty. Its end token counts in both."""
     width, most, rows = decoding.beams, decoding.max_new_tokens, len(decoder.logits_BV)
     power = 1.0 if decoding.length_penalty is None else decoding.length_penalty
     decoder.select(np.repeat(np.arange(rows), width))

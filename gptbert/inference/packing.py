@@ -1,4 +1,4 @@
-"""Short texts side by side in full sequences, so that a CPU computes no padding and compiles one shape."""
+"""Packing short texts into full sequences, so that a CPU computes no padding and compiles one shape."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _FEWEST = 64  # texts
 
 
 def worth_packing(runner: Runner, rows: Sequence[Row]) -> list[int]:
-    """The numbers of those rows. A user's own block might mix neighbouring positions, so it never gets packed ones."""
+    """Returns the indices of the rows to pack. A user's own block might mix nearby positions, so it gets none."""
     config = runner.model.config
     if runner.compiles_slowly or runner.batch_size or config.block or config.backbone or config.context < _LENGTH:
         return []

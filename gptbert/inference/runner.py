@@ -1,4 +1,4 @@
-"""Running a model over many rows."""
+"""Running a model over many examples, in batches."""
 
 import dataclasses
 import functools
@@ -43,7 +43,7 @@ def _apply(network: Network, function: Any, params: Params, batch: Batch) -> Any
 @dataclasses.dataclass(frozen=True)
 class Runner:
     model: ModelParts
-    batch_size: int | None = None  # by default as many rows as make a good number of tokens, and fit in memory
+    batch_size: int | None = None  # by default enough examples to keep the device busy, if they fit in memory
     longest: int = 0  # of the rows of several calls, which on an accelerator then share one compilation
     passes: int | None = None  # how often the same rows will be run, if that is known
 
@@ -113,7 +113,7 @@ class Runner:
                 leaves, structure = jax.tree.flatten(on_host(outputs))
                 for place, index in enumerate(indices.tolist()):
                     yield index, jax.tree.unflatten(structure, [leaf[place] for leaf in leaves])
-                show(done := done + len(indices), f"{done:,} of {len(rows):,} rows")
+                show(done := done + len(indices), f"{done:,} of {len(rows):,} inputs")
 
     def outputs(self, function: Function, rows: Sequence[Row]) -> list[Any]:
         found = dict(self.each_output(function, rows))

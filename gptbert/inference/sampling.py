@@ -12,14 +12,22 @@ from gptbert.settings import check_fields, setting
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decoding:
-    max_new_tokens: int = setting(32, "A continuation also ends at the end token.", low=1)
-    temperature: float | None = setting(None, "0 is greedy; by default 1.", low=0)
-    top_k: int | None = setting(None, "Sample among this many of the likeliest tokens.", low=1)
-    top_p: float | None = setting(None, "Then among the fewest that hold this much probability.", low=0, high=1)
-    beams: int = setting(1, "Above 1, search with this many beams and do not sample.", low=1)
-    length_penalty: float | None = setting(None, "A beam's log-probability is divided by length to this power; 1.")
-    stop: tuple[str, ...] = setting((), "A continuation ends before the first of these strings.")
-    seed: int = setting(0, "Decides the samples.", low=0, high=2**32 - 1)
+    max_new_tokens: int = setting(
+        32, "The maximum number of tokens to generate. Generation also stops at the end token.", low=1
+    )
+    temperature: float | None = setting(
+        None, "The sampling temperature. 0 is greedy decoding, and the default is 1.", low=0
+    )
+    top_k: int | None = setting(None, "Top-k sampling: sample from this many of the most likely tokens.", low=1)
+    top_p: float | None = setting(
+        None, "Nucleus sampling, after top-k: keep the most likely tokens up to this total probability.", low=0, high=1
+    )
+    beams: int = setting(1, "The number of beams. A value above 1 uses beam search instead of sampling.", low=1)
+    length_penalty: float | None = setting(
+        None, "A beam's log-probability is divided by its length to this power. The default is 1."
+    )
+    stop: tuple[str, ...] = setting((), "Stop strings. The generated text ends before the first one that appears.")
+    seed: int = setting(0, "The random seed for sampling.", low=0, high=2**32 - 1)
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):

@@ -69,7 +69,7 @@ def _holds_records(data: Any) -> bool:
 
 
 def training_corpora(settings: Pretrain) -> list[tuple[Corpus, float]]:
-    """With their shares, which add up to 1."""
+    """Returns the corpora with their sampling weights, which add up to 1."""
     sources, weights = _listed(settings.data), settings.weights
     require(sources, "Give data: a file, a folder, a glob or tfds:NAME.")
     refuse_unused_table_options(settings, [sources, *(each.sources for each in validation_corpora(settings).values())])
@@ -92,7 +92,7 @@ def training_corpora(settings: Pretrain) -> list[tuple[Corpus, float]]:
 def validation_corpora(settings: Pretrain) -> dict[str, Corpus]:
     if settings.validation is None:
         return {}
-    require(settings.holdout is None, "Give validation corpora or a holdout share, not both.")
+    require(settings.holdout is None, "Give validation corpora or a holdout fraction, not both.")
     named: Any = settings.validation
     if not isinstance(named, Mapping):
         listed = _listed(named, "validation")
@@ -105,7 +105,7 @@ def validation_corpora(settings: Pretrain) -> dict[str, Corpus]:
 def train_tokenizer(
     data: Sources, kind: VocabularyKind = "bpe", vocab_size: int = 8192, lowercase: bool | None = None, **reading: Any
 ) -> Tokenizer:
-    """The vocabulary that a run would train. `reading` takes Pretrain's settings for reading text, and cache."""
+    """Trains a tokenizer as a run would. `reading` takes `cache` and the settings of `Pretrain` for reading text."""
     settings = Pretrain(arch=Config(vocab_size=vocab_size), data=data, lowercase=lowercase, **reading)
     kinds = typing.get_args(VocabularyKind)
     require(kind in kinds, f"kind is {kind!r}; it must be one of {', '.join(kinds)}.")

@@ -13,7 +13,7 @@ from gptbert.train.settings import Finetune, Pretrain
 
 
 def dataset(settings: Pretrain | Finetune) -> Dataset:
-    """The batches that `pretrain` or `finetune` would train on, with the `model` and `task` that they would start from.
+    """Returns the batches that `pretrain` or `finetune` would train on, with their starting `model` and `task`.
 
     Only the settings of the model, the data and the batches are read.
     """
@@ -24,6 +24,6 @@ def dataset(settings: Pretrain | Finetune) -> Dataset:
 
 
 def inspect(settings: Pretrain | Finetune, step: int = 1) -> list[dict[str, Any]]:
-    """The examples of the batch whose loss is logged at `step`, counting from 1, as the model sees them."""
+    """Returns the examples in the batch of `step` as the model sees them. Steps count from 1, as in the log."""
     require(1 <= step < 2**32, f"Steps count from 1, as in metrics.jsonl; got {step}.")
     return finetuning.inspect(settings, step) if isinstance(settings, Finetune) else pretraining.inspect(settings, step)

@@ -1,4 +1,4 @@
-"""What reading and tokenising labelled files gave, kept under a hash of the files and of all else behind it.
+"""A cache of tokenised labelled files, keyed by a hash of the files and of the settings that affect the result.
 
 Nothing here is needed to open a run: whatever is missing or damaged is computed again.
 """

@@ -46,7 +46,7 @@ _LONG_RUN = 1000  # steps, past which an accelerator gains from compiling a seco
 
 
 def finetune(settings: Finetune) -> Result:
-    """Trains, or resumes, the run in `settings.out`."""
+    """Fine-tunes a model, or resumes the run in `settings.out`. On a finished run it only returns the result."""
     with run_context(settings.out, settings.cache) as (folder, cache):
         data = LabelledDataset(dataclasses.replace(settings, cache=cache), folder)
         data = data._resized(folder.batch_history(data.batch_size))
@@ -68,8 +68,8 @@ def finetune(settings: Finetune) -> Result:
         record = {"keep": settings.keep, "patience": settings.patience, "freeze_layers": settings.freeze_layers}
         record |= {"freeze": settings.freeze or None}  # type: ignore[dict-item]
         test = FinalScores(settings, data.model, data._data) if dev_sets.test_sources(settings) else None
-        result = Trainer(resolved, data.task, data, model=data.model, hooks=hooks, record=record).run()
-        return test.added_to(result, folder) if test else result
+        trainer = Trainer(resolved, data.task, data, model=data.model, hooks=hooks, record=record)
+        return trainer._run(lambda result: test.added_to(result, folder) if test else result)
 
 
 def inspect(settings: Finetune, step: int) -> list[dict[str, Any]]:
@@ -256,7 +256,7 @@ def _given_task(settings: Finetune, model: Model) -> Supervised:
 
 
 def _continued(own: Any, given: Any) -> Supervised:
-    """A kept head reads what it read before, and its outputs mean what they meant."""
+    """A kept head must keep its inputs and the meaning of its outputs."""
     changes = changed_fields(own, given)
     fixed = changes.keys() - {*given.adjustable, "lm_weight"}
     require(not fixed, f"{', '.join(sorted(fixed))}: the kept head was trained with another value; leave it out.")

@@ -1,4 +1,4 @@
-"""The examples of a fine-tuning, read and tokenised only when the cache cannot answer for them."""
+"""The examples of a fine-tuning, read and tokenised only when they are not in the cache."""
 
 import dataclasses
 import functools

@@ -70,16 +70,17 @@ class Plan:
     estimated: bool = False  # if so, nothing was compiled: the memory is from a formula, and the collectives unknown
 
     def summary(self) -> dict[str, Any]:
-        """Everything but the program, as plain JSON."""
+        """Returns everything except the program, as plain JSON."""
         return {name: value for name, value in vars(self).items() if name != "program"}
 
 
 def plan(settings: Pretrain, target: str | None = None, *, slices: int = 1, utilisation: float = 0.4) -> Plan:
-    """For a target such as v5e-8 or h100-8, which need not be there, or for the devices at hand. No data is read.
+    """Estimates the memory and the time that a pretraining run needs. No data is read.
 
-    The step is compiled for the devices at hand, and for a TPU if libtpu is installed. Other plans are `estimated`.
+    `target` names hardware such as v5e-8 or h100-8, which you need not have. The default is the local devices.
+    The step is compiled for the local devices, and for a TPU if libtpu is installed. Other plans are `estimated`.
     """
-    require(0 < utilisation <= 1, f"utilisation is {utilisation}; give a share of the peak, such as 0.4.")
+    require(0 < utilisation <= 1, f"utilisation is {utilisation}; give a fraction of the peak, such as 0.4.")
     require(slices == 1 or (target and slices > 1), f"slices is {slices}; give 1 or more, and a target.")
     estimated = target is not None and not chips.has_compiler(target)
     devices: list[Any] = (
@@ -201,11 +202,16 @@ def _advice(program: StepConfig, batch_size: int, available: int) -> list[str]:
     state, rows = 16 * count_parameters(config), math.ceil(batch_size / row_shards(mesh) / program.microbatches)
     if state / mesh.size > 0.8 * available:
         count = math.ceil(2 * state / available)
-        return [f"Weights, gradients and moments alone take {state / 2**30:,.0f} GiB: use {count:,} devices or more."]
+        return [
+            f"Weights, gradients and optimiser state alone take {state / 2**30:,.0f} GiB: use {count:,} devices or more."
+        ]
     remedies = {
-        f"Raise --microbatches, or leave it out: a device takes {rows:,} examples at once. No result changes.": rows
-        > 1,
-        "Move devices from data to fsdp in --mesh, which divides the weights and moments.": mesh.shape["data"] > 1
+        f"Raise --microbatches (gradient accumulation), or leave it out: a device takes {rows:,} examples "
+        "at once. No result changes.": rows > 1,
+        "Move devices from data to fsdp in --mesh, which shards the weights and the optimiser state.": mesh.shape[
+            "data"
+        ]
+        > 1
         and state / (mesh.size / mesh.shape["data"]) > available / 4,
         "Pass --remat (gradient checkpointing), which stores less for about a third more computing.": not (
             execution.remat or config.backbone

@@ -35,7 +35,7 @@ _FIRST = np.zeros(1, np.int64)  # gives its shapes to a host that has no example
 
 
 def pretrain(settings: Pretrain) -> Result:
-    """Trains, or resumes, the run in `settings.out`. On a finished run it only returns the result."""
+    """Pretrains a model, or resumes the run in `settings.out`. On a finished run it only returns the result."""
     with run_context(settings.out, settings.cache) as (folder, cache):
         settings = dataclasses.replace(settings, cache=cache)
         data = CorpusDataset(settings, folder)
@@ -199,7 +199,7 @@ class CorpusDataset(Dataset):
 
 @dataclasses.dataclass(frozen=True)
 class Ramp:
-    """A batch that grows. Its shape does not: the examples that it lacks are zeros, and count for nothing."""
+    """Batch size warmup. The batch's shape is fixed: missing examples are zeros, and do not count in the loss."""
 
     first: int
     full: int

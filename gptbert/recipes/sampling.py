@@ -11,7 +11,7 @@ from gptbert.errors import require
 
 
 def sampled(examples: Sequence[Example], count: int, seed: int, strata: Sequence[Hashable] | None) -> list[Example]:
-    """In their own order. Each stratum has its share, and at least one. Samples of one seed are nested."""
+    """Keeps the order. Each class keeps its proportion and at least one example. One seed's samples are nested."""
     require(count <= len(examples), f"sample is {count:,}, but there are only {len(examples):,} training examples.")
     strata = [None] * len(examples) if strata is None else strata
     sizes = collections.Counter(strata)

@@ -1,4 +1,4 @@
-"""What fine-tuning takes from a trained model, and what of it stays as it is."""
+"""Which weights fine-tuning takes from a trained model, and which of them it freezes."""
 
 import dataclasses
 import functools
@@ -74,14 +74,14 @@ def with_word_vectors(model: Model, settings: Finetune) -> Model:
 
 
 def frozen_patterns(config: Config, settings: Finetune) -> list[str]:
-    """For the parameters that freeze_layers and word_vectors leave as they are."""
+    """Returns patterns for the parameters that freeze_layers and word_vectors freeze."""
     if settings.freeze_layers is None:
         return ["^tokens/"] if settings.word_vectors else []
     return [f"^(tokens|backbone/({'|'.join(_lowest(config, settings.freeze_layers, 'freeze_layers'))}))/"]
 
 
 def with_features(model: Model, rows: Sequence[Row], settings: Finetune) -> list[Row]:
-    """The rows with what a frozen backbone makes of them, without dropout. It is kept in a file, not in memory."""
+    """Adds the frozen backbone's features, computed without dropout. They are kept in a file, not in memory."""
     assert isinstance(model.task, TaskWithHead)
     runner = Runner(executed(model, choose_execution(settings, model.config, model.seq_len or 0)))
     per_position, places, end = model.task.reads_positions, {}, 0

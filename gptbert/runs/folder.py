@@ -1,4 +1,4 @@
-"""A run's folder: whose it is, whether it may be resumed, and how it ended."""
+"""A run's folder: its lock, the checks before resuming, and its result."""
 
 import dataclasses
 import datetime
@@ -52,7 +52,7 @@ _PACKAGES = (
     "numpy",
     "libtpu",
 )
-# What a checkpoint's arrays mean.
+# These decide what a checkpoint's arrays mean, so they can never change.
 _FIXED = {
     "vocabulary", "vocabulary_fingerprint", "initial_weights", "freeze", "freeze_layers", "freeze_backbone",
     "transfer_layers", "keep_head",
@@ -77,12 +77,12 @@ def versions() -> dict[str, str]:
 class ResumeStatus(NamedTuple):
     saved_step: int | None
     result: dict[str, Any] | None  # if this very run has finished
-    changes: list[Difference]  # that it goes on with
+    changes: list[Difference]  # the changed settings that it resumes with
 
 
 @contextmanager
 def run_context(out: PathLike | None, cache: PathLike | None) -> Iterator[tuple["RunFolder", PathLike | None]]:
-    """Round all the work of a run: hosts fail together, and signals are heard. Gives the folder and the cache."""
+    """Wraps a whole run, so that hosts fail together and signals are handled. Yields the folder and the cache."""
     all_devices()  # joins the other hosts, and finds a missing accelerator, before any long work
     with hosts.together(), stopping.listening(), working(f"Working on {out}"):
         folder = RunFolder(out)
@@ -232,7 +232,7 @@ class RunFolder:
         return history if history[-1][1:] == [batch_size, ramp] else [*history, [saved, batch_size, ramp]]
 
     def _differences(self, resolved: dict[str, Any]) -> list[Difference]:
-        """From the stored configuration. A name is only a label, and what cannot be compared counts as changed."""
+        """Compares with the stored configuration, except its name. What cannot be compared counts as changed."""
         stored = self.record()["configuration"]
         with as_first_release(self.is_first_release):
             configuration = describe(resolved)
@@ -268,7 +268,7 @@ class RunFolder:
             or (steps == saved_step and each.path[0] not in SCORING)  # with no step left, no change can act
         ]
         misread = _MISREAD * (self.is_first_release and any(each.path[0] in ("train", "dev") for each in refused))
-        remedy = "." if fixed else ", or pass --allow-changes to go on with these."
+        remedy = "." if fixed else ", or pass --allow-changes to resume with these."
         require(
             not refused or (allowed and not fixed),
             f"The run in {self.path} was started with other settings:\n  " + "\n  ".join(map(str, refused)) + "\n"

@@ -22,7 +22,7 @@ _SECONDS_IN_A_PART, _THREADS = 300, 16
 
 
 def read_log(folder: Path) -> list[Entry]:
-    """Each step once."""
+    """Returns the lines of metrics.jsonl, with each step once."""
     files = [folder / _LOG] * (folder / _LOG).exists() + _parts(folder)
     contents = map_ahead(lambda file: file.read_bytes(), files, _THREADS)
     entries = (entry for file, content in zip(files, contents, strict=True) for entry in _entries(file, content))
@@ -68,14 +68,23 @@ def _board(folder: Path | str, first_step: int, suffix: str = "") -> Any:
     return SummaryWriter(str(folder), purge_step=first_step, flush_secs=10, filename_suffix=suffix)
 
 
+def grouped(entry: Entry) -> Entry:
+    """A line's metrics under the names that trackers show: `train/loss`, `validation/loss` and so on."""
+    return {
+        name.replace("_", "/", 1) if name.startswith("validation_") else f"train/{name}": value
+        for name, value in entry.items()
+        if name != "step"
+    }
+
+
 def _draw(board: Any, entry: Entry) -> None:
-    for name, value in entry.items():
-        if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+    for name, value in grouped(entry).items():
+        if isinstance(value, int | float) and math.isfinite(value):
             board.add_scalar(name, value, entry["step"])
 
 
 class Log:
-    """As it is on every host but the first: it writes nothing."""
+    """This base class writes nothing. Every host except the first uses it."""
 
     def write(self, entry: Entry) -> None: ...
 
@@ -100,7 +109,7 @@ class _DiskLog(Log):
 
 
 class _BucketLog(Log):
-    """Nothing can be appended there, so five minutes' lines are a new object. They are joined when the run stops."""
+    """A bucket cannot append, so the lines go to a new object every five minutes, and are joined at the end."""
 
     def __init__(self, folder: Path, check_claim: Callable[[], None]) -> None:
         self._folder, self._check_claim, self._flushed = folder, check_claim, time.monotonic()

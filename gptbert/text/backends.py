@@ -42,7 +42,7 @@ class Tokenizers:
         self._inner = tokenizers.Tokenizer.from_buffer(content)
         self._inner.no_truncation()  # some released files cut every text at 128 tokens
         self._inner.no_padding()
-        self._inner.encode_special_tokens = True  # text that spells a control token stays text
+        self._inner.encode_special_tokens = True  # text that spells a special token stays text
         self.is_wordpiece = getattr(self._inner.model, "continuing_subword_prefix", None) == "##"
         self.size = max(self._inner.get_vocab().values()) + 1
         self.controls = frozenset(i for i, token in self._inner.get_added_tokens_decoder().items() if token.special)
@@ -132,7 +132,7 @@ class SentencePiece:
         return self._inner.encode(texts)
 
     def decode(self, ids: list[int]) -> str:
-        return _decode_around(self, ids, self.controls, self._inner.decode)  # the library drops control tokens
+        return _decode_around(self, ids, self.controls, self._inner.decode)  # the library drops special tokens
 
     def token(self, token_id: int) -> str:
         return self._inner.id_to_piece(token_id)

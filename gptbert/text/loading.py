@@ -32,7 +32,7 @@ _ROLES = {
 
 
 def load_tokenizer(name: PathLike) -> Tokenizer:
-    """`name` is `bytes`, a file, a folder (a run's or a model's too) or a hub name."""
+    """Loads a tokenizer. `name` is `bytes`, a file, a folder (also a run's or a model's) or a Hub name."""
     if name == "bytes":
         return bytes_tokenizer()
     with as_described(path := locate(name, TOKENIZER_FILES)):

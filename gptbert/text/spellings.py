@@ -16,7 +16,7 @@ class Spellings:
     fingerprint: str
     bytes_VL: np.ndarray = dataclasses.field(compare=False, repr=False)
     continues_V: np.ndarray = dataclasses.field(compare=False, repr=False)  # the word before it
-    is_mark_V: np.ndarray = dataclasses.field(compare=False, repr=False)  # a control token, which nothing continues
+    is_mark_V: np.ndarray = dataclasses.field(compare=False, repr=False)  # a special token, which nothing continues
 
     @classmethod
     def of(cls, fingerprint: str, tokens: Sequence[str], is_mark_V: np.ndarray, opening: int, closing: int) -> Self:

@@ -16,6 +16,7 @@ from gptbert.errors import UsageError, require, require_unicode
 from gptbert.store.files import PathLike, as_described, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.text.backends import Backend, SentencePiece, Tokenizers, as_arrays
 from gptbert.text.characters import widened
+from gptbert.text.padding import Padding, SpecialIds, Truncation, padded_batch
 from gptbert.text.spellings import Spellings
 from gptbert.text.words import Segmenter, word_numbers, word_starts
 
@@ -31,7 +32,9 @@ class Encoding:
 
 
 class Tokenizer:
-    """Text to ids and back. No control token is ever added to a text or read from one.
+    """Converts text to token ids and back. Call it to get a padded batch with special tokens.
+
+    The `encode` methods add no special tokens. Text that spells one, such as [MASK], is always read as ordinary text.
 
     `specials` maps roles to ids: `end` closes a document or segment, `cls` opens BERT's input, `mask` hides a token,
     `unk` stands for unknown text, `pad` is for other libraries, and `start`, `delimiter` and `extract` are GPT-1's.
@@ -47,11 +50,59 @@ class Tokenizer:
     def __len__(self) -> int:
         return self._backend.size
 
+    def __repr__(self) -> str:
+        specials = " ".join(dict.fromkeys(self._spellings.values())) or "none"
+        return f"<Tokenizer: {len(self):,} tokens, {'un' * self.lowercase}cased, special tokens: {specials}>"
+
+    def __call__(
+        self,
+        texts: str | Sequence[str],
+        pairs: str | Sequence[str] | None = None,
+        *,
+        padding: Padding = "longest",
+        truncation: Truncation = False,
+        max_length: int | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Returns `input_ids`, `attention_mask` and `token_type_ids` of shape [texts, positions], padded on the right.
+
+        `pairs` holds the second text of each pair. A single string gives a batch of one. `padding` and `truncation`
+        mean what they do in transformers, but a text longer than `max_length` is refused unless it is truncated.
+        A vocabulary without a padding token pads with its end token.
+
+        The special tokens are BERT's, RoBERTa's or, after fine-tuning a GPT, GPT-1's. By default a vocabulary with
+        <|endoftext|> gets none of BERT's; for a BERT with such a vocabulary, give `add_special_tokens=True`.
+        """
+        firsts, seconds = self._encoded(texts), None if pairs is None else self._encoded(pairs)
+        require(seconds is None or len(seconds) == len(firsts), "texts and pairs must have the same number of texts.")
+        pad_id = self.specials.get("pad", self.specials.get("end", 0))
+        special = self._special_ids(add_special_tokens)
+        return padded_batch(firsts, seconds, special, pad_id, padding, truncation, max_length)
+
+    def _encoded(self, texts: str | Sequence[str]) -> list[np.ndarray]:
+        listed = [texts] if isinstance(texts, str) else list(texts)
+        require(
+            listed and all(isinstance(text, str) for text in listed),
+            "Give a text or a list of texts. For pairs, give the second texts as a second list.",
+        )
+        return self.encode_batch(listed)
+
+    def _special_ids(self, wanted: bool | None) -> SpecialIds:
+        ids, end = self.specials, self._spellings.get("end")
+        if wanted is not False and "start" in ids:
+            opening, middle, closing = ([ids[r]] if r in ids else [] for r in ("start", "delimiter", "extract"))
+            return SpecialIds(opening, middle, closing)
+        if not ("cls" in ids and end and (end != "<|endoftext|>" if wanted is None else wanted)):
+            return SpecialIds()
+        is_roberta = (self._spellings["cls"], end) == ("<s>", "</s>")
+        return SpecialIds([ids["cls"]], [ids["end"]] * (1 + is_roberta), [ids["end"]], int(not is_roberta))
+
     def encode(self, text: str) -> list[int]:
+        """Returns the ids of one text, without special tokens."""
         return self.encode_batch([text])[0].tolist()
 
     def encode_words(self, text: str, segmenter: Segmenter | None = None) -> Encoding:
-        """The ids with their offsets and word boundaries."""
+        """Returns the ids with their offsets and word boundaries."""
         ids, offsets, _ = self.encode_flat([text])
         # A combining mark that the vocabulary erases belongs to the token before it.
         ends = np.minimum(widened(offsets, text)[:, 1], np.append(offsets[:, 0], len(text))[1:])
@@ -59,6 +110,7 @@ class Tokenizer:
         return Encoding(ids, offsets, word_starts(word_numbers(text, segmenter), offsets))
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Returns the ids of each text in a list, without special tokens or padding."""
         require_unicode(texts)
         arrays: list[np.ndarray] = []
         with progress("Tokenising", len(texts), transient=True) if len(texts) > _BATCH_TEXTS else nullcontext() as show:
@@ -72,25 +124,26 @@ class Tokenizer:
         return arrays
 
     def encode_flat(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ids of all the texts in a row, their offsets as [N, 2], and the number of tokens in each text."""
+        """Returns the concatenated ids of all texts, their offsets as [N, 2], and each text's number of tokens."""
         require_unicode(texts)
         ids, offsets, counts = as_arrays(self._backend.encode(list(texts)))
         return self._without_controls(ids), offsets, counts
 
     def _without_controls(self, ids: np.ndarray) -> np.ndarray:
-        if "unk" in self.specials:  # a foreign vocabulary may list a control token among its ordinary pieces
+        if "unk" in self.specials:  # a foreign vocabulary may list a special token among its ordinary pieces
             ids[self.is_control[ids]] = self.specials["unk"]
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text of a sequence of ids."""
         return self._backend.decode(self.checked(list(ids)).tolist())
 
     def tokens(self, ids: Iterable[int]) -> list[str]:
-        """Each id as the vocabulary spells it."""
+        """Returns the token string of each id."""
         return [self._backend.token(token_id) for token_id in self.checked(list(ids)).tolist()]
 
     def checked(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        """JAX would clamp or wrap a bad index in silence."""
+        """Returns the ids as an array, and refuses any outside the vocabulary, which JAX would silently clamp."""
         array = np.asarray(ids)
         require(array.size == 0 or array.dtype.kind in "iu", f"Token ids must be integers, not {array.dtype}.")
         outside = array[(array < 0) | (array >= len(self))]
@@ -98,6 +151,7 @@ class Tokenizer:
         return array.astype(np.int32)
 
     def special(self, role: str) -> int:
+        """Returns the id of the special token with this role, such as `mask` or `end`."""
         require(
             role in self.specials,
             f"The vocabulary has no {role} token; use another, or add one: with_specials({role}='[{role.upper()}]').",
@@ -106,7 +160,7 @@ class Tokenizer:
 
     @functools.cached_property
     def is_control(self) -> np.ndarray:
-        """For each id, whether it is structure and not text. The unknown token is text."""
+        """For each id, whether it is a special token. The unknown token counts as text."""
         return np.isin(np.arange(len(self)), list(self._backend.controls - {self.specials.get("unk")}))
 
     @functools.cached_property
@@ -117,15 +171,16 @@ class Tokenizer:
     def lowercase(self) -> bool:
         return self.encode("The A") == self.encode("the a")
 
-    def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
-        """A copy in which each of `tokens` is one token. Existing ids keep their meaning.
+    def with_tokens(self, tokens: str | Sequence[str]) -> "Tokenizer":
+        """Returns a copy in which each of `tokens` is one token. Existing ids keep their meaning.
 
         A token is found anywhere in a text, but one that begins and ends with a letter or digit only as a whole word.
         """
-        require(not isinstance(tokens, str) and all(map(str.strip, tokens)), "Give a list of tokens, none blank.")
+        tokens = [tokens] if isinstance(tokens, str) else tokens
+        require(all(map(str.strip, tokens)), "A token is blank; leave it out.")
         require_unicode(tokens)
         controls = [token for token in tokens if self._backend.find(token) in self._backend.controls]
-        require(not controls, f"{', '.join(controls)}: a control token cannot become text; choose another spelling.")
+        require(not controls, f"{', '.join(controls)}: a special token cannot become text; choose another spelling.")
         new = [token for token in tokens if len(ids := self.encode(token)) != 1 or ids[0] == self.specials.get("unk")]
         taken = [token for token in new if (i := self._backend.find(token)) is not None and self.decode([i]) != token]
         require(
@@ -134,7 +189,7 @@ class Tokenizer:
         return Tokenizer(self._backend.extended(new, control=False), self._spellings)
 
     def with_specials(self, **spellings: str) -> "Tokenizer":
-        """A copy with control tokens for the roles that are not yet filled."""
+        """Returns a copy with special tokens for the roles that do not have one yet."""
         return Tokenizer(self._backend, spellings | self._spellings)
 
     @functools.cached_property
@@ -143,6 +198,7 @@ class Tokenizer:
         return hashlib.sha256(self._backend.serialize() + roles).hexdigest()[:16]
 
     def save(self, folder: PathLike) -> None:
+        """Saves the tokenizer in a folder that `load_tokenizer` can open."""
         path = as_folder(folder)
         require(
             not (path / self._backend.file).exists() or (path / DESCRIPTION).exists() or (path / "model.json").exists(),

@@ -19,13 +19,13 @@ from gptbert.text.words import SOUTHEAST_ASIAN
 
 VocabularyKind = Literal["wordpiece", "bpe", "sentencepiece"]
 
-# Every vocabulary made here has the control tokens of both families, so any kind serves any objective.
+# Every vocabulary made here has the special tokens of both families, so any kind serves any objective.
 BERT_SPECIALS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "end": "[SEP]", "mask": "[MASK]"}
 _BYTE_SPECIALS = {"end": "<|endoftext|>", "cls": "[CLS]", "mask": "[MASK]"}
 
 
 def train_vocabulary(texts: Sequence[str], kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:
-    """At most `size` tokens: a small text may not have that many to offer."""
+    """Trains a vocabulary of at most `size` tokens. A small text may give fewer."""
     require_unicode(texts)
     require(
         any(comparable(text).strip() for text in texts),

@@ -30,8 +30,8 @@ _JAPANESE_WORD = re.compile(
 def word_numbers(text: str, segmenter: Segmenter | None = None) -> np.ndarray:
     """For each code point, and for the end, the number of its word.
 
-    A word is a run of letters and digits, or one other sign. Combining marks and invisible format characters never
-    divide one. White space belongs to the word after it.
+    A word is a run of letters and digits, or one punctuation mark or symbol. Combining marks and invisible format
+    characters never divide one. White space belongs to the word after it.
     `segmenter` splits the runs of scripts that have no spaces; by default it is jieba's dictionary.
     """
     characters = Characters(text)

@@ -22,23 +22,23 @@ _SHARED = ("tokens", "lengths", "segments")
 
 
 class Dataset(abc.ABC):
-    """Batches by step number. A subclass sets `batch_size` and writes `batch`; `gptbert.dataset` gives ours."""
+    """Gives a batch for each step. A subclass sets `batch_size` and defines `batch`. See also `gptbert.dataset`."""
 
     batch_size: int
     steps: int | None = None  # the length of a run, unless the trainer is told another
-    model: Model | None = None  # the one whose vocabulary the batches are in, ready to be trained on them
-    task: Task | None = None  # the one that made the batches, with what it learned from them, such as the labels
+    model: Model | None = None  # the model to train, whose tokenizer made the batches
+    task: Task | None = None  # the task that made the batches, with what it learned from them, such as the labels
     _epoch_steps: int | None = None  # between validations, by default
 
     @abc.abstractmethod
     def batch(self, step: int) -> Batch:
-        """NumPy arrays with at most `batch_size` examples first, `tokens` and `lengths` among them.
+        """Returns NumPy arrays, including `tokens` and `lengths`, with at most `batch_size` examples on axis 0.
 
         `step` counts from 0. The batch must depend on nothing else: that is what lets a run resume.
         """
 
     def part(self, step: int, examples: np.ndarray) -> Batch:
-        """Those of the batch's examples that one host needs. Override it if they can be had without the others."""
+        """Returns the examples of a batch that one host needs. Override it to avoid building the whole batch."""
         batch = self.batch(step)
         require({"tokens", "lengths"} <= batch.keys(), "A batch must hold `tokens` and `lengths`.")
         sizes = {len(array) for array in batch.values()}
@@ -49,7 +49,7 @@ class Dataset(abc.ABC):
         return {name: np.asarray(array)[examples[examples < len(array)]] for name, array in batch.items()}
 
     def validate(self, trainer: "Trainer") -> Any:
-        """Scores on the data set's own held-out examples, if it has any."""
+        """Returns the scores on the data set's own held-out examples, if it has any."""
         return Validation()
 
     @property
@@ -71,10 +71,10 @@ class Dataset(abc.ABC):
         return {}
 
     def _resized(self, history: BatchHistory) -> "Dataset":
-        """The data set as it goes on from the examples that were seen with earlier batch sizes."""
+        """The data set, continuing after the examples that were seen with earlier batch sizes."""
         require(
             len(history) == 1,
-            f"{type(self).__name__} cannot go on with another batch size, as it would repeat or skip examples; "
+            f"{type(self).__name__} cannot resume with another batch size, as it would repeat or skip examples; "
             f"give {history[0][1]} again, or use another folder.",
         )
         return self

@@ -55,15 +55,16 @@ def make_step_config(
         execution = dataclasses.replace(execution, remat=True)
     require(
         (settings.microbatches or 1) <= batch_size,
-        f"{settings.microbatches} micro-batches are more than the batch's {batch_size} examples; ask for fewer.",
+        f"{settings.microbatches} gradient accumulation steps are more than the batch size of {batch_size}; "
+        "lower microbatches.",
     )
     most = _examples_that_fit(config, execution, example_shape)
-    # The fewest that fit and leave little of the last one empty.
+    # The fewest gradient accumulation steps that fit in memory and leave little of the last one empty.
     fewest = (k for k in range(1, rows) if math.ceil(rows / k) <= most and -rows % k <= rows / 8)
     microbatches = settings.microbatches or (1 if coupled else next(fewest, rows))
     if microbatches > 1 and own and not settings.microbatches:
         note(
-            f"Each batch is computed in {microbatches} micro-batches. If {own} "
+            f"Each batch is computed in {microbatches} gradient accumulation steps. If {own} "
             "compares examples with each other, that changes the loss: set couples_examples = True on the class."
         )
     return StepConfig(
@@ -89,7 +90,7 @@ def choose_execution(
         note(reason)
     require(
         not ((settings.scan or settings.remat) and config.backbone),
-        "scan and remat apply to the built-in backbone's blocks; leave them out.",
+        "scan and remat (gradient checkpointing) apply to the built-in backbone's blocks; leave them out.",
     )
     scan = config.layers > _MOST_UNROLLED and not config.backbone if settings.scan is None else settings.scan
     # Each chunk of the logits passes over the output table's gradient, so much smaller chunks than that only cost time.
@@ -109,7 +110,7 @@ def choose_execution(
 
 
 def _examples_that_fit(config: Config, execution: Execution, shape: tuple[int, int]) -> int:
-    """On one device."""
+    """How many examples fit in the memory of one device."""
     fixed, per_example = footprint.training(config, execution, shape, accumulates=True)
     fixed += footprint.logits_bytes(config, execution, 2**31)
     return footprint.Footprint(fixed, per_example).examples_that_fit(execution)

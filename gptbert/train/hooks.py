@@ -21,6 +21,7 @@ from gptbert.store.checkpoints import Checkpoints
 from gptbert.store.files import write_whole
 
 if TYPE_CHECKING:
+    from gptbert.train.tracking import Tracking
     from gptbert.train.trainer import Trainer
 
 _SECONDS_BETWEEN_VOTES = 0.25
@@ -29,28 +30,31 @@ _UNTRACED, _TRACED = 5, 3  # the first steps warm up
 
 
 class Hook:
-    """Called on every host. Steps count from 1 here, as in the log."""
+    """Code that a `Trainer` calls around each step, on every host. Steps count from 1 here, as in the log.
 
-    # If so, `trainer.model` is that of the step in hand. If not, the devices may work on the next step meanwhile.
+    To send metrics to an experiment tracker, subclass `Logger` instead.
+    """
+
+    # If true, `trainer.model` has this step's weights. If false, the devices may already run the next step.
     reads_weights: ClassVar[bool] = True
-    # If so, a run records the hook, and is not reused once the hook has changed.
+    # If true, the run records the hook, and is not resumed or reused after the hook has changed.
     changes_results: ClassVar[bool] = True
 
     def start(self, trainer: "Trainer") -> None:
-        """Before the first step, also of a resumed run."""
+        """Called before the first step, and again when a run resumes."""
 
     def before_step(self, trainer: "Trainer", step: int) -> None:
-        """The step before may still be running, unless this calls `trainer.wait()`."""
+        """Called before each step. The previous step may still be running; `trainer.wait()` waits for it."""
 
     def is_due(self, trainer: "Trainer", step: int) -> bool:
-        """Whether `after_step` is called. It must not change anything, and all hosts must give one answer."""
+        """Returns whether to call `after_step`. It must change nothing, and give the same answer on all hosts."""
         return True
 
     def after_step(self, trainer: "Trainer", entry: Entry) -> None:
-        """`entry` holds the step's metrics. What is added to it is logged."""
+        """Called after a step. `entry` holds the step's metrics, and anything that you add to it is logged."""
 
     def finish(self, trainer: "Trainer") -> None:
-        """After the last step and its checkpoint, before the model is saved."""
+        """Called after the last step and its checkpoint, before the model is saved."""
 
 
 def _every(interval: int, trainer: "Trainer", step: int) -> bool:
@@ -59,7 +63,7 @@ def _every(interval: int, trainer: "Trainer", step: int) -> bool:
 
 @dataclasses.dataclass
 class Validate(Hook):
-    """Also follows the best step, by the settings' `keep_best`."""
+    """Evaluates on the validation data, and tracks the best step by the `keep_best` setting."""
 
     interval: int
 
@@ -122,7 +126,7 @@ class Callback(Hook):
 
 
 class Speedometer:
-    """Speed over the steps since it was last read, leaving out compiling, validating and saving."""
+    """Measures throughput since it was last read, without the time for compiling, validating and saving."""
 
     def __init__(self) -> None:
         self._since, self._steps, self._real, self._padded = time.perf_counter(), 0, 0, 0
@@ -138,7 +142,7 @@ class Speedometer:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Only while no step is running. A pause inside another counts once."""
+        """Use it only while no step is running. A pause inside another counts once."""
         start, since = time.perf_counter(), self._since
         yield
         self._since = since + time.perf_counter() - start
@@ -146,9 +150,10 @@ class Speedometer:
 
 @dataclasses.dataclass
 class Logging(Hook):
-    """At the settings' interval, and whenever one of the `earlier` hooks has had its turn."""
+    """Logs every `log_every` steps, and whenever one of the `earlier` hooks has run."""
 
     log: Log
+    tracking: "Tracking"
     speed: Speedometer
     earlier: Sequence[Hook]
     status: str = ""
@@ -165,12 +170,13 @@ class Logging(Hook):
 
     def after_step(self, trainer: "Trainer", entry: Entry) -> None:
         entry |= self.speed.read()
-        self.log.write({name: np.asarray(value).tolist() for name, value in entry.items()})
+        self.log.write(plain := {name: np.asarray(value).tolist() for name, value in entry.items()})
+        self.tracking.log(plain)
         self.status = f", loss {entry['loss']:.3f}, {entry['tokens_per_second']:,.0f} tokens/s"
 
 
 class Checkpointing(Hook):
-    """Saves by steps and by the clock, and when the run stops: on a signal to any host, or because it has diverged."""
+    """Saves checkpoints at intervals of steps and of time, and when a signal to any host stops the run."""
 
     def __init__(self, trainer: "Trainer", checkpoints: Checkpoints, log: Log, speed: Speedometer) -> None:
         every, minutes = trainer.settings.checkpoint_every, trainer.settings.checkpoint_minutes
@@ -197,7 +203,7 @@ class Checkpointing(Hook):
                     self._save(trainer)
         if stop:
             saved = self._checkpoints.latest() or 0
-            raise Interrupted(f"Stopped; the same command goes on from the saved step {saved:,}.")
+            raise Interrupted(f"Stopped; the same command resumes from the saved step {saved:,}.")
 
     def is_due(self, trainer: "Trainer", step: int) -> bool:
         progress = trainer.progress
@@ -211,7 +217,7 @@ class Checkpointing(Hook):
         self._save(trainer)
 
     def _vote(self, step: int) -> tuple[bool, bool, bool]:
-        """Whether to stop, by any host's signal; whether to save, by the first host's clock; and if saving is over."""
+        """The hosts agree whether to stop (any signal), whether to save (host 0's clock), and if saving is done."""
         now = time.monotonic()
         # Quick steps share a vote, so that hosts do not spend their time waiting for each other.
         gap = min(2 * self._gap, 1 + int(self._gap * _SECONDS_BETWEEN_VOTES / (now - self._voted + 1e-9)))
@@ -288,7 +294,7 @@ def usual_interval(steps: int) -> int:
 def _diverged(fault: str, checkpoints: Checkpoints) -> DivergedError:
     latest = checkpoints.latest()
     kept = "No checkpoint was saved" if latest is None else f"The checkpoint of step {latest} is kept"
-    return DivergedError(f"{fault}, so the run has stopped. {kept}. Lower the learning rate or lengthen the warm-up.")
+    return DivergedError(f"{fault}, so the run has stopped. {kept}. Lower the learning rate or lengthen the warmup.")
 
 
 def _all_finite(tree: Any) -> bool:

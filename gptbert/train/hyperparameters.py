@@ -67,7 +67,7 @@ class Hyperparameters:
         return chosen
 
     def for_batches(self, settings: Training, config: Config, batch_size: int, seq_len: int) -> "Hyperparameters":
-        """A data set has decided these two."""
+        """Takes the batch size and the sequence length from the data set."""
         for name, value in {"batch_size": batch_size, "seq_len": seq_len}.items():
             given = getattr(settings, name)
             require(given in (None, value), f"{name} is {given}, but the data set's is {value}; leave it out.")
@@ -76,7 +76,7 @@ class Hyperparameters:
     def summary(self, steps: int) -> str:
         built_in = self.follows_schedule and not callable(self.schedule)
         rate = f", at a peak learning rate of {self.lr:.3g}" * built_in
-        warning = f" The run ends before its {self.warmup:g} steps of warm-up do." * (self.warmup > steps)
+        warning = f" The run ends before its {self.warmup:g} warmup steps do." * (self.warmup > steps)
         return f"{steps:,} steps of {self.batch_size} x {self.seq_len} tokens{rate}.{warning}"
 
     @property
@@ -113,7 +113,7 @@ def defaults_for(config: Config, task: Task) -> Hyperparameters:
     return finetuning_defaults(config, task) if isinstance(task, Supervised) else pretraining_defaults(config)
 
 
-# GPT-3's Table 2.1, by width: the peak learning rate and millions of tokens in a batch. GPT-2's were not published.
+# GPT-3's Table 2.1, by hidden size: the peak learning rate and millions of tokens a batch. GPT-2's are unpublished.
 _GPT3_TABLE = {
     768: (6e-4, 0.5),
     1024: (3e-4, 0.5),
@@ -136,7 +136,7 @@ def _is_small(config: Config) -> bool:
 
 
 def pretraining_defaults(config: Config) -> Hyperparameters:
-    """Warm-up is a share of the run, so that a short run with a paper's model is not all warm-up."""
+    """Warmup is a fraction of the run, so that a short run with a paper's model is not all warmup."""
     width, length = _origin(config).width, config.context if config.family == "gpt" else min(128, config.context)
     origin = config.origin or ""
     if origin in ("bert-base", "bert-large"):
@@ -152,9 +152,9 @@ def pretraining_defaults(config: Config) -> Hyperparameters:
         return Hyperparameters(lr=2.5e-4, batch_size=64, seq_len=length, schedule="cosine", warmup=0.01)
     if origin.startswith(("gpt2-", "gpt3-")):
         lr, millions = next(row for widest, row in _GPT3_TABLE.items() if width <= widest)
-        rows = 512 if origin.startswith("gpt2-") else round(millions * 512)
+        batch_size = 512 if origin.startswith("gpt2-") else round(millions * 512)
         decay: dict[str, Any] = {"schedule": "cosine", "warmup": 0.01, "final_lr_ratio": 0.1, "weight_decay": 0.1}
-        return Hyperparameters(lr=lr, batch_size=rows, seq_len=length, betas=(0.9, 0.95), **decay)
+        return Hyperparameters(lr=lr, batch_size=batch_size, seq_len=length, betas=(0.9, 0.95), **decay)
     if "-modern" in origin:
         lr, rows = (_MODERN_TINY_RATES[config.family], 32) if _is_small(config) else (1.5e-3, 256)
         shape: dict[str, Any] = {"batch_size": rows, "seq_len": min(length, 64) if _is_small(config) else length}

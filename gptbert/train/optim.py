@@ -25,13 +25,13 @@ ByPattern = tuple[tuple[str, float], ...]  # the first pattern that is found in 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """It runs on the host, so changing one compiles nothing."""
+    """A learning rate schedule. It runs on the host, so changing it needs no new compilation."""
 
     shape: ScheduleName
     peak: float
     warmup: float  # steps
     steps: int  # where the decay ends
-    floor: float = 0.0  # the learning rate from there on, as a share of the peak
+    floor: float = 0.0  # the learning rate from there on, as a fraction of the peak
 
     def __call__(self, done: int) -> float:
         """The learning rate of the update that follows `done` others."""
@@ -39,7 +39,7 @@ class Schedule:
         if self.shape == "gpt1":  # the released code multiplies the two ramps
             return self.peak * (min(1, done / self.warmup) if self.warmup else 1) * left
         warmup = int(self.warmup + 1e-9)
-        if self.shape == "bert":  # the released code decays from step 0, so the rate drops when warm-up ends
+        if self.shape == "bert":  # the released code decays from step 0, so the learning rate drops after warmup
             return self.peak * (done / warmup if done < warmup else left)
         if done < warmup:
             return self.peak * (done + 1) / warmup
@@ -50,7 +50,7 @@ class Schedule:
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """What is compiled into the step."""
+    """The optimiser settings that are compiled into the step."""
 
     kind: OptimizerName | OwnOptimizer
     betas: tuple[float, ...]
@@ -82,7 +82,7 @@ class Optimizer:
         return _map_with_path(multiply, updates)
 
     def _decay(self, usual: Array | float) -> optax.GradientTransformation:
-        """By default of matrices and embeddings; never of a bias or a norm's gain, whatever its shape."""
+        """Weight decay. By default it applies to matrices and embeddings, and not to biases or norm scales."""
 
         def add(path: str, update: Array, param: Array) -> Array:
             if (own := _first_match(self.weight_decays, path)) is not None:

@@ -13,6 +13,7 @@ from gptbert.devices.mesh import MeshShape
 from gptbert.errors import UsageError, require
 from gptbert.model import Model
 from gptbert.nn.config import Config, Kernel, Precision
+from gptbert.runs.loggers import Logger
 from gptbert.settings import check_fields, setting
 from gptbert.store.files import PathLike
 from gptbert.store.records import describe
@@ -22,85 +23,168 @@ from gptbert.text.sentences import SentenceRule
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.words import Segmenter
 from gptbert.train.optim import OptimizerName, OwnOptimizer, ScheduleName
+from gptbert.train.tracking import LoggerName, chosen_loggers
 
 Sources = PathLike | Sequence[PathLike | Mapping[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Training(TableSettings):
-    """What every run has, and all that a `Trainer` needs. A setting left at None takes the default for the model."""
+    """The settings of every run, which are all that a `Trainer` needs. None means the default for the model."""
 
-    arch: str | Config | None = setting(None, "A preset, with fresh weights: gpt-tiny, bert-base, ...", parse=str)
-    model: str | PathLike | Model | None = setting(None, "Trained weights: a run, a folder or a hub name.", parse=str)
-    out: str | PathLike | None = setting(None, "The run's folder. The same command on it resumes the run.", parse=str)
+    arch: str | Config | None = setting(
+        None,
+        "An architecture preset, which starts from random weights: gpt-tiny, bert-base, ...",
+        python="It may also be a `gptbert.Config`.",
+        parse=str,
+    )
+    model: str | PathLike | Model | None = setting(
+        None,
+        "The trained weights to start from: a run, a model folder or a Hugging Face Hub name.",
+        python="It may also be a `gptbert.Model`.",
+        parse=str,
+    )
+    out: str | PathLike | None = setting(
+        None, "The output folder. Running the same command on it again resumes the run.", parse=str
+    )
     tokenizer: str | PathLike | Tokenizer | None = setting(
-        None, "bytes, a path or a hub name; or wordpiece, bpe or sentencepiece to train one on the data.", parse=str
+        None,
+        "The tokenizer: bytes, a path or a Hub name. Give wordpiece, bpe or sentencepiece to train one on the data.",
+        parse=str,
     )
     lowercase: bool | None = setting(
-        None, "Train an uncased vocabulary; by default, if it is a Transformer's WordPiece."
+        None, "Train an uncased vocabulary. This is the default for a Transformer's WordPiece vocabulary."
     )
-    encoding: str = setting("utf-8", "The text files' encoding.")
+    encoding: str = setting("utf-8", "The character encoding of the text files.")
     limit: int | None = setting(None, "Train on only the first N documents or examples of each source.", low=1)
-    seed: int = setting(0, "Decides initial weights, order, masks and dropout.", low=0, high=2**32 - 1)
+    seed: int = setting(0, "The random seed for initial weights, data order, masks and dropout.", low=0, high=2**32 - 1)
     batch_size: int | None = setting(
-        None, "Examples in one update, over all devices and gradient accumulation steps.", low=1
+        None,
+        "The global batch size: the examples in one update, over all devices and gradient accumulation steps.",
+        low=1,
     )
-    seq_len: int | None = setting(None, "The sequence length, in tokens.", low=1)
-    dropout: float | None = setting(None, "Every kind of dropout at once.", low=0, high=0.999)
-    attention_dropout: float | None = setting(None, "Attention's alone; fused kernels need 0.", low=0, high=0.999)
+    seq_len: int | None = setting(None, "The maximum sequence length, in tokens.", low=1)
+    dropout: float | None = setting(
+        None, "The dropout rate for embeddings, hidden states, attention and heads.", low=0, high=0.999
+    )
+    attention_dropout: float | None = setting(
+        None, "The dropout rate for attention alone. Fused attention kernels need 0.", low=0, high=0.999
+    )
 
     optimizer: OptimizerName | OwnOptimizer | None = setting(
-        None, "bert-adam has no bias correction.", parse=OptimizerName
+        None,
+        "The optimiser. bert-adam is AdamW without bias correction, as in the original BERT.",
+        python="It may also be a function from the learning rate to an Optax transformation, or a transformation.",
+        parse=OptimizerName,
     )
     lr: float | None = setting(None, "The peak learning rate.", low=0)
-    weight_decay: float | None = setting(None, "Decoupled; biases and norms are exempt.", low=0)
-    betas: tuple[float, ...] | None = setting(None, "Adam's two decay rates.", low=0, high=0.999999)
+    weight_decay: float | None = setting(
+        None, "The decoupled weight decay, as in AdamW. Biases and norms are not decayed.", low=0
+    )
+    betas: tuple[float, ...] | None = setting(None, "Adam's beta1 and beta2.", low=0, high=0.999999)
     eps: float | None = setting(None, "Adam's epsilon.", low=0)
-    clip: float = setting(1.0, "The largest global gradient norm; 0 for no clipping.", low=0)
-    # Or any function from the number of updates done to the learning rate, such as an Optax schedule.
+    clip: float = setting(1.0, "Gradient clipping: the maximum global gradient norm. 0 turns it off.", low=0)
     schedule: ScheduleName | Callable[[int], float] | None = setting(
-        None, "Of the learning rate. bert and gpt1 are those papers' released code, quirks and all.", parse=ScheduleName
+        None,
+        "The learning rate schedule. bert and gpt1 follow those papers' released code exactly.",
+        python="It may also be a function from the step (from 0) to the learning rate, such as an Optax schedule.",
+        parse=ScheduleName,
     )
-    warmup: float | None = setting(None, "Steps of warm-up, or below 1 a share of the steps.", low=0)
-    final_lr_ratio: float | None = setting(None, "Where the decay ends, as a share of the peak.", low=0, high=1)
-    decay_steps: int | None = setting(None, "The step at which the decay ends; by default the last.", low=1)
-    # Patterns are regular expressions, searched for in paths like backbone/layer_0/mlp/up/kernel. The first counts.
-    lr_multipliers: Mapping[str, float] | None = setting(None, later=True)
-    weight_decays: Mapping[str, float] | None = setting(None, later=True)
-    freeze: tuple[str, ...] = setting((), "Do not train the parameters whose paths match these patterns.", later=True)
-    max_skipped: int = setting(3, "Non-finite steps in a row that are skipped before the run stops.", low=0)
+    warmup: float | None = setting(
+        None, "The number of warmup steps. A value below 1 is a warmup ratio: a fraction of all steps.", low=0
+    )
+    final_lr_ratio: float | None = setting(
+        None, "The learning rate at the end of the decay, as a fraction of the peak.", low=0, high=1
+    )
+    decay_steps: int | None = setting(
+        None, "The step at which the learning rate decay ends. The default is the last step.", low=1
+    )
+    lr_multipliers: Mapping[str, float] | None = setting(
+        None,
+        python="Learning rate multipliers by parameter pattern, such as {'^head/': 10}. A pattern is a regular "
+        "expression that is searched for in paths like backbone/layer_0/mlp/up/kernel. The first match "
+        "counts.",
+        later=True,
+    )
+    weight_decays: Mapping[str, float] | None = setting(
+        None,
+        python="Weight decays by parameter pattern. For the parameters that match, they replace `weight_decay`.",
+        later=True,
+    )
+    freeze: tuple[str, ...] = setting(
+        (), "Freeze the parameters whose paths match these regular expressions.", later=True
+    )
+    max_skipped: int = setting(
+        3, "How many steps in a row may be skipped for a NaN or infinite loss or gradient before the run stops.", low=0
+    )
 
-    precision: Precision | None = setting(None, "bfloat16 is mixed precision, the default on TPUs and recent GPUs.")
-    mesh: MeshShape | None = setting(None, "Such as data=2,fsdp=2,tensor=2; by default as the size needs.", parse=str)
+    precision: Precision | None = setting(
+        None, "The compute type. bfloat16 is mixed precision, which is the default on TPUs and recent GPUs."
+    )
+    mesh: MeshShape | None = setting(
+        None,
+        "The device mesh for sharding, such as data=2,fsdp=2,tensor=2. By default it is chosen from the model's size.",
+        parse=str,
+    )
     microbatches: int | None = setting(
-        None, "Gradient accumulation: the parts a batch is computed in; by default as memory requires.", low=1
+        None,
+        "Gradient accumulation steps: the batch is split into this many parts, and the batch size does not "
+        "change. By default it is chosen to fit in memory.",
+        low=1,
     )
-    kernel: Kernel | None = setting(None, "Attention kernel; by default the platform's fused one where it can serve.")
-    scan: bool | None = setting(None, "Compile one layer and loop over it; by default above 24 layers.")
-    remat: bool | None = setting(None, "Gradient checkpointing of each layer; by default if memory requires.")
-    logits_mib: float | None = setting(None, "Memory for logits on a device, past which they come in chunks.", low=0)
+    kernel: Kernel | None = setting(
+        None, "The attention kernel. The default is the platform's fused (flash) kernel, where it can be used."
+    )
+    scan: bool | None = setting(
+        None, "Compile one layer and loop over it, which compiles faster. This is the default above 24 layers."
+    )
+    remat: bool | None = setting(
+        None, "Use gradient checkpointing in each layer. By default it is used if memory requires it."
+    )
+    logits_mib: float | None = setting(
+        None, "The memory for logits on each device, in MiB. Larger logits are computed in chunks.", low=0
+    )
     cache: str | PathLike | None = setting(
-        None, "For token caches; by default GPTBERT_CACHE or ~/.cache/gptbert.", parse=str
+        None, "The folder for token caches. The default is GPTBERT_CACHE or ~/.cache/gptbert.", parse=str
     )
 
-    log_every: int = setting(10, "Steps between lines of metrics.jsonl.", low=1)
+    log_every: int = setting(10, "Log the training metrics every N steps.", low=1)
+    logger: LoggerName | Logger | Sequence[LoggerName | Logger] | None = setting(
+        None,
+        "Also send the metrics to an experiment tracker: wandb is Weights & Biases. The default is GPTBERT_LOGGER.",
+        python="It may also be a `gptbert.Logger`, such as `gptbert.Wandb(project=...)`, or a list of them.",
+        parse=LoggerName,
+        later=True,
+        affects_results=False,
+    )
     profile: bool = setting(False, "Write a JAX trace of three steps into the run's profile/ folder.")
-    validate_every: int | None = setting(None, "Steps between validations; 0 for only at the end.", low=0)
-    checkpoint_every: int | None = setting(None, "Steps between checkpoints; 0 for only at the end.", low=0)
+    validate_every: int | None = setting(
+        None, "Evaluate on the validation data every N steps. 0 evaluates only at the end.", low=0
+    )
+    checkpoint_every: int | None = setting(None, "Save a checkpoint every N steps. 0 saves only at the end.", low=0)
     checkpoint_minutes: float | None = setting(
-        None, "Also save this long after the last one; by default 30, unless checkpoint_every is given.", low=0
+        None,
+        "Also save a checkpoint this many minutes after the last one. The default is 30, unless "
+        "checkpoint_every is given.",
+        low=0,
     )
     keep_last: int = setting(2, "How many of the newest checkpoints to keep.", low=1)
-    keep_steps: tuple[int, ...] = setting((), "Steps to save and keep for good; 0 is the initial weights.", low=0)
-    keep_best: str | None = setting(
-        None, "Also keep the best checkpoint: min:validation_loss, max:validation_accuracy."
+    keep_steps: tuple[int, ...] = setting(
+        (), "Save checkpoints at these steps and never delete them. Step 0 is the initial weights.", low=0
     )
-    callback: Callable[[Model, int], Mapping[str, float] | None] | None = setting(None)
-    callback_every: int | None = setting(None, low=1)
-    allow_changes: bool = setting(False, "Resume even though settings that change the results differ.")
+    keep_best: str | None = setting(
+        None, "Also keep the best checkpoint by a metric, such as min:validation_loss or max:validation_accuracy."
+    )
+    callback: Callable[[Model, int], Mapping[str, float] | None] | None = setting(
+        None,
+        python="A function `callback(model, step)` that is called during training. Metrics that it returns are logged.",
+    )
+    callback_every: int | None = setting(None, python="Call `callback` every N steps, and after the last step.", low=1)
+    allow_changes: bool = setting(False, "Resume the run even though settings that affect the results have changed.")
 
     def __post_init__(self) -> None:
         check_fields(self)
+        chosen_loggers(self.logger)  # a missing package must not surface after hours of tokenising
         require(
             (self.arch is None) != (self.model is None),
             "Give either arch, for fresh weights of a preset such as gpt-tiny, or model, for trained weights.",
@@ -131,65 +215,106 @@ class Training(TableSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pretrain(Training):
-    # Also records in memory: a list of dictionaries, a data frame or a Hugging Face data set.
+    """The settings of `pretrain`: give `arch` to pretrain from scratch, or `model` for continued pretraining.
+
+    None means the default for the model.
+    """
+
     data: str | Sources | Mapping[PathLike, float] = setting(
-        (), "Files, folders, globs or tfds:NAME[:SPLIT].", parse=tuple[str, ...]
+        (),
+        "The training text: files, folders, globs or tfds:NAME[:SPLIT].",
+        python="It may also be a list of dictionaries, a data frame, a Hugging Face data set, or a dictionary from "
+        "paths to weights.",
+        parse=tuple[str, ...],
     )
     weights: tuple[float, ...] = setting(
-        (), "Each source's share of the sequences; without, the sources are joined.", low=0
+        (), "The sampling weight of each source. Without weights, the sources are concatenated.", low=0
     )
-    objective: Objective | None = setting(None)  # by default masked under bidirectional attention, else causal
-    steps: int = setting(1000, "Optimiser updates.", low=1)
-    ramp_steps: int = setting(0, "Steps over which the batch grows linearly to batch_size, as GPT-3's does.", low=0)
-    ramp_from: int | None = setting(None, "The batch size in the first of them; by default 1.", low=1)
-    text: str | None = setting(None, "The column that holds the text, in sources that have columns; by default text.")
+    objective: Objective | None = setting(
+        None,
+        python="The pretraining objective. The default is masked language modelling (MLM, `gptbert.Masked`) for a "
+        "bidirectional model, and causal language modelling (`gptbert.Causal`) otherwise.",
+    )
+    steps: int = setting(1000, "The number of training steps (optimiser updates).", low=1)
+    ramp_steps: int = setting(
+        0, "Batch size warmup: the batch grows linearly to batch_size over this many steps, as in GPT-3.", low=0
+    )
+    ramp_from: int | None = setting(None, "The batch size at the start of ramp_steps. The default is 1.", low=1)
+    text: str | None = setting(
+        None, "The column that holds the text, in sources that have columns. The default is text."
+    )
     documents: Literal["file", "paragraph", "line"] = setting(
-        "file", "A document is a whole file or record, a stretch between blank lines, or a line."
+        "file", "What counts as one document: a whole file or record, a paragraph between blank lines, or a line."
     )
-    sentences: SentenceRule = setting("prose", "Sentences are found by punctuation, or are given one to a line.")
+    sentences: SentenceRule = setting("prose", "How sentences are split: by punctuation, or one sentence on each line.")
     segmenter: str | PathLike | Segmenter | None = setting(
-        None, "A word list for Chinese, in place of jieba.", parse=str
+        None, "A word list for Chinese word segmentation, to use instead of jieba.", parse=str
     )
-    holdout: float | None = setting(None, "The share held out for validation; by default 0.02.", low=0, high=0.5)
+    holdout: float | None = setting(
+        None, "The fraction of the data that is held out for validation. The default is 0.02.", low=0, high=0.5
+    )
     validation: str | Sources | Mapping[str, PathLike] | None = setting(
-        None, "Validation corpora in place of a held-out share, each SOURCE or NAME=SOURCE.", parse=tuple[str, ...]
+        None,
+        "Validation corpora to use instead of a held-out fraction. Each is SOURCE or NAME=SOURCE.",
+        parse=tuple[str, ...],
     )
     validation_tokens: int | None = setting(
-        None, "Validate on at most this many tokens of each corpus; by default 262,144.", low=1
+        None, "Validate on at most this many tokens of each corpus. The default is 262,144.", low=1
     )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Finetune(Training):
-    train: str | Any = setting(help="Labelled examples: files, folders, globs or tfds:NAME.", parse=tuple[str, ...])
+    """The settings of `finetune`. None means the default for the model and the task."""
+
+    train: str | Any = setting(
+        help="The training set of labelled examples: files, folders, globs or tfds:NAME.",
+        python="It may also be a list of dictionaries, a data frame or a Hugging Face data set.",
+        parse=tuple[str, ...],
+    )
     dev: str | Any = setting(
-        None, "Labelled examples to score; several sets are each SOURCE or NAME=SOURCE.", parse=tuple[str, ...]
+        None, "The dev (validation) set. Give several sets as SOURCE or NAME=SOURCE each.", parse=tuple[str, ...]
     )
     dev_limit: int | None = setting(None, "Score only the first N examples of each dev set.", low=1)
     test: str | Any = setting(
         None,
-        "Test sets, scored once with the model that is kept; given as for --dev.",
+        "The test sets, given like the dev sets. They are scored once, with the model that is kept.",
         parse=tuple[str, ...],
         later=True,
     )
     sample: int | None = setting(
         None, "Train on N random examples, drawn by the seed and stratified by class.", low=1, later=True
     )
-    task: Supervised = setting(Classify())
-    text: str | tuple[str, ...] = setting((), "The column of the text, or the two of a pair.", parse=tuple[str, ...])
-    label: str | None = setting(None, "The column of the label.")
-    epochs: float = setting(3, "Passes over the training set.", low=0)
-    by_length: bool = setting(True, "Batch examples of like length, which saves padding; otherwise batches are random.")
-    freeze_layers: int | None = setting(None, "Do not train the embeddings and the lowest N layers.", low=0)
-    freeze_backbone: bool = setting(False, "Train only the head and any pooler, on features computed once.")
-    transfer_layers: int | None = setting(None, "Take only the embeddings and the lowest N layers of --model.", low=0)
-    word_vectors: str | PathLike | None = setting(
-        None, "A GloVe file for --arch. Its words join the vocabulary, and their vectors are not trained.", parse=str
+    task: Supervised = setting(
+        Classify(),
+        python="The fine-tuning task, such as `gptbert.Classify()`, `gptbert.Regress()` or `gptbert.Span()`.",
     )
-    keep_head: bool = setting(False, "Go on with the head and labels of a fine-tuned --model, not with new ones.")
-    keep: Literal["last", "best"] = setting("last", "The model to keep: the last, or the best on the first dev set.")
+    text: str | tuple[str, ...] = setting(
+        (), "The column that holds the text, or the two columns of a text pair.", parse=tuple[str, ...]
+    )
+    label: str | None = setting(None, "The column that holds the label.")
+    epochs: float = setting(3, "The number of epochs (passes over the training set).", low=0)
+    by_length: bool = setting(
+        True, "Group examples of similar length into batches, which saves padding. Otherwise batches are random."
+    )
+    freeze_layers: int | None = setting(None, "Freeze the embeddings and the lowest N layers.", low=0)
+    freeze_backbone: bool = setting(
+        False, "Freeze the backbone, and train only the head and any pooler on features computed once."
+    )
+    transfer_layers: int | None = setting(
+        None, "Take only the embeddings and the lowest N layers of --model. The rest start from random weights.", low=0
+    )
+    word_vectors: str | PathLike | None = setting(
+        None, "A GloVe file for --arch. Its words are added to the vocabulary, and their vectors are frozen.", parse=str
+    )
+    keep_head: bool = setting(
+        False, "Continue with the head and labels of a fine-tuned --model, instead of a new head."
+    )
+    keep: Literal["last", "best"] = setting(
+        "last", "Which model to keep: the last one, or the best one on the first dev set."
+    )
     patience: int | None = setting(
-        None, "Early stopping: stop after this many validations in a row that bring no new best.", low=1
+        None, "Early stopping: stop after this many evaluations in a row without a new best score.", low=1
     )
 
     def __post_init__(self) -> None:
@@ -216,14 +341,15 @@ class Finetune(Training):
 
 
 def shared_intervals(settings: Training) -> dict[str, Any]:
-    """What hosts would hang over if it differed between them."""
+    """The settings that must be equal on all hosts, which would otherwise wait for each other for ever."""
     intervals = ("validate_every", "checkpoint_every", "callback_every", "keep_last", "keep_steps")
     return {name: getattr(settings, name) for name in (*intervals, "scan", "remat", "kernel")}
 
 
 def given_settings(settings: Training) -> dict[str, Any]:
     """For the run's record. Models, tokenizers and data in memory are covered by its fingerprints."""
-    given = {name: value for name, value in vars(settings).items() if name not in ("model", "tokenizer", "callback")}
+    left_out = ("model", "tokenizer", "callback", "logger")
+    given = {name: value for name, value in vars(settings).items() if name not in left_out}
     given |= {name: str(value) for name in ("model", "tokenizer") if (value := getattr(settings, name)) is not None}
     in_memory = [name for name in ("train", "dev", "test", "data", "validation") if _is_in_memory(given.get(name))]
     return describe(given | dict.fromkeys(in_memory, "examples in memory"))

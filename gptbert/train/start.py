@@ -61,7 +61,7 @@ def starting_model(
 
 
 def model_for_trainer(settings: Training, given: Model | None, of_data: Model | None) -> tuple[Model, dict[str, Any]]:
-    """With what identifies it, unless it is the data set's own model, which the data set records."""
+    """Returns the model and its fingerprints. The data set's own model needs none, as the data set records it."""
     require(
         type(settings) is not Training or (settings.limit, settings.encoding) == (None, Training.encoding),
         "limit and encoding have no effect on a Trainer; give them to the data set.",
@@ -127,7 +127,7 @@ def vocabulary_identity(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def check_coverage(tokenizer: Tokenizer, ids: np.ndarray, name: str) -> None:
-    """Text in another script becomes a row of unknown tokens, which a model predicts perfectly."""
+    """Text in another script becomes a sequence of unknown tokens, which a model predicts perfectly."""
     unknown = np.mean(ids[~tokenizer.is_control[ids]] == tokenizer.specials.get("unk", -1)) if ids.size else 0
     message = f"The vocabulary does not know {unknown:.0%} of the tokens of {name}"
     require(not unknown > 0.5, f"{message}; use a model or a tokenizer made for its language.")
@@ -136,7 +136,7 @@ def check_coverage(tokenizer: Tokenizer, ids: np.ndarray, name: str) -> None:
 
 
 def is_uncased(kind: VocabularyKind, lowercase: bool | None, config: Config) -> bool:
-    """BERT's vocabulary is, but not a recurrent model's."""
+    """By default BERT's vocabulary is uncased, and a recurrent model's is cased."""
     return kind == "wordpiece" and config.attends if lowercase is None else lowercase
 
 

@@ -35,7 +35,7 @@ FLOP_COUNTS = "_flop_counts"  # the one entry of a step's metrics that is not a 
 
 
 class StepScalars(NamedTuple):
-    """What may differ from step to step and from run to run without compiling again."""
+    """The values that may change between steps and between runs without a new compilation."""
 
     seed: np.uint32
     step: np.uint32
@@ -49,7 +49,7 @@ class StepScalars(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StepConfig:
-    """All that is compiled into a step."""
+    """Everything that is compiled into a step."""
 
     network: Network
     task: Task
@@ -63,7 +63,7 @@ class StepConfig:
         return self.network.execution.mesh
 
     def split(self, params: Params) -> tuple[Params, Params]:
-        """Those that are trained, and the rest."""
+        """Returns the trained parameters and the frozen parameters."""
         if not self.freeze:
             return params, {}
         flat = flatten(params)
@@ -92,7 +92,7 @@ class StepConfig:
         return np.unique([numbers[index] for index in sharding.addressable_devices_indices_map(shape).values()])
 
     def place(self, own: Batch, batch_size: int) -> Batch:
-        """`own` holds those of this host's examples that the batch has."""
+        """Puts a batch on the devices. `own` holds this host's examples of the batch."""
         shape, sharding = self.batch_layout(batch_size)
         return {
             name: jax.make_array_from_process_local_data(
@@ -168,7 +168,7 @@ def validation_step(config: StepConfig, params: Params, batch: Batch, first: Arr
 
 
 def initial_state(config: StepConfig, shapes: Shapes, given: Params, seed: Any) -> tuple[State, dict[str, Array]]:
-    """Fresh values for what the loss uses and `given` lacks; and what the loss counts in an example of zeros."""
+    """Initialises the parameters that `given` lacks. Also returns each loss term's count for an all-zero example."""
     network = config.network.clone(execution=Execution())  # the mesh and the kernels could not take a single example
     filler = {name: jnp.zeros((1, *shape), dtype) for name, shape, dtype in shapes}
     params = network.initial_params(seed, config.task.loss, filler)
@@ -207,7 +207,7 @@ class Programs:
         self._abstract = functools.cache(lambda shapes: jax.eval_shape(lambda: initial_state(config, shapes, {}, 0)[0]))
 
     def abstract_state(self, example: Batch) -> State:
-        """Shapes and shardings of the parts that the task's loss uses, and of the trained ones' moments."""
+        """Shapes and shardings of the parts that the task's loss uses, and of the optimiser state."""
         return self.config.abstract(self._abstract(_shapes(example)))
 
     def initial_state(self, example: Batch, trained: Params, seed: int) -> State:

@@ -39,6 +39,7 @@ from gptbert.train.result import Progress, Result, Validation, as_validation
 from gptbert.train.settings import Training, given_settings, shared_intervals
 from gptbert.train.start import model_for_trainer
 from gptbert.train.step import FLOP_COUNTS, StepScalars, programs_for
+from gptbert.train.tracking import Tracking, chosen_loggers
 
 
 class _Running(NamedTuple):
@@ -53,8 +54,8 @@ class Trainer:
     """Trains a model on a task and a data set, with resuming, sharding, logs and checkpoints.
 
     `validate(trainer)` returns a dictionary of metrics or an `Evaluation`; by default it is the data set's own.
-    `model` starts the run in place of the settings' own. `record` holds whatever else decides the result, so that a
-    stored run is not reused once that has changed.
+    `model` is the model to start from, instead of the one in the settings. `record` holds any other values that affect
+    the result: if they change, the stored run is not resumed or reused.
     """
 
     def __init__(
@@ -82,7 +83,14 @@ class Trainer:
 
     def run(self) -> Result:
         """Trains, or resumes, the run in `settings.out`. On a finished run it only returns the result."""
-        with run_context(self.settings.out, self.settings.cache) as (folder, _):
+        return self._run(lambda result: result)
+
+    def _run(self, conclude: Callable[[Result], Result]) -> Result:
+        """`conclude` may add scores to the result while the loggers are still open."""
+        with (
+            run_context(self.settings.out, self.settings.cache) as (folder, _),
+            Tracking(chosen_loggers(self.settings.logger)) as self._tracking,
+        ):
             self.folder, self.progress, self.is_stopping = folder, Progress(), False
             configuration = self._assemble()
             with folder.resuming(
@@ -90,10 +98,11 @@ class Trainer:
             ) as status:
                 result = self._finished(status.result) if status.result else self._train(configuration, status)
             dependencies.saw_result(folder.path, result.metrics, result.details)
+            self._tracking.summary(result := conclude(result))
             return result
 
     def _assemble(self) -> dict[str, Any]:
-        """Resolves the settings, and returns all that decides the results. Devices, kernels and logging do not."""
+        """Resolves the settings, and returns everything that affects the results. Devices and logging do not."""
         settings, data = self.settings, self.data
         start, identity = model_for_trainer(settings, self._given_model, data.model)
         self._start = for_task(start, self.task)
@@ -141,6 +150,7 @@ class Trainer:
             folder.begin(configuration, status.changes, attempt | self._environment())
             save_description(self.model, folder.model)
             log = opened.enter_context(closing(open_log(folder.path, self.progress.step, folder.check_claim)))
+            self._tracking.start(folder, self.progress.step, finished=False)
 
             usual = self.data._epoch_steps or built_in.usual_interval(self.steps)
             first: list[Hook] = [
@@ -149,7 +159,7 @@ class Trainer:
             first += (
                 [built_in.Callback(settings.callback, settings.callback_every or usual)] if settings.callback else []
             )
-            self._logging = built_in.Logging(log, self._speed, first := first + self._own_hooks)
+            self._logging = built_in.Logging(log, self._tracking, self._speed, first := first + self._own_hooks)
             saving = built_in.Checkpointing(self, checkpoints, log, self._speed)
             self._hooks = [*first, self._logging, built_in.SkippedSteps(checkpoints), saving]
             if settings.profile:
@@ -248,32 +258,33 @@ class Trainer:
 
     @property
     def model(self) -> Model:
-        """As it is now, computed as in training. The next step reuses its arrays; `copy_of_model` can be kept."""
+        """The current model, in the training precision. The next step overwrites it; `copy_of_model` can be kept."""
         task = self.task if keeps_task(self.task, self._start.config) else None
         params = self._unused | self.state["params"]
         return dataclasses.replace(self._start, params=params, task=task, execution=self._config.network.execution)
 
     def copy_of_model(self) -> Model:
-        """Computed in float32, as a loaded model is."""
+        """Returns a copy of the current model. It computes in float32, as a loaded model does."""
         params = self._unused | jax.tree.map(jnp.copy, self.state["params"])
         return dataclasses.replace(self.model, params=params, execution=Execution(mesh=self._config.mesh))
 
     def restore_weights(self, step: int) -> None:
-        """In a hook's `finish`: the run's model becomes that of a step whose checkpoint was kept."""
+        """Makes the kept checkpoint of `step` the run's final model. Call it from a hook's `finish`."""
         params = read_params(self.folder.checkpoints, step, self._config.shardings)
         self.state["params"] = {name: params[name] for name in self.state["params"]}
         self.model_step, self.validation = step, None
 
     def validate(self) -> Validation:
+        """Evaluates the current model on the validation data."""
         self.validation = as_validation((self._validate or self.data.validate)(self))
         return self.validation
 
     def mean_losses(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """The task's loss and each of its terms without dropout, from sums over batches of at most the batch size."""
+        """Returns the task's mean loss and each of its terms, without dropout. No batch may exceed the batch size."""
         size, results, seen = self.data.batch_size, [], 0
         own_examples, params = self._config.own_examples(size), self.state["params"] | self._frozen_models
         for batch in batches:
-            require(len(batch["tokens"]) <= size, f"A validation batch has more than {size} examples; divide it.")
+            require(len(batch["tokens"]) <= size, f"A validation batch has more than {size} examples; split it.")
             own = {name: array[own_examples[own_examples < len(array)]] for name, array in batch.items()}
             numbers = np.int32(seen), np.int32(self.progress.step)
             results.append(self._programs.validation_step(params, self._config.place(own, size), *numbers))
@@ -309,6 +320,7 @@ class Trainer:
 
     def _finished(self, result: dict[str, Any]) -> Result:
         note(f"The run in {self.folder.path} is already finished.")
+        self._tracking.start(self.folder, result["step"], finished=True)
         config, task = self._start.config, self.task if keeps_task(self.task, self._start.config) else None
         own: dict[str, Any] = {"config": config, "block": config.block, "backbone": config.backbone, "task": task}
         model = load(self.folder.path, mesh=dict(self._config.mesh.shape), **own)
