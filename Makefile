@@ -8,10 +8,13 @@ EXAMPLES := tests/test_examples.py tests/test_experiments.py tests/test_docs.py 
 RUNS := tests/test_resuming.py tests/test_sweeps.py tests/test_failures.py tests/test_tpu_setup.py
 OUT ?= runs/gpu-report
 
-.PHONY: demo test test-peers test-hosts test-tpu test-examples test-newest test-full lint benchmark gpu-report wheels
+.PHONY: demo docs test test-peers test-hosts test-tpu test-examples test-newest test-full lint benchmark gpu-report wheels
 
 demo: .venv/.base
 	$(BIN)/gptbert demo --out runs/demo
+
+docs: .venv/.base
+	$(BIN)/python docs/generate.py
 
 test: .venv/.test
 	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu $(addprefix --ignore ,$(EXAMPLES) $(RUNS)) -m "not slow"

@@ -1,6 +1,7 @@
 """The manual's examples run as written, but for fewer steps and with tiny models under the released ones' names."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -19,11 +20,13 @@ import gptbert as gb
 from gptbert.cli.main import _COMMANDS, main
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-EXAMPLES = {
+PAGES = {page.stem: page.read_text() for page in [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]}
+BLOCKS = {page: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for page, text in PAGES.items()}
+EXAMPLES = {  # the blocks of a tutorial run together, in a test of its own
     f"{page}-{index}": code
-    for page, text in PAGES.items()
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    for page, blocks in BLOCKS.items()
+    for index, code in enumerate(blocks)
+    if page not in ("tutorial_finetuning", "tutorial_ablation")
 }
 COMMANDS = {  # those that need a bucket or a TPU are left to test_tpu_setup.py and hosts/test_check.py
     page: lines
@@ -37,13 +40,26 @@ COMMANDS = {  # those that need a bucket or a TPU are left to test_tpu_setup.py 
 NUMBER = r"-?\d+\.\d+"
 PRINTED = {
     "README-0": rf"'accuracy': {NUMBER}.*'label': '[01]', 'probabilities'",
+    "README.zh-0": rf"'accuracy': {NUMBER}.*'label': '[01]', 'probabilities'",
     "ablations-0": rf"(?s)token.* {NUMBER} ± {NUMBER}.*word.* {NUMBER} ± {NUMBER}",
     "data-0": r"^\['a.*'unbel.*'lazy', 'dog'\]$",
     "extending-3": r"^([2-9]|[1-9]\d)$",
     "finetuning-0": r"(?s)32 examples of dev.tsv.*'label': '[01]'.*\n\[.*\]$",
+    "parameters-0": r"backbone/layer_0/mlp/up/kernel \(16, 24\)",
     "pretraining-0": rf"'mask_loss': {NUMBER}.*'token': .*'probability': {NUMBER}",
     "prompting-0": rf"'accuracy.*{NUMBER}.*32 item\(s\) of dev.tsv.*2",
 }
+
+
+def write_stsb(folder):
+    """With the columns of GLUE's download, where only the original test file has scores, and no header."""
+    header = "index genre filename year old_index source1 source2 sentence1 sentence2 score".replace(" ", "\t")
+    glue = "{n}\tmain-captions\tMSRvid\t2012test\t{n:04}\tnone\tnone\t{a}\t{b}\t{score:.3f}"
+    original = "main-captions\tMSRvid\t2012test\t{n:04}\t{score:.3f}\t{a}\t{b}"
+    for shift, name in enumerate(["train.tsv", "dev.tsv", "original/sts-test.tsv"]):
+        row, lines = (original, []) if "test" in name else (glue, [header])
+        lines += [row.format(n=n, a=texts.WORDS[n], b=texts.WORDS[n + shift], score=n % 6) for n in range(16)]
+        (folder / name).write_text("\n".join([*lines, ""]))
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +69,13 @@ def files(corpus, tmp_path_factory):
     for split in ("train", "dev", "test", "other"):
         texts.write_labelled(path := folder / f"{split}.tsv", 32)
         path.write_text(path.read_text().replace("\tdog", "\t0").replace("\tfox", "\t1"))
-    (folder / "piqa").mkdir()
+    for name in ("piqa", "chnsenticorp", "STS-B/original"):
+        (folder / name).mkdir(parents=True)
+    header, *reviews = re.findall(r"```tsv\n(.*?)```", PAGES["README.zh"], re.DOTALL)[0].splitlines()
+    for split in ("train", "dev", "test"):
+        lines = [f"{review}{split}{number}" for number in range(50) for review in reviews]
+        (folder / f"chnsenticorp/{split}.tsv").write_text("\n".join([header, *lines, ""]))
+    write_stsb(folder / "STS-B")
     for name, line in {
         "texts.txt": "a dog",
         "lambada_test.jsonl": '{"text": "the lazy dog"}',
@@ -66,7 +88,11 @@ def files(corpus, tmp_path_factory):
         (folder / name).write_text("".join(f"{line.replace('N', str(number))}\n" for number in range(8)))
     for family, names in {
         "gpt": ["openai-community/gpt2", "M"],
-        "bert": ["google-bert/bert-base-chinese", "sentence-transformers/all-MiniLM-L6-v2"],
+        "bert": [
+            "google-bert/bert-base-chinese",
+            "google/bert_uncased_L-2_H-128_A-2",
+            "sentence-transformers/all-MiniLM-L6-v2",
+        ],
     }.items():
         for name in names:
             tiny.random_model(family, context=512, layers=1).save(folder / name)
@@ -79,16 +105,52 @@ def among_the_files(files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def run(monkeypatch):
+    """Runs blocks as one script, with two steps for each pretraining, and returns its variables."""
     pretrain = gb.pretrain
     monkeypatch.setattr(gb, "pretrain", lambda settings: pretrain(dataclasses.replace(settings, steps=2)))
-    Path("example.py").write_text(EXAMPLES[name])
-    runpy.run_path("example.py")
+
+    def run(*blocks):
+        Path("example.py").write_text("\n".join(blocks))
+        return runpy.run_path("example.py")
+
+    return run
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(name, run, capsys):
+    run(EXAMPLES[name])
     assert re.search(PRINTED.get(name, "^$"), capsys.readouterr().out.strip())
     for out in re.findall(r'out="(runs/[\w-]+)"', EXAMPLES[name]):
         results = [json.loads(path.read_text()) for path in Path(out).rglob("result.json")]
         assert results and all(0 < each["loss"] < 20 and each["tokens"] for each in results), out
+
+
+def test_the_finetuning_tutorial_reports_the_test_score_of_the_best_learning_rate_on_dev(run):
+    table = run(*BLOCKS["tutorial_finetuning"])["table"]
+    assert [cell.state for cell in table.cells] == ["done"] * 6
+    best = max([1e-4, 3e-4], key=lambda lr: sum(table.values(lr, "spearman").values()))
+    scores, latex = list(table.values(best, "test_spearman").values()), Path("stsb.tex").read_text()
+    assert len(set(scores)) == 3 and f"spearman: {best}." in latex
+    assert re.search(rf"& {np.mean(scores):.3f} \S+ {np.std(scores, ddof=1):.3f} \\\\", latex), latex
+
+
+def test_the_ablation_tutorial_compares_two_models_that_differ_only_in_the_block(run, monkeypatch, capsys):
+    monkeypatch.setattr(gb, "preset", functools.partial(gb.preset, layers=1, width=16, context=16))
+    found = run(*BLOCKS["tutorial_ablation"])
+    table, printed = found["table"], capsys.readouterr().out
+    assert [cell.state for cell in table.cells] == ["done"] * 6
+    assert re.search(r"'baseline': (\d+), 'parallel': \1}", printed)
+    gaps = [table.values("parallel", "loss")[seed] - table.values("baseline", "loss")[seed] for seed in range(3)]
+    assert all(gaps) and len(set(gaps)) == 3 and f"{np.mean(gaps):+.4f} (95% interval" in printed
+    assert all("baseline" in Path(f"parallel.{ending}").read_text() for ending in ("tex", "html"))
+
+
+@pytest.mark.parametrize("name", ["api.md", "tutorial_finetuning.ipynb"])
+def test_generated_files_are_up_to_date(name):
+    expected = runpy.run_path(str(ROOT / "docs/generate.py"))["GENERATED"][name]()
+    assert (ROOT / "docs" / name).read_text().splitlines() == expected.splitlines(), "Run `make docs`."
 
 
 def check_result(command, flags, inputs, found):
