@@ -50,7 +50,8 @@ class Model(ModelParts):
         config, count = self.config, sum(leaf.size for leaf in jax.tree.leaves(self.params))
         weights = f"{count:,} parameters with heads" if count else "no weights yet"
         task = f", task {type(self.task).__name__}" if self.task else ""
-        return f"<Model {config.name}: {config.layers} layers, hidden size {config.width}, {weights}{task}>"
+        name = f"released {config.family.upper()}" if config.name == "released" else config.name
+        return f"<Model {name}: {config.layers} layers, hidden size {config.width}, {weights}{task}>"
 
     @overload
     def generate(self, prompts: str, *args: Any, **options: Any) -> str: ...  # type: ignore[overload-overlap]

@@ -203,7 +203,8 @@ def _advice(program: StepConfig, batch_size: int, available: int) -> list[str]:
     if state / mesh.size > 0.8 * available:
         count = math.ceil(2 * state / available)
         return [
-            f"Weights, gradients and optimiser state alone take {state / 2**30:,.0f} GiB: use {count:,} devices or more."
+            f"Weights, gradients and optimiser state alone take {state / 2**30:,.0f} GiB: "
+            f"use {count:,} devices or more."
         ]
     remedies = {
         f"Raise --microbatches (gradient accumulation), or leave it out: a device takes {rows:,} examples "

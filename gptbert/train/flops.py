@@ -33,7 +33,7 @@ def batch_counts(task: Task, batch: Batch) -> Array:
 
     These are small integers, so their sums over devices are exact.
     """
-    lengths = batch.get("sequence_lengths", batch["lengths"])
+    lengths = batch["sequence_lengths" if "sequence_lengths" in batch else "lengths"]
     histogram = (lengths[..., None] == jnp.arange(batch["tokens"].shape[-1] + 1)).sum(axis=range(lengths.ndim))
     auxiliary_lm = bool(getattr(task, "lm_weight", 0))
     if "targets" not in batch:  # a task with a head
