@@ -3,13 +3,14 @@
     python experiments/bert_features.py smoke|small|paper|released
     python experiments/bert_features.py released --tasks WNUT-17 --seeds 1
 
-After bert_pretrain.py. smoke: seconds. small: two cores, about 15 minutes. paper: a v5e-8, some hours,
+smoke: seconds. small: the protocol of laptop.py. paper: a v5e-8, some hours after bert_pretrain.py,
 and 80 GB of disk for the features of all twelve layers.
 """
 
 from typing import Any
 
 import labelled
+import laptop
 from bert_pretrain import pretrained
 from scales import Scale, published, tabulate
 
@@ -38,26 +39,40 @@ def entity_f1(scale: Scale, name: str, model: gb.Model, features: str, **cell: A
     if features != "fine-tuned":
         task |= {"head_kind": "bilstm", "head_layers": chosen, "combine": "mix" if "mix" in features else "concat"}
         recipe, cell["freeze_backbone"] = FROZEN, True
-        cell |= {} if scale.is_full else {"optimizer": "adamw", "lr": 3e-3}
     return labelled.scores(gb.finetune(labelled.settings(scale, name, recipe, task, model=model, **cell)), name)
 
 
+def on_a_laptop(scale: Scale) -> gb.Table:
+    bert = laptop.Arm(laptop.BERT)
+    arms = {
+        "fine-tuned": bert,
+        "embeddings": bert.frozen(head_layers=(0,)),
+        "last": bert.frozen(),
+        "all layers side by side": bert.frozen(head_layers=(0, 1, 2)),
+    }
+    best = "all layers side by side"
+    contrasts = [("fine-tuned", best), (best, "last"), ("last", "embeddings")]
+    table = laptop.compare(scale, "features", arms, contrasts, ["tagging"]).show(title="BERT, Table 7")
+    return table.noting("Frozen features are read by a linear layer, where the paper has a BiLSTM.")
+
+
 def experiment(scale: Scale) -> gb.Table:
+    if scale.name == "small":
+        return on_a_laptop(scale)
+
     def trial(task: str, model: str | None = None, **cell: Any) -> dict[str, float]:
-        deep = {"name": "bert-4-128-4", "arch": {"layers": 4}}
-        base = gb.load(model) if model else pretrained(scale, **scale.pick({}, deep, {})).model
+        base = gb.load(model) if model else pretrained(scale).model
         return entity_f1(scale, task, base, **cell)
 
-    tasks = labelled.checked(scale, scale.tasks([scale.pick("WNUT-17", "WNUT-17", "CoNLL-2003")], ["WNUT-17"]))
-    features = scale.pick(["fine-tuned", "last"], list(PAPER), list(PAPER))
+    tasks = labelled.checked(scale, scale.tasks(["CoNLL-2003" if scale.is_full else "WNUT-17"], ["WNUT-17"]))
+    features = list(PAPER) if scale.is_full else ["fine-tuned", "last"]
     models = scale.models("google-bert/bert-base-cased")
     table = scale.sweep("bert_features", trial, **models, features=features, task=tasks)
     table = labelled.beside(table.show(across="task", title="BERT, Table 7"), "dev", published(["CoNLL-2003"], PAPER))
     return table.noting(
         "Entity F1. The paper's model is cased" + ("." if models else ", and this one is not."),
         "WNUT-17 stands in for CoNLL-2003, and is much harder." * ("WNUT-17" in tasks),
-        labelled.differences(scale, entities=True),
-        scale.pick("", "The model has four layers, so the two mixes are one.", ""),
+        labelled.differences(scale),
     )
 
 

@@ -2,12 +2,14 @@
 
     python experiments/bert_mask_mix.py smoke|small|paper
 
-smoke: seconds. small: two cores, about 45 minutes. paper: a v5e-8, about three days with its six pretraining runs.
+smoke: seconds. small: the protocol of laptop.py.
+paper: a v5e-8, about three days with its six pretraining runs.
 """
 
 from typing import Any
 
 import labelled
+import laptop
 from bert_features import entity_f1
 from bert_pretrain import pretrained
 from scales import Scale, published, tabulate
@@ -26,7 +28,21 @@ PAPER = {  # masked/kept/random
 }
 
 
+def on_a_laptop(scale: Scale) -> gb.Table:
+    arms = {  # gb.Masked's mix is masked, random, kept
+        "80/10/10": laptop.Arm(laptop.BERT),
+        "100/0/0": laptop.Arm(laptop.Run("bert-100-0-0", "bert", masking={"mix": (1, 0, 0)})),
+        "0/0/100": laptop.Arm(laptop.Run("bert-0-0-100", "bert", masking={"mix": (0, 1, 0)})),
+    }
+    contrasts = [("80/10/10", "100/0/0"), ("80/10/10", "0/0/100")]
+    table = laptop.compare(scale, "mix", arms, contrasts, ["tagging", "probe"])
+    return table.show(title="BERT, Table 8").noting("A mix is masked/kept/random, in percent.")
+
+
 def experiment(scale: Scale) -> gb.Table:
+    if scale.name == "small":
+        return on_a_laptop(scale)
+
     def trial(mix: str, task: str, **cell: Any) -> dict[str, float]:
         masked, kept, random = (int(share) / 100 for share in mix.split("/"))
         name = "bert" if mix == "80/10/10" else f"bert-{mix.replace('/', '-')}"
@@ -36,15 +52,14 @@ def experiment(scale: Scale) -> gb.Table:
             return entity_f1(scale, entities, model, features, **cell)
         return labelled.scores(gb.finetune(labelled.settings(scale, task, RECIPE, model=model, **cell)), task)
 
-    entities = scale.pick("WNUT-17", "WNUT-17", "CoNLL-2003")
-    tasks = scale.tasks(scale.pick(["SST-2", COLUMNS[1]], ["SST-2", *COLUMNS[1:]], COLUMNS))
+    entities = "CoNLL-2003" if scale.is_full else "WNUT-17"
+    tasks = scale.tasks(COLUMNS if scale.is_full else ["SST-2", COLUMNS[1]])
     labelled.checked(scale, [entities if task.startswith("NER") else task for task in tasks])
     table = scale.sweep("bert_mask_mix", trial, mix=list(PAPER)[: scale.pick(2, 6, 6)], task=tasks)
-    small = " SST-2 stands in for MNLI, and WNUT-17 for CoNLL-2003."
     table = labelled.beside(table.show(across="task", title="BERT, Table 8"), "dev", published(COLUMNS, PAPER))
     return table.noting(
         "Masked/kept/random; accuracy and entity F1. One pretraining run for each row.",
-        labelled.differences(scale, entities=True) + scale.pick("", small, ""),
+        labelled.differences(scale),
     )
 
 

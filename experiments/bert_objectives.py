@@ -2,12 +2,14 @@
 
     python experiments/bert_objectives.py smoke|small|paper
 
-smoke: seconds. small: two cores, about 40 minutes. paper: a v5e-8, about two days with its three pretraining runs.
+smoke: seconds. small: the protocol of laptop.py.
+paper: a v5e-8, about two days with its three pretraining runs.
 """
 
 from typing import Any
 
 import labelled
+import laptop
 from bert_pretrain import pretrained
 from scales import Scale, published, tabulate
 
@@ -29,7 +31,22 @@ RUNS: dict[str, dict[str, Any]] = {
 }
 
 
+def on_a_laptop(scale: Scale) -> gb.Table:
+    arms = {
+        "BERT": laptop.Arm(laptop.BERT),
+        "no NSP": laptop.Arm(laptop.Run("bert-no-nsp", "bert", masking={"sentence_task": "none"})),
+        "left to right": laptop.Arm(laptop.GPT),
+        "left to right + BiLSTM": laptop.Arm(laptop.GPT, task={"head_kind": "bilstm"}),
+    }
+    contrasts = [("BERT", "no NSP"), ("no NSP", "left to right"), ("left to right + BiLSTM", "left to right")]
+    table = laptop.compare(scale, "method", arms, contrasts).show(title="BERT, Table 5")
+    return table.noting("Left to right is the GPT of the other tables, with its auxiliary LM loss in fine-tuning.")
+
+
 def experiment(scale: Scale) -> gb.Table:
+    if scale.name == "small":
+        return on_a_laptop(scale)
+
     def trial(method: str, task: str, **cell: Any) -> dict[str, float]:
         run, lstm, _ = method.partition(" + BiLSTM")
         head, metric = {"head_kind": "bilstm" if lstm else "linear"}, "accuracy" if task == "MRPC" else None
@@ -37,14 +54,10 @@ def experiment(scale: Scale) -> gb.Table:
         result = gb.finetune(labelled.settings(scale, task, recipe, head, model=model, **cell))
         return labelled.scores(result, task, metric)
 
-    tasks = labelled.checked(scale, scale.tasks(scale.pick(["SST-2"], ["MRPC", "SST-2", "WNUT-17"], TASKS)))
+    tasks = labelled.checked(scale, scale.tasks(TASKS if scale.is_full else ["SST-2"]))
     table = scale.sweep("bert_objectives", trial, method=list(PAPER), task=tasks)
     table = labelled.beside(table.show(across="task", title="BERT, Table 5"), "dev", published(TASKS, PAPER))
-    small = " WNUT-17 (entity F1) stands in for SQuAD, which so small a model hardly learns, as the task on tokens."
-    return table.noting(
-        "SQuAD: F1; otherwise accuracy. One pretraining run for each row.",
-        labelled.differences(scale, entities=True) + scale.pick("", small, ""),
-    )
+    return table.noting("SQuAD: F1; otherwise accuracy. One pretraining run for each row.", labelled.differences(scale))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python experiments/bert_size.py smoke|small|paper|released
 
-smoke: seconds. small: two cores, about 30 minutes. paper: a v5e-8, about four days with its six pretraining runs.
+smoke: seconds. small: the protocol of laptop.py. paper: a v5e-8, about four days with its six pretraining runs.
 released: the paper's smaller models were not released, so Turc et al.'s stand in, and there is no perplexity.
 """
 
@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 import labelled
+import laptop
 from bert_pretrain import pretrained
 from scales import Scale, published, tabulate
 
@@ -33,23 +34,39 @@ PAPER = {  # layers/width/heads: masked-LM perplexity, then the tasks
 }
 
 
+def on_a_laptop(scale: Scale) -> gb.Table:
+    arms = {
+        "1/64/2": laptop.Arm(
+            laptop.Run("bert-1-64", "bert", {"layers": 1, "width": 64, "heads": 2, "init_std": 0.112})
+        ),
+        "2/128/4": laptop.Arm(laptop.BERT),
+        "4/128/4": laptop.Arm(laptop.Run("bert-4-128", "bert", {"layers": 4})),
+    }
+    contrasts = [("2/128/4", "1/64/2"), ("4/128/4", "2/128/4")]
+    table = laptop.compare(scale, "size", arms, contrasts, ["tagging", "probe", "loss"])
+    return table.show(title="BERT, Table 6").noting("A size is layers/hidden size/heads.")
+
+
 def experiment(scale: Scale) -> gb.Table:
+    if scale.name == "small":
+        return on_a_laptop(scale)
+
     def tuned(task: str, **cell: Any) -> dict[str, float]:
         return labelled.scores(gb.finetune(labelled.settings(scale, task, RECIPE, **cell)), task, "accuracy")
 
     def trial(size: str, task: str, **cell: Any) -> dict[str, float]:
         arch: dict[str, Any] = dict(zip(("layers", "width", "heads"), map(int, size.split("/")), strict=True))
-        usual = size == scale.pick("1/16/2", "2/128/4", "12/768/12")
+        usual = size == ("12/768/12" if scale.is_full else "1/16/2")
         base = pretrained(scale) if usual else pretrained(scale, f"bert-{size.replace('/', '-')}", arch)
         if task == "perplexity":
             return {"dev": math.exp(base.metrics["token_loss"])}
         return tuned(task, model=base.model, **cell)
 
-    tasks = labelled.checked(scale, scale.tasks(scale.pick([], TASKS[1:], TASKS), TASKS))
+    tasks = labelled.checked(scale, scale.tasks(TASKS if scale.is_full else [], TASKS))
     if models := scale.models(*RELEASED):
         table = scale.sweep("bert_size", tuned, **models, task=tasks)
     else:
-        sizes = scale.pick(["1/16/2", "1/8/2"], ["1/128/4", "2/128/1", "2/128/4", "4/128/4"], list(PAPER))
+        sizes = list(PAPER) if scale.is_full else ["1/16/2", "1/8/2"]
         table = scale.sweep("bert_size", trial, size=sizes, task=["perplexity", *tasks])
     scores = published(TASKS, {size: row[1:] for size, row in PAPER.items()})
     paper = {

@@ -16,7 +16,12 @@ TASK = gb.Translate(languages=("en", "de"))
 
 def at_budget(scale: Scale, corpus: str) -> gb.Result:
     """The encoder reads as many tokens as the language models of elmo_comparison.py do."""
-    run, files = scale.at_budget("cove"), [f"{scale.data}/{corpus}/train.{language}.gz" for language in TASK.languages]
+    return translator(scale, corpus, scale.at_budget("cove"), f"{scale.out}/pretrained/equal-cove")
+
+
+def translator(scale: Scale, corpus: str, run: dict[str, Any], out: str, seed: int = 0) -> gb.Result:
+    """`run` has the architecture, and the steps, batch size and sequence length whose product is the budget."""
+    files = [f"{scale.data}/{corpus}/train.{language}.gz" for language in TASK.languages]
     arch, limit = run["arch"], scale.pick(200, None, None)
     tokenizer = gb.train_tokenizer(files, "wordpiece", arch.vocab_size, lowercase=False, documents="line", limit=limit)
     text = gb.Pretrain(arch="gpt-tiny", tokenizer=tokenizer, data=files[0], documents="line", holdout=0, limit=limit)
@@ -33,7 +38,8 @@ def at_budget(scale: Scale, corpus: str) -> gb.Result:
             epochs=epochs,
             batch_size=scale.pick(8, 64, 1024),
             lr=scale.pick(5e-3, 5e-3, 1e-3),
-            out=f"{scale.out}/pretrained/equal-cove",
+            seed=seed,
+            out=out,
         )
     )
 

@@ -2,7 +2,7 @@
 
     python experiments/elmo_comparison.py smoke|small|paper
 
-After Peters et al. 2018 and Devlin et al. 2019. smoke: seconds. small: two cores, about two hours.
+After Peters et al. 2018 and Devlin et al. 2019. smoke: seconds. small: the protocol of laptop.py.
 paper: a v5e-8, about two days, on DATA/books, DATA/wikipedia and DATA/wmt/train.{en,de}.gz.
 """
 
@@ -14,6 +14,7 @@ import flax.linen as nn
 import hybrid
 import jax.numpy as jnp
 import labelled
+import laptop
 import numpy as np
 from scales import Scale, tabulate
 
@@ -69,25 +70,49 @@ def pretrained(scale: Scale, name: str) -> gb.Result:
     return gb.pretrain(gb.Pretrain(**run, out=f"{scale.out}/pretrained/equal-{name.split()[0].lower()}"))
 
 
+class Translation(laptop.Run):
+    def pretrain(self, scale: Scale, seed: int) -> gb.Result:
+        run = laptop.PRETRAINING | {"arch": self.config}
+        return cove_translation.translator(scale, "multi30k", run, self.folder(scale, seed), seed)
+
+
+def on_a_laptop(scale: Scale) -> gb.Table:
+    scale.require("multi30k/train.*")
+    runs = {
+        "CoVe": Translation("cove", "cove"),
+        "ELMo": laptop.Run("elmo", "elmo"),
+        "GPT": laptop.GPT,
+        "BERT": laptop.BERT,
+    }
+    arms = {name: laptop.Arm(run) for name, run in runs.items()}
+    contrasts = [("ELMo", "CoVe"), ("BERT", "ELMo"), ("BERT", "GPT")]
+    table = laptop.compare(scale, "model", arms, contrasts, ["tagging", "probe"]).show(title="At an equal budget")
+    return table.noting(
+        "The budget is equal in tokens read by the encoder, and not in parameters or FLOPs.",
+        "CoVe reads Multi30k's image captions. The Transformers are pretrained with Muon, and the others with AdamW.",
+    )
+
+
 def experiment(scale: Scale) -> gb.Table:
+    if scale.name == "small":
+        return on_a_laptop(scale)
+
     def trial(model: str, use: str, task: str, **cell: Any) -> dict[str, float]:
         base = pretrained(scale, model).model
         head: dict[str, Any] = {"both_orders": False} if (model, task) == ("GPT", "STS-B") else {}
         if use == "frozen":
-            head |= {"head_kind": "bilstm", "lstm_width": scale.pick(8, 64, 384)}
+            head |= {"head_kind": "bilstm", "lstm_width": 384 if scale.is_full else 8}
             if model not in ("static vectors", "CoVe"):
                 head |= {"head_layers": range(base.config.layers + 1), "combine": "mix"}
-            cell |= {"freeze_backbone": True, "optimizer": "adamw", "lr": scale.pick(3e-3, 3e-3, 1e-3)}
+            cell |= {"freeze_backbone": True, "optimizer": "adamw", "lr": 1e-3}
         elif model not in ("GPT", "BERT", "hybrid"):
-            cell["lr"] = scale.pick(3e-3, 3e-3, 5e-4)
-        elif scale.name == "small":
-            cell["lr"] = 1e-3
+            cell["lr"] = 5e-4
         return labelled.scores(gb.finetune(labelled.settings(scale, task, RECIPE, head, model=base, **cell)), task)
 
-    tasks = scale.pick(["SST-2"], ["SST-2", "STS-B", "WNUT-17"], ["SST-2", "STS-B", "CoNLL-2003"])
+    tasks = ["SST-2", "STS-B", "CoNLL-2003"] if scale.is_full else ["SST-2"]
     tasks = labelled.checked(scale, scale.tasks(tasks))
     scale.require(*scale.pick(["multi30k"], ["multi30k"], ["books", "wikipedia", "wmt/train.en.gz", "wmt/train.de.gz"]))
-    uses = scale.pick(["frozen"], *[["frozen", "fine-tuned"]] * 2)
+    uses = ["frozen", "fine-tuned"] if scale.is_full else ["frozen"]
     table = scale.sweep("elmo_comparison", trial, model=MODELS, use=uses, task=tasks)
     runs = {name: pretrained(scale, name) for name in MODELS}
     costs = "; ".join(
@@ -101,7 +126,7 @@ def experiment(scale: Scale) -> gb.Table:
         "CoVe reads parallel text, and the others one corpus under one cased WordPiece vocabulary.",
         "Frozen: a BiLSTM on a learned mix of the layers, or on CoVe's last.",
         "Fine-tuned: a linear head; BERT and the hybrid keep their pooler, and GPT its auxiliary loss.",
-        labelled.differences(scale, entities=True),
+        labelled.differences(scale),
     )
 
 

@@ -3,8 +3,8 @@
     python experiments/gpt1_ablations.py smoke|small|paper|released
     python experiments/gpt1_ablations.py released --tasks CoLA --seeds 1
 
-After gpt1_pretrain.py. smoke: seconds. small: two cores, about 35 minutes. paper: a v5e-8, some hours of fine-tuning,
-and before that a second pretraining, of the LSTM, for 3,000,000 steps. released: no LSTM, since none was released.
+smoke: seconds. small: the protocol of laptop.py. paper: a v5e-8, some hours of fine-tuning, after gpt1_pretrain.py
+and a second pretraining, of the LSTM, for 3,000,000 steps. released: no LSTM, since none was released.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import gpt1_pretrain
 import gpt1_tasks
 import labelled
+import laptop
 from scales import Scale, published, tabulate
 
 import gptbert as gb
@@ -29,7 +30,24 @@ PAPER = {
 }
 
 
+def on_a_laptop(scale: Scale) -> gb.Table:
+    arms = {
+        "full": laptop.Arm(laptop.GPT),
+        "no pretraining": laptop.Arm(laptop.GPT, pretrained=False),
+        "no auxiliary LM": laptop.Arm(laptop.GPT, task={"lm_weight": 0}),
+        "LSTM": laptop.Arm(laptop.Run("lstm", "lstm")),
+    }
+    contrasts = [("full", other) for other in list(arms)[1:]]
+    table = laptop.compare(scale, "method", arms, contrasts, ["tagging", "probe", "BLiMP", "loss"])
+    return table.show(title="GPT-1, Table 5").noting(
+        "The Transformer is pretrained with Muon, and the LSTM with AdamW."
+    )
+
+
 def experiment(scale: Scale) -> gb.Table:
+    if scale.name == "small":
+        return on_a_laptop(scale)
+
     def trial(method: str, task: str, model: str | None = None, **cell: Any) -> dict[str, float]:
         is_lstm = method == "LSTM"
         base = gb.pretrain(gpt1_pretrain.recipe(scale, lstm=True)).model if is_lstm else gpt1_tasks.start(scale, model)
@@ -37,7 +55,7 @@ def experiment(scale: Scale) -> gb.Table:
         loss = {"lm_weight": 0} if method == "no auxiliary LM" else {}
         return gpt1_tasks.scores(labelled.settings(scale, task, LSTM_RECIPE if is_lstm else RECIPE, loss, **cell), task)
 
-    tasks = labelled.checked(scale, scale.tasks(scale.pick(["SST-2"], ["CoLA", "SST-2", "STS-B"], TASKS), TASKS))
+    tasks = labelled.checked(scale, scale.tasks(TASKS if scale.is_full else ["SST-2"], TASKS))
     models = scale.models(gpt1_tasks.RELEASED)
     methods = [method for method in PAPER if not (models and method == "LSTM")]
     table = scale.sweep("gpt1_ablations", trial, **models, method=methods, task=tasks)

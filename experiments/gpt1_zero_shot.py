@@ -2,7 +2,7 @@
 
     python experiments/gpt1_zero_shot.py smoke|small|paper|released
 
-After gpt1_pretrain.py. smoke: seconds. small: two cores, about a minute. paper: a v5e-8, minutes.
+smoke: seconds. small: BLiMP, by the protocol of laptop.py. paper: a v5e-8, minutes, after gpt1_pretrain.py.
 released: the end of each curve, since only the last weights were released.
 """
 
@@ -10,12 +10,24 @@ from typing import Any
 
 import gpt1_pretrain
 import gpt1_tasks
+import laptop
 from scales import Scale, tabulate
 
 import gptbert as gb
 
+TITLE = "GPT-1, Figure 2: zero-shot scores over pretraining"
+
+
+def on_a_laptop(scale: Scale) -> gb.Table:
+    *early, last = laptop.CHECKPOINTS
+    arms = {str(step): laptop.Arm(laptop.GPT, step=step) for step in early} | {str(last): laptop.Arm(laptop.GPT)}
+    contrasts = [(str(last), str(early[0])), (str(last), str(early[-1]))]
+    return laptop.compare(scale, "step", arms, contrasts, ["BLiMP"]).show(title=TITLE)
+
 
 def experiment(scale: Scale) -> gb.Table:
+    if scale.name == "small":
+        return on_a_laptop(scale)
     benchmarks: dict[str, tuple[Any, str]] = {
         "SST-2": ("sst2", "sst2/dev.tsv"),
         "CoLA": ("cola", "cola/*_dev.tsv"),
@@ -31,11 +43,11 @@ def experiment(scale: Scale) -> gb.Table:
         )
         return {"score": gb.evaluate(settings).metrics["matthews" if task == "CoLA" else "accuracy"]}
 
-    tasks = scale.tasks(scale.pick(["SST-2", "CoLA"], benchmarks, benchmarks))
+    tasks = scale.tasks(benchmarks if scale.is_full else ["SST-2", "CoLA"])
     scale.require(*(benchmarks[task][1] for task in tasks))
     rows = scale.models(gpt1_tasks.RELEASED) or {"step": gpt1_pretrain.kept_steps(scale)}
     table = scale.sweep("gpt1_zero_shot", trial, seeds=1, **rows, task=tasks)
-    return table.show(across="task", title="GPT-1, Figure 2: zero-shot scores over pretraining").noting(
+    return table.show(across="task", title=TITLE).noting(
         "CoLA: Matthews, at the median score; otherwise accuracy. The Winograd schemas stand in for DPRD.",
         "The paper gives no figures, and rescales its rising curves from chance to the best model.",
     )

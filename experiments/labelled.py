@@ -12,13 +12,13 @@ import gptbert as gb
 
 GLUE = ["MNLI", "QQP", "QNLI", "SST-2", "CoLA", "STS-B", "MRPC", "RTE"]
 METRICS = {"CoLA": "matthews", "STS-B": "spearman"} | dict.fromkeys(
-    ["MRPC", "QQP", "SQuAD 1.1", "SQuAD 2.0", "CoNLL-2003", "WNUT-17", "CMRC 2018", "People's Daily"], "f1"
+    ["MRPC", "QQP", "SQuAD 1.1", "SQuAD 2.0", "CoNLL-2003", "WNUT-17", "CMRC 2018"], "f1"
 )
 _TASKS: dict[str, Any] = {
     "STS-B": gb.Regress,
     **dict.fromkeys(["PIQA", "SWAG", "RACE", "Story Cloze"], gb.Choice),
     **dict.fromkeys(["SQuAD 1.1", "SQuAD 2.0", "CMRC 2018"], gb.Span),
-    **dict.fromkeys(["WNUT-17", "CoNLL-2003", "People's Daily"], gb.Tag),
+    **dict.fromkeys(["WNUT-17", "CoNLL-2003"], gb.Tag),
 }
 # Within DATA: the training set, the dev set and, where its labels are public, the test set.
 _ORIGINALS = {
@@ -52,8 +52,6 @@ def settings(
     small["limit"] *= 3 if name == "STS-B" else 1  # its file is sorted by genre
     options = dict(scale.pick(smoke, small | {"dropout": 0.1, "attention_dropout": 0}, recipe))
     options |= {"validate_every": 0, "checkpoint_every": scale.pick(0, 0, None)} | changes
-    if scale.name == "small" and kind is gb.Tag:  # by the usual recipe a tiny model finds almost no entity
-        options |= {"epochs": 6, "lr": 1e-2 if options.get("freeze_backbone") else options.get("lr", 1e-3)}
     return gb.Finetune(task=kind(**task or {}), precision=scale.given.get("precision"), **files(scale, name), **options)
 
 
@@ -94,12 +92,12 @@ def averages(table: gb.Table, convention: Any) -> str:
     return f"The average on dev: {'; '.join(found) or 'not run, since it needs all eight tasks'}."
 
 
-def differences(scale: Scale, entities: bool = False) -> str:
+def differences(scale: Scale) -> str:
     """Between our protocol and the papers'."""
     small = (
         "Tiny models, pretrained for 3,000 steps on 33 novels. At most 2,500 training examples (all of STS-B's) and "
         "1,500 dev examples, cut to 64 tokens (spans: windows of 128)."
-    ) + " Entities get 6 epochs and higher rates, chosen on dev from a few tries." * entities
+    )
     full = "Our scores are on dev sets, unless the column says test."
     return scale.pick("Four steps and 8 examples: the figures mean nothing.", small, full)
 
@@ -167,7 +165,6 @@ def _small_files(data: str, name: str) -> tuple[Any, Any]:
         "CoLA": _ORIGINALS["CoLA"],
         "SQuAD 1.1": ("squad_v1/train-v1.1.head.json", "xquad/xquad.en.json"),
         "WNUT-17": _ORIGINALS["WNUT-17"][:2],
-        "People's Daily": ("peoples_daily_ner/example.test", "peoples_daily_ner/example.dev"),
     }
     folder = name.lower().replace("-", "")
     train_file, dev_file = named.get(name, (f"{folder}/train.tsv", f"{folder}/dev.tsv"))

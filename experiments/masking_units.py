@@ -4,7 +4,7 @@
     python experiments/masking_units.py released --tasks "CMRC 2018" \\
         --model google-bert/bert-base-chinese hfl/chinese-bert-wwm
 
-After whole-word BERT and Cui et al.'s Chinese BERT-wwm. smoke: seconds. small: two cores, about an hour.
+After whole-word BERT and Cui et al.'s Chinese BERT-wwm. smoke: seconds. small: the protocol of laptop.py.
 paper: a v5e-8, about three days with its six pretraining runs; Chinese is read from DATA/wikipedia-zh.
 """
 
@@ -12,6 +12,7 @@ import itertools
 from typing import Any
 
 import labelled
+import laptop
 from bert_pretrain import pretrained
 from scales import Scale, tabulate
 
@@ -44,16 +45,25 @@ def of_released_models(scale: Scale) -> gb.Table:
 
 
 def tasks_in(scale: Scale, language: str) -> dict[str, str]:
-    sentiment, entities, spans = {
-        "English": ("SST-2", "WNUT-17", "SQuAD 1.1"),
-        "Chinese": ("ChnSentiCorp", "People's Daily", "CMRC 2018"),
-    }[language]
-    return {"accuracy": sentiment, **scale.pick({}, {"entity F1": entities}, {"span F1": spans})}
+    sentiment, spans = {"English": ("SST-2", "SQuAD 1.1"), "Chinese": ("ChnSentiCorp", "CMRC 2018")}[language]
+    return {"accuracy": sentiment} | ({"span F1": spans} if scale.is_full else {})
+
+
+def on_a_laptop(scale: Scale) -> gb.Table:
+    arms, contrasts = {}, []
+    for language, unit in itertools.product(("English", "Chinese"), UNITS):
+        run = laptop.Run(f"bert-{language.lower()}-{unit}", "bert", masking={"unit": unit}, language=language)
+        arms[f"{language}, {unit}"] = laptop.Arm(laptop.BERT if (language, unit) == ("English", "token") else run)
+        contrasts += [(f"{language}, {unit}", f"{language}, token")] * (unit != "token")
+    table = laptop.compare(scale, "unit", arms, contrasts, ["tagging", "probe", "loss"]).show(title="Masking units")
+    return table.noting("Each loss is under the row's own masking, so it shows how hard that unit is to predict.")
 
 
 def experiment(scale: Scale) -> gb.Table:
     if scale.name == "released":
         return of_released_models(scale)
+    if scale.name == "small":
+        return on_a_laptop(scale)
     if "tasks" in scale.given:
         raise SystemExit("Here --tasks goes with the scale released.")
 
@@ -65,14 +75,14 @@ def experiment(scale: Scale) -> gb.Table:
             reviews = {"data": f"{scale.data}/chnsenticorp/train.tsv", "text": "text_a", "documents": "file"}
             paper = {"data": f"{scale.data}/wikipedia-zh", "tokenizer": "google-bert/bert-base-chinese"}
             corpus, unseen = (
-                scale.pick(reviews, reviews, paper),
+                paper if scale.is_full else reviews,
                 {"data": f"{scale.data}/afqmc/dev.json", "text": "sentence1"},
             )
         model = pretrained(scale, name, objective=gb.Masked(unit=unit), **corpus).model
         found = {}
         for each in UNITS[: scale.pick(1, 3, 3)]:
             objective = gb.Masked(unit=each, sentence_task="none")
-            settings = gb.Evaluate(model=model, task=objective, limit=scale.pick(4, 500, None), seed=seed, **unseen)
+            settings = gb.Evaluate(model=model, task=objective, limit=None if scale.is_full else 4, seed=seed, **unseen)
             found[f"loss by {each}"] = gb.evaluate(settings).metrics["mask_loss"]
         for column, task in tasks_in(scale, language).items():
             found[column] = tuned(scale, task, model=model, seed=seed, out=out / column)
@@ -96,9 +106,8 @@ def experiment(scale: Scale) -> gb.Table:
         .noting(
             *gaps,
             "One pretraining run a row. Losses at [MASK] are on LAMBADA's or AFQMC's texts; seeds draw their masks.",
-            "Accuracy: SST-2, ChnSentiCorp. Entity F1: WNUT-17, People's Daily. Span F1: SQuAD 1.1, CMRC 2018.",
-            labelled.differences(scale, entities=True)
-            + scale.pick("", " Chinese is pretrained on ChnSentiCorp's 9,600 training reviews.", ""),
+            "Accuracy: SST-2, ChnSentiCorp. Span F1: SQuAD 1.1, CMRC 2018.",
+            labelled.differences(scale),
         )
     )
 

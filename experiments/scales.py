@@ -14,7 +14,7 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,18 @@ class Scale:
             sys.exit(f"{self.data} lacks {', '.join(missing)}. Give another --data, or choose other --tasks.")
 
     def sweep(self, name: str, trial: Callable[..., Any], seeds: int = 3, **grid: Any) -> gb.Table:
+        table = self.cells(name, trial, seeds, **grid)
+        return table.noting(self.cost(table.cells))
+
+    def cost(self, cells: Collection[Any]) -> str:
+        elapsed, busy = sum((_seconds(cell.folder) for cell in cells), np.zeros(2)) / 60
+        # On a CPU that does other work too, only the processor time says what a table costs.
+        minutes = f"{busy:.1f} CPU-minutes" if jax.default_backend() == "cpu" else f"{elapsed:.1f} minutes"
+        return f"The {len(cells)} cell(s) took {minutes} in all."
+
+    def cells(self, name: str, trial: Callable[..., Any], seeds: int = 3, **grid: Any) -> gb.Table:
+        """A sweep that records what each cell costs."""
+
         def timed(out: Any, **cell: Any) -> Any:
             began = _clocks()
             try:
@@ -84,11 +96,7 @@ class Scale:
                     epath.Path(f"{out}.times").write_text(" ".join(map(str, _seconds(out) + _clocks() - began)))
 
         count = self.given.get("seeds", self.pick(1, seeds, seeds))
-        table = gb.sweep(timed, grid, seeds=count, out=f"{self.out}/{name}", keep_checkpoints=False)
-        elapsed, busy = sum((_seconds(cell.folder) for cell in table.cells), np.zeros(2)) / 60
-        # On a CPU that does other work too, only the processor time says what a table costs.
-        minutes = f"{busy:.1f} CPU-minutes" if jax.default_backend() == "cpu" else f"{elapsed:.1f} minutes"
-        return table.noting(f"The {len(table.cells)} cell(s) took {minutes} in all.")
+        return gb.sweep(timed, grid, seeds=count, out=f"{self.out}/{name}", keep_checkpoints=False)
 
     def pretraining(self, family: str, **changes: Any) -> dict[str, Any]:
         """Below the paper's scale: a tiny model with these changes, its text and its steps."""
@@ -151,8 +159,11 @@ def _parse(scales: list[str], options: Mapping[str, dict[str, Any]]) -> Scale:
     return Scale(name, data, f"{out}/{name}", given)
 
 
-def tabulate(experiment: Callable[[Scale], gb.Table], *flags: str, plot: bool = False) -> None:
-    """`flags` names those of FLAGS that the experiment reads. With "model", it has the scale `released`."""
+def tabulate(experiment: Callable[[Scale], gb.Table], *flags: str, plot: bool | dict[str, Any] = False) -> None:
+    """`flags` names those of FLAGS that the experiment reads. With "model", it has the scale `released`.
+
+    `plot` is True for a plot against the last axis, or the arguments of `Table.plot`.
+    """
     scales = ["smoke", "small", "paper", *["released"] * ("model" in flags)]
     scale, script = _parse(scales, {name: FLAGS[name] for name in (*flags, "seeds")}), Path(sys.argv[0])
     command = ["python", f"experiments/{script.name}", scale.name]
@@ -163,8 +174,10 @@ def tabulate(experiment: Callable[[Scale], gb.Table], *flags: str, plot: bool = 
     except gb.UsageError as error:
         sys.exit(str(error))
     print(table)
-    for ending in ["md", "tex", "csv", *["svg"] * plot]:
+    for ending in ["md", "tex", "csv", *["svg"] * (plot is True)]:
         table.save(f"{scale.out}/results/{script.stem}.{ending}")
+    if isinstance(plot, dict):
+        table.plot(f"{scale.out}/results/{script.stem}.svg", **plot)
     if any(cell.state != "done" for cell in table.cells):
         sys.exit("Some cells have no result.")
 

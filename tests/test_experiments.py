@@ -17,8 +17,9 @@ from gptbert.recipes.pretraining import Ramp
 from gptbert.study.cells import Cell
 
 FOLDER = Path(__file__).parent.parent / "experiments"
+SHARED = ["scales", "labelled", "laptop", "laptop_data"]
 WITHOUT_SCALES = ["every_task", "modern_recipe", "tiny_models", "tiny_shakespeare"]
-SCRIPTS = sorted({path.stem for path in FOLDER.glob("*.py")} - {"scales", "labelled", *WITHOUT_SCALES})
+SCRIPTS = sorted({path.stem for path in FOLDER.glob("*.py")} - {*SHARED, *WITHOUT_SCALES})
 
 
 @pytest.fixture(scope="module")
