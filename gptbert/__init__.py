@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from gptbert.runs.loggers import Logger, RunInfo
     from gptbert.runs.wandb_logger import Wandb
     from gptbert.selftest.checks import Check, check
+    from gptbert.study.curves import evaluate_checkpoints
     from gptbert.study.reporting import report
     from gptbert.study.sweeping import sweep
     from gptbert.study.table import Table
@@ -71,6 +72,7 @@ _HOMES = {
     "runs.loggers": ["Logger", "RunInfo"],
     "runs.wandb_logger": ["Wandb"],
     "selftest.checks": ["Check", "check"],
+    "study.curves": ["evaluate_checkpoints"],
     "study.reporting": ["report"],
     "study.sweeping": ["sweep"],
     "study.table": ["Table"],
@@ -98,8 +100,9 @@ __all__ = [
     "Evaluation", "Example", "Finetune", "Hook", "Interrupted", "Layout", "Logger", "Masked", "Mixture", "Model",
     "MultiLabel", "Objective", "Plan", "Pretrain", "Regress", "Result", "Row", "RunInfo", "Span", "Supervised", "Table",
     "Tag", "Task", "Term", "Tokenizer", "Trainer", "Training", "Translate", "TwoWay", "UsageError", "Wandb", "Windows",
-    "check", "connect", "count_parameters", "dataset", "evaluate", "finetune", "glue", "inspect", "load",
-    "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain", "prompting", "report", "sweep", "train_tokenizer",
+    "check", "connect", "count_parameters", "dataset", "evaluate", "evaluate_checkpoints", "finetune", "glue",
+    "inspect", "load", "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain", "prompting", "report", "sweep",
+    "train_tokenizer",
 ]  # fmt: skip
 
 

@@ -175,9 +175,14 @@ class Model(ModelParts):
         """Saves the model and its tokenizer in gptbert's own format, which can hold any model."""
         saved.save(self, folder)
 
-    def export(self, folder: PathLike, *, head: bool = True, dtype: str | None = None) -> None:
-        """Saves the model in the Hugging Face format. The default `dtype` is float32, or that of released weights."""
-        export_model(self, folder, head, dtype)
+    def export(
+        self, folder: PathLike, *, head: bool = True, dtype: str | None = None, run: PathLike | None = None
+    ) -> None:
+        """Saves the model in the Hugging Face format. The default `dtype` is float32, or that of released weights.
+
+        `run` is the folder of the run that trained it, from which the model card takes the recipe, data and scores.
+        """
+        export_model(self, folder, head, dtype, None if run is None else saved.run_that_trained(self, run))
 
 
 def _mesh_for(config: Config, shape: MeshShape | None) -> Mesh:

@@ -149,11 +149,17 @@ def test_the_demo(own_text, call, tmp_path):
     data = f"--data {texts.write_documents(tmp_path / 'text', 3, 400)}" if own_text else ""
     found = call(f"demo --effort 0.01 --out {tmp_path}/demo {data}")
     assert [tiny.log(tmp_path / f"demo/{family}")[-1]["step"] for family in ("gpt", "bert")] == [8, 13]
-    assert len(found["labels"]) == (3 if own_text else 8) and len(found["filled"]) == 3
-    pretrained_on = (tmp_path / "demo/data/corpus.jsonl").read_text().splitlines()
-    lines = {line for record in pretrained_on for line in json.loads(record)["text"].split("\n")}
-    dev = [json.loads(line)["text"] for line in (tmp_path / "demo/data/dev.jsonl").read_text().splitlines()]
-    assert len(dev) == found["count"] and not lines & set(dev)
+    assert found["labels"] == ["backward", "forward"] and len(found["filled"]) == 3
+    corpus, dev = (
+        list(map(json.loads, (tmp_path / f"demo/data/{name}.jsonl").read_text().splitlines()))
+        for name in ("corpus", "dev")
+    )
+    pretrained_on = "\n".join(record["text"] for record in corpus)
+    assert len(dev) == found["count"]
+    assert not any(each["text"] in pretrained_on for each in dev if each["label"] == "forward")
     for family, row in found["accuracy"].items():
         for name, accuracy in row.items():
-            assert tiny.log(tmp_path / f"demo/{family}-{name}-classifier")[-1]["validation_accuracy"] == accuracy
+            runs = [f"{family}-{name}-classifier{seed}" for seed in ("", "-seed-1", "-seed-2")]
+            scores = [tiny.log(tmp_path / "demo" / run)[-1]["validation_accuracy"] for run in runs]
+            assert found["accuracy_by_seed"][family][name] == scores and accuracy == pytest.approx(sum(scores) / 3)
+            assert all(run in (tmp_path / "demo/report.html").read_text() for run in runs)

@@ -8,7 +8,7 @@ from gptbert import glue
 from gptbert.builtin import TASKS
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
 from gptbert.cli.inputs import add_inputs, take_inputs, take_model
-from gptbert.cli.opening import with_opened_model
+from gptbert.cli.opening import chosen_step, own_code, with_opened_model
 from gptbert.cli.printing import prediction_line, score_lines
 from gptbert.cli.streaming import chunks, with_neighbours, write_records
 from gptbert.console import note, quiet
@@ -32,13 +32,34 @@ def _take_task(flags: Flags) -> Any:
 def evaluate(parser: argparse.ArgumentParser) -> Action:
     add_flags(parser, "the evaluation (in Python, gptbert.Evaluate)", Evaluate)
     add_task_flags(parser, evaluating.NAMED, None, only=True)
+    parser.add_argument(
+        "--curve",
+        metavar="FILE",
+        help="Evaluate every checkpoint that the run has kept, and save a plot (.svg, .png, .pdf) or a table "
+        "(.md, .tex, .csv). In Python: gptbert.evaluate_checkpoints.",
+    )
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         task, settings = _take_task(flags), take(flags, Evaluate)
+        if "curve" in flags:
+            return _curve(Evaluate(task=task, **settings), flags["curve"])
         result = evaluating.evaluate(Evaluate(task=task, **with_opened_model(settings, settings.get("mesh"))))
         return result.summary(), "\n".join(score_lines(result))
 
     return act
+
+
+def _curve(settings: Evaluate, path: str) -> tuple[dict[str, Any], str]:
+    from gptbert.study.curves import evaluate_checkpoints
+
+    require(chosen_step() is None, "--curve evaluates every checkpoint, and --step only one; give one of them.")
+    plots = [".svg", ".png", ".pdf"]
+    file = output_file(path, [*plots, ".md", ".tex", ".csv"], settings.data)
+    table = evaluate_checkpoints(settings, **own_code())
+    overall = [name for name in table.cells[0].metrics if "/" not in name]  # without the score of each phenomenon
+    table.plot(file, "step", overall[0]) if file.suffix.lower() in plots else table.save(file)
+    scores = {cell.arm["step"]: cell.metrics for cell in table.cells}
+    return {"checkpoints": scores, "out": str(file)}, f"{table.show(*overall)}\nThe curve is in {file}."
 
 
 def predict(parser: argparse.ArgumentParser) -> Action:

@@ -82,6 +82,10 @@ def chosen_step() -> int | None:
     return _opening.get().step
 
 
+def own_code() -> dict[str, Any]:
+    return _opening.get().code
+
+
 def open_model(name: str, **computing: Any) -> Model:
     step, code = _opening.get()
     return load(name, step=step, **code, **computing)

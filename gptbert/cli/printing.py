@@ -11,6 +11,7 @@ def score_lines(result: Any) -> list[str]:
         name: f" ± {error:.4f}" for name, error in result.standard_errors.items() if math.isfinite(error or math.nan)
     }
     lines = [f"{name}: {value:.4f}{errors.get(name, '')}" for name, value in result.metrics.items()]
+    lines += [f"  {name}: {value:.4f}" for name, value in result.details.get("paradigms", {}).items()]
     if (confusion := result.details.get("confusion")) and len(labels := confusion["labels"]) <= _MOST_CLASSES:
         table = [
             ["true \\ predicted", *labels],

@@ -1,6 +1,7 @@
 """The commands that train."""
 
 import argparse
+import statistics
 from typing import Any
 
 from gptbert.builtin import OBJECTIVES, TASKS, usual_objective
@@ -84,6 +85,10 @@ def finetune(parser: argparse.ArgumentParser) -> Action:
     return lambda flags: _report(finetuning.finetune(finetuning_settings(flags)))
 
 
+def _spread(values: list[float]) -> str:
+    return f"{statistics.fmean(values):.3f} ± {statistics.stdev(values):.3f}"
+
+
 def demo(parser: argparse.ArgumentParser) -> Action:
     parser.add_argument("--out", default="runs/demo", help="The folder for the runs. [runs/demo]")
     parser.add_argument("--data", help="Train on your own text instead of Python's documentation.")
@@ -97,13 +102,14 @@ def demo(parser: argparse.ArgumentParser) -> Action:
         lines = [
             f"GPT continues   {found['prompt']} |{found['continuation']}",
             f"BERT fills      {found['masked']} -> {guesses}",
-            f"\nWhich of {len(found['labels'])} sources is a text from? Accuracy on {found['count']} held-out texts:",
-            f"{'':6}{'pretrained':>12}{'not pretrained':>16}",
+            f"\nIs a snippet written forward or backward? Accuracy on {found['count']} held-out snippets, over 3 seeds:",
+            f"{'':6}{'pretrained':>16}{'not pretrained':>18}",
             *(
-                f"{name.upper():6}{row['pretrained']:>12.3f}{row['fresh']:>16.3f}"
-                for name, row in found["accuracy"].items()
+                f"{name.upper():6}{_spread(row['pretrained']):>16}{_spread(row['fresh']):>18}"
+                for name, row in found["accuracy_by_seed"].items()
             ),
-            f"The majority-class baseline is {found['majority']:.3f}. The runs are in {found['out']}.",
+            f"The majority-class baseline is {found['majority']:.3f}.",
+            f"The runs are in {found['out']}, and their curves are in {found['report']}.",
         ]
         return found, "\n".join(lines)
 

@@ -1,8 +1,8 @@
-"""Pretraining and fine-tuning both families in a few minutes, on text that labels itself by where it comes from."""
+"""Pretraining and fine-tuning both families in a few minutes, to show that pretraining helps."""
 
 import collections
 import json
-import random
+import statistics
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -10,20 +10,25 @@ from typing import Any
 from gptbert.console import note
 from gptbert.data.io.files import find_files, is_tfds
 from gptbert.data.tokens.corpus import Corpus
+from gptbert.demo import snippets
 from gptbert.demo.text import docstrings, manual_topics
 from gptbert.errors import require
+from gptbert.model import Model
 from gptbert.presets import preset
 from gptbert.recipes.finetuning import finetune
 from gptbert.recipes.pretraining import pretrain
 from gptbert.store.files import PathLike, as_folder, size_and_version, write_whole
+from gptbert.study.reporting import report
 from gptbert.tasks.objectives.masked import Masked
 from gptbert.tasks.supervised.classify import Classify
 from gptbert.train.settings import Finetune, Pretrain
 
-_CLASSES, _TRAIN_EACH, _DEV_EACH = 8, 16, 64
-_OWN_CHARACTERS = 1_500_000
+_OWN_FILES, _OWN_CHARACTERS = 8, 1_500_000
 _STEPS = {"gpt": 800, "bert": 1300}
-# Narrow, with RoPE and the norm first: in a minute of training these learn far more than the papers' choices.
+_SEEDS = 3
+# Each is the best of 3e-4, 1e-3, 3e-3 and 1e-2 for its arm.
+_LEARNING_RATES = {"gpt": {"pretrained": 1e-3, "fresh": 1e-3}, "bert": {"pretrained": 1e-3, "fresh": 1e-3}}
+# Narrow, with RoPE and pre-norm: in a minute of training these learn far more than the papers' choices.
 _ARCH = {
     "vocab_size": 2048,
     "width": 64,
@@ -33,108 +38,97 @@ _ARCH = {
     "init_std": 0.05,
 }
 
-Passages = list[tuple[str, str]]  # a text and its source
-
 
 def run_demo(out: PathLike, data: PathLike | None = None, effort: float = 1.0) -> dict[str, Any]:
     require(effort > 0, f"effort is {effort}; it must be above 0.")
-    folder = as_folder(out)
-    passages = _own_passages(data) if data else list(docstrings())
-    train, dev = _labelled(passages)
-    held_out = {line for text, _ in dev for line in text.splitlines()}  # what is scored is not pretrained on either
-    documents: dict[str, list[str]] = collections.defaultdict(list)
-    for text, source in passages + ([] if data else [(topic, "manual") for topic in manual_topics()]):
-        documents[source] += [line for line in text.splitlines() if line not in held_out]
-    _write(folder / "data/corpus.jsonl", [{"text": "\n".join(texts)} for texts in documents.values()])
-    for name, examples in {"train": train, "dev": dev}.items():
-        _write(folder / f"data/{name}.jsonl", [{"text": text, "label": source} for text, source in examples])
+    folder, documents = as_folder(out), _own_documents(data) if data else _python_documents()
+    train, dev, held_out = snippets.split([passage for document in documents for passage in document])
+    corpus = ["\n".join(passage for passage in document if passage not in held_out) for document in documents]
+    for name, records in {"corpus": [{"text": text} for text in corpus if text], "train": train, "dev": dev}.items():
+        _write(folder / f"data/{name}.jsonl", records)
 
-    models = {}
-    accuracy: dict[str, dict[str, float]] = {}
-    for family, steps in _STEPS.items():
-        note(f"\nPretraining a tiny {family.upper()}.")
-        arch = preset(f"{family}-tiny", **_ARCH)
-        base = Pretrain(
-            arch=arch,
-            data=folder / "data/corpus.jsonl",
-            objective=Masked(sentence_task="none", rate=0.4) if family == "bert" else None,
-            steps=max(1, round(steps * effort)),
-            seq_len=32,
-            optimizer="muon",
-            lr=6e-3,
-            weight_decay=0.2,
-            validate_every=0,
-            checkpoint_every=0,
-            out=folder / family,
-        )
-        models[family] = model = pretrain(base).model
-        accuracy[family] = {}
-        starts: dict[str, Any] = {
-            "pretrained": {"model": model},
-            "fresh": {"arch": model.config, "tokenizer": model.tokenizer},
-        }
-        for name, start in starts.items():
-            note(f"\nFine-tuning the {name} {family.upper()}.")
-            tuning = Finetune(
-                **start,
-                task=Classify(lm_weight=0),
-                train=folder / "data/train.jsonl",
-                dev=folder / "data/dev.jsonl",
-                epochs=12 * effort,
-                lr=3e-3,
-                batch_size=16,
-                seq_len=32,
-                validate_every=0,
-                checkpoint_every=0,
-                out=folder / f"{family}-{name}-classifier",
-            )
-            accuracy[family][name] = finetune(tuning).metrics["accuracy"]
-
+    models = {family: _pretrained(family, folder, effort) for family in _STEPS}
+    by_seed = {
+        family: {arm: _accuracies(model, arm, folder, effort) for arm in _LEARNING_RATES[family]}
+        for family, model in models.items()
+    }
     prompt, masked = "Return the", "Return the number [MASK] bytes in the file."
     if data:
-        words = [word[:12] for word in dev[0][0].split()[:8]]
+        words = [word[:12] for word in dev[0]["text"].split()]
         prompt, masked = " ".join(words[:3]), " ".join([*words[:4], "[MASK]", *words[5:]])
+    labels = collections.Counter(example["label"] for example in dev)
     return {
         "prompt": prompt,
-        "continuation": " ".join(models["gpt"].generate([prompt], 24, temperature=0.5)[0].split("\n")),
+        "continuation": " ".join(models["gpt"].generate(prompt, 24, temperature=0.5).split("\n")),
         "masked": masked,
-        "filled": models["bert"].fill_mask([masked], top_k=3)[0][0],
-        "labels": sorted({source for _, source in dev}),
+        "filled": models["bert"].fill_mask(masked, top_k=3)[0],
+        "labels": sorted(labels),
         "count": len(dev),
-        "accuracy": accuracy,
-        "majority": collections.Counter(source for _, source in dev).most_common(1)[0][1] / len(dev),
+        "accuracy": {family: {arm: statistics.fmean(row[arm]) for arm in row} for family, row in by_seed.items()},
+        "accuracy_by_seed": by_seed,
+        "majority": max(labels.values()) / len(dev),
         "out": str(folder),
+        "report": str(report(folder, folder / "report.html")),
     }
 
 
-def _own_passages(data: PathLike) -> Passages:
-    """Labelled by file or, in a single file, by the quarter that they lie in."""
+def _pretrained(family: str, folder: Path, effort: float) -> Model:
+    note(f"\nPretraining a tiny {family.upper()}.")
+    settings = Pretrain(
+        arch=preset(f"{family}-tiny", **_ARCH),
+        data=folder / "data/corpus.jsonl",
+        objective=Masked(sentence_task="none", rate=0.4) if family == "bert" else None,
+        steps=max(1, round(_STEPS[family] * effort)),
+        seq_len=32,
+        optimizer="muon",
+        lr=6e-3,
+        weight_decay=0.2,
+        validate_every=0,
+        checkpoint_every=0,
+        out=folder / family,
+    )
+    return pretrain(settings).model
+
+
+def _accuracies(model: Model, arm: str, folder: Path, effort: float) -> list[float]:
+    family, found = model.config.family, []
+    start: Any = {"model": model} if arm == "pretrained" else {"arch": model.config, "tokenizer": model.tokenizer}
+    for seed in range(_SEEDS):
+        note(f"\nFine-tuning the {arm} {family.upper()}, with seed {seed}.")
+        settings = Finetune(
+            **start,
+            task=Classify(lm_weight=0),
+            train=folder / "data/train.jsonl",
+            dev=folder / "data/dev.jsonl",
+            epochs=8 * effort,
+            lr=_LEARNING_RATES[family][arm],
+            batch_size=16,
+            seq_len=32,
+            validate_every=0,
+            checkpoint_every=0,
+            seed=seed,
+            out=folder / (f"{family}-{arm}-classifier" + f"-seed-{seed}" * bool(seed)),
+        )
+        found.append(finetune(settings).metrics["accuracy"])
+    return found
+
+
+def _python_documents() -> list[list[str]]:
+    """Each document is a list of passages."""
+    documents = collections.defaultdict(list)
+    for text, module in docstrings():
+        documents[module] += text.splitlines()
+    return [*documents.values(), manual_topics()]
+
+
+def _own_documents(data: PathLike) -> list[list[str]]:
+    """From the largest files."""
     sources: list[Any] = (
         [data] if is_tfds(data) else sorted(find_files(data), key=lambda path: -size_and_version(path)[0])
     )
-    if len(sources) > 1 and size_and_version(sources[1])[0] > 10_000:
-        large = sources[:_CLASSES]
-        return [(text, f"{path.parent.name}/{path.name}") for path in large for text in _passages(path, len(large))]
-    texts = _passages(data, 1)
-    return [(text, f"quarter {1 + 4 * index // len(texts)}") for index, text in enumerate(texts)]
-
-
-def _passages(source: PathLike, among: int) -> list[str]:
-    return textwrap.wrap(" ".join(" ".join(Corpus((source,)).sample(_OWN_CHARACTERS // among)[0]).split()), 120)
-
-
-def _labelled(passages: Passages) -> tuple[Passages, Passages]:
-    by_source = collections.defaultdict(list)
-    for text, source in dict(passages).items():
-        by_source[source].append((text, source))
-    train: Passages = []
-    dev: Passages = []
-    for texts in sorted(by_source.values(), key=len, reverse=True)[:_CLASSES]:
-        random.Random(0).shuffle(texts)
-        held = min(_DEV_EACH, len(texts) // 4)
-        train, dev = train + texts[held : held + _TRAIN_EACH], dev + texts[:held]
-    require(len({source for _, source in dev}) > 1, "There is too little text for the demo; give at least 20 kB.")
-    return train, dev
+    sources = sources[:_OWN_FILES] if len(sources) > 1 and size_and_version(sources[1])[0] > 10_000 else [data]
+    samples = (" ".join(Corpus((source,)).sample(_OWN_CHARACTERS // len(sources))[0]) for source in sources)
+    return [textwrap.wrap(" ".join(sample.split()), 120) for sample in samples]
 
 
 def _write(path: Path, records: list[dict[str, str]]) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from gptbert.console import short_scores
 from gptbert.data.io.table_settings import TableSettings
 from gptbert.devices.mesh import MeshShape
 from gptbert.errors import require
@@ -16,21 +17,27 @@ from gptbert.tasks.base import Task
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluate(TableSettings):
+    """The settings of `evaluate`."""
+
     model: str | PathLike | Model = setting(help="A run, a folder or a hub name.", parse=str)
     data: str | Any = setting(help="Files, folders, globs or tfds:NAME[:SPLIT].", parse=tuple[str, ...])
-    task: str | Task | Benchmark | None = setting(None)  # by default the one that the model was fine-tuned for
+    task: str | Task | Benchmark | None = setting(
+        None, python="A task, a benchmark or its name. By default, the task that the model was fine-tuned for."
+    )
     text: str | tuple[str, ...] = setting((), "The column of the text, or the two of a pair.", parse=tuple[str, ...])
     label: str | None = setting(None, "The column of the label.")
     encoding: str = setting("utf-8", "The text files' encoding.")
-    limit: int | None = setting(None, "Score only the first N examples or documents.", low=1)
-    seq_len: int | None = setting(None, "The most tokens read at once; by default the model's.", low=1)
-    batch_size: int | None = setting(None, "Rows computed at once; it changes no result.", low=1)
-    seed: int = setting(0, "Decides the examples shown, the samples and the masks.", low=0, high=2**32 - 1)
-    shots: int = setting(0, "Worked examples before each item of a benchmark.", low=0)
+    limit: int | None = setting(
+        None, "Score only the first N examples or documents, or the first N minimal pairs of each paradigm.", low=1
+    )
+    seq_len: int | None = setting(None, "The maximum sequence length in tokens; by default the model's.", low=1)
+    batch_size: int | None = setting(None, "The batch size; it changes no result.", low=1)
+    seed: int = setting(0, "The seed for few-shot examples, sampling and masking.", low=0, high=2**32 - 1)
+    shots: int = setting(0, "The number of few-shot examples before each item of a benchmark.", low=0)
     shared_shots: bool = setting(False, "Show every item the same examples, which are then computed once.")
     train: str | Any = setting(None, "Where those examples come from; by default --data.", parse=tuple[str, ...])
     mesh: MeshShape | None = setting(None, "Such as data=2,fsdp=2,tensor=2; by default as the size needs.", parse=str)
-    precision: Precision | None = setting(None, "Of compute; by default float32.")
+    precision: Precision | None = setting(None, "The data type for computation; by default float32.")
     out: str | PathLike | None = setting(None, "A .jsonl file for every input and answer.", parse=str)
 
     def __post_init__(self) -> None:
@@ -49,12 +56,26 @@ def refuse_unused(settings: Evaluate, *names: str, because: str) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluation:
+    """The scores of a model on a data set.
+
+    Fields:
+        metrics: The scores. Accuracies and similar scores are fractions.
+        standard_errors: The standard errors of those metrics that have one.
+        count: The number of examples or tokens that were scored.
+        protocol: What was scored, and how.
+        details: Further results, such as a confusion matrix or the accuracy for each paradigm.
+        records: Every input, with the model's answer.
+    """
+
     metrics: dict[str, float]
     standard_errors: dict[str, float]
     count: int
     protocol: str
     details: dict[str, Any]
-    records: list[dict[str, Any]] = dataclasses.field(repr=False)  # every input and answer
+    records: list[dict[str, Any]] = dataclasses.field(repr=False)
+
+    def __repr__(self) -> str:
+        return f"<Evaluation of {self.count:,}: {short_scores(self.metrics)}>"
 
     def summary(self) -> dict[str, Any]:
         """Everything but the records, as plain JSON."""

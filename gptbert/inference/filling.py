@@ -76,6 +76,7 @@ def fill_mask(runner: Runner, texts: Sequence[str], top_k: int) -> list[list[lis
 def pseudo_likelihoods(runner: Runner, requests: Sequence[tuple[Ids, Ids]]) -> list[Likelihood]:
     """Each token of a continuation is hidden in turn, with all the others in view (Salazar et al. 2020)."""
     model, rows = runner.model, []
+    require(model.config.attends, "This model reads both ways and was not trained on masks, so it gives text no score.")
     require_output_layer(model)
     for context, continuation in requests:
         arrays = _arrays(model, context + continuation)

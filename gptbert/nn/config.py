@@ -18,27 +18,29 @@ Kernel = Literal["plain", "cudnn", "splash"]
 class Config:
     """An architecture. The defaults are GPT-2's."""
 
-    name: str = "custom"  # only a label
+    name: str = dataclasses.field(default="custom", metadata={"python": "A label, which changes nothing else."})
     # The preset that it began as, or "released". This chooses the default hyperparameters, which a run records.
     origin: str | None = dataclasses.field(default=None, metadata={"described": False, "in first release": False})
-    family: Literal["gpt", "bert"] = setting("gpt")  # chooses the kind of vocabulary and the fine-tuning format
-    vocab_size: int = setting(50257, "Tokens in a vocabulary trained on the data.", low=1)
-    context: int = setting(1024, "The longest sequence.", low=1)
-    layers: int = setting(12, "Transformer blocks, or LSTM layers.", low=1, high=1000)
+    family: Literal["gpt", "bert"] = setting("gpt", python="Chooses the kind of vocabulary and the fine-tuning format.")
+    vocab_size: int = setting(50257, "The size of a vocabulary that is trained on the data.", low=1)
+    context: int = setting(1024, "The maximum sequence length.", low=1)
+    layers: int = setting(12, "The number of Transformer blocks, or of LSTM layers.", low=1, high=1000)
     width: int = setting(768, "The hidden size.", low=1)
-    heads: int = setting(12, "Attention heads.", low=1)
-    mlp_width: int | None = setting(None, "Inner size of the MLP: 4 x width, or 8/3 x width for SwiGLU.", low=1)
+    heads: int = setting(12, "The number of attention heads.", low=1)
+    mlp_width: int | None = setting(None, "The MLP's intermediate size: 4 x width, or 8/3 x width for SwiGLU.", low=1)
 
-    attention: Direction = setting("causal", "Which positions a position sees.")
-    window: int | None = setting(None, "Every second layer sees only positions nearer than this.", low=1)
+    attention: Direction = setting("causal", "The attention mask.")
+    window: int | None = setting(None, "Every second layer uses local attention, with this window.", low=1)
     positions: Literal["learned", "rope", "none"] = setting(
         "learned", "Position embeddings, rotary attention, or neither."
     )
-    position_offset: int = 0  # unused rows at the start of the position table; RoBERTa has 2
+    position_offset: int = dataclasses.field(
+        default=0, metadata={"python": "Unused rows at the start of the position embeddings. RoBERTa has 2."}
+    )
     rope_base: float = setting(10_000.0, "Base of RoPE's wavelengths.", low=1)
-    segments: int = setting(0, "Rows of segment embeddings; 0 for none.", low=0)
+    segments: int = setting(0, "The number of segment (token type) embeddings.", low=0)
     norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm.")
-    norm_position: Literal["pre", "post"] = setting("pre", "Before each sublayer and at the end, or after each sum.")
+    norm_position: Literal["pre", "post"] = setting("pre", "Pre-norm (GPT-2) or post-norm (GPT-1, BERT).")
     norm_eps: float = setting(1e-5, "The norms' epsilon.", low=0)
     embedding_norm: bool = setting(False, "Normalise the sum of the embeddings.")
     activation: Literal["gelu", "gelu-tanh", "swiglu", "relu"] = setting(
@@ -50,21 +52,21 @@ class Config:
     output_bias: bool = setting(False, "A bias on the logits.")
     output_transform: bool = setting(False, "BERT's dense layer, GELU and norm before the output layer.")
     pooler: bool = setting(False, "BERT's dense layer and tanh on the pooled position.")
-    pooler_activation: Literal["tanh", "relu"] = setting("tanh")  # DistilBERT's classifiers have ReLU
-    pair_separators: int = setting(1, low=1)  # end tokens between the texts of a pair; RoBERTa has 2
+    pooler_activation: Literal["tanh", "relu"] = setting("tanh", python="DistilBERT's classifiers have ReLU.")
+    pair_separators: int = setting(1, python="Separator tokens between the texts of a pair. RoBERTa has 2.", low=1)
 
-    mean_pooled: bool = setting(False, "A head for whole texts reads the mean of the states, not one position's.")
+    mean_pooled: bool = setting(False, "Use mean pooling for heads that read a whole text.")
 
     cells: int | None = setting(
-        None, "Of each LSTM layer, whose output is then projected; by default it is not.", low=1
+        None, "The cell size of each LSTM layer, whose output is then projected to the width.", low=1
     )
     filters: tuple[int, ...] = setting((), "ELMo's character filters of width 1, 2, 3 and so on.", low=1)
     word_bytes: int = setting(
         50, "The bytes of a word that ELMo reads, its two boundary symbols included.", low=3, high=50
     )
 
-    dropout: float = setting(0.1, low=0, high=0.999)  # on embeddings, residual branches and heads
-    attention_dropout: float = setting(0.1, low=0, high=0.999)
+    dropout: float = setting(0.1, python="Dropout on embeddings, residual branches and heads.", low=0, high=0.999)
+    attention_dropout: float = setting(0.1, python="Dropout on the attention weights.", low=0, high=0.999)
 
     init_std: float = setting(0.02, "Standard deviation of initial weights.", low=0)
     init_truncated: bool = setting(False, "Cut initial weights off at two standard deviations, as BERT does.")
@@ -73,10 +75,13 @@ class Config:
         "half", "Position embeddings start like other weights, at half that scale (GPT-2), or as sinusoids."
     )
 
-    block: type | None = None  # a Flax module to use in place of `Block`
-    # Plain values for the block's own fields. Give a dictionary; it is kept as sorted pairs, so that it can be hashed.
-    block_options: Any = dataclasses.field(default=(), metadata={"later": True})
-    backbone: type | None = None  # a Flax module to use in place of `Transformer`
+    block: type | None = dataclasses.field(default=None, metadata={"python": "A Flax module in place of `Block`."})
+    block_options: Any = dataclasses.field(  # kept as sorted pairs, so that it can be hashed
+        default=(), metadata={"later": True, "python": "A dictionary of plain values for the block's own fields."}
+    )
+    backbone: type | None = dataclasses.field(
+        default=None, metadata={"python": "A Flax module in place of `Transformer`."}
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -7,6 +7,7 @@ from gptbert.prompting.minimal_pairs import Blimp, MinimalPairs
 from gptbert.prompting.perplexity import Perplexity, Ptb, WikiText
 from gptbert.prompting.ranking import Cola, Piqa, Race, Sst2, StoryCloze, Winograd
 from gptbert.prompting.translation import Translation
+from gptbert.settings import document_fields
 
 __all__ = [
     "Blimp", "Cola", "Lambada", "MinimalPairs", "OpenQa", "Perplexity", "Piqa", "Prompt", "Ptb", "Race", "Sst2",
@@ -32,3 +33,6 @@ BENCHMARKS: dict[str, type] = {
     "open-qa": OpenQa,
     "prompt": Prompt,
 }
+
+for _benchmark in BENCHMARKS.values():
+    document_fields(_benchmark)

@@ -104,10 +104,6 @@ def _log_probabilities(engine: Engine, pairs: Sequence[MinimalPair]) -> tuple[np
     """Sentences with the same tokens are scored once, so that they tie exactly."""
     model = engine.runner.model
     is_masked = model.config.attention == "bidirectional"
-    require(
-        model.config.attends or not is_masked,
-        "This model reads both ways and was not trained on masks, so it gives a sentence no score.",
-    )
     if not is_masked:
         require_causal(model, "Scoring a sentence")
     opening = (engine.tokenizer.specials["end"],) if "end" in engine.tokenizer.specials else ()
@@ -125,7 +121,8 @@ def _log_probabilities(engine: Engine, pairs: Sequence[MinimalPair]) -> tuple[np
             return filling.pseudo_likelihoods(engine.runner, [((), ids) for ids in sentences])
         return engine.score([((opening + ids)[:1], (opening + ids)[1:]) for ids in sentences])
 
-    distinct, totals = sorted(set(encoded)), {}
+    distinct = sorted(set(encoded))
+    totals: dict[Ids, float] = {}
     for start in range(0, len(distinct), _SENTENCES_AT_ONCE):
         part = distinct[start : start + _SENTENCES_AT_ONCE]
         totals |= {ids: found.total for ids, found in zip(part, score(part), strict=True)}

@@ -39,12 +39,13 @@ class FinalScores:
         scores = hosts.by_leader(folder.test_scores)
         if not scores or scores["key"] != key:
             scores = self._score(result.model, folder, key)
+        unstated = [caveat for caveat in self._caveats if caveat not in scores["protocol"]]
         result = dataclasses.replace(
             result,
             metrics=result.metrics | scores["metrics"],
             standard_errors=result.standard_errors | scores["standard_errors"],
             details=result.details | {"test": scores["details"]},
-            protocol="; ".join([f"{result.protocol}. Test: {scores['protocol']}", *self._caveats]),
+            protocol="; ".join([f"{result.protocol}. Test: {scores['protocol']}", *unstated]),
         )
         dependencies.saw_scores(result.metrics, result.details)
         return result
@@ -57,7 +58,7 @@ class FinalScores:
             "metrics": _prefixed(found.metrics),
             "standard_errors": _prefixed(found.standard_errors),
             "details": found.details | {"count": found.count},
-            "protocol": found.protocol,
+            "protocol": "; ".join([found.protocol, *self._caveats]),  # reports and model cards show it
         }
         if not hosts.by_leader(is_read_only, folder.path):
             folder.forget_test_scores()

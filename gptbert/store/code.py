@@ -238,7 +238,8 @@ class Unfolding:
             return [*self._of_array(value), str(np.asarray(value).dtype)]
         if dataclasses.is_dataclass(value):
             ours, fields = not self._is_users(type(value)), dataclasses.fields(value)
-            held = {each.name: getattr(value, each.name, None) for each in fields if each.name != "parent"}
+            counted = [each for each in fields if each.name != "parent" and each.metadata.get("affects_results", True)]
+            held = {each.name: getattr(value, each.name, None) for each in counted}
             defaults = [
                 each.name for each in fields if ours and each.name in held and is_default(held[each.name], each)
             ]

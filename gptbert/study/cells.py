@@ -106,7 +106,7 @@ class Slot:
 
 def beside_metrics(result: Result | Evaluation) -> dict[str, dict[str, float]]:
     """A cell's standard errors, baselines and costs."""
-    baselines = {}
+    baselines: dict[str, float] = {}
     for prefix, details in {"": result.details, "test_": result.details.get("test")}.items():
         for key, own in details.items() if isinstance(details, Mapping) else ():
             if key.partition("/")[0] == "baseline" and isinstance(own, Mapping):  # or baseline/NAME, of a second set

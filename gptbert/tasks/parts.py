@@ -133,7 +133,8 @@ def without_task(params: Params) -> Params:
 def require_task_layers(model: ModelParts, remedy: str = "") -> None:
     require(
         not model.missing_task,
-        f"This model was trained with the task {model.missing_task}; pass it: gptbert.load(..., task=...).{remedy}",
+        f"This model was trained with the task {model.missing_task}; pass it: gptbert.load(..., task=...), "
+        f"or --code FILE on the command line.{remedy}",
     )
 
 
