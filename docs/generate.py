@@ -39,8 +39,15 @@ def signature(name: str, node: ast.FunctionDef) -> str:
     return f"`{name}({arguments}){f' -> {ast.unparse(node.returns)}' if node.returns else ''}`"
 
 
+def docstring_parts(cls: type) -> tuple[str, dict[str, str]]:
+    """The text, and the description of each field that it lists."""
+    text, _, fields = (ast.get_docstring(parsed(cls)[0]) or "").partition("\n\nFields:\n")
+    entries = re.findall(r"^    (\w+): (.*(?:\n        .*)*)", fields, re.MULTILINE)
+    return text, {name: " ".join(description.split()) for name, description in entries}
+
+
 def field_row(owner: type, name: str, node: ast.AnnAssign) -> str:
-    """A setting is described by its help text, and any other field by the comment on or above its line."""
+    """A setting is described by its help text, and any other field by the docstring or a comment."""
     field = getattr(owner, "__dataclass_fields__", {}).get(name)
     metadata, lines, default = field.metadata if field else {}, parsed(owner)[1], node.value
     if isinstance(default, ast.Call) and re.search(r"(setting|field)$", ast.unparse(default.func)):
@@ -49,12 +56,13 @@ def field_row(owner: type, name: str, node: ast.AnnAssign) -> str:
         default = default.args[0] if default.args else keywords.get("default", factory and ast.Call(factory, [], []))
     above = itertools.takewhile(lambda line: line.strip().startswith("#"), reversed(lines[: node.lineno - 1]))
     comment = lines[node.end_lineno - 1].partition("  # ")[2] or " ".join(line.strip(" #") for line in [*above][::-1])
+    documented = docstring_parts(owner)[1]
     flag = f" (`--{metadata['flag'].replace('_', '-')}`)" if metadata.get("flag") else ""
     cells = [
         f"`{name}`{flag}",
         f"`{ast.unparse(node.annotation)}`",
         f"`{ast.unparse(default)}`" if default else "",
-        prose(metadata.get("help") or comment),
+        prose(" ".join(filter(None, map(metadata.get, ("help", "python")))) or documented.get(name) or comment),
     ]
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
@@ -76,7 +84,7 @@ def members(cls: type, public: set[type]) -> dict[str, tuple[type, Any]]:
 
 
 def class_parts(name: str, cls: type, names: dict[Any, str], pinned: set[str], shown: dict[Any, str]) -> Iterator[str]:
-    yield prose(ast.get_docstring(parsed(cls)[0]))
+    yield prose(docstring_parts(cls)[0])
     if base := next((names[base] for base in cls.__mro__[1:] if base in names), None):
         yield f"It also has the fields and methods of {link(base)}."
     rows, methods, shared = [], [], {}

@@ -7,7 +7,7 @@ Each arm pretrains a tiny model on two million tokens, once for each seed. It is
     BLiMP     zero-shot, on the first pairs of each paradigm; only for left-to-right models, since BERT stays near 0.5
 
 Every arm tries the same learning rates, a dev set chooses one, and the table shows a test set.
-The measures were chosen on one contrast, pretrained against not pretrained, before any ablation was run.
+The measures were chosen on one contrast, pretrained against not pretrained: see laptop_measures.py.
 To borrow the protocol, give `compare` arms of your own; bert_mask_mix.py is a short example.
 """
 
@@ -81,6 +81,7 @@ class Run:
 
 
 GPT, BERT = Run("gpt", "gpt"), Run("bert", "bert")
+CHINESE_BERT = Run("bert-chinese-token", "bert", language="Chinese")
 
 
 @dataclasses.dataclass(frozen=True)

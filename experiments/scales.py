@@ -159,12 +159,17 @@ def _parse(scales: list[str], options: Mapping[str, dict[str, Any]]) -> Scale:
     return Scale(name, data, f"{out}/{name}", given)
 
 
-def tabulate(experiment: Callable[[Scale], gb.Table], *flags: str, plot: bool | dict[str, Any] = False) -> None:
+def tabulate(
+    experiment: Callable[[Scale], gb.Table],
+    *flags: str,
+    plot: bool | dict[str, Any] = False,
+    scales: Iterable[str] = ("smoke", "small", "paper"),
+) -> None:
     """`flags` names those of FLAGS that the experiment reads. With "model", it has the scale `released`.
 
     `plot` is True for a plot against the last axis, or the arguments of `Table.plot`.
     """
-    scales = ["smoke", "small", "paper", *["released"] * ("model" in flags)]
+    scales = [*scales, *["released"] * ("model" in flags)]
     scale, script = _parse(scales, {name: FLAGS[name] for name in (*flags, "seeds")}), Path(sys.argv[0])
     command = ["python", f"experiments/{script.name}", scale.name]
     for name, value in scale.given.items():

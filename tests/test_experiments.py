@@ -17,7 +17,7 @@ from gptbert.recipes.pretraining import Ramp
 from gptbert.study.cells import Cell
 
 FOLDER = Path(__file__).parent.parent / "experiments"
-SHARED = ["scales", "labelled", "laptop", "laptop_data"]
+SHARED = ["scales", "labelled", "laptop", "laptop_data", "laptop_measures"]  # test_laptop.py runs the last
 WITHOUT_SCALES = ["every_task", "modern_recipe", "tiny_models", "tiny_shakespeare"]
 SCRIPTS = sorted({path.stem for path in FOLDER.glob("*.py")} - {*SHARED, *WITHOUT_SCALES})
 

@@ -4,17 +4,13 @@ A line that goes or changes there breaks somebody's program. After adding to the
 `python tests/test_surface.py`, and see that its diff only adds.
 """
 
-import argparse
 import dataclasses
-import importlib
 import inspect
 import re
 from pathlib import Path
 
 import gptbert as gb
-from gptbert.cli.flags import add_flags
-from gptbert.cli.main import _COMMANDS
-from gptbert.devices.connecting import Connection
+from gptbert.cli.main import _COMMANDS, build_parser
 from gptbert.presets import PRESETS
 from gptbert.prompting.engine import Benchmark
 from gptbert.tasks.base import Supervised
@@ -60,11 +56,7 @@ def python_names(prefix, module):
 
 
 def flags(command, arguments=()):
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.set_defaults(arguments=arguments)
-    getattr(importlib.import_module(f"gptbert.cli.{_COMMANDS[command][0]}"), command.replace("-", "_"))(parser)
-    add_flags(parser, "", Connection)
-    for action in parser._actions:
+    for action in build_parser(command, arguments)[0]._actions:
         for flag in action.option_strings or [action.dest]:
             yield from [
                 flag + "..." * (action.nargs in ("+", "*")),

@@ -29,8 +29,14 @@ from gptbert.text.tokenizer import Tokenizer
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Translate(Supervised):
-    languages: tuple[str, ...] = setting((), "From and to, such as en de; by default the order of the two files.")
-    max_new_tokens: int | None = setting(None, "By default the length of the longest training target.", low=1)
+    """Machine translation with an attentional decoder, which is how CoVe is trained."""
+
+    languages: tuple[str, ...] = setting(
+        (), "The source and target languages, such as en de; by default the order of the two files."
+    )
+    max_new_tokens: int | None = setting(
+        None, "The maximum output length; by default that of the longest training target.", low=1
+    )
     # The decoder's words: the end token, and the ids that the training targets hold.
     written: tuple[int, ...] = dataclasses.field(default=(), repr=False)
 

@@ -102,7 +102,7 @@ def demo(parser: argparse.ArgumentParser) -> Action:
         lines = [
             f"GPT continues   {found['prompt']} |{found['continuation']}",
             f"BERT fills      {found['masked']} -> {guesses}",
-            f"\nIs a snippet written forward or backward? Accuracy on {found['count']} held-out snippets, over 3 seeds:",
+            f"\nIs a snippet written forward or backward? Accuracy on {found['count']} held-out snippets, 3 seeds:",
             f"{'':6}{'pretrained':>16}{'not pretrained':>18}",
             *(
                 f"{name.upper():6}{_spread(row['pretrained']):>16}{_spread(row['fresh']):>18}"

@@ -32,9 +32,9 @@ _settled = False  # whether the number of hosts is
 class Connection:
     platform: Platform | None = setting(None, "Stop unless the devices are of this kind.")
     coordinator: str | None = setting(None, "HOST:PORT of host 0; on TPU VMs and Slurm it is found by itself.")
-    hosts: int | None = setting(None, "How many processes run this command; 1 looks for no others.", low=1)
-    host_index: int | None = setting(None, "Which of them this is, from 0.", low=0)
-    join_seconds: int = setting(300, "How long to wait for them.", low=1)
+    hosts: int | None = setting(None, "The number of processes that run this command; 1 looks for no others.", low=1)
+    host_index: int | None = setting(None, "The index (rank) of this process, from 0.", low=0)
+    join_seconds: int = setting(300, "How long to wait for the other hosts.", low=1)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -58,7 +58,7 @@ def connect(
     host_index: int | None = None,
     join_seconds: int = 300,
 ) -> None:
-    """Joins the other hosts, and insists on a `platform`. Call it before anything uses JAX.
+    """Connects to the other hosts, and stops unless the devices match `platform`. Call it before anything uses JAX.
 
     `load`, `pretrain`, `finetune` and `evaluate` call it without arguments, which is enough on TPU VMs and Slurm.
     """

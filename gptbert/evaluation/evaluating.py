@@ -33,7 +33,7 @@ def named(name: str, **fields: Any) -> Any:
 
 
 def evaluate(settings: Evaluate) -> Evaluation:
-    """Scores a model, and changes no weight."""
+    """Evaluates a model on a data set or a benchmark."""
     connect()
     with hosts.together():
         return _evaluate(settings)

@@ -19,8 +19,10 @@ from gptbert.tasks.base import Task
 class Evaluate(TableSettings):
     """The settings of `evaluate`."""
 
-    model: str | PathLike | Model = setting(help="A run, a folder or a hub name.", parse=str)
-    data: str | Any = setting(help="Files, folders, globs or tfds:NAME[:SPLIT].", parse=tuple[str, ...])
+    model: str | PathLike | Model = setting(help="A run, a model folder or a Hugging Face Hub name.", parse=str)
+    data: str | Any = setting(
+        help="The data to score: files, folders, globs or tfds:NAME[:SPLIT].", parse=tuple[str, ...]
+    )
     task: str | Task | Benchmark | None = setting(
         None, python="A task, a benchmark or its name. By default, the task that the model was fine-tuned for."
     )
@@ -34,11 +36,13 @@ class Evaluate(TableSettings):
     batch_size: int | None = setting(None, "The batch size; it changes no result.", low=1)
     seed: int = setting(0, "The seed for few-shot examples, sampling and masking.", low=0, high=2**32 - 1)
     shots: int = setting(0, "The number of few-shot examples before each item of a benchmark.", low=0)
-    shared_shots: bool = setting(False, "Show every item the same examples, which are then computed once.")
-    train: str | Any = setting(None, "Where those examples come from; by default --data.", parse=tuple[str, ...])
-    mesh: MeshShape | None = setting(None, "Such as data=2,fsdp=2,tensor=2; by default as the size needs.", parse=str)
+    shared_shots: bool = setting(False, "Use the same few-shot examples for every item, which is much faster.")
+    train: str | Any = setting(None, "The source of the few-shot examples; by default --data.", parse=tuple[str, ...])
+    mesh: MeshShape | None = setting(
+        None, "The device mesh, such as data=2,fsdp=2,tensor=2; by default chosen from the model's size.", parse=str
+    )
     precision: Precision | None = setting(None, "The data type for computation; by default float32.")
-    out: str | PathLike | None = setting(None, "A .jsonl file for every input and answer.", parse=str)
+    out: str | PathLike | None = setting(None, "Write every input and answer to this .jsonl file.", parse=str)
 
     def __post_init__(self) -> None:
         check_fields(self)

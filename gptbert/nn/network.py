@@ -202,7 +202,7 @@ class Network(nn.Module):
     def _output(self, states_BTD: Array) -> tuple[Array, Array, Array | None]:
         require(
             states_BTD.shape[-1] == self.config.token_width,
-            "This model's states do not predict tokens. Train and score it by its own task: two-way, or translate.",
+            "This model's hidden states do not predict tokens. Use its own task: two-way, or translate.",
         )
         states_BTD, table_VD, bias_V = self.lm(states_BTD)
         return states_BTD, self._tokens.embedding if table_VD is None else table_VD, bias_V
@@ -294,7 +294,7 @@ def _parameter_shapes(config: Config, code: str | None) -> Params:
 
 
 def count_parameters(config: Config, heads: bool = False) -> int:
-    """As the papers count: BERT with its pooler, and with `heads` its masked-LM and next-sentence heads too."""
+    """Counts parameters as the papers do: BERT's include the pooler and, with `heads`, the MLM and NSP heads."""
     left_out = {"order"} if config.family == "gpt" else set() if heads else {"lm", "order"}
     parts = [part for name, part in parameter_shapes(config).items() if name not in left_out]
     return sum(leaf.size for leaf in jax.tree.leaves(parts))

@@ -13,7 +13,7 @@ from gptbert.errors import require
 
 @flax.struct.dataclass
 class Term:
-    """A part of a loss, as a sum and a count, so that micro-batches and devices add up exactly.
+    """A part of a loss, as a sum and a count, so that it adds up exactly over devices and gradient accumulation.
 
     The loss is the sum of `weight * total / count` over the terms. A term of weight 0 is only reported.
     """

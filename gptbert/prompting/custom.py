@@ -21,17 +21,19 @@ _FOR_WRITING = ("target", "metric", "stop", "max_new_tokens", "beams", "length_p
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Prompt(Benchmark):
-    """With `choices` they are ranked by likelihood; without, the model writes its answer."""
+    """Your own prompt. With `choices`, they are ranked by likelihood. Without, the model generates its answer."""
 
     template: str = setting("{prompt}", r"The prompt, with {column} for a cell and \n for a line break.")
     choices: tuple[str, ...] = setting((), "Answers to rank: words or templates. --label names the right one's column.")
-    normalization: Normalization | None = setting(None, "What ranks the choices; by default plain.")
+    normalization: Normalization | None = setting(
+        None, "The length normalisation of the choices' log-probabilities; by default plain."
+    )
     target: str | None = setting(None, "The answer's template; by default the column target, completion or answer.")
-    metric: TextMetric | None = setting(None, "How written answers are scored; by default exact_match.")
+    metric: TextMetric | None = setting(None, "The metric for generated answers; by default exact_match.")
     stop: tuple[str, ...] = setting((), "An answer ends before these strings; by default a line break.")
-    max_new_tokens: int | None = setting(None, "The longest answer; by default 32.", low=1)
-    beams: int | None = setting(None, "Above 1, beam search.", low=1)
-    length_penalty: float | None = setting(None, "For beam search.")
+    max_new_tokens: int | None = setting(None, "The maximum number of tokens to generate; by default 32.", low=1)
+    beams: int | None = setting(None, "The number of beams. A value above 1 uses beam search.", low=1)
+    length_penalty: float | None = setting(None, "The length penalty of beam search.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

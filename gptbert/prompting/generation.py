@@ -22,9 +22,9 @@ FORM_HELP = "The GPT-2 paper's prompt, or an instruction."
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Writing(FewShot):
-    max_new_tokens: int | None = setting(None, "The longest answer.", low=1)
-    beams: int = setting(1, "Above 1, beam search; GPT-3 takes 4.", low=1)
-    length_penalty: float | None = setting(None, "For beam search; GPT-3 takes 0.6.")
+    max_new_tokens: int | None = setting(None, "The maximum number of tokens to generate.", low=1)
+    beams: int = setting(1, "The number of beams. A value above 1 uses beam search; GPT-3 uses 4.", low=1)
+    length_penalty: float | None = setting(None, "The length penalty of beam search; GPT-3 uses 0.6.")
 
     longest: ClassVar[int] = 32
 
@@ -84,6 +84,8 @@ def answers_in(record: Record, names: tuple[str, ...]) -> tuple[str, ...]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Summarization(Writing):
+    """Prompted summarisation, scored by ROUGE."""
+
     form: Form = setting("gpt2", FORM_HELP)
 
     longest, split = 100, "test"
@@ -122,6 +124,8 @@ def _stories(source: Source) -> Iterator[Record]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OpenQa(Writing):
+    """Closed-book question answering, as on Natural Questions."""
+
     form: Form = setting("gpt2", FORM_HELP)
 
     longest = 16

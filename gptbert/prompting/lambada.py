@@ -15,7 +15,11 @@ from gptbert.settings import setting
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Lambada(FewShot):
-    form: Literal["plain", "blank"] | None = setting(None, "GPT-3's `____. ->` is the default with shots.")
+    """LAMBADA: predicting the last word of a passage."""
+
+    form: Literal["plain", "blank"] | None = setting(
+        None, "The prompt format. With shots, the default is GPT-3's `____. ->`."
+    )
 
     split = "test"
 

@@ -39,7 +39,9 @@ _PTB = [(" '", "'"), (" ?\n ?", "\n"), (" n't", "n't"), (r"(?<!\S)N(?!\S)", "1")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _WholeTexts(Benchmark):
-    stride: int | None = setting(None, "Tokens by which a window advances; by default the whole context.", low=1)
+    stride: int | None = setting(
+        None, "The stride of the sliding window, in tokens; by default the whole window.", low=1
+    )
 
     split = "test"
     word_rule: ClassVar[str] = "between spaces"
@@ -124,8 +126,10 @@ def _documents(source: Source, rule: DocumentRule) -> Iterator[str]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Perplexity(_WholeTexts):
+    """Perplexity on any corpus, per token, word and byte."""
+
     documents: DocumentRule = setting(
-        "file", "A text is a whole file or record, a stretch between blank lines, or a line."
+        "file", "What counts as one document: a whole file or record, a paragraph, or a line."
     )
 
     split = "validation"
@@ -136,6 +140,8 @@ class Perplexity(_WholeTexts):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WikiText(_WholeTexts):
+    """Perplexity on WikiText."""
+
     form: Literal["articles", "joined"] = setting(
         "articles", "Detokenised articles, as in lm-eval; or the lines as one text, as in transformers' guide."
     )
@@ -158,6 +164,8 @@ class WikiText(_WholeTexts):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ptb(_WholeTexts):
+    """Perplexity on the Penn Treebank, detokenised."""
+
     word_rule = "between spaces, and one for each line's end"
 
     def texts(self, source: Source) -> Iterator[str]:

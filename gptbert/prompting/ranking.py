@@ -28,7 +28,9 @@ _RULES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ranking(FewShot):
-    normalization: Normalization | None = setting(None, "What ranks the choices for `accuracy`.")
+    normalization: Normalization | None = setting(
+        None, "The length normalisation of the log-probabilities for `accuracy`."
+    )
 
     usual: ClassVar[Normalization] = "plain"
     cue: ClassVar[str] = "Answer:"
@@ -78,6 +80,8 @@ class Ranking(FewShot):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Piqa(Ranking):
+    """PIQA: choosing one of two solutions by likelihood."""
+
     form = "lm-eval's prompt 'Question: ...\\nAnswer:'"
 
     def items(self, source: Source) -> list[Item]:
@@ -93,6 +97,8 @@ class Piqa(Ranking):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StoryCloze(Ranking):
+    """Story Cloze: choosing a story's ending by likelihood."""
+
     form, usual = "each ending after the story", "token"
 
     def items(self, source: Source) -> list[Item]:
@@ -103,6 +109,8 @@ class StoryCloze(Ranking):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Race(Ranking):
+    """RACE: multiple-choice reading comprehension, by likelihood."""
+
     form, usual, cue, split = "'Article: ...\\n\\nQ: ...\\n\\nA:'", "unconditional", "A:", "test"
 
     def items(self, source: Source) -> list[Item]:
@@ -114,6 +122,8 @@ class Race(Ranking):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Winograd(Ranking):
+    """Winograd schemas: each referent replaces the pronoun, and the rest of the sentence is scored."""
+
     form = "the rest of the sentence, after each referent in the pronoun's place"
 
     def items(self, source: Source) -> list[Item]:
@@ -128,6 +138,8 @@ class Winograd(Ranking):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sst2(Ranking):
+    """Zero-shot SST-2, as in GPT-1: which of `positive` and `negative` follows the text and `very`?"""
+
     form = "GPT-1's heuristic: 'negative' against 'positive' after the text and 'very'"
 
     def items(self, source: Source) -> list[Item]:
@@ -140,7 +152,11 @@ class Sst2(Ranking):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cola(Benchmark):
-    threshold: float | None = setting(None, "By default the best on --train or, without it, the median score.")
+    """Zero-shot CoLA, as in GPT-1: the log-probability per token is compared with a threshold."""
+
+    threshold: float | None = setting(
+        None, "The decision threshold; by default the best on --train or, without it, the median score."
+    )
 
     def run(self, trial: BenchmarkRun) -> ScoredItems:
         trial.refuse_shots("cola", train=self.threshold is not None)

@@ -55,7 +55,7 @@ class FewShot(Benchmark):
         self, trial: BenchmarkRun, pairs: Callable[[Item], list[tuple[str, str]]], room: int
     ) -> tuple[list[Posed], str]:
         """The items with their examples in `room` tokens, and the protocol."""
-        require(trial.shots or not trial.train, "The examples of train need shots to be shown; give some.")
+        require(trial.shots or not trial.train, "train gives few-shot examples, but shots is 0; set shots.")
         items, origin, posed = self.items(trial.source), trial.train or trial.source, []
         most = _TFDS_POOL if origin.locations and not origin.is_files else None
         pool = self.items(dataclasses.replace(origin, limit=most)) if trial.shots else []

@@ -14,8 +14,12 @@ from gptbert.settings import setting
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Translation(Writing):
+    """Prompted translation, scored by BLEU."""
+
     form: Form = setting("gpt2", FORM_HELP)
-    languages: tuple[str, ...] = setting((), "From and to, such as fr en; by default the order of the two files.")
+    languages: tuple[str, ...] = setting(
+        (), "The source and target languages, such as fr en; by default the order of the two files."
+    )
 
     longest, separator, split = 100, "\n", "test"
 

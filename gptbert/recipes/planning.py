@@ -46,6 +46,8 @@ _USED = re.compile(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
+    """The result of `plan`: whether a run fits in memory, how it is sharded, and how long it takes."""
+
     fits: bool
     advice: list[str]  # what to change, if it does not
     parameters: int

@@ -30,6 +30,8 @@ _STAGES = {"gpt": (*_COMMON, "generate", "score"), "bert": (*_COMMON, "fill-mask
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Check:
+    """The result of `check`: whether every check passed, each one's details, and the versions and devices."""
+
     passed: bool
     # Each has name, stage, family, passed, skipped, seconds, errors, tolerances, speed, message and workaround.
     checks: list[dict[str, Any]]

@@ -61,7 +61,7 @@ def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 
 def report(folders: PathLike | Sequence[PathLike], out: PathLike) -> Path:
-    """Tables, curves and the settings that differ, for runs, sweeps and folders of either. Returns the page's path."""
+    """Writes an HTML report of runs and sweeps, with tables, curves and differing settings. Returns its path."""
     file = output_file(out, [".html"])
     given: Any = [folders] if is_location(folders) else folders
     found = list(dict.fromkeys(each for folder in given for each in _studies(as_folder(folder), folder)))

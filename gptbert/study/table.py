@@ -138,7 +138,7 @@ class Table:
         return self._arms()[key]
 
     def difference(self, one: Arm, other: Arm, metric: str, confidence: float = 0.95) -> Difference:
-        """`one` less `other`, with Student's interval over the seeds that both have. It covers only their noise."""
+        """`one` minus `other`, with a paired t-interval over the seeds that both have. It covers only their noise."""
         from scipy import stats
 
         require(0 < confidence < 1, f"confidence is {confidence}; give a share, such as 0.95.")

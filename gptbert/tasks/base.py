@@ -26,7 +26,7 @@ Batch = dict[str, Any]  # arrays with rows first; `tokens` and `lengths` are amo
 
 
 class Layout(NamedTuple):
-    """What rows are made for."""
+    """The model and the sequence length that a task encodes its inputs for."""
 
     config: Config
     tokenizer: Tokenizer
@@ -78,7 +78,7 @@ class Task(abc.ABC):
 
 
 class Objective(Task):
-    """A task whose rows come from windows of running text."""
+    """A pretraining task, whose sequences are windows of running text."""
 
     uses_boundaries: ClassVar[bool] = True  # of words and sentences
 
@@ -100,7 +100,7 @@ class Objective(Task):
 
 
 class Row(NamedTuple):
-    """What the model reads of an example, or of one window of it."""
+    """One input sequence: an encoded example, or one window of a long one."""
 
     arrays: dict[str, Any]  # scalars, and arrays whose last axis is the sequence, which is padded with zeros
     example: int = 0  # whose row it is
@@ -120,7 +120,7 @@ class Inference(Protocol):
 
 
 class Supervised(Task):
-    """A task whose rows come from labelled examples."""
+    """A fine-tuning task, whose sequences come from labelled examples."""
 
     adjustable: ClassVar[tuple[str, ...]] = ()  # fields that may be changed after training, if not at their default
     extra_columns: ClassVar[tuple[str, ...]] = ()  # numbers in the training set, such as weights, that reach the batch

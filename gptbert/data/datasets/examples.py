@@ -20,6 +20,8 @@ LABELS = ("label", *glue_files.LABEL_COLUMNS)
 
 
 class Example(NamedTuple):
+    """One labelled example, before tokenisation."""
+
     texts: tuple[str, ...]
     label: Any = None
     where: str = "An example"  # for messages

@@ -55,7 +55,7 @@ def interleave(rows: np.ndarray, weights: Sequence[float]) -> tuple[np.ndarray, 
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    """Rows of one corpus: where each starts in the stream, and its own random numbers for this epoch."""
+    """A batch of sequences from one corpus: where each starts, and its own random numbers for this epoch."""
 
     stream: Stream
     starts_B: np.ndarray

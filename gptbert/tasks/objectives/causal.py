@@ -18,7 +18,7 @@ from gptbert.tasks.base import Batch, Layout, Objective, Term
 class Causal(Objective):
     """Predicts each token from those before it, or from those after it if attention runs right to left."""
 
-    isolate_documents: bool = setting(False, "No attention across documents, and positions restart in each.")
+    isolate_documents: bool = setting(False, "Mask attention across packed documents, and restart positions in each.")
     uses_boundaries = False
 
     def __post_init__(self) -> None:

@@ -29,22 +29,45 @@ UnitRule = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Masked(Objective):
-    unit: Unit | UnitRule = setting("token", "What is masked as a whole.", flag="masking", parse=Unit)
-    rate: float = setting(0.15, "Share of the tokens that are chosen.", low=0.001, high=1, flag="mask_rate")
+    """Masked language modelling (MLM), with an optional sentence-pair task."""
+
+    unit: Unit | UnitRule = setting(
+        "token", "The masking unit. word is whole-word masking.", flag="masking", parse=Unit
+    )
+    rate: float = setting(
+        0.15,
+        "The masking rate (MLM probability): the fraction of tokens that are predicted.",
+        low=0.001,
+        high=1,
+        flag="mask_rate",
+    )
     mix: tuple[float, ...] = setting(
-        (0.8, 0.1, 0.1), "Shares of the chosen that are masked, random and kept.", low=0, flag="mask_mix"
+        (0.8, 0.1, 0.1),
+        "The fractions of those tokens that become [MASK], become a random token, and stay.",
+        low=0,
+        flag="mask_mix",
     )
     lengths: tuple[int, ...] = setting(
-        (), "Words in a unit: by default 1 to 3 for ngram, 1 to 10 for span.", low=1, flag="unit_lengths"
+        (),
+        "The possible span lengths in words: by default 1 to 3 for ngram, 1 to 10 for span.",
+        low=1,
+        flag="unit_lengths",
     )
     length_weights: tuple[float, ...] = setting(
-        (), "Their odds: by default 1/n for ngram (ALBERT), 0.8^n for span (SpanBERT).", low=0, flag="unit_weights"
+        (),
+        "Their sampling weights: by default 1/n for ngram (ALBERT), 0.8^n for span (SpanBERT).",
+        low=0,
+        flag="unit_weights",
     )
     replace_by: Literal["token", "unit"] | None = setting(
-        None, "What shares one draw from the mix: by default each token, but a whole span."
+        None, "Draw from the mix for each token or for each unit. The default is token, except for span."
     )
-    sentence_task: Literal["nsp", "sop", "none"] = setting("nsp", "Next-sentence prediction, sentence order, or none.")
-    short_pairs: float | None = setting(None, "Share of pairs made short on purpose; by default 0.1.", low=0, high=1)
+    sentence_task: Literal["nsp", "sop", "none"] = setting(
+        "nsp", "Next-sentence prediction (NSP), sentence-order prediction (SOP), or none."
+    )
+    short_pairs: float | None = setting(
+        None, "The fraction of sentence pairs that are shortened, as in BERT; by default 0.1.", low=0, high=1
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)

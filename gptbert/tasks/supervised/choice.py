@@ -25,7 +25,11 @@ from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Choice(TaskWithHead):
-    candidates: tuple[str, ...] = setting((), "The candidates' columns, or one that holds a list of them.")
+    """Multiple choice: each candidate is scored with its context, and a softmax compares them."""
+
+    candidates: tuple[str, ...] = setting(
+        (), "The columns of the answer choices, or one column that holds a list of them."
+    )
 
     adjustable = ("candidates",)
     bert_recipe = (("batch_size", 16),)

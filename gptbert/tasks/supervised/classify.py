@@ -26,6 +26,8 @@ from gptbert.tasks.supervised.with_head import mean_over
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Classify(SequenceLevelTask):
+    """Classification of a text or a text pair, with one label for each example."""
+
     labels: tuple[str, ...] = setting((), "The classes, in order; by default those of the training set, sorted.")
     positive: str | None = setting(None, "The class whose F1 is reported: 1, or the second of two that are listed.")
 

@@ -45,10 +45,16 @@ def read_completions(source: Source, template: Template, target: str | None) -> 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Complete(Supervised):
-    template: str | None = setting(None, r"With {column} for a cell and \n for a line break; by default {prompt}.")
-    target: str | None = setting(None, "The answer, likewise; by default the column target, completion or answer.")
-    metric: TextMetric | None = setting(None, "How answers are scored; by default exact_match.")
-    max_new_tokens: int | None = setting(None, "By default the longest training target, up to half the context.", low=1)
+    """Instruction-style fine-tuning of a causal model: it learns to generate the answer to a prompt."""
+
+    template: str | None = setting(
+        None, r"The prompt, with {column} for a cell and \n for a line break; by default {prompt}."
+    )
+    target: str | None = setting(None, "The answer's template; by default the column target, completion or answer.")
+    metric: TextMetric | None = setting(None, "The metric for generated answers; by default exact_match.")
+    max_new_tokens: int | None = setting(
+        None, "The maximum output length; by default the longest training target, up to half the context.", low=1
+    )
     stop: tuple[str, ...] = setting((), "An answer ends before these strings, as it does at the end token.")
     lm_weight: float = setting(0.0, "Weight of a language-model loss on the prompt.", low=0)
 

@@ -30,6 +30,8 @@ from gptbert.tasks.supervised.with_head import mean_over
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MultiLabel(SequenceLevelTask):
+    """Multi-label classification: an example has any number of labels."""
+
     labels: tuple[str, ...] = setting((), "The labels, in order; by default those of the training set, sorted.")
     threshold: float | None = setting(
         None, "A label is predicted above this probability; by default 0.5.", low=0, high=1

@@ -27,6 +27,8 @@ _GROUPED = re.compile(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Regress(SequenceLevelTask):
+    """Regression on a text or a text pair, with the mean squared error as its loss."""
+
     @property
     def main_metric(self) -> str:
         return "spearman"

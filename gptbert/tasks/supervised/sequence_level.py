@@ -17,7 +17,8 @@ from gptbert.tasks.supervised.with_head import TaskWithHead
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SequenceLevelTask(TaskWithHead):
     both_orders: bool | None = setting(
-        None, "Read a pair both ways round and add the states; by default for GPT on similarity, MRPC and QQP."
+        None,
+        "Encode a pair in both orders and add the hidden states; the default for GPT on similarity, MRPC and QQP.",
     )
     texts: int | None = None  # in each example; learned from the training set
 

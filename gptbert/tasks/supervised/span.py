@@ -47,12 +47,22 @@ class _Window(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Span(TaskWithHead):
-    overlap: int | None = setting(None, "Tokens that neighbouring windows share: 128, or half a window.", low=0)
+    """Extractive question answering, as in SQuAD: the answer is a span of the passage."""
+
+    overlap: int | None = setting(
+        None, "The overlap of windows in tokens (doc stride); by default 128, or half a window.", low=0
+    )
     max_answer_tokens: int | None = setting(None, "The longest answer that is predicted; by default 30.", low=1)
-    n_best: int | None = setting(None, "Starts and ends tried in each window, and answers kept; 20.", low=1)
-    unanswerable: bool | None = setting(None, "Whether the answer may be none; by default as the data shows.")
-    null_threshold: float | None = setting(None, "No answer wins when it leads by more; by default tuned on dev.")
-    scoring: Literal["squad", "cmrc"] | None = setting(None, "By default CMRC's for Chinese, otherwise SQuAD's.")
+    n_best: int | None = setting(None, "How many starts and ends are tried, and answers kept; by default 20.", low=1)
+    unanswerable: bool | None = setting(
+        None, "Allow no answer, as in SQuAD 2.0; by default if the data has such questions."
+    )
+    null_threshold: float | None = setting(
+        None, "Predict no answer if its score leads by more than this; by default tuned on dev."
+    )
+    scoring: Literal["squad", "cmrc"] | None = setting(
+        None, "The scoring rules; by default CMRC's for Chinese, otherwise SQuAD's."
+    )
     tuned: bool = False  # whether the threshold was chosen on a dev set
 
     per_token = True

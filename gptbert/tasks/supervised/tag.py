@@ -33,10 +33,16 @@ from gptbert.text.words import UNSPACED, word_slices
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tag(TaskWithHead):
+    """Token classification, such as named-entity recognition (NER) or part-of-speech tagging."""
+
     labels: tuple[str, ...] = setting((), "The tags, in order; by default those of the training set, sorted.")
-    unit: Literal["word", "character"] | None = setting(None, "What raw text is divided into; as the training file is.")
-    piece: Literal["first", "last"] | None = setting(None, "The token that carries a word's tag: the last if causal.")
-    document_context: bool | None = setting(None, "Fill each row with the neighbouring sentences of its document.")
+    unit: Literal["word", "character"] | None = setting(
+        None, "What raw text is split into; by default as in the training file."
+    )
+    piece: Literal["first", "last"] | None = setting(
+        None, "The subword token that carries a word's tag; by default the last if attention is causal."
+    )
+    document_context: bool | None = setting(None, "Fill each sequence with the neighbouring sentences of its document.")
 
     per_token = True
     adjustable = ("unit", "document_context")

@@ -23,12 +23,16 @@ from gptbert.tasks.base import Batch, Inference, Row, Supervised, Term
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TaskWithHead(Supervised):
     head_kind: Literal["linear", "bilstm"] = setting(
-        "linear", "A linear layer, or a 2-layer BiLSTM under it.", flag="head"
+        "linear", "The head: a linear layer, or a 2-layer BiLSTM and then a linear layer.", flag="head"
     )
     head_layers: tuple[int, ...] = setting((-1,), "The layers that the head reads: 0 is the embeddings, -1 the last.")
-    combine: Literal["concat", "mix"] = setting("concat", "Those layers side by side, or their learned scalar mix.")
-    lstm_width: int | None = setting(None, "Of each direction; by default half the model's width.", low=1)
-    lm_weight: float | None = setting(None, "Weight of the auxiliary LM loss: 0.5 for GPT, else 0.", low=0)
+    combine: Literal["concat", "mix"] = setting("concat", "Concatenate those layers, or use their learned scalar mix.")
+    lstm_width: int | None = setting(
+        None, "The BiLSTM's hidden size in each direction; by default half the model's.", low=1
+    )
+    lm_weight: float | None = setting(
+        None, "The weight of the auxiliary LM loss; by default 0.5 for GPT, else 0.", low=0
+    )
 
     per_token: ClassVar[bool] = False  # whether the head scores each position, or each sequence
 
