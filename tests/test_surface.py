@@ -57,6 +57,7 @@ def python_names(prefix, module):
 
 def flags(command, arguments=()):
     for action in build_parser(command, arguments)[0]._actions:
+        yield from re.findall(r"Alias: (--[\w-]+)", action.help or "")
         for flag in action.option_strings or [action.dest]:
             yield from [
                 flag + "..." * (action.nargs in ("+", "*")),

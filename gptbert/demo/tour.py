@@ -27,7 +27,7 @@ _OWN_FILES, _OWN_CHARACTERS = 8, 1_500_000
 _STEPS = {"gpt": 800, "bert": 1300}
 _SEEDS = 3
 # Each is the best of 3e-4, 1e-3, 3e-3 and 1e-2 for its arm.
-_LEARNING_RATES = {"gpt": {"pretrained": 1e-3, "fresh": 1e-3}, "bert": {"pretrained": 1e-3, "fresh": 1e-3}}
+_LEARNING_RATES = {"gpt": {"pretrained": 1e-3, "fresh": 1e-3}, "bert": {"pretrained": 3e-3, "fresh": 3e-4}}
 # Narrow, with RoPE and pre-norm: in a minute of training these learn far more than the papers' choices.
 _ARCH = {
     "vocab_size": 2048,
