@@ -17,10 +17,13 @@ import gptbert as gb
 
 DEV_PAIRS = 100
 ISOLATED = {"objective": gb.Causal(isolate_documents=True), "batch_size": 64, "seq_len": 32}
+UNCASED = {"documents": "paragraph", "tokenizer": "wordpiece", "lowercase": True}
 RECIPES: dict[str, dict[str, Any]] = {  # the short runs all read two million tokens
     "whole novels": {"arch": "gpt-modern-tiny", "steps": 1000},
     "sentences": {"arch": "gpt-modern-tiny", "steps": 1000},
     "isolated sentences": {"arch": "gpt-modern-tiny", "steps": 1000, **ISOLATED},
+    "uncased paragraphs": {"arch": "gpt-modern-tiny", "steps": 1000, **UNCASED},
+    "record": {"arch": "gpt-modern-mini", "steps": 5000, "precision": "bfloat16", **UNCASED},
 }
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!Mr\.)(?<!Dr\.)(?<!St\.)(?<!Mrs\.) (?=[A-Z])")
 
@@ -36,10 +39,10 @@ def sentences(folder: str) -> list[dict[str, str]]:
 def experiment(scale: Scale) -> gb.Table:
     def trial(recipe: str, seed: int, out: Any) -> dict[str, float]:
         novels = f"{scale.data}/{scale.pick('tinyshakespeare', 'english_novels', None)}"
-        settings = RECIPES[recipe] | {"data": novels if recipe == "whole novels" else sentences(novels)}
+        settings = RECIPES[recipe] | {"data": sentences(novels) if "sentences" in recipe else novels}
         if scale.name == "smoke":
             settings |= {"arch": gb.preset(settings["arch"], layers=1, width=16, heads=2), "steps": 2}
-            settings |= {"tokenizer": "bytes", "limit": 200, "validation_tokens": 256}
+            settings |= {"tokenizer": "bytes", "lowercase": None, "limit": 200, "validation_tokens": 256}
         model = gb.pretrain(gb.Pretrain(**settings, validate_every=0, seed=seed, out=out)).model
         splits = {"dev": (0, DEV_PAIRS)} | ({"test": (DEV_PAIRS, None)} if recipe == "record" else {})
         blimp = f"{scale.data}/blimp" + scale.pick("/transitive.jsonl.gz", "", None)
@@ -56,4 +59,4 @@ def experiment(scale: Scale) -> gb.Table:
 
 
 if __name__ == "__main__":
-    tabulate(experiment)
+    tabulate(experiment, scales=["smoke", "small"])

@@ -89,6 +89,7 @@ PRESETS = {
     "gpt-tiny": _laptop(_GPT2, 2, 128, 4, 4096, 128),
     "gpt-small": _laptop(_GPT2, 4, 256, 4, 8192, 256),
     "gpt-modern-tiny": _modern(_laptop(_GPT2, 2, 128, 4, 4096, 128)),
+    "gpt-modern-mini": _modern(_laptop(_GPT2, 4, 192, 4, 4096, 128)),
     "gpt-modern": _modern(_GPT2),
     "gpt1": _GPT1,
     "gpt2-small": _GPT2,

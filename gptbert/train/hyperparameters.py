@@ -157,6 +157,8 @@ def pretraining_defaults(config: Config) -> Hyperparameters:
         return Hyperparameters(lr=lr, batch_size=batch_size, seq_len=length, betas=(0.9, 0.95), **decay)
     if "-modern" in origin:
         lr, rows = (_MODERN_TINY_RATES[config.family], 32) if _is_small(config) else (1.5e-3, 256)
+        if origin == "gpt-modern-mini":  # for longer runs than the tiny presets'
+            lr, rows = 7e-3, 64
         shape: dict[str, Any] = {"batch_size": rows, "seq_len": min(length, 64) if _is_small(config) else length}
         return Hyperparameters(lr=lr, optimizer="muon", betas=(0.9, 0.95), weight_decay=0.1, warmup=0.02, **shape)
     if _is_small(config):
