@@ -29,7 +29,7 @@ CHECKPOINTS = (0, 30, 100, 300, 1000)
 MASKING = {"rate": 0.3}  # a short run learns more from twice the paper's 15%
 SEEDS = 3  # with two, Student's interval is more than three times as wide
 
-SENTENCES = {"English": 200, "Chinese": 800}  # entities are sparse
+SENTENCES = 200
 FINE_TUNING = {"epochs": 10, "batch_size": 16, "seq_len": 64}
 LEARNING_RATES = {"fine-tuned": [1e-3, 3e-3, 1e-2], "frozen": [1e-2, 3e-2, 1e-1]}
 BLIMP_PAIRS = 30
@@ -37,8 +37,8 @@ BLIMP_PAIRS = 30
 PRESETS = {"gpt": "gpt-modern-tiny", "bert": "bert-modern-tiny"}
 QUIETLY = {"validate_every": 0, "checkpoint_every": 0}  # only at the end
 WHAT_IS_MEASURED = {
-    "tagging": f"Tagging: part-of-speech accuracy on English EWT's test set, after training on {SENTENCES['English']} "
-    "sentences. The trivial baseline gives each word its commonest tag in those sentences.",
+    "tagging": f"Tagging: part-of-speech accuracy on English EWT's test set, after training on {SENTENCES} sentences. "
+    "The trivial baseline gives each word its commonest tag in those sentences.",
     "probe": "Probe: the same, with a linear layer on the frozen last layer.",
     "BLiMP": f"BLiMP: zero-shot accuracy on the first {BLIMP_PAIRS} pairs of each paradigm.",
     "loss": "Loss: on held-out text, in nats for each predicted token (for BERT, at [MASK]).",
@@ -134,7 +134,7 @@ def tagging(scale: Scale, arm: Arm) -> gb.Table:
     def trial(arm: Arm, lr: float, seed: int, out: Any) -> gb.Result:
         model, data = arm.model(scale, seed), laptop_data.tagged(scale.data, arm.run.language)
         start = {"model": model} if arm.pretrained else {"arch": model.config, "tokenizer": model.tokenizer}
-        sets = {"train": data.train(SENTENCES[arm.run.language], seed), "dev": data.dev, "test": data.test}
+        sets = {"train": data.train(SENTENCES, seed), "dev": data.dev, "test": data.test}
         options: dict[str, Any] = {**start, **sets, **FINE_TUNING, **arm.fine_tuning, **QUIETLY}
         result = gb.finetune(
             gb.Finetune(task=gb.Tag(labels=data.tags, **arm.task), lr=lr, seed=seed, out=out, **options)
@@ -206,8 +206,7 @@ def compare(
         *_differences(table, axis, contrasts, measures),
         "The laptop protocol. Each seed repeats the pretraining and draws its own training sentences.",
         *(WHAT_IS_MEASURED[measure] for measure in measures),
-        f"Chinese: entity F1, after training on {SENTENCES['Chinese']} sentences of People's Daily."
-        * ("Chinese" in languages),
+        "In Chinese, the sentences are from People's Daily and the score is entity F1." * ("Chinese" in languages),
         f"Learning rates chosen on dev: {'; '.join(rates)}." * bool(rates),
         scale.cost({cell.folder: cell for cell in tried}.values()) + " Other tables share some of them.",
     )
@@ -215,7 +214,7 @@ def compare(
 
 def _baselines(scale: Scale, language: str, measures: Sequence[str], seeds: Sequence[int]) -> dict[str, float]:
     data = laptop_data.tagged(scale.data, language)
-    lexicon = (laptop_data.commonest_tag_accuracy(data.train(SENTENCES[language], seed), data.test) for seed in seeds)
+    lexicon = (laptop_data.commonest_tag_accuracy(data.train(SENTENCES, seed), data.test) for seed in seeds)
     tags = round(statistics.fmean(lexicon), 3) if language == "English" else 0
     return {name: value for name, value in {"tagging": tags, "probe": tags, "BLiMP": 0.5}.items() if name in measures}
 

@@ -44,9 +44,8 @@ def laptop(monkeypatch):
     def little_text(data, language):
         return corpus(data, language) if language == "English" else [{"text": "今天很好。我们去北京。" * 30}] * 9
 
-    shrunk = {"VOCABULARY": 300, "BLIMP_PAIRS": 2, "CHECKPOINTS": (0, 1, 2), "SEEDS": 2}
+    shrunk = {"VOCABULARY": 300, "SENTENCES": 4, "BLIMP_PAIRS": 2, "CHECKPOINTS": (0, 1, 2), "SEEDS": 2}
     shrunk["PRETRAINING"] = {"steps": 2, "batch_size": 4, "seq_len": 32, "validation_tokens": 64}
-    shrunk["SENTENCES"] = {"English": 4, "Chinese": 4}
     shrunk["FINE_TUNING"] = {"epochs": 2, "batch_size": 4, "seq_len": 64}
     shrunk["LEARNING_RATES"] = {"fine-tuned": [1e-5, 1e-2], "frozen": [1e-2]}
     for name, value in shrunk.items():
