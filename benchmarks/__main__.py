@@ -103,7 +103,7 @@ def main() -> None:
     print(f"Each side runs in {' and in '.join(precisions)}.")
     print("Cells: tokens a second; utilisation; compiling and warming up; peak memory.\n")
     print(
-        "| Row | Work | gptbert | The peer's forms | Float32 on both sides | To the best form | Target |\n"
+        "| Row | Work | gptbert | PyTorch or other reference | Ratio in float32 | Ratio of the fastest variants | Target |\n"
         + "|---" * 7
         + "|",
         flush=True,

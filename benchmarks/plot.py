@@ -27,7 +27,7 @@ def main() -> None:
     axes.bar_label(axes.barh(list(_ROWS.values()), [float(ratios[row]) for row in _ROWS]), fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
-    axes.set_xlabel("Speed over the peer's best form, on two CPU cores")
+    axes.set_xlabel("Speed over PyTorch's fastest variant, on two CPU cores")
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(_DOCS / "speed.svg", metadata={"Date": None, "Creator": None})

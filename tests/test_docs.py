@@ -208,8 +208,12 @@ def test_the_reference_has_every_public_name_and_command():
 
 
 def test_the_experiments_page_shows_the_committed_figures():
-    parts = re.split(r"\]\(\.\./(experiments/results/\w+\.md)\)", PAGES["experiments"])[1:]
-    assert {ROOT / name for name in parts[::2]} == set(ROOT.glob("experiments/results/*.md"))
+    parts = re.split(r"\]\(\.\./(experiments/results/[\w/]+\.md)\)", PAGES["experiments"])[1:]
+    assert {ROOT / name for name in parts[::2]} == set(ROOT.glob("experiments/results/**/*.md"))
     for name, text in zip(parts[::2], parts[1::2], strict=True):
         committed = (ROOT / name).read_text()
         assert not [figure for figure in re.findall(r"[\d.]+ ± [\d.]+", text) if figure not in committed], name
+        signed = r"([+-]\d\.\d+)"
+        intervals = np.array(re.findall(rf"{signed} \(95% interval {signed} to {signed}", committed), float)
+        for shown in re.findall(rf"{signed} \({signed} to {signed}\)", text):
+            assert abs(intervals - np.array(shown, float)).max(axis=1).min() < 0.00051, (name, shown)

@@ -67,6 +67,22 @@ def test_fill_mask_takes_mask_whatever_the_models_spelling():
     assert [each["probability"] for each in ours] == pytest.approx([each["score"] for each in theirs], abs=1e-4)
 
 
+def test_blimp_has_the_log_probabilities_of_transformers(real_data):
+    name = "distilbert/distilgpt2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(name)
+
+    def log_probability(sentence):
+        ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer(sentence)["input_ids"]]])
+        with torch.no_grad():
+            return -peer(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
+
+    found = gb.evaluate(gb.Evaluate(model=name, task="blimp", data=real_data / "blimp/transitive.jsonl.gz", limit=12))
+    theirs = np.array([[log_probability(each[side]) for side in ("good", "bad")] for each in found.records])
+    np.testing.assert_allclose([each["log_probabilities"] for each in found.records], theirs, atol=2e-3)
+    assert found.count == 12 and found.metrics["accuracy"] == pytest.approx(np.mean(theirs[:, 0] > theirs[:, 1]))
+
+
 def test_beam_search_finds_what_transformers_does():
     name, prompts = "distilbert/distilgpt2", ["The capital of France is", "Once"]
     tokenizer, peer = (
