@@ -102,12 +102,9 @@ def main() -> None:
     precisions = flags.precision or here["precisions"]
     print(f"Each side runs in {' and in '.join(precisions)}.")
     print("Cells: tokens a second; utilisation; compiling and warming up; peak memory.\n")
-    print(
-        "| Row | Work | gptbert | PyTorch or other reference | Ratio in float32 | Ratio of the fastest variants | Target |\n"
-        + "|---" * 7
-        + "|",
-        flush=True,
-    )
+    print("| Row | Work | gptbert | PyTorch or other reference ", end="")
+    print("| Ratio in float32 | Ratio of the fastest variants | Target |")
+    print("|---" * 7 + "|", flush=True)
     done = 0
     for name in flags.rows or rows:
         row = rows[name]
