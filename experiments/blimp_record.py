@@ -39,7 +39,7 @@ def sentences(folder: str) -> list[dict[str, str]]:
 def experiment(scale: Scale) -> gb.Table:
     def trial(recipe: str, seed: int, out: Any) -> dict[str, float]:
         novels = f"{scale.data}/{scale.pick('tinyshakespeare', 'english_novels', None)}"
-        settings = RECIPES[recipe] | {"data": sentences(novels) if "sentences" in recipe else novels}
+        settings = {**RECIPES[recipe], "data": sentences(novels) if "sentences" in recipe else novels}
         if scale.name == "smoke":
             settings |= {"arch": gb.preset(settings["arch"], layers=1, width=16, heads=2), "steps": 2}
             settings |= {"tokenizer": "bytes", "lowercase": None, "limit": 200, "validation_tokens": 256}

@@ -24,9 +24,9 @@ from scales import Scale
 import gptbert as gb
 
 VOCABULARY = 4096
-PRETRAINING = {"steps": 1000, "batch_size": 32, "seq_len": 64, "validation_tokens": 32768}
+PRETRAINING: dict[str, Any] = {"steps": 1000, "batch_size": 32, "seq_len": 64, "validation_tokens": 32768}
 CHECKPOINTS = (0, 30, 100, 300, 1000)
-MASKING = {"rate": 0.3}  # a short run learns more from twice the paper's 15%
+MASKING: dict[str, Any] = {"rate": 0.3}  # a short run learns more from twice the paper's 15%
 SEEDS = 3  # with two, Student's interval is more than three times as wide
 
 SENTENCES = 200
@@ -35,7 +35,7 @@ LEARNING_RATES = {"fine-tuned": [1e-3, 3e-3, 1e-2], "frozen": [1e-2, 3e-2, 1e-1]
 BLIMP_PAIRS = 30
 
 PRESETS = {"gpt": "gpt-modern-tiny", "bert": "bert-modern-tiny"}
-QUIETLY = {"validate_every": 0, "checkpoint_every": 0}  # only at the end
+QUIETLY: dict[str, Any] = {"validate_every": 0, "checkpoint_every": 0}  # only at the end
 WHAT_IS_MEASURED = {
     "tagging": f"Tagging: part-of-speech accuracy on English EWT's test set, after training on {SENTENCES} sentences. "
     "The trivial baseline gives each word its commonest tag in those sentences.",
@@ -64,9 +64,9 @@ class Run:
                 tokenizer="wordpiece",
                 lowercase=False,
                 objective=gb.Masked(**MASKING | dict(self.masking)) if self.family == "bert" else None,
-                **PRETRAINING | ({"steps": self.steps} if self.steps else {}),  # type: ignore[arg-type]
+                **{**PRETRAINING, "steps": self.steps or PRETRAINING["steps"]},
                 keep_steps=CHECKPOINTS if self.name == "gpt" else (),
-                **QUIETLY,  # type: ignore[arg-type]
+                **QUIETLY,
                 seed=seed,
                 out=self.folder(scale, seed),
             )

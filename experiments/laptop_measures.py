@@ -12,7 +12,8 @@ RUNS = {"GPT": laptop.GPT, "BERT": laptop.BERT, "Chinese BERT": laptop.CHINESE_B
 
 
 def on_a_laptop(scale: Scale) -> gb.Table:
-    arms, contrasts = {}, [(name, f"{name}, not pretrained") for name in RUNS]
+    arms: dict[str, laptop.Arm] = {}
+    contrasts = [(name, f"{name}, not pretrained") for name in RUNS]
     for (pretrained, fresh), run in zip(contrasts, RUNS.values(), strict=True):
         arms |= {pretrained: laptop.Arm(run), fresh: laptop.Arm(run, pretrained=False)}
     return laptop.compare(scale, "model", arms, contrasts).show(title="Does pretraining help?")

@@ -27,7 +27,8 @@ def split(passages: Sequence[str]) -> Split:
     """At most one snippet from each passage. No dev snippet occurs in any other passage."""
     distinct = list(dict.fromkeys(passages))
     random.Random(0).shuffle(distinct)
-    everything, found = "\n".join(distinct), []
+    everything = "\n".join(distinct)
+    found: list[tuple[str, list[str]]] = []
     for passage in distinct:
         if (words := _plainest_words(passage)) and len(found) < 4 * (_TRAIN + _DEV):
             found.append((passage, words))

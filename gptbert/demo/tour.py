@@ -115,7 +115,7 @@ def _accuracies(model: Model, arm: str, folder: Path, effort: float) -> list[flo
 
 def _python_documents() -> list[list[str]]:
     """Each document is a list of passages."""
-    documents = collections.defaultdict(list)
+    documents: dict[str, list[str]] = collections.defaultdict(list)
     for text, module in docstrings():
         documents[module] += text.splitlines()
     return [*documents.values(), manual_topics()]

@@ -107,14 +107,16 @@ class Slot:
 def beside_metrics(result: Result | Evaluation) -> dict[str, dict[str, float]]:
     """A cell's standard errors, baselines and costs."""
     baselines: dict[str, float] = {}
-    for prefix, details in {"": result.details, "test_": result.details.get("test")}.items():
+    for prefix, details in (("", result.details), ("test_", result.details.get("test"))):
         for key, own in details.items() if isinstance(details, Mapping) else ():
             if key.partition("/")[0] == "baseline" and isinstance(own, Mapping):  # or baseline/NAME, of a second set
                 baselines |= {f"{prefix}{name}{key.removeprefix('baseline')}": value for name, value in own.items()}
     costs = {name: getattr(result, name, None) for name in ("tokens", "flops")}
+    fields: dict[str, Mapping[str, float | None]]
+    fields = {"standard_errors": result.standard_errors, "baselines": baselines, "costs": costs}
     return {
         field: {name: float(value) for name, value in values.items() if value is not None and math.isfinite(value)}
-        for field, values in {"standard_errors": result.standard_errors, "baselines": baselines, "costs": costs}.items()
+        for field, values in fields.items()
     }
 
 
