@@ -35,6 +35,7 @@ def batch_counts(task: Task, batch: Batch) -> Array:
     """
     lengths = batch["sequence_lengths" if "sequence_lengths" in batch else "lengths"]
     histogram = (lengths[..., None] == jnp.arange(batch["tokens"].shape[-1] + 1)).sum(axis=range(lengths.ndim))
+    histogram = histogram.at[0].set(0)  # empty rows only fill the last micro-batch
     auxiliary_lm = bool(getattr(task, "lm_weight", 0))
     if "targets" not in batch:  # a task with a head
         predicted = auxiliary_lm * jnp.maximum(lengths - 1, 0).sum()
