@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gptbert import saved
+from gptbert.console import note
 from gptbert.devices.connecting import all_devices
 from gptbert.devices.mesh import MeshShape, make_mesh
 from gptbert.devices.process import prepare_compiling
@@ -183,6 +184,8 @@ class Model(ModelParts):
         `run` is the folder of the run that trained it, from which the model card takes the recipe, data and scores.
         """
         export_model(self, folder, head, dtype, None if run is None else saved.run_that_trained(self, run))
+        if run is None and (self.task or self.config.name != "released"):
+            note("The model card has no recipe, data or scores. For those, export to a new folder with run=result.out.")
 
 
 def _mesh_for(config: Config, shape: MeshShape | None) -> Mesh:

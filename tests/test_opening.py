@@ -186,9 +186,11 @@ def test_the_card_shows_no_score_of_other_weights(flags, remark, call, tmp_path)
     assert not card.data.eval_results and remark in card.text and "Protocol" not in card.text and "0.0123" in card.text
 
 
-def test_a_run_describes_only_its_own_final_model(trained, tmp_path):
+def test_a_run_describes_only_its_own_final_model(trained, tmp_path, capsys):
     trained.model.export(tmp_path, head=False, run=trained.out)
-    assert "0.0123" in ModelCard.load(tmp_path / "README.md").text
+    assert "0.0123" in ModelCard.load(tmp_path / "README.md").text and "run=" not in capsys.readouterr().err
+    trained.model.export(tmp_path / "bare", head=False)
+    assert "run=result.out" in capsys.readouterr().err
     relabelled = dataclasses.replace(trained.model, task=dataclasses.replace(trained.model.task, labels=("a", "b")))
     for other in (gb.load(trained.out, step=1), relabelled):
         with pytest.raises(gb.UsageError, match="not the final model"):

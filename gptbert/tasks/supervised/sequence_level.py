@@ -42,7 +42,8 @@ class SequenceLevelTask(TaskWithHead):
             texts = [next(encoded) for _ in example.texts]
             if len(texts) not in ((self.texts,) if self.texts else (1, 2)) or len(texts) > 2:
                 takes = self.texts if self.texts in (1, 2) else "one, or a pair"
-                raise UsageError(f"{example.where} has {len(texts)} text(s); the model takes {takes}.")
+                advice = " In Python, give a list of pairs, as in [(first, second)]." * (self.texts == 2)
+                raise UsageError(f"{example.where} has {len(texts)} text(s); the model takes {takes}.{advice}")
             row = stacked([form.row(*texts), form.row(*texts[::-1])], 2) if self.both_orders else form.row(*texts)
             target = None if example.label is None else self.target(example)  # a bad label is refused before any work
             if training:
