@@ -231,7 +231,7 @@ def test_a_written_answer_is_the_models_greedy_one(model):
     [
         ({"task": "perplexity", "shots": 1}, "leave shots out"),
         ({"task": prompting.Perplexity(stride=65)}, "skip text"),
-        ({"task": "lambada", "train": [("a b",)]}, "need shots"),
+        ({"task": "lambada", "train": [("a b",)]}, "shots is 0; set shots"),
         ({"task": "classify"}, "no head for classify"),
         ({"task": None}, "name a task"),
         ({"task": "lambda"}, "No task is named"),
