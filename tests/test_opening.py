@@ -28,6 +28,7 @@ import dataclasses, pathlib
 import gptbert as gb
 
 pathlib.Path(__file__).with_suffix(".imported").touch()
+print("This must not get into the command's JSON.")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scaled(gb.Classify):

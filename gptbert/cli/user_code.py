@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,7 +29,8 @@ def imported(file: str) -> Iterator[ModuleType]:
     sys.path.insert(0, str(path.parent))
     try:
         try:
-            spec.loader.exec_module(module)
+            with redirect_stdout(sys.stderr):  # stdout holds only the command's result
+                spec.loader.exec_module(module)
         except (Exception, SystemExit) as error:  # a user's file can raise anything
             lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)]
             raise UsageError(
