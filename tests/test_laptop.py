@@ -37,8 +37,9 @@ def laptop(monkeypatch):
     tagged, corpus, preset = laptop_data.tagged, laptop_data.corpus, gb.preset
 
     def few_sentences(data, language):
+        longest = {"English": 8, "Chinese": 24}[language]
         return laptop_data.Tagged(
-            *([each for each in part if len(each["tags"]) < 9][:8] for part in tagged(data, language))
+            *([each for each in part if len(each["tags"]) <= longest][:8] for part in tagged(data, language))
         )
 
     def little_text(data, language):
