@@ -37,13 +37,16 @@ def laptop(monkeypatch):
     tagged, corpus, preset = laptop_data.tagged, laptop_data.corpus, gb.preset
 
     def few_sentences(data, language):
-        longest = {"English": 8, "Chinese": 24}[language]
+        longest, count = {"English": (8, 8), "Chinese": (24, 4)}[language]
         return laptop_data.Tagged(
-            *([each for each in part if len(each["tags"]) <= longest][:8] for part in tagged(data, language))
+            *([each for each in part if len(each["tags"]) <= longest][:count] for part in tagged(data, language))
         )
 
     def little_text(data, language):
-        return corpus(data, language) if language == "English" else [{"text": "今天很好。我们去北京。" * 30}] * 9
+        if language == "English":
+            return corpus(data, language)
+        text = "".join(word for part in few_sentences(data, language) for each in part for word in each["tokens"])
+        return [{"text": text}] * 9
 
     shrunk = {"VOCABULARY": 300, "SENTENCES": 4, "BLIMP_PAIRS": 2, "CHECKPOINTS": (0, 1, 2), "SEEDS": 2}
     shrunk["PRETRAINING"] = {"steps": 2, "batch_size": 4, "seq_len": 32, "validation_tokens": 64}
