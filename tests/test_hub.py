@@ -144,6 +144,7 @@ def test_sentence_transformers_modules_are_applied_on_request_and_kept(tmp_path,
     plain = exported("bert", folder := tmp_path / "given", layers=1)
     model = with_modules(folder, "Normalize", pooling_mode_cls_token=True, pooling_mode_mean_tokens=False)
     note_once.cache_clear()
+    capsys.readouterr()  # exporting has a note of its own
     first = plain.embed(["ab", "abcd"], pooling="cls").vectors
     assert not capsys.readouterr().err
     np.testing.assert_array_equal(model.embed(["ab"]).vectors, plain.embed(["ab"]).vectors)
