@@ -80,7 +80,7 @@ def on_a_laptop(scale: Scale) -> gb.Table:
     scale.require("multi30k/train.*")
     runs = {
         "CoVe": Translation("cove", "cove"),
-        "ELMo": laptop.Run("elmo", "elmo"),
+        "ELMo": laptop.Run("elmo-0.2", "elmo", {"init_std": 0.2}),  # from 0.02, it learns only word frequencies
         "GPT": laptop.GPT,
         "BERT": laptop.BERT,
     }

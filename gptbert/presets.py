@@ -137,3 +137,13 @@ def preset(name: str, /, **changes: Any) -> Config:
         unused = field in changes and config.positions != needs
         require(not unused, f"{field} has no effect with {config.positions} positions; leave it out.")
     return config
+
+
+def pretraining_warning(config: Config) -> str | None:
+    """A preset keeps its defaults, so that its runs resume. Where one of them is known to fail, a run says so."""
+    if config.origin == "elmo-tiny" and config.init_std == PRESETS["elmo-tiny"].init_std:
+        return (
+            f"With init_std {config.init_std}, elmo-tiny tends to learn only word frequencies. "
+            "For a new run, give --init-std 0.2 (in Python, gb.preset('elmo-tiny', init_std=0.2))."
+        )
+    return None

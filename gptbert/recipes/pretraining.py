@@ -18,6 +18,7 @@ from gptbert.devices import hosts, stopping
 from gptbert.devices.connecting import connect
 from gptbert.errors import require
 from gptbert.model import Model
+from gptbert.presets import pretraining_warning
 from gptbert.recipes.corpora import open_streams, training_corpora
 from gptbert.runs.folder import RunFolder, run_context
 from gptbert.store.files import cache_root
@@ -39,6 +40,8 @@ def pretrain(settings: Pretrain) -> Result:
     with run_context(settings.out, settings.cache) as (folder, cache):
         settings = dataclasses.replace(settings, cache=cache)
         data = CorpusDataset(settings, folder)
+        if settings.model is None and (warning := pretraining_warning(data.model.config)):
+            note(warning)
         return Trainer(
             settings, data.task, data, model=data.model, hooks=release_loaded_weights(settings, data.model)
         ).run()
