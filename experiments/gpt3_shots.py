@@ -6,6 +6,7 @@ smoke: seconds. small: two cores, about 40 minutes. paper: a v5e-256, about thre
 released: GPT-3 was not released, so three sizes of GPT-2 stand in, and they are only prompted.
 """
 
+import functools
 from typing import Any
 
 import gpt3_pretrain
@@ -23,14 +24,19 @@ PROMPTS: dict[str, Any] = {
 }
 
 
+@functools.cache
+def accuracy(model: str, task: str, dev: str, train: str | None, shots: int, seed: int) -> float:
+    shown: Any = {"shots": shots, "shared_shots": True, "train": train} if shots else {}
+    return gb.evaluate(gb.Evaluate(model=model, task=PROMPTS[task], data=dev, seed=seed, **shown)).metrics["accuracy"]
+
+
 def of_released_models(scale: Scale) -> gb.Table:
     def trial(model: str, task: str, shots: int, seed: int, out: Any) -> dict[str, float]:
         files = labelled.files(scale, task)
         if task == "PIQA" and not scale.has("piqa/train.jsonl") and scale.has("piqa/valid.jsonl"):
             files = {"dev": f"{scale.data}/piqa/valid.jsonl", "train": None}  # the shots are other items of it
-        shown = {"shots": shots, "shared_shots": True, "train": files["train"]} if shots else {}
-        settings = gb.Evaluate(model=model, task=PROMPTS[task], data=files["dev"], seed=seed, **shown)  # type: ignore[arg-type]
-        return {"dev": gb.evaluate(settings).metrics["accuracy"]}
+        seed = seed if shots else 0  # with no shots to draw, one evaluation serves every seed
+        return {"dev": accuracy(model, task, files["dev"], files["train"], shots, seed)}
 
     tasks = scale.tasks(PROMPTS)
     labelled.checked(scale, [task for task in tasks if task != "PIQA" or not scale.has("piqa/valid.jsonl")])
