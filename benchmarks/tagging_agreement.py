@@ -47,15 +47,13 @@ def encoded(tokenizer: Any, words: list[str], tags: list[str], names: list[str])
     return {**row, "labels": labels}
 
 
-def peer(data: Path, seed: int, out: Any) -> float:
+def peer(data: Path, seed: int) -> float:
     torch.manual_seed(seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
-    collate, sets = (
-        transformers.DataCollatorForTokenClassification(tokenizer),
-        [sentences(data / TRAIN), sentences(data / DEV)],
-    )
-    names = sorted({tag for _, tags in sets[0] for tag in tags})
-    train, dev = ([encoded(tokenizer, *each, names) for each in part] for part in sets)
+    collate = transformers.DataCollatorForTokenClassification(tokenizer)
+    train_text, dev_text = sentences(data / TRAIN), sentences(data / DEV)
+    names = sorted({tag for _, tags in train_text for tag in tags})
+    train, dev = ([encoded(tokenizer, *each, names) for each in part] for part in (train_text, dev_text))
     model = transformers.AutoModelForTokenClassification.from_pretrained(MINILM, num_labels=len(names)).train()
     groups = [
         {
@@ -85,13 +83,13 @@ def peer(data: Path, seed: int, out: Any) -> float:
         for batch in torch.utils.data.DataLoader(dev, BATCH_SIZE, collate_fn=collate):
             for best, labels in zip(model(**batch).logits.argmax(-1), batch["labels"], strict=True):
                 predicted.append([names[index] for index in best[labels != UNSCORED]])
-    return float(f1_score([tags for _, tags in sets[1]], predicted))
+    return float(f1_score([tags for _, tags in dev_text], predicted))
 
 
 def main(data: Path, out: Path, seeds: int) -> None:
     def trial(library: str, seed: int, out: Any) -> dict[str, float]:
         began = time.process_time()
-        score = (ours if library == "gptbert" else peer)(data, seed, out)
+        score = ours(data, seed, out) if library == "gptbert" else peer(data, seed)
         return {"f1": score, "minutes": (time.process_time() - began) / 60}
 
     table = gb.sweep(trial, {"library": ["gptbert", "transformers"]}, seeds=seeds, out=out, keep_checkpoints=False)
