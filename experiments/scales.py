@@ -13,8 +13,10 @@ import os
 import re
 import shlex
 import sys
+import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,8 @@ import numpy as np
 from etils import epath
 
 import gptbert as gb
+
+_RECORD_EVERY = 30.0  # seconds
 
 FLAGS: dict[str, dict[str, Any]] = {
     "model": {"nargs": "+", "help": "At the scale released: hub names or folders, a row for each."},
@@ -88,12 +92,8 @@ class Scale:
         """A sweep that records what each cell costs."""
 
         def timed(out: Any, **cell: Any) -> Any:
-            began = _clocks()
-            try:
+            with _recording_time(out):
                 return trial(out=out, **cell)
-            finally:
-                if jax.process_index() == 0:
-                    epath.Path(f"{out}.times").write_text(" ".join(map(str, _seconds(out) + _clocks() - began)))
 
         count = self.given.get("seeds", self.pick(1, seeds, seeds))
         return gb.sweep(timed, grid, seeds=count, out=f"{self.out}/{name}", keep_checkpoints=False)
@@ -134,6 +134,28 @@ def _seconds(cell: Any) -> np.ndarray:
     """The elapsed time and the processor time of a cell, over all its attempts."""
     path = epath.Path(f"{cell}.times")
     return np.array((path.read_text().split() if path.exists() else []) or [0, 0], float)
+
+
+@contextmanager
+def _recording_time(cell: Any) -> Iterator[None]:
+    """Also while the cell runs, since a killed process cannot record its time at the end."""
+    offset, finished = _seconds(cell) - _clocks(), threading.Event()
+
+    def record() -> None:
+        if jax.process_index() == 0:
+            epath.Path(f"{cell}.times").write_text(" ".join(map(str, offset + _clocks())))
+
+    def keep_recording() -> None:
+        while not finished.wait(_RECORD_EVERY):
+            record()
+
+    (recorder := threading.Thread(target=keep_recording, daemon=True)).start()
+    try:
+        yield
+    finally:
+        finished.set()
+        recorder.join()
+        record()
 
 
 def published(columns: list[str], rows: Mapping[str, list[float]]) -> dict[str, dict[str, float]]:

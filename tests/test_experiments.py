@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -230,3 +231,30 @@ def test_experiments_use_public_names_alone():
     for path in FOLDER.glob("*.py"):
         code = path.read_text()
         assert "from gptbert" not in code and set(re.findall(r"\bgb\.(\w+)", code)) <= set(gb.__all__), path.name
+
+
+def test_a_cells_time_includes_an_attempt_that_was_killed(tmp_path):
+    (script := tmp_path / "killed.py").write_text(
+        f"""
+import os, sys, time
+sys.path.insert(0, {str(FOLDER)!r})
+import scales
+
+def trial(seed, out):
+    if not os.path.exists("killed"):
+        os.mkdir("killed")
+        time.sleep(2)
+        os.kill(os.getpid(), 9)
+    return 1.0
+
+scales._RECORD_EVERY = 0.1
+for _ in range(2):
+    (cell,) = scales.Scale("smoke", "data", "out").cells("sweep", trial).cells
+print(scales._seconds(cell.folder)[0])
+"""
+    )
+    first, second = (
+        subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True) for _ in "12"
+    )
+    assert first.returncode == -9 and float(second.stdout) > 1
+    assert second.stderr.count("Cell:") == 1
