@@ -11,9 +11,9 @@ from peer_models import randomised
 import gptbert as gb
 
 STEPS, LR, WEIGHT_DECAY, CLIP = 12, 3e-3, 0.3, 0.5
-RECIPE = {"epochs": STEPS, "lr": LR, "weight_decay": WEIGHT_DECAY, "clip": CLIP, "optimizer": "adamw", "eps": 1e-5}
-RECIPE |= {"batch_size": 4, "schedule": "linear", "warmup": 0, "keep_head": True}
 TEXTS = ["the lazier dog", "a fox jumps over the dog", "dog", "over the little river we go"]
+RECIPE = {"epochs": STEPS, "lr": LR, "weight_decay": WEIGHT_DECAY, "clip": CLIP, "optimizer": "adamw", "eps": 1e-5}
+RECIPE |= {"batch_size": len(TEXTS), "schedule": "linear", "warmup": 0, "keep_head": True}
 TAGS = ("B-X", "I-X", "O")
 LABELS = {
     "classify": ["b", "a", "c", "a"],
