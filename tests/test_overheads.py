@@ -38,6 +38,8 @@ def test_the_clock_saves_checkpoints(corpus, tmp_path):
 
 FAULTS = """
 import resource, sys, tiny, gptbert as gb
+from gptbert.devices import process
+process._SECONDS_BETWEEN_TRIMS = 3600  # one that fell between two steps would count
 def count(model, step):
     print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
 options = dict(arch=tiny.arch("gpt", layers=1, context=512), seq_len=512, batch_size=16, microbatches=1, holdout=0)
@@ -53,6 +55,27 @@ def test_a_cpu_step_reuses_its_memory(corpus, tmp_path):
     command = [sys.executable, "-c", FAULTS, corpus, tmp_path]
     *_, before, after = map(int, subprocess.check_output(command, cwd=Path(__file__).parent).split())
     assert after - before < 8192
+
+
+FREED = """
+import time, numpy
+from gptbert.devices import process
+process._SECONDS_BETWEEN_TRIMS = 0.05
+def pages():
+    return int(open("/proc/self/statm").read().split()[1])
+with process.reusing_memory():
+    before, deadline = pages(), time.monotonic() + 10
+    numpy.ones(2**25)
+    while pages() - before > 8192 and time.monotonic() < deadline:
+        time.sleep(0.05)
+    print(pages() - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is told")
+def test_memory_that_stays_free_during_a_run_is_returned():
+    """The array takes 65,536 pages."""
+    assert int(subprocess.check_output([sys.executable, "-c", FREED])) <= 8192
 
 
 def test_generating_in_bfloat16_with_matrices_rounded_once_changes_nothing(monkeypatch):

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ _ALLOCATOR = {
     -3: (2**25, 2**25),  # M_MMAP_THRESHOLD
     -4: (0, 2**16),  # M_MMAP_MAX
 }
+_SECONDS_BETWEEN_TRIMS = 5.0
 
 _shared: set[str] = set()  # folders that all the hosts were found to see
 
@@ -66,16 +68,27 @@ def _make_room_for_programs() -> None:
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """XLA frees it after each step, glibc hands it back to the kernel, and the next step faults on every page."""
+    """XLA frees it after each step, glibc hands it back to the kernel, and the next step faults on every page.
+
+    glibc then also keeps all that checkpoints and other shapes of batch have used. So a thread returns the free memory
+    now and then. That seldom includes the step's own, which is free only between steps.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return
-    libc = ctypes.CDLL(None)
+    libc, finished = ctypes.CDLL(None), threading.Event()
+
+    def keep_trimming() -> None:
+        while not finished.wait(_SECONDS_BETWEEN_TRIMS):
+            libc.malloc_trim(0)
+
     for parameter, (during, _) in _ALLOCATOR.items():
         libc.mallopt(parameter, during)
+    threading.Thread(target=keep_trimming, daemon=True).start()
     try:
         yield
     finally:
+        finished.set()
         for parameter, (_, after) in _ALLOCATOR.items():
             libc.mallopt(parameter, after)
         libc.malloc_trim(0)
