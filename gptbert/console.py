@@ -116,6 +116,7 @@ def progress(
         disable=hidden or not _console.is_terminal,
         transient=transient,
         redirect_stdout=False,
+        speed_estimate_period=15 * 60,  # Rich's 30 s are a few steps on a CPU, and their lengths differ widely
     )
     task = bar.add_task(title, total=total, completed=done, status="")
 

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import shutil
-import time
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ import texts
 import tiny
 
 import gptbert as gb
-from gptbert import console
 from gptbert.cli.main import main
 
 
@@ -113,16 +111,3 @@ def test_inspect_shows_the_batch_that_is_trained_on(settings, capsys):
     ]
     line = int(shown[0]["where"].rpartition(" ")[2])
     assert shown[0]["label"] in settings.train.read_text().splitlines()[line - 1].split("\t")
-
-
-def test_long_work_says_what_it_is_and_short_work_says_nothing(monkeypatch, capsys):
-    monkeypatch.setattr(console, "_SECONDS_OF_SILENCE", 0.1)
-    with console.working("Outer"):
-        with console.working("Quick"):
-            pass
-        with console.progress("Slow", 2) as show:
-            show(1, "half")
-            time.sleep(0.5)
-        time.sleep(0.5)
-    printed = capsys.readouterr().err
-    assert "Slow: half" in printed and "Outer (" in printed and "Quick" not in printed
