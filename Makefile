@@ -43,6 +43,8 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@# test-full collects all the folders at once, and pytest then refuses two files with one name.
+	! find tests -name 'test_*.py' -exec basename {} \; | sort | uniq -d | grep .
 
 benchmark: .venv/.peers
 	$(BIN)/python -m benchmarks
