@@ -17,8 +17,23 @@ stand_in_bucket.register()
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="gptbert-tests-", ignore_cleanup_errors=True)
     os.environ["GPTBERT_CACHE"] = _cache.name
+    _compiled = Path("~/.cache/gptbert-tests").expanduser()  # kept between test runs; a program's key is its content
+    _compiled.mkdir(parents=True, exist_ok=True)
+    Path(_cache.name, "compiled").symlink_to(_compiled)
     if not ON_ACCELERATOR:  # compiling is most of the suite's time, and its models are too small to gain from it
         os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+
+
+@pytest.fixture
+def own_compilation_cache():
+    """For a test that names another cache, which would otherwise stay in force."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    before = jax.config.jax_compilation_cache_dir
+    yield
+    compilation_cache.reset_cache()
+    jax.config.update("jax_compilation_cache_dir", before)
 
 
 @pytest.fixture(scope="session")

@@ -5,14 +5,12 @@ import gzip
 import json
 import shutil
 
-import jax
 import numpy as np
 import pyarrow.parquet
 import pytest
 import stand_in_bucket
 import texts
 import tiny
-from jax.experimental.compilation_cache import compilation_cache
 from stand_in_bucket import StandIn
 from test_resuming import interrupt, without_speeds
 
@@ -23,7 +21,7 @@ from gptbert.store.files import as_path
 
 
 @pytest.fixture
-def bucket(tmp_path, corpus, monkeypatch):
+def bucket(tmp_path, corpus, monkeypatch, own_compilation_cache):
     """The folder behind gs://b, with the corpus in it."""
     monkeypatch.setenv("STAND_IN_BUCKETS", str(tmp_path))
     monkeypatch.chdir(tmp_path)
@@ -31,10 +29,7 @@ def bucket(tmp_path, corpus, monkeypatch):
     shutil.copytree(corpus, tmp_path / "b/text")
     StandIn.written.clear()
     StandIn.read.clear()
-    compiled = jax.config.jax_compilation_cache_dir
     yield tmp_path / "b"
-    compilation_cache.reset_cache()
-    jax.config.update("jax_compilation_cache_dir", compiled)
     assert not (tmp_path / "gs:").exists()
 
 

@@ -3,9 +3,7 @@
 import dataclasses
 import gc
 import json
-import os
 import shutil
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -347,8 +345,9 @@ def test_real_text_is_learned_beyond_its_letter_frequencies(real_data, tmp_path)
     assert result.validation_loss < 3.0  # single characters alone give 3.31
 
 
-def test_compiled_steps_are_kept_on_disk(usual):
-    assert list(Path(os.environ["GPTBERT_CACHE"]).glob("compiled/jit_train_step*"))
+def test_compiled_steps_are_kept_on_disk(corpus, tmp_path, own_compilation_cache):
+    gb.pretrain(tiny.settings("gpt", corpus, tmp_path / "run", steps=1, batch_size=7, cache=tmp_path))
+    assert list(tmp_path.glob("compiled/jit_train_step*"))
 
 
 def test_an_ablation_keeps_its_presets_hyperparameters():
