@@ -56,7 +56,7 @@ gpu-report:
 
 # What the report needs and a machine with JAX, Flax and PyTorch usually lacks.
 wheels:
-	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir wheels tensorboardX importlib_resources
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir wheels tensorboardX importlib_resources loky cloudpickle
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -32,6 +32,7 @@ CPU_ROWS: dict[str, Row] = {
     "shakespeare": commands.SHAKESPEARE,
     "prepare": pipeline.PREPARING,
     **{f"mask-{unit}": pipeline.masking_row(unit) for unit in ("token", "word", "ngram", "span")},
+    **{f"shards-{count}": pipeline.masking_row("token", count) for count in (300, 3000)},
 }
 GPU_ROWS: dict[str, Row] = {
     "gpt2": training.row("gpt", 32, 1024, dropout=0, attention_dropout=0, target=1.15, gpu=True),

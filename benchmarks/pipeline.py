@@ -1,12 +1,20 @@
 """The input pipeline: building the token cache, and making masked batches with sentence pairs."""
 
+import dataclasses
 import itertools
+import json
+import os
+import shutil
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from benchmarks.sides import Inputs, Row, Turns
 
 _BERT, _ROWS, _LENGTH = "google-bert/bert-base-uncased", 256, 128
+_SHARD_TOKENS = 2**24  # about those of a full shard of English
 _NEEDED_BY_BERT_BASE = 1.1e6  # tokens a second, on a v5e-8 at 40% of its peak
 
 
@@ -50,10 +58,32 @@ PREPARING = Row(
 )
 
 
-def our_batches(unit: Any, inputs: Inputs, turns: Turns) -> None:
+def linked_cache(original: Path, folder: Path, shards: int, tokens: int) -> Path:
+    """A token cache of that many shards of about that size. Each is a hard link to one that repeats the original."""
+    from gptbert.data.tokens import layout
+    from gptbert.data.tokens.shards import write_shard
+
+    manifest = json.loads((original / layout.MANIFEST).read_text())
+    dtype = layout.token_dtype(manifest["id_bytes"], manifest["boundaries"])
+    records = np.resize(np.fromfile(original / "000000-0000.tokens", dtype), tokens)
+    records = records[: np.flatnonzero(records["id"] == manifest["end"])[-1] + 1]
+    shutil.copytree(original, folder, ignore=shutil.ignore_patterns("0*"))
+    shard = write_shard(folder, layout.shard_name(0, 0), [records], manifest["end"])
+    for group, ending in itertools.product(range(1, shards), ("tokens", "ends")):
+        os.link(folder / f"{layout.shard_name(0, 0)}.{ending}", folder / f"{layout.shard_name(group, 0)}.{ending}")
+    (folder / layout.MANIFEST).write_text(json.dumps(manifest | {"shards": [shard] * shards, "groups": [1] * shards}))
+    return folder
+
+
+def our_batches(unit: Any, shards: int, inputs: Inputs, turns: Turns) -> None:
     import gptbert as gb
 
-    data = gb.dataset(_settings(inputs, objective=gb.Masked(unit=unit), limit=6))
+    settings = _settings(inputs, objective=gb.Masked(unit=unit), limit=6)
+    if shards > 1:
+        (original,) = gb.prepare(settings)["caches"].values()
+        linked = linked_cache(Path(original), inputs.scratch / f"linked-{shards}", shards, _SHARD_TOKENS)
+        settings = dataclasses.replace(settings, data=linked)
+    data = gb.dataset(settings)
     turns.begin()
     for first in itertools.count(0, 40):
         batches = [data.batch(step) for step in range(first, first + 40)]
@@ -61,11 +91,12 @@ def our_batches(unit: Any, inputs: Inputs, turns: Turns) -> None:
         turns.end(tokens, chosen / tokens)
 
 
-def masking_row(unit: str) -> Row:
+def masking_row(unit: str, shards: int = 1) -> Row:
     return Row(
-        work=f"Masked batches of {_ROWS} × {_LENGTH} with pairs, by {unit}, on one thread, against a v5e-8's need",
+        work=f"Masked batches of {_ROWS} × {_LENGTH} with pairs, by {unit}, from {shards:,} shard(s), on one thread, "
+        "against a v5e-8's need",
         target=2,
-        sides={"ours": partial(our_batches, unit)},
+        sides={"ours": partial(our_batches, unit, shards)},
         agree=lambda rate, _, exact: abs(rate - 0.15) < 0.01,
         needed=_NEEDED_BY_BERT_BASE,
         mixed_precision=False,

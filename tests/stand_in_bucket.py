@@ -1,5 +1,6 @@
 """A bucket over a folder, in gcsfs's place: flat names, whole objects, and no append, rename or memory map."""
 
+import contextlib
 import io
 import os
 from pathlib import Path
@@ -29,12 +30,17 @@ class StandIn(fsspec.AbstractFileSystem):
     protocol = ("gs", "gcs")
     written = []  # noqa: RUF012 (names and sizes)
     read = []  # noqa: RUF012
+    looked_up = []  # noqa: RUF012 (the other requests: for one name, or for a listing)
 
     def __init__(self, **options):
         assert options.get("use_listings_cache") is False, "gcsfs would not see what other hosts write"
         super().__init__(**options)
 
     def info(self, path, **options):
+        StandIn.looked_up.append(path)
+        return self._info(path)
+
+    def _info(self, path):
         name, file = self._strip_protocol(path), backing(path)
         if file.is_file():
             return {"name": name, "type": "file", "size": file.stat().st_size, "generation": file.stat().st_mtime_ns}
@@ -43,10 +49,13 @@ class StandIn(fsspec.AbstractFileSystem):
         raise FileNotFoundError(path)
 
     def ls(self, path, detail=False, **options):
-        names = [name := self.info(path)["name"]]
+        found = [self.info(path)]
         if backing(path).is_dir():
-            names = [each for child in os.listdir(backing(path)) if self.exists(each := f"{name}/{child}")]
-        return [self.info(each) for each in names] if detail else names
+            folder, found = found[0]["name"], []
+            for child in os.listdir(backing(path)):
+                with contextlib.suppress(FileNotFoundError):
+                    found.append(self._info(f"{folder}/{child}"))
+        return found if detail else [each["name"] for each in found]
 
     def _open(self, path, mode="rb", **options):
         assert mode in ("rb", "wb"), f"A bucket cannot open {path} with {mode}"
@@ -56,7 +65,10 @@ class StandIn(fsspec.AbstractFileSystem):
         return io.BytesIO(content)
 
     def cat_file(self, path, start=None, end=None, **options):
-        StandIn.read.append((path, len(content := backing(path).read_bytes()[start:end])))
+        with backing(path).open("rb") as file:
+            file.seek(start or 0)
+            content = file.read(-1 if end is None else end - (start or 0))
+        StandIn.read.append((path, len(content)))
         return content
 
     def rm_file(self, path):

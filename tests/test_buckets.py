@@ -1,9 +1,15 @@
 """Runs, corpora and caches on gs://, against a stand-in that can do only what a bucket can."""
 
 import collections
+import dataclasses
 import gzip
 import json
+import os
 import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
@@ -15,7 +21,8 @@ from stand_in_bucket import StandIn
 from test_resuming import interrupt, without_speeds
 
 import gptbert as gb
-from gptbert.data.tokens import building
+from gptbert.data.tokens import cache, shards
+from gptbert.data.tokens.corpus import Corpus
 from gptbert.runs import logs
 from gptbert.store.files import as_path
 
@@ -61,7 +68,7 @@ def test_every_format_and_pattern_reads_as_from_a_disk(bucket):
         here, there = (
             gb.prepare(tiny.settings("gpt", f"{top}{ending}", holdout=0)) for top in (folder, "gs://b/mixed")
         )
-        assert here == there and there["data"][0]["documents"] == documents
+        assert here["data"] == there["data"] and there["data"][0]["documents"] == documents
 
 
 def test_a_prepared_cache_is_used_without_reading_the_corpus_until_that_changes(bucket):
@@ -73,18 +80,56 @@ def test_a_prepared_cache_is_used_without_reading_the_corpus_until_that_changes(
     assert gb.prepare(settings)["data"] != first["data"]
 
 
-def test_a_cache_larger_than_the_disk_is_read_by_range(bucket, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "_BATCH_CHARACTERS", 2000)
-    monkeypatch.setattr(building, "_BATCHES_PER_SHARD", 2)
-    monkeypatch.setenv("GPTBERT_CACHE", str(tmp_path / "disk"))
+def test_a_run_on_a_bucket_tokenises_nothing_again_on_a_new_machine(bucket, tmp_path, monkeypatch):
+    settings = tiny.settings("gpt", "gs://b/text", "gs://b/runs/one", tokenizer=None, checkpoint_every=2)
+    interrupt(settings, 3)
+    monkeypatch.setenv("GPTBERT_CACHE", str(tmp_path / "new disk"))
+    StandIn.read.clear()
+    assert gb.pretrain(settings).resumed_from == 2
+    (folder,) = gb.prepare(dataclasses.replace(settings, out="gs://b/runs/two"))["caches"].values()
+    assert folder.startswith("gs://b/.gptbert-cache/") and not [name for name, _ in StandIn.read if "/text/" in name]
+
+
+def test_the_size_of_a_corpus_takes_no_request_for_each_file(bucket):
+    StandIn.looked_up.clear()
+    assert len(Corpus(("gs://b/text",)).identity()[0]) == 12
+    assert not [name for name in StandIn.looked_up if str(name).endswith(".txt")]
+
+
+def test_it_is_the_same_with_tensorflow_installed(bucket, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise AssertionError('TensorFlow was asked to read a file')")
+    script = """
+        import stand_in_bucket, tiny, gptbert as gb
+        from etils import epath
+        stand_in_bucket.register()
+        assert epath.gpath._is_tf_installed()
+        print(gb.prepare(tiny.settings("gpt", "gs://b/text", cache="gs://b/cache"))["data"])
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "EPATH_USE_TF": "1"}
+    shown = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], env=environment, text=True)
+    assert shown.strip() == str(gb.prepare(tiny.settings("gpt", bucket / "text"))["data"])
+
+
+def test_a_stored_run_too_large_for_the_disk_keeps_its_order_and_reads_by_range(bucket, corpus, monkeypatch):
+    expected = tiny.dataset("bert", corpus)
+    monkeypatch.setattr(shards, "_BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(shards, "_BATCHES_PER_SHARD", 2)
+    monkeypatch.setattr(cache, "LARGE", 100)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(1000))
-    remote, local = tiny.dataset("bert", "gs://b/text", cache="gs://b/cache"), tiny.dataset("bert", corpus)
-    assert len(list(bucket.rglob("*.tokens"))) > 3 and not list((tmp_path / "disk/copies").rglob("*.tokens"))
+    shutil.copytree(Path(__file__).with_name("stored") / "2/run", bucket / "run")
+    stored, new = (tiny.dataset("bert", "gs://b/text", out=f"gs://b/{out}") for out in ("run", "new"))
+    assert (new.batch(0)["tokens"] != expected.batch(0)["tokens"]).any()
     StandIn.read.clear()
     for step in range(50):
-        tiny.assert_trees_equal(remote.batch(step), local.batch(step))
-    assert 0 < sum(size for _, size in StandIn.read) <= 50 * 4 * 2 * 3 * 16 * 3  # rows, passages, tokens, bytes
-    next(bucket.rglob("*.tokens")).write_bytes(b"short")
+        tiny.assert_trees_equal(stored.batch(step), expected.batch(step))
+    fetched = sum(size for name, size in StandIn.read if name.endswith(".tokens"))
+    assert 0 < fetched <= 50 * 4 * 2 * 3 * 16 * 3  # rows, passages, tokens, bytes
+
+
+@pytest.mark.parametrize("harm", [lambda file: file.write_bytes(b"short"), lambda file: file.unlink()])
+def test_a_damaged_cache_on_a_bucket_is_refused(harm, bucket):
+    tiny.dataset("bert", "gs://b/text", cache="gs://b/cache")
+    harm(next(bucket.rglob("*.tokens")))
     with pytest.raises(gb.UsageError, match="damaged"):
         tiny.dataset("bert", "gs://b/text", cache="gs://b/cache")
 

@@ -20,12 +20,15 @@ import tiny
 from test_text import KINDS, trained
 
 import gptbert as gb
-from gptbert.data.tokens import building
 from gptbert.data.tokens import corpus as corpus_module
-from gptbert.data.tokens.building import Annotator, cache_for
-from gptbert.data.tokens.cache import END, SENTENCE, WORD
+from gptbert.data.tokens import shards
+from gptbert.data.tokens.annotator import Annotator
+from gptbert.data.tokens.building import cache_for
 from gptbert.data.tokens.corpus import Corpus
-from gptbert.data.tokens.stream import Stream, hold_out
+from gptbert.data.tokens.holdout import hold_out
+from gptbert.data.tokens.layout import END, SENTENCE, WORD
+from gptbert.data.tokens.stream import Stream
+from gptbert.data.tokens.vocabulary import sample
 from gptbert.runs.folder import RunFolder
 from gptbert.text.sentences import sentence_starts
 from gptbert.text.words import WordList
@@ -126,8 +129,8 @@ def test_bad_files_are_named(name, content, message, tmp_path):
 @pytest.mark.parametrize("rule", ["file", "paragraph"])
 def test_cutting_into_blocks_and_shards_changes_no_token_or_boundary(kind, rule, tmp_path, monkeypatch):
     monkeypatch.setattr(corpus_module, "_BLOCK", 23)
-    monkeypatch.setattr(building, "_BATCH_CHARACTERS", 100)
-    monkeypatch.setattr(building, "_BATCHES_PER_SHARD", 2)
+    monkeypatch.setattr(shards, "_BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(shards, "_BATCHES_PER_SHARD", 2)
     parts = [
         texts.document(0, 12),
         "北京是中国的首都。我们喜欢自然语言处理！" * 6,
@@ -145,6 +148,9 @@ def test_cutting_into_blocks_and_shards_changes_no_token_or_boundary(kind, rule,
     ids, flags = contents(Stream(cache))
     assert len(list(cache.folder.glob("*.tokens"))) > 2
     assert ids.tolist() == expected_ids and flags.tolist() == expected_flags
+    alone = cache_for(Corpus((tmp_path / "a.txt",), rule), Annotator(tokenizer, boundaries=False), tmp_path / "cache")
+    np.testing.assert_array_equal(contents(Stream(alone)), [ids, flags & END])
+    assert sum(file.stat().st_size for file in alone.folder.glob("*.tokens")) == 2 * len(ids)
 
 
 def test_id_70000_survives(tmp_path):
@@ -180,8 +186,8 @@ def test_a_cache_is_reused_unread_and_never_outlives_what_made_it(tmp_path, monk
 
 
 def test_an_interrupted_build_resumes_and_a_truncated_one_is_refused(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "_BATCH_CHARACTERS", 100)
-    monkeypatch.setattr(building, "_BATCHES_PER_SHARD", 2)
+    monkeypatch.setattr(shards, "_BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(shards, "_BATCHES_PER_SHARD", 2)
     whole, annotate, calls = build(corpus, tmp_path / "whole"), Annotator.__call__, []
 
     def counted(self, pieces):
@@ -199,7 +205,7 @@ def test_an_interrupted_build_resumes_and_a_truncated_one_is_refused(corpus, tmp
     assert len(calls) - before == 4  # of twelve batches, the eight in finished shards are not done again
     assert resumed.fingerprint == whole.fingerprint
     assert stored_documents(Stream(resumed)) == [texts.document(index, 60) for index in range(12)]
-    os.truncate(resumed.folder / "000001.tokens", 30)
+    os.truncate(resumed.folder / "000000-0001.tokens", 30)
     with pytest.raises(gb.UsageError, match="damaged"):
         build(corpus, tmp_path / "broken")
 
@@ -221,8 +227,8 @@ def test_with_many_documents_whole_ones_are_held_out_evenly(count, tmp_path):
 
 def test_document_bounds_agree_with_the_end_tokens(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(corpus_module, "_BLOCK", 500)  # so that some shards hold no document's end
-    monkeypatch.setattr(building, "_BATCH_CHARACTERS", 100)
-    monkeypatch.setattr(building, "_BATCHES_PER_SHARD", 1)
+    monkeypatch.setattr(shards, "_BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(shards, "_BATCHES_PER_SHARD", 1)
     for stream in hold_out(build(corpus, tmp_path), 0.2):
         ends, positions = np.flatnonzero(contents(stream)[1] & END), np.arange(len(stream))
         documents = np.searchsorted(ends, positions)
@@ -233,18 +239,18 @@ def test_document_bounds_agree_with_the_end_tokens(corpus, tmp_path, monkeypatch
 
 def test_the_vocabulary_sample_is_bounded_and_even(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(f"{number:05d}" for number in range(20_000)))
-    sample, whole = Corpus((tmp_path / "a.txt",), "line").sample(5000)
-    assert whole == 100_000 and 700 < len(sample) <= 1000
-    assert np.mean([int(text) for text in sample]) == pytest.approx(10_000, abs=600)
+    drawn = sample(Corpus((tmp_path / "a.txt",), "line"), 5000)
+    assert 700 < len(drawn) <= 1000
+    assert np.mean([int(text) for text in drawn]) == pytest.approx(10_000, abs=600)
 
 
 def test_ten_times_the_corpus_takes_no_more_memory(tmp_path):
     script = """
         import sys, tracemalloc, gptbert as gb
         from pathlib import Path
-        from gptbert.data.tokens import building
-        from gptbert.data.tokens import corpus
-        building._BATCH_CHARACTERS, building._BATCHES_PER_SHARD, building.os.cpu_count = 1, 10**6, lambda: 1
+        from gptbert.data.tokens import building, corpus, layout, shards, workers
+        shards._BATCH_CHARACTERS, shards._BATCHES_PER_SHARD = 1, 10**6
+        layout.BLOCK_BYTES, workers._MOST_THREADS = 999, 1
         annotator = building.Annotator(gb.load_tokenizer(sys.argv[1]))
         tracemalloc.start()
         for name in ("small.txt", "large.txt"):
@@ -277,7 +283,7 @@ def test_one_huge_document_among_many_is_not_held_out_whole(tmp_path, monkeypatc
     (tmp_path / "a.txt").write_text("short\n" * 120 + "long " * 2000)
     cache = build(tmp_path / "a.txt", tmp_path, documents="line")
     assert stored_documents(hold_out(cache, 0.02)[1]) == ["long " * 40]
-    monkeypatch.setattr("gptbert.data.tokens.stream._MOST_TAILS", 100)
+    monkeypatch.setattr("gptbert.data.tokens.holdout.MOST_TAILS", 100)
     with pytest.raises(gb.UsageError, match="so unequal"):
         hold_out(cache, 0.02)
 
@@ -311,7 +317,7 @@ def test_a_run_begun_by_earlier_rules_resumes_on_its_data_with_or_without_its_ca
         return tiny.settings("bert", path, out and tmp_path / out, steps=1, **options)
 
     with monkeypatch.context() as earlier:
-        earlier.setattr("gptbert.recipes.corpora.Annotator", functools.partial(Annotator, old_words=True))
+        earlier.setattr("gptbert.recipes.streams.Annotator", functools.partial(Annotator, old_words=True))
         earlier.setattr("gptbert.text.backends._is_word", lambda token: True)
         if trains:
             gb.pretrain(settings("run", "cache"))
@@ -322,9 +328,10 @@ def test_a_run_begun_by_earlier_rules_resumes_on_its_data_with_or_without_its_ca
             folder.finish({"metrics": {}})
         had = gb.inspect(settings(None, "cache"), 2)
     record = json.loads((tmp_path / "run/run.json").read_text())
+    del record["data_rules"]
     if first_release:
         del record["attempts"][0]["versions"]["gptbert source"]
-        (tmp_path / "run/run.json").write_text(json.dumps(record))
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
     for cache in ("cache", "empty"):
         assert gb.inspect(settings("run", cache), 2) == had != gb.inspect(settings(None, cache), 2)
         assert not trains or gb.pretrain(settings("run", cache)).resumed_from == 1

@@ -113,7 +113,7 @@ def test_the_held_out_part_and_the_vocabulary_do_not_depend_on_the_seed(corpus, 
         gb.prepare(tiny.settings("bert", corpus, tokenizer="wordpiece", seed=seed, cache=tmp_path / str(seed)))
         for seed in (0, 1)
     )
-    assert one == other
+    assert one | {"caches": None} == other | {"caches": None}
 
 
 def test_a_growing_batch_takes_the_same_rows_in_the_same_order(corpus, tmp_path):

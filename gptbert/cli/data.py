@@ -51,10 +51,8 @@ def prepare(parser: argparse.ArgumentParser) -> Action:
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         found = pretraining.prepare(pretraining_settings(flags))
         train, held = (sum(part["tokens"] for part in found[name]) for name in ("data", "validation"))
-        return (
-            found,
-            f"Ready: {train:,} training and {held:,} validation tokens; a vocabulary of {found['vocabulary']:,}.",
-        )
+        ready = f"Ready: {train:,} training and {held:,} validation tokens; a vocabulary of {found['vocabulary']:,}."
+        return found, "\n".join([ready, *(f"The token cache of {name}: {at}" for name, at in found["caches"].items())])
 
     return act
 
@@ -71,7 +69,7 @@ def tokenizer(parser: argparse.ArgumentParser) -> Action:
         parser,
         "the text (in Python, gptbert.train_tokenizer)",
         Pretrain,
-        only=["data", "text", "encoding", "documents", "limit", "lowercase", "cache", *TABLE_FIELDS],
+        only=["data", "text", "encoding", "documents", "limit", "holdout", "lowercase", "cache", *TABLE_FIELDS],
     )
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:

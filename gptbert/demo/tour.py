@@ -10,6 +10,7 @@ from typing import Any
 from gptbert.console import note
 from gptbert.data.io.files import find_files, is_tfds
 from gptbert.data.tokens.corpus import Corpus
+from gptbert.data.tokens.vocabulary import sample
 from gptbert.demo import snippets
 from gptbert.demo.text import docstrings, manual_topics
 from gptbert.errors import require
@@ -127,8 +128,8 @@ def _own_documents(data: PathLike) -> list[list[str]]:
         [data] if is_tfds(data) else sorted(find_files(data), key=lambda path: -size_and_version(path)[0])
     )
     sources = sources[:_OWN_FILES] if len(sources) > 1 and size_and_version(sources[1])[0] > 10_000 else [data]
-    samples = (" ".join(Corpus((source,)).sample(_OWN_CHARACTERS // len(sources))[0]) for source in sources)
-    return [textwrap.wrap(" ".join(sample.split()), 120) for sample in samples]
+    texts = (" ".join(sample(Corpus((source,)), _OWN_CHARACTERS // len(sources))) for source in sources)
+    return [textwrap.wrap(" ".join(text.split()), 120) for text in texts]
 
 
 def _write(path: Path, records: list[dict[str, str]]) -> None:

@@ -5,27 +5,24 @@ import numbers
 import os
 import typing
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from gptbert.console import note
 from gptbert.data.io.files import is_location, text_encoding
 from gptbert.data.io.source import named_locations, refuse_unused_table_options
 from gptbert.data.io.table_settings import checked_table, table_options
 from gptbert.data.io.tfds import held_out_source
-from gptbert.data.tokens.building import Annotator, cache_for, vocabulary_for
-from gptbert.data.tokens.corpus import Corpus, InMemory
-from gptbert.data.tokens.stream import Stream, hold_out
-from gptbert.errors import UsageError, require
+from gptbert.data.tokens.corpus import Corpus, InMemory, Part
+from gptbert.data.tokens.prepared import prepared_folder, vocabulary_of
+from gptbert.data.tokens.vocabulary import vocabulary_for
+from gptbert.errors import require
 from gptbert.nn.config import Config
-from gptbert.recipes.earlier_rules import Streams, as_the_run_began
-from gptbert.store.files import cache_root
-from gptbert.tasks.base import Layout, Objective
+from gptbert.store.files import cache_root, is_remote
+from gptbert.store.hub_data import pinning, without_commit
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind
-from gptbert.text.words import WordList
 from gptbert.train.settings import Pretrain, Sources
-from gptbert.train.start import check_coverage, is_uncased
+from gptbert.train.start import is_uncased
 
 _HOLDOUT = 0.02
 
@@ -71,7 +68,7 @@ def _holds_records(data: Any) -> bool:
 def training_corpora(settings: Pretrain) -> list[tuple[Corpus, float]]:
     """Returns the corpora with their sampling weights, which add up to 1."""
     sources, weights = _listed(settings.data), settings.weights
-    require(sources, "Give data: a file, a folder, a glob or tfds:NAME.")
+    require(sources, "Give data: a file, a folder, a glob, hf://datasets/... or tfds:NAME.")
     refuse_unused_table_options(settings, [sources, *(each.sources for each in validation_corpora(settings).values())])
     if isinstance(settings.data, Mapping):
         require(
@@ -102,74 +99,61 @@ def validation_corpora(settings: Pretrain) -> dict[str, Corpus]:
     return {name: _validation_corpus(settings, source) for name, source in named.items()}
 
 
+def _without_validation(corpus: Corpus, validation: dict[str, Corpus]) -> Corpus:
+    """A folder or a glob may cover a validation file. Only a corpus that is itself given as validation keeps it."""
+    own, held = _files_of(corpus), [set(_files_of(each).values()) for each in validation.values()]
+    shared = [part for part, file in own.items() if any(file in files for files in held)]
+    if not shared or set(own.values()) in held:
+        return corpus
+    require(
+        len(shared) < len(corpus.parts),
+        f"All of {corpus.name} is also among the validation files; give other files as validation.",
+    )
+    note(f"Left {len(shared)} validation file(s) out of the training data, such as {shared[0]}.")
+    return corpus.without(set(shared))
+
+
+def _files_of(corpus: Corpus) -> dict[Part, str]:
+    """Each under one name, however it was reached."""
+    files = [part for part in corpus.parts if isinstance(part, os.PathLike)]
+    return {file: without_commit(file) if is_remote(file) else os.path.realpath(file) for file in files}
+
+
+class Corpora(NamedTuple):
+    training: list[tuple[Corpus, float]]  # with their sampling weights
+    validation: dict[str, Corpus]
+    holdout: float
+
+    @classmethod
+    def of(cls, settings: Pretrain, may_overlap: bool = False) -> "Corpora":
+        training, named = training_corpora(settings), validation_corpora(settings)
+        names = [corpus.name for corpus, _ in training]
+        for name in names:
+            require(names.count(name) == 1, f"{name} is in the mixture twice; give it once.")
+        if named and not may_overlap:
+            training = [(_without_validation(corpus, named), weight) for corpus, weight in training]
+        return cls(training, named, 0 if named else _HOLDOUT if settings.holdout is None else settings.holdout)
+
+    @property
+    def all(self) -> list[Corpus]:
+        return [*(corpus for corpus, _ in self.training), *self.validation.values()]
+
+    def own_vocabulary(self) -> Tokenizer | None:
+        """That of the first token cache among them."""
+        folders = filter(None, map(prepared_folder, self.all))
+        return next(filter(None, map(vocabulary_of, folders)), None)
+
+
 def train_tokenizer(
     data: Sources, kind: VocabularyKind = "bpe", vocab_size: int = 8192, lowercase: bool | None = None, **reading: Any
 ) -> Tokenizer:
-    """Trains a tokenizer as a run would. `reading` takes `cache` and the settings of `Pretrain` for reading text."""
+    """Trains a tokenizer. `reading` takes `cache` and the settings of `Pretrain` for reading text.
+
+    It learns from all of the text. Give a run's `holdout` or `validation` to get the one that the run would train.
+    """
     settings = Pretrain(arch=Config(vocab_size=vocab_size), data=data, lowercase=lowercase, **reading)
     kinds = typing.get_args(VocabularyKind)
     require(kind in kinds, f"kind is {kind!r}; it must be one of {', '.join(kinds)}.")
-    return vocabulary_for(
-        training_corpora(settings), kind, vocab_size, is_uncased(kind, lowercase, Config()), cache_root(settings.cache)
-    )
-
-
-def open_streams(
-    settings: Pretrain, corpora: list[tuple[Corpus, float]], objective: Objective, layout: Layout
-) -> tuple[Streams, Streams]:
-    """The training and the validation streams, tokenised if need be, and checked against the objective."""
-    named, root = validation_corpora(settings), cache_root(settings.cache)
-    share = 0 if named else _HOLDOUT if settings.holdout is None else settings.holdout
-    _refuse_unused(settings, objective, [*(corpus for corpus, _ in corpora), *named.values()], bool(share or named))
-    segmenter = settings.segmenter
-    if not (segmenter is None or callable(segmenter)):
-        segmenter = WordList.read(segmenter)
-    names = [corpus.name for corpus, _ in corpora]
-    for name in names:
-        require(names.count(name) == 1, f"{name} is in the mixture twice; give it once.")
-
-    def opened(annotator: Annotator) -> tuple[Streams, Streams]:
-        training, held_out = {}, {}
-        for corpus, weight in corpora:
-            stream = Stream(cache_for(corpus, annotator, root))
-            if share:
-                stream, held = hold_out(stream.cache, share, corpus.name)
-                held_out[corpus.name] = (held, weight)
-            _check_training(stream, corpus.name, objective, layout)
-            training[corpus.name] = (stream, weight)
-        for name, corpus in named.items():
-            held_out[name] = (Stream(cache_for(corpus, annotator, root)), 1 / len(named))
-        return training, held_out
-
-    training, held_out = as_the_run_began(
-        settings.out, Annotator(layout.tokenizer, settings.sentences, segmenter), opened
-    )
-    for name, (stream, _) in held_out.items():
-        try:
-            objective.check(layout, stream)
-        except UsageError as error:
-            raise UsageError(f"Cannot validate on {name}. {error}") from error
-    return training, held_out
-
-
-def _check_training(stream: Stream, name: str, objective: Objective, layout: Layout) -> None:
-    objective.check(layout, stream)
-    stride = objective.stride(layout.seq_len)
-    require(
-        len(stream) > stride,
-        f"{name} has {len(stream)} training tokens, too few for a sequence; give more, or lower seq_len.",
-    )
-    sample, _ = stream.read(np.linspace(0, len(stream) - stride, 256, dtype=np.int64), stride)
-    check_coverage(layout.tokenizer, sample, name)
-
-
-def _refuse_unused(settings: Pretrain, objective: Objective, corpora: list[Corpus], validates: bool) -> None:
-    require(
-        objective.uses_boundaries or (settings.segmenter is None and settings.sentences == "prose"),
-        "segmenter and sentences have no effect on this objective; leave them out.",
-    )
-    require(
-        settings.text is None or any(corpus.has_columns for corpus in corpora),
-        f"text names the column {settings.text!r}, but the sources are plain text; leave it out.",
-    )
-    require(validates or not settings.validation_tokens, "validation_tokens has no effect with nothing held out.")
+    uncased, root = is_uncased(kind, lowercase, Config()), cache_root(settings.cache)
+    with pinning({}):
+        return vocabulary_for(Corpora.of(settings).training, kind, vocab_size, uncased, root, settings.holdout or 0)

@@ -4,23 +4,18 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from gptbert.data.tokens.building import Annotator
+from gptbert.data.tokens.annotator import Annotator
 from gptbert.data.tokens.stream import Stream
 from gptbert.runs.folder import RunFolder
-from gptbert.store.checkpoints import saved_steps
-from gptbert.store.files import PathLike, as_folder
 from gptbert.text.tokenizer import DESCRIPTION, differ_only_in_matching, read_saved_tokenizer
 
 Streams = dict[str, tuple[Stream, float]]  # by name, each with its weight
 
 
 def as_the_run_began(
-    out: PathLike | None, annotator: Annotator, opened: Callable[[Annotator], tuple[Streams, Streams]]
+    folder: RunFolder, annotator: Annotator, opened: Callable[[Annotator], tuple[Streams, Streams]]
 ) -> tuple[Streams, Streams]:
-    """The training and the validation streams that `opened` gives. A new run takes today's rules."""
-    folder = RunFolder(out) if out and (as_folder(out) / "run.json").exists() else None
-    if folder is None or not (saved_steps(folder.checkpoints) or folder.result()):
-        return opened(annotator)
+    """The training and the validation streams that `opened` gives."""
     if (folder.model / DESCRIPTION).exists():  # an added token such as <e1> was once found only between spaces
         stored = read_saved_tokenizer(folder.model)
         if differ_only_in_matching(stored, annotator.tokenizer):

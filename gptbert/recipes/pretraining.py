@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import typing
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,19 +12,21 @@ import numpy as np
 
 from gptbert.builtin import usual_objective
 from gptbert.console import note
-from gptbert.data.tokens.building import vocabulary_for
 from gptbert.data.tokens.order import Windows, interleave, window_count
 from gptbert.data.tokens.stream import Stream
+from gptbert.data.tokens.vocabulary import vocabulary_for
 from gptbert.devices import hosts, stopping
 from gptbert.devices.connecting import connect
 from gptbert.errors import require
 from gptbert.model import Model
 from gptbert.presets import pretraining_warning
-from gptbert.recipes.corpora import open_streams, training_corpora
+from gptbert.recipes.corpora import Corpora
+from gptbert.recipes.streams import open_streams, spot_checks, token_root
 from gptbert.runs.folder import RunFolder, run_context
-from gptbert.store.files import cache_root
+from gptbert.store.hub_data import pinning
 from gptbert.tasks.base import Batch, Layout, Objective
 from gptbert.tasks.parts import for_task
+from gptbert.text.training import VocabularyKind
 from gptbert.train.dataset import BatchHistory, Dataset
 from gptbert.train.hyperparameters import Hyperparameters, pretraining_defaults
 from gptbert.train.result import Result, Validation
@@ -48,11 +51,15 @@ def pretrain(settings: Pretrain) -> Result:
 
 
 def prepare(settings: Pretrain) -> dict[str, Any]:
-    """Builds the vocabulary and the token caches that the run will need, and describes them."""
+    """Builds the vocabulary and the token caches that the run will need, and describes them.
+
+    `caches` has the folder of each source's cache, which can be given as `data` in place of the text.
+    """
     connect()
     with hosts.together(), stopping.listening():
         data = CorpusDataset(settings)
-    return {"vocabulary": len(data.model.tokenizer), **{name: data._record()[name] for name in ("data", "validation")}}
+    described = {name: data._record()[name] for name in ("data", "validation")}
+    return {"vocabulary": len(data.model.tokenizer), **described, "caches": data._caches}
 
 
 def inspect(settings: Pretrain, step: int) -> list[dict[str, Any]]:
@@ -86,6 +93,19 @@ def for_pretraining(
     return dataclasses.replace(for_task(model, objective), seq_len=None), objective, hyperparameters
 
 
+def _starting_model(settings: Pretrain, corpora: Corpora, folder: RunFolder | None) -> tuple[Model, dict[str, Any]]:
+    """A token cache brings its vocabulary, unless the run has one that it trained when it was given the text."""
+    trained = folder and folder.has_progress and folder.record()["configuration"].get("vocabulary")
+    if settings.model is None and not trained and (own := corpora.own_vocabulary()):
+        require(
+            settings.tokenizer not in typing.get_args(VocabularyKind),
+            f"A token cache has its own vocabulary, so no {settings.tokenizer} one is trained; leave tokenizer out.",
+        )
+        settings = dataclasses.replace(settings, tokenizer=own if settings.tokenizer is None else settings.tokenizer)
+    train = functools.partial(vocabulary_for, corpora.training, root=token_root(settings), share=corpora.holdout)
+    return starting_model(settings, train, folder)
+
+
 def objective_batch(objective: Objective, layout: Layout, windows: Windows) -> Batch:
     batch = objective.batch(windows, layout)
     require({"tokens", "lengths"} <= batch.keys(), "An objective's batch must hold `tokens` and `lengths`.")
@@ -101,8 +121,13 @@ class CorpusDataset(Dataset):
     steps: int
 
     def __init__(self, settings: Pretrain, folder: RunFolder | None = None) -> None:
-        corpora, root = training_corpora(settings), cache_root(settings.cache)
-        model, self._identity = starting_model(settings, functools.partial(vocabulary_for, corpora, root=root), folder)
+        folder = folder or RunFolder.stored_at(settings.out)
+        self._has_earlier_rules = bool(folder and folder.has_earlier_data_rules)
+        with pinning(folder.commits if folder else {}) as self._commits:
+            self._open(settings, Corpora.of(settings, may_overlap=self._has_earlier_rules), folder)
+
+    def _open(self, settings: Pretrain, corpora: Corpora, folder: RunFolder | None) -> None:
+        model, self._identity = _starting_model(settings, corpora, folder)
         self.model, self.task, hyperparameters = for_pretraining(settings, model, folder)
         self._settings, self.steps, self.batch_size = settings, settings.steps, hyperparameters.batch_size
         require(
@@ -112,14 +137,17 @@ class CorpusDataset(Dataset):
         self._ramp = Ramp(settings.ramp_from or 1, self.batch_size, settings.ramp_steps)
         self._layout = Layout(model.config, model.tokenizer, hyperparameters.seq_len)
         self._stride = stride = self.task.stride(hyperparameters.seq_len)
-        training, self._held_out = open_streams(settings, corpora, self.task, self._layout)
+        earlier = folder if self._has_earlier_rules else None
+        training, self._held_out = open_streams(settings, corpora, self.task, self._layout, earlier)
+        self._caches = {name: str(stream.cache.folder) for name, (stream, _) in (training | self._held_out).items()}
         self._mixture = list(training.values())
 
         for name, (stream, weight) in training.items():
             epochs = self._ramp.examples_before(settings.steps) * stride * weight / len(stream)
             note(f"{name}: {len(stream):,} tokens in {stream.documents:,} document(s), for {epochs:.3g} epochs.")
         short = self.task.uses_boundaries and any(len(each) < 8 * stride * each.documents for each, _ in self._mixture)
-        if short and (filled := self._sequences(0, 0, np.arange(256))["lengths"].mean() / self._seq_len) < 0.75:
+        rows = np.arange(min(spot_checks(stream) for stream, _ in self._mixture))
+        if short and (filled := self._sequences(0, 0, rows)["lengths"].mean() / self._seq_len) < 0.75:
             note(
                 f"Documents are short, so sequences are {filled:.0%} full and an epoch reads about that much; "
                 "lower seq_len."
@@ -170,9 +198,8 @@ class CorpusDataset(Dataset):
         """The same sequences and masks every time, whatever the run's seed and batch size."""
         for first in range(0, size, self.batch_size):
             numbers = np.arange(first, min(size, first + self.batch_size))
-            yield objective_batch(
-                self.task, self._layout, Windows.numbered(stream, self._stride, numbers, 0, "validation")
-            )
+            windows = Windows.numbered(stream, self._stride, numbers, 0, "validation", _few=True)
+            yield objective_batch(self.task, self._layout, windows)
 
     @property
     def _validation_tokens(self) -> int:
@@ -192,6 +219,13 @@ class CorpusDataset(Dataset):
 
     def _sources_of_batches(self) -> dict[str, Any]:
         return {"seed": self._settings.seed, "task": self.task, "steps": self.steps}
+
+    def _for_run(self, folder: RunFolder) -> "CorpusDataset":
+        moved = any(self._commits.get(name, commit) != commit for name, commit in folder.commits.items())
+        if moved or folder.has_earlier_data_rules != self._has_earlier_rules:
+            return CorpusDataset(self._settings, folder)
+        folder.commits.update(self._commits)
+        return self
 
     def _resized(self, history: BatchHistory) -> "CorpusDataset":
         resized, ramp = copy.copy(self), None

@@ -38,6 +38,7 @@ from gptbert.store.files import (
     write_versioned,
     write_whole,
 )
+from gptbert.store.hub_data import pinning
 from gptbert.store.records import Difference, describe, differences, listed, unreadable_parts
 
 _PACKAGES = (
@@ -59,6 +60,7 @@ _FIXED = {
 }  # fmt: skip
 SCORING = {"validate", "validation", "validation_tokens", "dev"}
 _SOURCE = "gptbert source"
+_DATA_RULES = 3  # the format of runs that brought today's
 _MISREAD = (
     "Its examples differ. If the files have not changed, gptbert 0.1 misread them: it could go wrong on quoted cells, "
     "comment lines, tables with a word in each row, and words with combining marks or invisible characters. "
@@ -91,10 +93,17 @@ def run_context(out: PathLike | None, cache: PathLike | None) -> Iterator[tuple[
             f"The hosts do not share {folder.path}; give a folder on gs:// or on a disk that all of them mount.",
         )
         if cache is None and not hosts.share(cache_root()):
-            cache = folder.path / ".cache"
+            cache = lasting_cache(folder.path)
             note(f"The hosts do not share a cache, so they keep one in {cache}; --cache names another.")
         prepare_compiling(cache, on_all_hosts=True)
-        yield folder, cache
+        with pinning(folder.commits) as folder.commits:
+            yield folder, cache
+
+
+def lasting_cache(run: Path) -> Path:
+    """A cache that every host of this run finds, even a new one. The runs on a bucket share theirs."""
+    own = run / ".cache"
+    return own if not is_remote(run) or own.exists() else as_folder(f"gs://{run.parts[2]}/.gptbert-cache")
 
 
 class RunFolder:
@@ -111,6 +120,11 @@ class RunFolder:
             f"{out} holds other files and is not a run; give an empty or a new folder.",
             ChangedRunError,
         )
+        self.commits: dict[str, str] = self.record().get("commits", {})  # of the data sets on the Hub, by name
+
+    @classmethod
+    def stored_at(cls, out: PathLike | None) -> "RunFolder | None":
+        return cls(out) if out and (as_folder(out) / "run.json").exists() else None
 
     @contextmanager
     def resuming(self, configuration: dict[str, Any], layout: dict[str, Any], settings: Any) -> Iterator[ResumeStatus]:
@@ -205,6 +219,15 @@ class RunFolder:
         return read_versioned(self._record, "run") if self._record.exists() else {"configuration": {}, "attempts": []}
 
     @property
+    def has_progress(self) -> bool:
+        return self._result.exists() or any(self.checkpoints.glob("[0-9]*"))
+
+    @property
+    def has_earlier_data_rules(self) -> bool:
+        """Whether it began in format 1 or 2. Those shard and shuffle a corpus whole, with any validation file in it."""
+        return self.has_progress and self.record().get("data_rules") != _DATA_RULES
+
+    @property
     def is_first_release(self) -> bool:
         return self._record.exists() and stored_version(self._record) == 1
 
@@ -214,7 +237,7 @@ class RunFolder:
 
         So do the new seeds of an arm that it began, since they are averaged with the old ones.
         """
-        if not (self._result.exists() or any(self.checkpoints.glob("[0-9]*"))):
+        if not self.has_progress:
             return cell_chooses_by_name()
         return self.is_first_release or self.record().get("defaults_by_name", False)
 
@@ -281,6 +304,8 @@ class RunFolder:
 
     def _begin(self, configuration: dict[str, Any], attempt: dict[str, Any]) -> None:
         kept: dict[str, Any] = {"defaults_by_name": True} if self.chose_by_name else {}
+        kept |= {} if self.has_earlier_data_rules else {"data_rules": _DATA_RULES}
+        kept |= {"commits": self.commits} if self.commits else {}
         kept["batch_history"] = self.batch_history(configuration["batch_size"], configuration.get("ramp"))
         self._result.unlink(missing_ok=True)
         self._remove_test_scores()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gptbert.store.files import size_and_version
+from gptbert.store.hub_data import is_on_hub
 from gptbert.store.records import digest
 
 
@@ -51,7 +52,8 @@ def cell_chooses_by_name() -> bool:
 
 
 def version_of(file: Path) -> str | None:
-    return digest(size_and_version(file)) if file.is_file() else None
+    """A file on the Hub needs none, as its path names a commit."""
+    return digest(size_and_version(file)) if not is_on_hub(file) and file.is_file() else None
 
 
 def saw_files(files: Collection[Path]) -> None:

@@ -17,8 +17,9 @@ from typing import IO, Any
 from filelock import FileLock
 
 from gptbert.errors import UsageError, require
+from gptbert.store.hub_data import is_on_hub
 
-FORMATS = {"run": 2, "model": 2, "tokenizer": 1, "token cache": 1, "sweep": 2}
+FORMATS = {"run": 3, "model": 2, "tokenizer": 1, "token cache": 2, "sweep": 2}
 
 JSON_DEPTH = 100  # of lists and objects inside each other
 
@@ -32,23 +33,28 @@ PathLike = str | os.PathLike[str]
 
 
 def is_remote(path: PathLike) -> bool:
-    return str(path).startswith("gs://")
+    return str(path).startswith(("gs://", "hf://"))
 
 
 def as_path(path: PathLike) -> Path:
     if is_remote(path):
-        from gptbert.store.buckets import bucket_path
+        from gptbert.store.remote import remote_path
 
-        return bucket_path(str(path))
+        return remote_path(str(path))
     require("://" not in str(path), f"{path} is neither on a disk nor on gs://; copy it, or mount its bucket.")
-    require(not str(path).startswith("gs:/"), f"{path} has lost a slash, as in a pathlib.Path; give gs://... as text.")
+    require(str(path)[:4] not in ("gs:/", "hf:/"), f"{path} has lost a slash, as in a pathlib.Path; give it as text.")
     require(str(path).strip(), "A path is empty; is a shell variable unset?")
     return Path(os.path.expanduser(path)).absolute()
 
 
+def _to_write(path: PathLike) -> Path:
+    require(not is_on_hub(path), f"{path} is on the Hub, which gptbert only reads; give a path on a disk or on gs://.")
+    return as_path(path)
+
+
 def as_folder(path: PathLike) -> Path:
     """A folder to write in, which need not exist yet."""
-    folder = as_path(path)
+    folder = _to_write(path)
     require(not folder.is_file(), f"{path} is a file; give a folder.")
     return folder
 
@@ -70,7 +76,7 @@ def require_writable(folder: Path, remedy: str = "choose another folder") -> Non
 
 def output_file(path: PathLike, endings: Sequence[str], *inputs: Any) -> Path:
     """A file to write once the work is done, checked before it begins."""
-    file = as_path(path)
+    file = _to_write(path)
     require(
         file.suffix.lower() in endings and not file.is_dir(),
         f"{path} must be a file whose name ends in {' or '.join(endings)}.",
@@ -87,11 +93,24 @@ def output_file(path: PathLike, endings: Sequence[str], *inputs: Any) -> Path:
 def size_and_version(path: Path) -> tuple[int, Any]:
     """The version changes whenever the content might have."""
     if is_remote(path):
-        from gptbert.store import buckets
+        from gptbert.store import remote
 
-        return buckets.size_and_version(path)
+        return remote.size_and_version(path)
     status = path.stat()
     return status.st_size, [status.st_mtime_ns, status.st_ctime_ns]
+
+
+def sizes_in(folder: Path) -> dict[str, int]:
+    """Of each file, by name, from one listing."""
+    if is_remote(folder):
+        from gptbert.store import remote
+
+        return remote.sizes_in(folder)
+    sizes = {}
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):  # another process has renamed its partial file
+            sizes[entry.name] = entry.stat().st_size
+    return sizes
 
 
 def cache_root(folder: PathLike | None = None) -> Path:

@@ -1,5 +1,7 @@
 """Parameter trees on disk, as safetensors files, and checks of one tree against another."""
 
+import io
+import json
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +20,7 @@ from gptbert.store.files import is_remote
 Params = dict[str, Any]
 
 _FILE_BYTES = 2**30  # the most that is gathered on the host at once
+_CHECKSUM = "gptbert.crc32"
 
 
 def flatten(params: Params) -> dict[str, Any]:
@@ -51,7 +54,14 @@ def weight_files(params: Params, folder: Path) -> Iterator[tuple[Path, bytes]]:
         groups[-1][name] = leaf
     for index, group in enumerate(groups):
         arrays = {name: np.array(on_host(leaf), order="C") for name, leaf in group.items()}
-        yield _file(folder, index), safetensors.numpy.save(arrays)
+        yield _file(folder, index), safetensors.numpy.save(arrays, {_CHECKSUM: _checksum(arrays)})
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> str:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
+    return f"{checksum:08x}"
 
 
 def load_weights(folder: Path, files: int, place: Callable[[Params], Params]) -> Params:
@@ -61,10 +71,20 @@ def load_weights(folder: Path, files: int, place: Callable[[Params], Params]) ->
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    """Refuses a file whose tensors do not match the checksum in its header, if it has one."""
     try:
-        return safetensors.numpy.load(path.read_bytes()) if is_remote(path) else safetensors.numpy.load_file(path)
+        content = path.read_bytes() if is_remote(path) else None
+        arrays = safetensors.numpy.load_file(path) if content is None else safetensors.numpy.load(content)
+        with path.open("rb") if content is None else io.BytesIO(content) as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     except (OSError, TypeError, AttributeError, safetensors.SafetensorError) as error:  # or a type NumPy lacks
         raise UsageError(f"Cannot read the weights in {path} ({error}); restore the file from a copy.") from error
+    stored = (header.get("__metadata__") or {}).get(_CHECKSUM)
+    require(
+        stored is None or stored == _checksum(arrays),
+        f"The weights in {path} are damaged: they do not match their checksum. Restore the file from a copy.",
+    )
+    return arrays
 
 
 def _file(folder: Path, index: int) -> Path:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gptbert.errors import require
 from gptbert.model import Model
+from gptbert.runs.folder import RunFolder
 from gptbert.tasks.base import Batch, Task
 from gptbert.tasks.batching import fill_rows
 from gptbert.train.result import Validation
@@ -70,6 +71,10 @@ class Dataset(abc.ABC):
         """Those of the trainer's `seed`, `task` and `steps` of which the data set has its own."""
         return {}
 
+    def _for_run(self, folder: RunFolder) -> "Dataset":
+        """The data set as that run reads it, if the run has begun: by its rules, and from its commits on the Hub."""
+        return self
+
     def _resized(self, history: BatchHistory) -> "Dataset":
         """The data set, continuing after the examples that were seen with earlier batch sizes."""
         require(
@@ -120,6 +125,10 @@ class Mixture(Dataset):
     @property
     def _example_shape(self) -> tuple[int, int]:
         return max(each._example_shape for each in self.datasets.values())
+
+    def _for_run(self, folder: RunFolder) -> "Mixture":
+        self.datasets = {name: each._for_run(folder) for name, each in self.datasets.items()}
+        return self
 
     def _record(self) -> dict[str, Any]:
         return {

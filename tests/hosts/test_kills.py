@@ -40,10 +40,10 @@ def as_a_program(argv):
         atexit._run_exitfuncs()
 
 
-def start(argv, count):
+def start(argv, count, program=as_a_program):
     address = free_address()
     flags = [["--coordinator", address, "--hosts", str(count), "--host-index", str(index)] for index in range(count)]
-    processes = [FORKS.Process(target=as_a_program, args=(argv + own * (count > 1),)) for own in flags]
+    processes = [FORKS.Process(target=program, args=(argv + own * (count > 1),)) for own in flags]
     for process in processes:
         process.start()
     return processes

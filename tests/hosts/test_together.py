@@ -18,7 +18,8 @@ import tiny
 from processes import Hosts
 
 import gptbert as gb
-from gptbert.data.tokens import building
+from gptbert.data.tokens import building, shards
+from gptbert.data.tokens import corpus as corpus_module
 from gptbert.devices import connecting, hosts
 from gptbert.recipes.pretraining import CorpusDataset
 from gptbert.runs import logs
@@ -68,18 +69,19 @@ def test_hosts_read_disjoint_rows_and_one_writes_the_log(pair, corpus, tmp_path)
 
 
 def tokenise(corpus, cache):
-    shards = []
+    groups = []
     with (
-        mock.patch.multiple(building, _BATCH_CHARACTERS=2000, _BATCHES_PER_SHARD=2),
-        spied(building, "_write_shard", lambda folder, index, batches: shards.append(index)),
+        mock.patch.object(corpus_module, "_GROUP_BYTES", 1),
+        mock.patch("loky.cpu_count", lambda: 1),
+        spied(shards.Tokenising, "batches", lambda self, group: groups.append(group)),
     ):
-        return gb.prepare(tiny.settings("bert", corpus, cache=cache, tokenizer=None)), shards
+        return gb.prepare(tiny.settings("bert", corpus, cache=cache, tokenizer=None))["data"], groups
 
 
 def test_hosts_share_the_building_of_the_token_cache(pair, corpus, tmp_path):
-    expected, shards = tokenise(corpus, tmp_path / "one")
-    assert len(shards) > 3
-    assert pair.run(tokenise, corpus, tmp_path / "two") == [(expected, shards[::2]), (expected, shards[1::2])]
+    expected, groups = tokenise(corpus, tmp_path / "one")
+    assert sorted(groups) == list(range(12))
+    assert pair.run(tokenise, corpus, tmp_path / "two") == [(expected, groups[::2]), (expected, groups[1::2])]
 
 
 def on_a_bucket(corpus, root):
@@ -93,7 +95,7 @@ def test_hosts_with_only_a_bucket_in_common(pair, unbroken, corpus, tmp_path):
     (tmp_path / "b").mkdir()
     pair.run(on_a_bucket, corpus, tmp_path)
     assert tiny.losses(tmp_path / "b/run") == tiny.losses(unbroken)
-    assert list(tmp_path.glob("b/run/.cache/tokens/*/*.tokens")) and not list(tmp_path.glob("disk*/tokens"))
+    assert list(tmp_path.glob("b/.gptbert-cache/tokens/*/*.tokens")) and not list(tmp_path.glob("disk*/tokens"))
 
 
 def test_what_differs_between_hosts_is_refused_on_both_before_a_step(pair, corpus, tmp_path):
@@ -204,7 +206,7 @@ def test_a_save_that_fails_on_one_host_stops_both_at_once(host, fault, changes, 
 
 
 def tokenise_on_nodes(corpus, root):
-    return gb.prepare(tiny.settings("gpt", corpus, cache=root / f"node{hosts.index() // 2}"))
+    return gb.prepare(tiny.settings("gpt", corpus, cache=root / f"node{hosts.index() // 2}"))["data"]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import io
 import itertools
 import lzma
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -20,8 +21,9 @@ import pyarrow
 
 from gptbert.console import note
 from gptbert.errors import UsageError, require
-from gptbert.store import buckets, dependencies
-from gptbert.store.files import PathLike, as_path, is_remote
+from gptbert.store import dependencies, remote
+from gptbert.store.files import PathLike, as_path, is_remote, size_and_version
+from gptbert.store.hub_data import is_on_hub
 
 RECORD_LIMIT = 2**27  # characters in one line of JSON or one row of a table
 
@@ -39,6 +41,8 @@ _FORMATS = {
     **dict.fromkeys(["", ".txt", ".text", ".md", ".rst", ".raw", ".tokens"], "text"),
 }
 TFDS_PREFIX = "tfds:"
+_ABOUT_A_DATA_SET = ("README.md", "LICENSE", "LICENSE.md", "LICENSE.txt", "dataset_infos.json")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val)(?:ing|id|idation)?(?![a-z])")
 
 
 def is_location(data: object) -> bool:
@@ -61,17 +65,39 @@ def ending_of(path: Path) -> str:
 
 def find_files(source: PathLike, any_format: bool = False) -> list[Path]:
     """A file, the files that match a glob, or those of a known format under a folder; in order of name."""
+    return list(find_versions(source, any_format))
+
+
+def find_versions(source: PathLike, any_format: bool = False) -> dict[Path, tuple[int, Any]]:
+    """The same files, each with its size and version. In a bucket that takes one listing, and not a request each."""
     path = as_path(source)
-    if path.is_file():
+    if (kind := kind_of(path)) == "file":
         dependencies.saw_files([path])
-        return [path]
-    if not path.is_dir():
-        matches = _matching(str(path))
-        require(matches, f"{source} does not exist; give a file, a folder, a glob or tfds:NAME.")
-        dependencies.saw_source(path, matches)
-        return matches
-    found = _matching(f"{glob.escape(str(path).rstrip('/'))}/**")
-    dependencies.saw_source(path, found)
+        return {path: size_and_version(path)}
+    found = _matching(f"{glob.escape(str(path).rstrip('/'))}/**" if kind else str(path))
+    require(found or kind, f"{source} does not exist; give a file, a folder, a glob, hf://datasets/... or tfds:NAME.")
+    dependencies.saw_source(path, list(found))
+    return {file: found[file] for file in _data_in_folder(source, path, list(found), any_format)} if kind else found
+
+
+def kind_of(path: Path) -> str | None:
+    """file, directory or None."""
+    return (
+        remote.kind_of(path)
+        if is_remote(path)
+        else "file"
+        if path.is_file()
+        else "directory"
+        if path.is_dir()
+        else None
+    )
+
+
+def _data_in_folder(source: PathLike, folder: Path, found: list[Path], any_format: bool) -> list[Path]:
+    if is_on_hub(folder):
+        found = [file for file in found if file.name not in _ABOUT_A_DATA_SET]
+        splits = {name for file in found for name in _SPLIT.findall(str(file).removeprefix(str(folder)).lower())}
+        require(len(splits) < 2, f"{source} holds the splits {', '.join(sorted(splits))}; name one with a glob.")
     files = [file for file in found if any_format or format_of(file, unknown="")]
     # A workbook beside other files is usually a copy of one of them, or notes. Excel's lock files begin with ~$.
     files = [file for file in files if format_of(file) != "workbook"] or [f for f in files if f.name[:2] != "~$"]
@@ -81,11 +107,13 @@ def find_files(source: PathLike, any_format: bool = False) -> list[Path]:
     return files
 
 
-def _matching(pattern: str) -> list[Path]:
+def _matching(pattern: str) -> dict[Path, tuple[int, Any]]:
     """Hidden files are left out, unless the pattern names them."""
     if not is_remote(pattern):
-        return sorted(filter(Path.is_file, map(Path, glob.glob(pattern, recursive=True))))
-    return sorted(file for file in buckets.matching_files(pattern) if str(file).count("/.") == pattern.count("/."))
+        files = filter(Path.is_file, map(Path, glob.glob(pattern, recursive=True)))
+        return {file: size_and_version(file) for file in sorted(files)}
+    found = remote.matching_files(pattern)
+    return {file: found[file] for file in sorted(found) if str(file).count("/.") == pattern.count("/.")}
 
 
 def text_encoding(name: str) -> str:
@@ -98,11 +126,22 @@ def text_encoding(name: str) -> str:
     return "utf-8-sig" if canonical == "utf-8" else canonical
 
 
+def read_range(path: Path, start: int, stop: int) -> bytes:
+    if is_remote(path):
+        return remote.read_range(path, start, stop)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
     try:
-        with path.open("rb") as file, _OPENERS.get(path.suffix.lower(), nullcontext)(file) as raw:
+        stored = remote.open_to_read(path) if is_remote(path) else path.open("rb")
+        with stored as file, _OPENERS.get(path.suffix.lower(), nullcontext)(file) as raw:
             yield raw
+    except ConnectionError:  # it says nothing against the file
+        raise
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise UsageError(f"Cannot read {path} ({error}); check that the file is whole.") from error
 

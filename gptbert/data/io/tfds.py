@@ -1,6 +1,7 @@
 """TensorFlow Datasets, read without TensorFlow."""
 
 import contextlib
+import functools
 import importlib
 import re
 import sys
@@ -94,22 +95,31 @@ class TfdsSource:
         self._classes = {key: tuple(each.names) for key, each in info.features.items() if hasattr(each, "names")}
         self.identity = [info.full_name, split, sum(shard.take for shard in self._shards), int(info.dataset_size)]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TfdsSource, (self._source,)
+
+    def shard_sizes(self) -> list[int]:
+        """Roughly, in bytes."""
+        info = self._builder.info
+        return [int(info.dataset_size) * shard.take // info.splits.total_num_examples for shard in self._shards]
+
     def files(self) -> list[Path]:
         """The split's shards, and the descriptions of its features and classes."""
         shards = [as_path(shard.filename) for shard in self._shards]
         folder = as_path(str(self._builder.data_dir))
         return sorted({*shards, *folder.glob("*.json"), *folder.glob("*.txt")})
 
-    def records(self, labels: Collection[str] = ()) -> Iterator[Record]:
+    def records(self, labels: Collection[str] = (), shard: int | None = None) -> Iterator[Record]:
         """Users cannot edit the rows. So if a column among `labels` is needed, those without one are left out."""
         wanted = set(map(str.casefold, labels))
         columns = [name for name in self._builder.info.features if name.casefold() in wanted]
         columns = [name for name in columns if name in self._classes or name == "label"]
         hidden, number, skipped = self._hides_labels(), 0, 0
+        before = sum(each.take for each in self._shards[: shard or 0])
         try:
-            for number, fields in enumerate(self._examples(), 1):
+            for number, fields in enumerate(self._examples(shard), 1):
                 fields = fields | {"label": None} if hidden else fields
-                record = named_record(f"{self._source}, example {number},", fields, self._classes)
+                record = named_record(f"{self._source}, example {before + number},", fields, self._classes)
                 if any(record.fields[name] is None for name in columns) or (columns and _is_empty(fields)):
                     skipped += 1
                 else:
@@ -127,14 +137,21 @@ class TfdsSource:
         numeric = "label" in self._builder.info.features and "label" not in self._classes
         return numeric and all(np.array_equal(fields["label"], -1) for fields in self._examples())
 
-    def _examples(self) -> Iterator[dict[str, Any]]:
-        info = self._builder.info
+    @functools.cached_property
+    def _data_source(self) -> Any:
+        return self._builder.as_data_source(split=self._split)
+
+    def _examples(self, shard: int | None = None) -> Iterator[dict[str, Any]]:
+        """Of one shard, or of all."""
+        info, shards = self._builder.info, self._shards if shard is None else [self._shards[shard]]
         with _providing(self._source):
             if info.file_format.value != "tfrecord":
-                yield from self._builder.as_data_source(split=self._split)
+                first = sum(each.take for each in self._shards[: shard or 0])
+                numbers = range(first, first + sum(each.take for each in shards))
+                yield from map(self._data_source.__getitem__, numbers)
                 return
-            for shard in self._shards:
-                records = read_tfrecords(as_path(shard.filename), shard.skip, shard.take)
+            for each in shards:
+                records = read_tfrecords(as_path(each.filename), each.skip, each.take)
                 yield from map(info.features.deserialize_example_np, records)
 
 

@@ -1,183 +1,144 @@
-"""Building what is kept for a corpus between runs: its vocabulary and its token cache."""
+"""Building a corpus's token cache, with all the hosts and all their cores."""
 
-import dataclasses
-import hashlib
+import concurrent.futures
 import itertools
-import json
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from gptbert.console import note, progress
+from gptbert.console import progress
 from gptbert.data.io.prefetch import map_ahead
-from gptbert.data.tokens.cache import END, MANIFEST, SENTENCE, WORD, TokenCache, shard_file, token_dtype
-from gptbert.data.tokens.corpus import Corpus, Piece
-from gptbert.devices import hosts, stopping
-from gptbert.errors import require
-from gptbert.store.files import FORMATS, locked, read_json, refresh, whole_file, write_versioned, write_whole
+from gptbert.data.io.table_settings import table_options
+from gptbert.data.tokens import layout
+from gptbert.data.tokens.annotator import Annotator
+from gptbert.data.tokens.cache import TokenCache
+from gptbert.data.tokens.corpus import Corpus
+from gptbert.data.tokens.prepared import open_prepared, prepared_folder
+from gptbert.data.tokens.shards import Job, Receipt, Tokenising, read_receipt
+from gptbert.data.tokens.team import Team, team_for
+from gptbert.data.tokens.token_files import Converting, holds_ids
+from gptbert.data.tokens.vocabulary import SAMPLE_CHARACTERS as SAMPLE_CHARACTERS
+from gptbert.data.tokens.vocabulary import has_vocabulary, replace_vocabulary
+from gptbert.data.tokens.workers import working_on
+from gptbert.devices import stopping
+from gptbert.errors import UsageError, require
+from gptbert.store.files import FORMATS, read_json, refresh, sizes_in, write_versioned
 from gptbert.store.records import digest
-from gptbert.text import first_release_words
-from gptbert.text.sentences import SentenceRule, sentence_starts
-from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
-from gptbert.text.training import VocabularyKind, train_vocabulary
-from gptbert.text.words import Segmenter, WordList, word_numbers, word_starts
+from gptbert.text.words import WordList
 
-SAMPLE_CHARACTERS = 2**25
-_BATCH_CHARACTERS = 2**18
-_BATCHES_PER_SHARD = 256
-# These are part of the names in the cache, so that nothing made by the first release's rules is taken for today's.
-_WORD_RULES, _WORDPIECE_RULES = "word rules 2", "wordpiece rules 2"
+# It is part of the name in the cache, so that nothing made by the first release's rules is taken for today's.
+_WORD_RULES = "word rules 2"
+_SECONDS_BETWEEN_REPORTS = 0.5
 
 
-class _Team(NamedTuple):
-    """The hosts that build something in one folder."""
+def cache_for(corpus: Corpus, annotator: Annotator, root: Path, *, one_group: bool = False) -> TokenCache:
+    """Opens the cache for exactly this text, vocabulary and rules; builds it, or the rest of it, if need be.
 
-    folder: Path
-    place: int
-    size: int
-
-    def is_stopped(self) -> bool:
-        return any(hosts.exchange(stopping.asked())) if self.size > 1 else stopping.asked()
-
-
-@contextmanager
-def _team(parent: Path, key: Any, corpora: list[Corpus]) -> Iterator[_Team]:
-    """Hosts that share `parent` work as one, under the first one's name for the work: their copies' dates differ."""
-    keys, sizes = zip(*hosts.exchange([digest(key), digest([corpus.sizes() for corpus in corpora])]), strict=True)
-    require(len(set(sizes)) == 1, f"The hosts find different files under {corpora[0].name}; give all the same ones.")
-    shared = hosts.share(parent)
-    team = _Team(parent / keys[0], hosts.index(), hosts.count()) if shared else _Team(parent / digest(key), 0, 1)
-    with nullcontext() if team.place else locked(team.folder):
-        if shared:  # otherwise a neighbour may be waiting for this lock, and could not answer
-            hosts.exchange()
-        yield team
-    hosts.exchange()
-    refresh(team.folder)
-
-
-def vocabulary_for(
-    corpora: list[tuple[Corpus, float]], kind: VocabularyKind, size: int, lowercase: bool, root: Path
-) -> Tokenizer:
-    """Trained once, on a bounded sample in which each corpus has at most its weight's share."""
-    key: list[Any] = [[(corpus.identity(), weight) for corpus, weight in corpora], kind, size, lowercase]
-    key += [_WORDPIECE_RULES] * (kind == "wordpiece")
-    with _team(root / "vocabularies", key, [corpus for corpus, _ in corpora]) as (folder, place, _):
-        if place == 0 and not (folder / DESCRIPTION).exists():
-            note(f"Training a {kind} vocabulary of up to {size:,} tokens.")
-            samples = [corpus.sample(int(SAMPLE_CHARACTERS * weight)) for corpus, weight in corpora]
-            texts = [text for sample, _ in samples for text in sample]
-            tokenizer = train_vocabulary(texts, kind, size, lowercase)
-            used, whole = sum(map(len, texts)), sum(whole for _, whole in samples)
-            note(f"It has {len(tokenizer):,} tokens, from {used:,} characters; {whole - used:,} were skipped.")
-            tokenizer.save(folder)
-    return read_saved_tokenizer(folder)
-
-
-@dataclasses.dataclass(frozen=True)
-class Annotator:
-    """Turns pieces of documents into the cache's records."""
-
-    tokenizer: Tokenizer
-    sentences: SentenceRule = "prose"
-    segmenter: Segmenter | None = None
-    old_words: bool = False  # for a run that began with the first release's definition of a word
-
-    def word_numbers(self, text: str) -> np.ndarray:
-        return (first_release_words.word_numbers if self.old_words else word_numbers)(text, self.segmenter)
-
-    @property
-    def id_bytes(self) -> int:
-        return 2 if len(self.tokenizer) <= 2**16 else 4
-
-    def __call__(self, pieces: list[Piece]) -> np.ndarray:
-        texts = [piece.before + piece.text for piece in pieces]
-        ids, offsets, counts = self.tokenizer.encode_flat(texts)
-        owners = np.repeat(np.arange(len(pieces)), counts)
-        new = offsets[:, 0] >= np.array([len(piece.before) for piece in pieces])[owners]
-        trailing = offsets[:, 0] >= np.array([len(text.rstrip()) for text in texts])[owners]  # begins no word
-
-        # One pass over all the texts; the blank line between them begins a sentence under either rule.
-        joined = "\n\n".join(texts)
-        offsets += np.cumsum([0] + [len(text) + 2 for text in texts])[owners, None]
-        numbers = self.word_numbers(joined)
-        opens_sentence = np.zeros(numbers[-1] + 1, bool)
-        opens_sentence[numbers[sentence_starts(joined, self.sentences)]] = True
-        opens_text = np.diff(owners, prepend=-1) > 0
-        opens_word = (word_starts(numbers, offsets) | opens_text) & ~trailing
-        flags = opens_word * (WORD + SENTENCE * (opens_sentence[numbers[offsets[:, 0]]] | opens_text))
-
-        records = np.empty(np.count_nonzero(new), token_dtype(self.id_bytes))
-        records["id"], records["flags"] = ids[new], flags[new]
-        kept = np.bincount(owners[new], minlength=len(pieces))
-        closing = np.array([piece.last for piece in pieces]) & ((kept > 0) | [bool(piece.before) for piece in pieces])
-        end = np.array((self.tokenizer.special("end"), END), records.dtype)
-        return np.insert(records, np.cumsum(kept)[closing], end)
-
-
-def cache_for(corpus: Corpus, annotator: Annotator, root: Path) -> TokenCache:
-    """Opens the cache for exactly this text, vocabulary and rules; builds it, or the rest of it, if need be."""
+    With `one_group` it has the name and the shards of format 1, whose hashes stored runs hold.
+    """
+    tokenizer, segmenter = annotator.tokenizer, annotator.segmenter
+    if folder := prepared_folder(corpus):
+        return open_prepared(folder, tokenizer)
+    if holds_ids(corpus):
+        key = [corpus.identity()[:2], tokenizer.fingerprint, FORMATS["token cache"]]
+        return _opened(corpus, key, root, lambda: Converting(corpus, tokenizer), None)
     rules: list[Any] = [
-        annotator.tokenizer.fingerprint,
+        tokenizer.fingerprint,
         annotator.sentences,
-        annotator.segmenter,
-        FORMATS["token cache"],
+        segmenter,
+        1 if one_group else FORMATS["token cache"],
     ]
-    if annotator.segmenter and not isinstance(annotator.segmenter, WordList):
+    if segmenter and not isinstance(segmenter, WordList):
         # A function's dictionary may be out of sight, so its work on the start of the corpus counts as well.
         start = "\n".join(piece.text for piece in itertools.islice(corpus.pieces(), 64))
         rules.append(annotator.word_numbers(start))
-    rules += [_WORD_RULES] * (not annotator.old_words)
-    with _team(root / "tokens", [corpus.identity(), rules], [corpus]) as team:
-        built = (team.folder / MANIFEST).exists()
-        count = 0 if built else _build(corpus, annotator, team)
-        if not team.is_stopped() and team.place == 0 and not built:
-            refresh(team.folder)
-            shards = [read_json(shard_file(team.folder, index, "json")) for index in range(count)]
-            manifest = {"source": corpus.name, "id_bytes": annotator.id_bytes, "fingerprint": digest(shards)}
-            write_versioned(team.folder / MANIFEST, "token cache", manifest | {"shards": shards})
+    rules += [_WORD_RULES] * (not annotator.old_words) + ["ids alone"] * (not annotator.boundaries)
+    groups = [corpus.portions()] if one_group else corpus.groups()
+    reading = reading_options(corpus, annotator)
+    return _opened(corpus, [corpus.identity(), rules], root, lambda: Tokenising(corpus, annotator, groups), reading)
+
+
+def reading_options(corpus: Corpus, annotator: Annotator) -> dict[str, Any]:
+    """The settings that are fixed once the text is tokenised, as plain JSON."""
+    table = {name: list(value) if name == "columns" else value for name, value in table_options(corpus.table).items()}
+    text = {"documents": corpus.documents, "text": corpus.column, "encoding": corpus.encoding, "limit": corpus.limit}
+    segmenter = annotator.segmenter and digest(annotator.segmenter)
+    return {**text, **table, "sentences": annotator.sentences, "segmenter": segmenter}
+
+
+def _opened(corpus: Corpus, key: Any, root: Path, job: Callable[[], Job], reading: dict[str, Any] | None) -> TokenCache:
+    with team_for(root / "tokens", key, [corpus]) as team:
+        if not team.exchange(team.place == 0 and _is_built(team.folder))[0]:
+            try:
+                _build(job(), team, reading)
+            except FileNotFoundError as error:
+                if str(team.folder) not in str(error):
+                    raise
+                raise _deleted(team.folder) from error
     stopping.stop_if_asked()
     return TokenCache(team.folder)
 
 
-def _build(corpus: Corpus, annotator: Annotator, team: _Team) -> int:
-    """Every host reads all the text, and tokenises its own share of the shards. Returns how many there are."""
-    index = -1
-    with progress("Tokenising", corpus.expected_characters(), transient=True) as update:
-
-        def batches() -> Iterator[list[Piece]]:
-            batch, characters, limit = [], 0, _BATCH_CHARACTERS
-            for piece in corpus.pieces():
-                batch.append(piece)
-                characters += len(piece.text) + 1
-                if characters >= limit:
-                    yield batch
-                    update(characters, f"{characters / 1e6:,.0f} million characters")
-                    batch, limit = [], characters + _BATCH_CHARACTERS
-            if batch:
-                yield batch
-
-        # A shard's text is fixed by reading alone, so a finished shard is passed over without tokenising it again.
-        for index, numbered in itertools.groupby(enumerate(batches()), lambda item: item[0] // _BATCHES_PER_SHARD):
-            if index % team.size == 0 and team.is_stopped():
-                break
-            receipt = shard_file(team.folder, index, "json")
-            if index % team.size == team.place and not receipt.exists():
-                records = map_ahead(annotator, (batch for _, batch in numbered), min(8, os.cpu_count() or 1))
-                write_whole(receipt, json.dumps(_write_shard(team.folder, index, records)).encode())
-    return index + 1
+def _is_built(folder: Path) -> bool:
+    """A damaged manifest is written again from the receipts."""
+    with suppress(UsageError):
+        return (folder / layout.MANIFEST).exists() and bool(read_json(folder / layout.MANIFEST))
+    return False
 
 
-def _write_shard(folder: Path, index: int, batches: Iterable[np.ndarray]) -> dict[str, Any]:
-    tokens, documents, checksum = 0, 0, hashlib.sha256()
-    with whole_file(shard_file(folder, index, "tokens")) as body, whole_file(shard_file(folder, index, "ends")) as ends:
-        for records in batches:
-            closed = tokens + 1 + np.flatnonzero(records["flags"] & END)
-            body.write(records.tobytes())
-            ends.write(closed.astype("<i8").tobytes())
-            checksum.update(records.tobytes())
-            tokens, documents = tokens + len(records), documents + len(closed)
-    return {"tokens": tokens, "documents": documents, "sha256": checksum.hexdigest()}
+def _deleted(folder: Path) -> UsageError:
+    return UsageError(f"The token cache {folder} was deleted while it was being built; run the same command again.")
+
+
+def _build(job: Job, team: Team, reading: dict[str, Any] | None) -> None:
+    folder, unfinished = team.folder, []
+    if team.place == 0:
+        if not has_vocabulary(folder):
+            replace_vocabulary(folder, job.tokenizer)
+        unfinished = [(group, each.shards) for group, each in enumerate(_receipts(job, folder)) if not each.is_finished]
+    unfinished = sorted(team.exchange(unfinished)[0], key=lambda each: -job.sizes[each[0]])  # so that all end together
+    refresh(folder)
+    if not _write_groups(job, team, unfinished) or team.place:
+        return
+    refresh(folder)
+    receipts = _receipts(job, folder)
+    if not (all(each.is_finished for each in receipts) and has_vocabulary(folder)):
+        raise _deleted(folder)
+    shards = [shard for each in receipts for shard in each.shards]
+    require(sum(shard["tokens"] for shard in shards), f"{job.corpus.name} holds no text; give files with some.")
+    manifest = {
+        "source": job.corpus.name,
+        "reading": reading,
+        "id_bytes": job.dtype["id"].itemsize,
+        "boundaries": layout.has_flags(job.dtype),
+        "end": job.tokenizer.special("end"),
+        "block_bytes": layout.BLOCK_BYTES,
+        "fingerprint": digest([{name: shard[name] for name in ("tokens", "documents", "sha256")} for shard in shards]),
+        "groups": [len(each.shards) for each in receipts],
+        "shards": shards,
+    }
+    write_versioned(folder / layout.MANIFEST, "token cache", manifest)
+
+
+def _receipts(job: Job, folder: Path) -> list[Receipt]:
+    present = sizes_in(folder)
+    return list(map_ahead(lambda group: read_receipt(folder, group, job.dtype, present), range(len(job.sizes)), 16))
+
+
+def _write_groups(job: Job, team: Team, unfinished: list[Any]) -> bool:
+    """Each host takes its share. Returns False if one of them is asked to stop first."""
+    own, total = unfinished[team.place :: team.size], job.corpus.expected_characters()
+    before = sum(job.sizes) - sum(job.sizes[group] for group, _ in unfinished)
+    with working_on(job, team.folder, len(own)) as workers, progress("Tokenising", total, transient=True) as show:
+        waiting = {workers.start(group, Receipt(shards)) for group, shards in own}
+        while True:
+            ended, waiting = concurrent.futures.wait(waiting, _SECONDS_BETWEEN_REPORTS, "FIRST_EXCEPTION")
+            for each in ended:
+                each.result()
+            reports = team.exchange([stopping.asked(), len(waiting), int(workers.read.sum())])
+            stopped, left, read = map(sum, zip(*reports, strict=True))
+            if stopped or not left:
+                return not stopped
+            finished = f"{len(job.sizes) - left:,} of {len(job.sizes):,} groups of files finished"
+            show(before + read, f"{read / 1e6:,.0f} MB read" + f", {finished}" * (len(job.sizes) > 1))

@@ -1,120 +1,153 @@
-"""Reading the token cache: immutable shards, and a manifest that is written last.
-
-`N.tokens` is an array of (id, flags) records and `N.ends` holds, as little-endian int64, the position in the shard
-after each document's end token. Neither has a header, so any part can be read by byte range.
-"""
+"""Reading a token cache: its tokens by position, and where its documents begin."""
 
 import bisect
 import functools
+import hashlib
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gptbert.console import note, progress
-from gptbert.data.io.prefetch import map_ahead
-from gptbert.errors import require
-from gptbert.store import buckets
-from gptbert.store.files import is_remote, local_cache_root, locked, read_versioned, write_whole
+from gptbert.console import note
+from gptbert.data.tokens.blocks import File, LocalCopy, OnDisk, damaged
+from gptbert.data.tokens.layout import END, MANIFEST, crc, file_sizes, shard_name, token_dtype
+from gptbert.store import remote
+from gptbert.store.files import as_described, is_remote, local_cache_root, read_versioned, sizes_in
 
-MANIFEST = "manifest.json"
-
-# Flags: the token begins a word; it begins a sentence; it is the end token that follows every document.
-WORD, SENTENCE, END = 1, 2, 4
-
-
-def token_dtype(id_bytes: int) -> np.dtype:
-    return np.dtype([("id", f"<u{id_bytes}"), ("flags", "u1")])
-
-
-def shard_file(folder: Path, shard: int, ending: str) -> Path:
-    return folder / f"{shard:06d}.{ending}"
+LARGE = 2**30  # tokens. A larger cache is shuffled a part at a time, so that no disk has to hold all of it.
+_ENDS_KEPT = 1024  # files
 
 
 class TokenCache:
     def __init__(self, folder: Path) -> None:
-        manifest = read_versioned(folder / MANIFEST, "token cache")
-        shards = manifest["shards"]
-        self.folder, self.dtype = folder, token_dtype(manifest["id_bytes"])
-        self.fingerprint: str = manifest["fingerprint"]  # of the contents
-        self._first_tokens = np.cumsum([0] + [shard["tokens"] for shard in shards]).tolist()
-        self._first_documents = np.cumsum([0] + [shard["documents"] for shard in shards])
-        self.tokens, self.documents = int(self._first_tokens[-1]), int(self._first_documents[-1])
-        sizes = {
-            shard_file(folder, index, ending).name: size
-            for index, shard in enumerate(shards)
-            for ending, size in (("tokens", shard["tokens"] * self.dtype.itemsize), ("ends", shard["documents"] * 8))
-        }
-        found = _sizes_in(folder)
-        for name, size in sizes.items():
-            require(
-                found.get(name) == size,
-                f"The token cache is damaged: {folder / name} should be {size:,} bytes. "
-                f"Delete {folder} to have it rebuilt.",
-            )
-        self._local, self._by_range = folder, False
-        if is_remote(folder):
-            self._local = local_cache_root() / "copies" / self.fingerprint
-            self._by_range = not _copy_what_fits(folder, self._local, sizes)
-        self._bytes = functools.lru_cache(maxsize=128)(self._map)  # each mapping holds a file open
-
-    def _map(self, shard: int, ending: str) -> np.ndarray:
-        path = shard_file(self._local, shard, ending)
-        return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.zeros(0, np.uint8)
-
-    def read_into(self, wanted: list[tuple[np.ndarray, int]]) -> None:
-        """Fills each array of bytes with the records from its token on."""
-        size, firsts, parts = self.dtype.itemsize, self._first_tokens, []
-        for out, start in wanted:
-            while len(out):
-                shard = bisect.bisect_right(firsts, start) - 1
-                length = min(len(out), (firsts[shard + 1] - start) * size)
-                parts.append((out[:length], shard, (start - firsts[shard]) * size))
-                out, start = out[length:], start + length // size
-        if not (self._by_range and parts):
-            for out, shard, offset in parts:
-                out[:] = self._bytes(shard, "tokens")[offset : offset + len(out)]
+        self.folder = folder
+        with as_described(folder / MANIFEST):
+            self._describe(read_versioned(folder / MANIFEST, "token cache"))
+        self.is_large, self._by_range = self.tokens > LARGE, False
+        self._file = functools.cache(self._described_file)
+        self._blocks: OnDisk | LocalCopy
+        if is_remote(folder):  # listing a large cache would take long, so there a file is missed when it is needed
+            largest_ends = sorted(8 * shard["documents"] for shard in self._shards)[-_ENDS_KEPT:]
+            self._blocks = LocalCopy(self._file, 3 * LARGE * self.dtype.itemsize // 2 + sum(largest_ends))
             return
-        ranges = [(shard_file(self.folder, shard, "tokens"), at, at + len(out)) for out, shard, at in parts]
-        for (out, _, _), content in zip(parts, buckets.read_ranges(ranges), strict=True):
-            out[:] = np.frombuffer(content, np.uint8)
+        self._blocks, found = OnDisk(self._file), sizes_in(folder)
+        for name, shard in zip(self._names, self._shards, strict=True):
+            for file, size in file_sizes(name, shard, self.dtype).items():
+                if found.get(file) != size:
+                    raise damaged(folder / file, f"should be {size:,} bytes")
+
+    def _describe(self, manifest: dict[str, Any]) -> None:
+        self._shards = shards = manifest["shards"]
+        self.fingerprint: str = manifest["fingerprint"]  # of the contents
+        self.source: str = manifest["source"]
+        self.has_vocabulary = "groups" in manifest  # in its folder
+        self.has_boundaries: bool = manifest.get("boundaries", True)  # of words and sentences
+        self.reading: dict[str, Any] | None = manifest.get("reading", {})  # of the text; None if it was made from ids
+        self.dtype, self._end = token_dtype(manifest["id_bytes"], self.has_boundaries), manifest.get("end")
+        self._first_tokens = np.cumsum([0] + [shard["tokens"] for shard in shards])
+        self._first_documents = np.cumsum([0] + [shard["documents"] for shard in shards])
+        self._first_bytes = (self._first_tokens * self.dtype.itemsize).tolist()  # a list is quicker to search once
+        self.tokens, self.documents = int(self._first_tokens[-1]), int(self._first_documents[-1])
+        # Format 1 has one group, and one checksum for a whole shard.
+        counts, self._block_bytes = manifest.get("groups", [len(shards)]), manifest.get("block_bytes", 2**62)
+        self._names = [
+            shard_name(group, number) if "groups" in manifest else f"{number:06d}"
+            for group, count in enumerate(counts)
+            for number in range(count)
+        ]
+        edges = np.cumsum([0, *counts])
+        # Where each group of files begins, and where the last one ends.
+        self.group_tokens, self.group_documents = self._first_tokens[edges], self._first_documents[edges]
+
+    def _described_file(self, number: int) -> File:
+        """Shard N's tokens are file 2N, and its ends are file 2N + 1."""
+        shard = self._shards[number // 2]
+        name, size = list(file_sizes(self._names[number // 2], shard, self.dtype).items())[number % 2]
+        if number % 2:
+            return File(self.folder / name, size, max(1, size), functools.partial(_ends_match, shard))
+        return File(self.folder / name, size, self._block_bytes, functools.partial(_tokens_match, shard))
+
+    def shuffle_whole(self) -> None:
+        """For a run that began with that order at any size. Every block is then in use all the time."""
+        self.is_large, size = False, self._first_bytes[-1] + 8 * self.documents
+        if isinstance(self._blocks, LocalCopy) and size > self._blocks.capacity:
+            (root := local_cache_root()).mkdir(parents=True, exist_ok=True)
+            self._blocks.capacity, self._by_range = size, size > shutil.disk_usage(root).free / 2
+            if self._by_range:
+                note(f"The token cache is too large for this disk, so each batch is read from {self.folder}.")
+
+    def read_into(self, wanted: list[tuple[memoryview, int]]) -> None:
+        """Fills each buffer with the records from its token on."""
+        size, firsts, block_bytes, parts = self.dtype.itemsize, self._first_bytes, self._block_bytes, []
+        for out, start in wanted:
+            place = start * size
+            while out:
+                shard = bisect.bisect_right(firsts, place) - 1
+                block, offset = divmod(place - firsts[shard], block_bytes)
+                length = min(len(out), block_bytes - offset, firsts[shard + 1] - place)
+                parts.append((out[:length], (2 * shard, block), offset))
+                out, place = out[length:], place + length
+        if self._by_range and parts:
+            starts = [block * block_bytes + offset for _, (_, block), offset in parts]
+            ranges = [
+                (self._file(key[0]).path, at, at + len(out)) for (out, key, _), at in zip(parts, starts, strict=True)
+            ]
+            for (out, _, _), content in zip(parts, remote.read_ranges(ranges), strict=True):
+                out[:] = content
+            return
+        blocks = self._blocks.get({key for _, key, _ in parts})
+        for out, key, offset in parts:
+            out[:] = blocks[key][offset : offset + len(out)]
+
+    def ids_and_flags(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        records = raw.view(self.dtype)
+        ids = records["id"].astype(np.int32)
+        return ids, records["flags"].copy() if self.has_boundaries else (ids == self._end) * np.uint8(END)
+
+    def last_id(self) -> int:
+        """That of the end token."""
+        self.read_into([((raw := np.zeros(self.dtype.itemsize, np.uint8)).data, self.tokens - 1)])
+        return int(self.ids_and_flags(raw)[0][0])
+
+    @property
+    def prefetches(self) -> bool:
+        return isinstance(self._blocks, LocalCopy)
+
+    def prefetch(self, positions: np.ndarray) -> None:
+        """Starts to copy what holds these tokens from the bucket."""
+        assert isinstance(self._blocks, LocalCopy)
+        shards = np.searchsorted(self._first_tokens, positions, "right") - 1
+        blocks = (positions - self._first_tokens[shards]) * self.dtype.itemsize // self._block_bytes
+        keys = dict.fromkeys(zip((2 * shards).tolist(), blocks.tolist(), strict=True))
+        self._blocks.prefetch([*keys, *{(number + 1, 0) for number, _ in keys if self.has_boundaries}])
 
     def document_starts(self, documents: np.ndarray) -> np.ndarray:
         """The first position of each of these documents. One past the last document gives the end of the cache."""
-        starts = np.zeros(len(documents), np.int64)
-        shards = np.searchsorted(self._first_documents, documents - 1, "right") - 1  # where the one before ends
-        for shard in np.unique(shards[documents > 0]).tolist():
-            ends = self._bytes(shard, "ends").view("<i8")[documents[shards == shard] - 1 - self._first_documents[shard]]
-            starts[shards == shard] = self._first_tokens[shard] + ends
+        starts, before = np.zeros(len(documents), np.int64), documents[documents > 0] - 1
+        shards = np.searchsorted(self._first_documents, before, "right") - 1
+        places = zip(self._ends_in(shards), (before - self._first_documents[shards]).tolist(), strict=True)
+        starts[documents > 0] = self._first_tokens[shards] + [ends[index] for ends, index in places]
         return starts
 
     def documents_at(self, positions: np.ndarray) -> np.ndarray:
-        documents = np.zeros(len(positions), np.int64)
         shards = np.searchsorted(self._first_tokens, positions, "right") - 1
-        for shard in np.unique(shards).tolist():
-            within = positions[shards == shard] - self._first_tokens[shard]
-            ended = np.searchsorted(self._bytes(shard, "ends").view("<i8"), within, "right")
-            documents[shards == shard] = self._first_documents[shard] + ended
-        return documents
+        ended = map(bisect.bisect_right, self._ends_in(shards), (positions - self._first_tokens[shards]).tolist())
+        return self._first_documents[shards] + np.fromiter(ended, np.int64, len(positions))
+
+    def _ends_in(self, shards: np.ndarray) -> list[memoryview]:
+        keys = [(2 * shard + 1, 0) for shard in shards.tolist()]
+        blocks = self._blocks.get(set(keys))
+        return [blocks[key].cast("q") for key in keys]
 
 
-def _sizes_in(folder: Path) -> dict[str, int]:
-    if is_remote(folder):
-        return buckets.sizes_in(folder)
-    return {file.name: file.stat().st_size for file in folder.iterdir() if file.suffix in (".tokens", ".ends")}
+def _tokens_match(shard: dict[str, Any], block: int, content: memoryview) -> bool:
+    if "blocks" in shard:
+        return crc(content) == shard["blocks"][8 * block : 8 * block + 8]
+    return hashlib.sha256(content).hexdigest() == shard["sha256"]
 
 
-def _copy_what_fits(bucket: Path, local: Path, sizes: dict[str, int]) -> bool:
-    """The documents' ends, and the tokens too if they take at most half of the free disk. Returns whether they do."""
-    with locked(local):
-        present = _sizes_in(local)
-        missing = {name: size for name, size in sizes.items() if present.get(name) != size}
-        fits = sum(missing.values()) <= shutil.disk_usage(local).free / 2
-        if not fits:
-            note(f"The token cache is too large for this disk, so each batch is read from {bucket}.")
-        names = [name for name in missing if fits or name.endswith(".ends")]
-        with progress("Fetching tokens", len(names), transient=True) as show:
-            copies = map_ahead(lambda name: write_whole(local / name, (bucket / name).read_bytes()), names, 8)
-            for done, _ in enumerate(copies, 1):
-                show(done, f"{done:,} of {len(names):,} files")
-    return fits
+def _ends_match(shard: dict[str, Any], block: int, content: memoryview) -> bool:
+    if "ends" in shard:
+        return crc(content) == shard["ends"]
+    return bool((np.diff(np.frombuffer(content, "<i8"), prepend=0, append=shard["tokens"] + 1) > 0).all())

@@ -1,25 +1,28 @@
 """A corpus as a stream of pieces of documents, in memory that does not grow with a file or a document."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
 import itertools
-import random
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from gptbert.data.datasets.glue_files import with_known_columns
-from gptbert.data.io.files import checked_text, find_files, format_of, is_tfds, open_text
+from gptbert.data.io.files import checked_text, find_versions, format_of, is_tfds, kind_of, open_text, read_range
 from gptbert.data.io.records import Record, find_column, read_records
 from gptbert.data.io.table_settings import TableSettings, table_options
 from gptbert.data.io.tfds import TfdsSource
+from gptbert.data.tokens.layout import MANIFEST, shard_name
 from gptbert.errors import UsageError, require
-from gptbert.store.files import PathLike, size_and_version
+from gptbert.store.files import PathLike, as_path
+from gptbert.store.hub_data import without_commit
 
 DocumentRule = Literal["file", "paragraph", "line"]
 
+_GROUP_BYTES = 2**25  # at least, except in the last group
 _BLOCK = 2**15  # characters
 _UNBROKEN_LIMIT = 2**22
 _SEPARATORS = {"file": None, "paragraph": re.compile(r"\n(?:[^\S\n]*+\n)++"), "line": re.compile(r"\n")}
@@ -55,7 +58,30 @@ class InMemory:
             yield Record(where, {str(name): value for name, value in item.items()})
 
 
-Part = Path | TfdsSource | InMemory
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A finished token cache."""
+
+    folder: Path
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+
+Part = Path | TfdsSource | InMemory | Prepared
+
+
+def is_token_file(part: Part) -> bool:
+    return getattr(part, "suffix", "").lower() == ".bin"
+
+
+class Portion(NamedTuple):
+    """What is read in one go: a file, one of the files of a TFDS data set, or records in memory."""
+
+    source: int
+    part: Part
+    size: int  # in bytes
+    shard: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,87 +98,107 @@ class Corpus:
         return " + ".join(map(str, self.sources))
 
     @functools.cached_property
-    def _parts_by_source(self) -> list[Sequence[Part]]:
-        return [
-            [each] if isinstance(each, InMemory) else [TfdsSource(str(each))] if is_tfds(each) else find_files(each)
-            for each in self.sources
-        ]
+    def _found(self) -> list[dict[Part, tuple[int, Any]]]:
+        """Each source's parts, with their sizes and versions."""
+        return list(map(self._find, self.sources))
+
+    def _find(self, source: PathLike | InMemory) -> dict[Any, tuple[int, Any]]:
+        if is_tfds(source):
+            return {(found := TfdsSource(str(source))): (0, found.identity)}
+        if not isinstance(source, InMemory):
+            return _token_cache_at(source) or find_versions(source)
+        checksum, size = hashlib.sha256(), 0
+        for _, chunks in self._texts(Portion(0, source, 0)):
+            text = "".join(chunks).encode()
+            checksum.update(b"%d:%b" % (len(text), text))
+            size += len(text)
+        return {source: (size, checksum.hexdigest())}
 
     @property
-    def _parts(self) -> list[Part]:
-        return list(itertools.chain.from_iterable(self._parts_by_source))
+    def parts(self) -> list[Part]:
+        return list(itertools.chain.from_iterable(self._found))
+
+    def without(self, parts: Collection[Part]) -> "Corpus":
+        kept = copy.copy(self)
+        vars(kept)["_found"] = [{part: each[part] for part in each if part not in parts} for each in self._found]
+        return kept
 
     @property
     def has_columns(self) -> bool:
-        return any(isinstance(part, TfdsSource | InMemory) or not self._is_plain_text(part) for part in self._parts)
+        return any(
+            isinstance(part, TfdsSource | InMemory | Prepared) or not self._is_plain_text(part) for part in self.parts
+        )
 
     def _is_plain_text(self, path: Path) -> bool:
         return format_of(path) == "text" and not table_options(self.table).keys() - {"sheet"}
 
-    @functools.cached_property
-    def _versions(self) -> list[tuple[str, int, Any]]:
-        return list(map(self._version, self._parts))
-
-    def _version(self, part: Part) -> tuple[str, int, Any]:
-        if not isinstance(part, InMemory):
-            return ("tfds", 0, part.identity) if isinstance(part, TfdsSource) else (str(part), *size_and_version(part))
-        checksum, size = hashlib.sha256(), 0
-        for _, chunks in self._texts([part]):
-            text = "".join(chunks).encode()
-            checksum.update(b"%d:%b" % (len(text), text))
-            size += len(text)
-        return "memory", size, checksum.hexdigest()
-
     def identity(self) -> Any:
         """Changes whenever the text might have, and reads no file."""
+        names = {TfdsSource: "tfds", InMemory: "memory"}
+        versions = [
+            (names.get(type(part)) or without_commit(part), *version)
+            for each in self._found
+            for part, version in each.items()
+        ]
         rules = [self.documents, self.column, self.encoding, self.limit, *filter(None, [table_options(self.table)])]
-        return [self._versions, list(map(len, self._parts_by_source)), *rules]
+        return [versions, list(map(len, self._found)), *rules]
 
-    def sizes(self) -> list[int]:
-        """Of the files, in bytes."""
-        return [size for _, size, _ in self._versions]
+    def portions(self) -> list[Portion]:
+        found = []
+        for source, parts in enumerate(self._found):
+            for part, (size, _) in parts.items():
+                if isinstance(part, TfdsSource):
+                    found += [Portion(source, part, each, shard) for shard, each in enumerate(part.shard_sizes())]
+                else:
+                    found.append(Portion(source, part, size))
+        return found
+
+    def groups(self) -> list[list[Portion]]:
+        """Neighbouring files that one worker tokenises. Only their sizes decide, so every machine finds the same."""
+        groups: list[list[Portion]] = []
+        size = _GROUP_BYTES
+        for portion in self.portions():
+            counting = self.limit and groups and groups[-1][-1].source == portion.source  # up to the source's limit
+            if size >= _GROUP_BYTES and not counting:
+                groups.append([])
+                size = 0
+            groups[-1].append(portion)
+            size += portion.size
+        return groups
 
     def expected_characters(self) -> int | None:
         """For a progress bar, where the sizes of the files tell."""
-        plain = all(name.lower().endswith((".txt", ".jsonl")) for name, _, _ in self._versions)
-        return sum(self.sizes()) if plain and not self.limit else None
+        plain = all(str(part).lower().endswith((".txt", ".jsonl")) for part in self.parts)
+        return sum(portion.size for portion in self.portions()) if plain and not self.limit else None
 
-    def pieces(self) -> Iterator[Piece]:
-        for source, parts in zip(self.sources, self._parts_by_source, strict=True):
-            blocks = (_blocks(chunks, where) for where, chunks in self._texts(parts))
+    def pieces(self, group: Sequence[Portion] | None = None) -> Iterator[Piece]:
+        """Of one group, or of the whole corpus."""
+        for source, grouped in itertools.groupby(group or self.portions(), lambda portion: portion.source):
+            portions = list(grouped)
+            blocks = (_blocks(chunks, where) for portion in portions for where, chunks in self._texts(portion))
             count = 0
             for piece in itertools.chain.from_iterable(_split(each, _SEPARATORS[self.documents]) for each in blocks):
                 yield piece
                 count += piece.last
                 if count == self.limit:
                     break
-            require(count, f"{source} holds no text; give files with something in them.")
+            is_whole = group is None or (len(portions) == len(self._found[source]) and portions[0].shard is None)
+            require(count or not is_whole, f"{self.sources[source]} holds no text; give files with something in them.")
 
-    def sample(self, characters: int) -> tuple[list[str], int]:
-        """An even sample of at most about that many characters, always the same, and the size of the whole."""
-        draws, share, kept, size, whole = random.Random(0), 1.0, [], 0, 0
-        for piece in self.pieces():
-            whole += len(piece.text)
-            if (draw := draws.random()) < share:
-                kept.append((draw, piece.text))
-                size += len(piece.text)
-            while size > characters and len(kept) > 1:
-                share *= 0.8
-                kept = [entry for entry in kept if entry[0] < share] or kept[:1]
-                size = sum(len(text) for _, text in kept)
-        return [text for _, text in kept], whole
-
-    def _texts(self, parts: Sequence[Part]) -> Iterator[tuple[str, Iterable[str]]]:
-        """Each file or record, in chunks."""
-        for part in parts:
-            if isinstance(part, TfdsSource | InMemory):
-                yield from map(self._chunks_of, part.records())
-            elif self._is_plain_text(part):
-                yield str(part), self._read_chunks(part)
-            else:
-                # Tidied, since stored token caches and runs hold a table's text that way.
-                table = with_known_columns(part, self.encoding, self.table)
-                yield from map(self._chunks_of, read_records(part, self.encoding, [self.column], table, tidy=True))
+    def _texts(self, portion: Portion) -> Iterator[tuple[str, Iterable[str]]]:
+        """The file or each of its records, in chunks."""
+        if isinstance(part := portion.part, TfdsSource):
+            yield from map(self._chunks_of, part.records(shard=portion.shard))
+        elif isinstance(part, InMemory):
+            yield from map(self._chunks_of, part.records())
+        elif isinstance(part, Prepared) or is_token_file(part):
+            raise UsageError(f"{part} holds token ids, not text; pretrain on it with the --tokenizer that made it.")
+        elif self._is_plain_text(part):
+            yield str(part), self._read_chunks(part)
+        else:
+            # Tidied, since stored token caches and runs hold a table's text that way.
+            table = with_known_columns(part, self.encoding, self.table)
+            yield from map(self._chunks_of, read_records(part, self.encoding, [self.column], table, tidy=True))
 
     def _read_chunks(self, path: Path) -> Iterator[str]:
         with open_text(path, self.encoding) as file:
@@ -167,6 +213,18 @@ class Corpus:
             )
         text = record.text(column).replace("\r\n", "\n")
         return record.where, (text[start : start + _BLOCK] for start in range(0, len(text), _BLOCK))
+
+
+def _token_cache_at(source: PathLike) -> dict[Prepared, tuple[int, Any]]:
+    if kind_of(folder := as_path(source)) != "directory":
+        return {}
+    if kind_of(manifest := folder / MANIFEST) and b'"format": "token cache"' in read_range(manifest, 0, 64):
+        return {Prepared(folder): find_versions(manifest)[manifest]}
+    require(
+        not kind_of(folder / f"{shard_name(0, 0)}.ends"),
+        f"The token cache {source} is not finished; run the command that was preparing it again.",
+    )
+    return {}
 
 
 def _blocks(chunks: Iterable[str], where: str) -> Iterator[str]:

@@ -1,14 +1,17 @@
 """Order and randomness as pure functions, so that any row of any step can be had without the ones before it."""
 
 import dataclasses
+import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from gptbert.data.tokens.stream import Stream
 
 _MIXTURE_RESOLUTION = 2**20
+_LANES = 256
+_PIECE_TOKENS = 2**20
 
 
 def hashed(*parts: int | str | np.ndarray) -> np.ndarray:
@@ -54,6 +57,61 @@ def interleave(rows: np.ndarray, weights: Sequence[float]) -> tuple[np.ndarray, 
 
 
 @dataclasses.dataclass(frozen=True)
+class _Lanes:
+    """The order of a large corpus, which needs only a small part of it at a time.
+
+    The windows are divided into lanes of equal length, and each lane into pieces. An epoch goes through rounds. A round
+    takes one piece of every lane, drawn at random, and shuffles all their windows together. So each part of the corpus
+    has its share of every round, however the corpus is sorted. The last round also takes what is left of each lane.
+    """
+
+    size: int  # in windows, as is `piece`
+    piece: int
+    keys: Callable[..., np.ndarray]
+
+    @property
+    def _rounds(self) -> int:
+        return max(1, self.size // (_LANES * self.piece))
+
+    def _round_of(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The round, the place within it, and its number of windows."""
+        full = _LANES * self.piece
+        rounds = np.minimum(places // full, self._rounds - 1)
+        return rounds, places - rounds * full, np.where(rounds < self._rounds - 1, full, self.size - rounds * full)
+
+    def _window(self, epochs: np.ndarray, rounds: np.ndarray, lanes: np.ndarray, depths: np.ndarray) -> np.ndarray:
+        """The window that is `depths` into the piece that this round takes from this lane."""
+        shortest, longer = divmod(self.size, _LANES)
+        lengths, pieces, early = shortest + (lanes < longer), rounds.copy(), rounds < self._rounds - 1
+        pieces[early] = shuffled(rounds[early], self._rounds - 1, self.keys("pieces", epochs, lanes)[early])
+        turned = (self.keys("turn", epochs, lanes) >> 1).astype(np.int64) % lengths  # each epoch cuts other pieces
+        return lanes * shortest + np.minimum(lanes, longer) + (turned + pieces * self.piece + depths) % lengths
+
+    def at(self, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
+        rounds, within, sizes = self._round_of(places)
+        for size in np.unique(sizes).tolist():
+            same = sizes == size
+            within[same] = shuffled(within[same], size, self.keys("round", epochs, rounds)[same])
+        return self._window(epochs, rounds, within % _LANES, within // _LANES)
+
+    def beside(self, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """For each place, a random window of its round."""
+        rounds, _, sizes = self._round_of(places)
+        within = (self.keys("beside", epochs, places) >> 1).astype(np.int64) % sizes
+        return self._window(epochs, rounds, within % _LANES, within // _LANES)
+
+    def coming(self, count: int) -> np.ndarray:
+        """Windows spread over the next round's pieces: none until this round is half over, and then lane by lane."""
+        _, (within,), (size,) = self._round_of(np.array([count % self.size]))
+        epoch, place = divmod(count - within + size, self.size)
+        (following,), _, (size_of_next,) = self._round_of(np.array([place]))
+        ready = np.clip(int(_LANES * 3 * (within / size - 0.5)), 0, min(_LANES, self.size))
+        depths = np.linspace(-1, size_of_next // _LANES + 3, 17).astype(np.int64)  # a pair reads past its window
+        lanes = np.repeat(np.arange(ready), len(depths))
+        return self._window(np.full_like(lanes, epoch), np.full_like(lanes, following), lanes, np.tile(depths, ready))
+
+
+@dataclasses.dataclass(frozen=True)
 class Windows:
     """A batch of sequences from one corpus: where each starts, and its own random numbers for this epoch."""
 
@@ -62,14 +120,34 @@ class Windows:
     keys_B: np.ndarray
     step: int | None = None  # how many updates came before their batch; None in validation
     progress: float = 1.0  # the share of the run's steps that came before; 1 in validation
+    _nearby_B: np.ndarray | None = None  # in a large corpus, a random position for each row that is cheap to read
 
     @classmethod
-    def numbered(cls, stream: Stream, stride: int, counts_B: np.ndarray, seed: int, purpose: str) -> "Windows":
+    def numbered(
+        cls, stream: Stream, stride: int, counts_B: np.ndarray, seed: int, purpose: str, *, _few: bool = False
+    ) -> "Windows":
         """The `counts_B`-th rows drawn from a stream. Each epoch takes every window once, in an order of its own."""
         size = window_count(stream, stride)
         epochs_B, places_B = np.divmod(counts_B, size)
-        indices_B = shuffled(places_B, size, hashed(seed, purpose, "order", epochs_B))
-        return cls(stream, indices_B * stride, hashed(seed, purpose, "row", epochs_B, indices_B))
+        keys, nearby_B = functools.partial(hashed, seed, purpose), None
+        if stream.cache.is_large:
+            # If only the first few rows will be read, short pieces put them in fewer blocks of the cache.
+            lanes = _Lanes(size, max(1, _PIECE_TOKENS // (16 if _few else 1) // stride), keys)
+            indices_B, nearby_B = lanes.at(epochs_B, places_B), lanes.beside(epochs_B, places_B) * stride
+            if stream.cache.prefetches and not _few:
+                stream.prefetch(lanes.coming(int(counts_B.max())) * stride)
+        else:
+            indices_B = shuffled(places_B, size, keys("order", epochs_B))
+        return cls(stream, indices_B * stride, keys("row", epochs_B, indices_B), _nearby_B=nearby_B)
+
+    def outside(self, starts_B: np.ndarray, stops_B: np.ndarray, draws_B: np.ndarray) -> np.ndarray:
+        """For each row, a random position of the stream that is not from its start up to its stop."""
+        sizes_B = stops_B - starts_B
+        anywhere_B = (draws_B * (len(self.stream) - sizes_B)).astype(int)
+        anywhere_B += sizes_B * (anywhere_B >= starts_B)
+        if self._nearby_B is None:
+            return anywhere_B
+        return np.where((self._nearby_B < starts_B) | (self._nearby_B >= stops_B), self._nearby_B, anywhere_B)
 
     def read(self, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Ids and flags, each [B, length], and how many of each row's tokens are real."""

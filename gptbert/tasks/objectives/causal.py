@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from gptbert.data.tokens.cache import END
+from gptbert.data.tokens.layout import END
 from gptbert.data.tokens.order import Windows
 from gptbert.data.tokens.stream import Stream
 from gptbert.errors import require
@@ -28,6 +28,12 @@ class Causal(Objective):
         require(
             layout.config.attention != "bidirectional",
             "With bidirectional attention a position sees the token it predicts; use causal attention, or masked LM.",
+        )
+        cache = stream.cache
+        require(
+            not self.isolate_documents or cache.reading is not None or cache.documents > 1,
+            f"isolate_documents has no effect, as the tokenizer's end token divides nothing in {cache.source}; "
+            "leave it out, or give the text.",
         )
 
     def batch(self, windows: Windows, layout: Layout) -> Batch:

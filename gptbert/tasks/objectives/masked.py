@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gptbert.data.tokens.cache import WORD
+from gptbert.data.tokens.layout import WORD
 from gptbert.data.tokens.order import Windows
 from gptbert.data.tokens.stream import Stream
 from gptbert.errors import require
@@ -89,6 +89,9 @@ class Masked(Objective):
     @property
     def _lengths(self) -> tuple[int, ...]:
         return self.lengths or tuple(range(1, 11 if self.unit == "span" else 4))
+
+    def needs_boundaries(self) -> bool:
+        return self.unit != "token" or self.sentence_task != "none"
 
     def check(self, layout: Layout, stream: Stream) -> None:
         layout.tokenizer.special("mask")

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gptbert.data.tokens.cache import SENTENCE, WORD
+from gptbert.data.tokens.layout import SENTENCE, WORD
 from gptbert.data.tokens.order import Windows
 from gptbert.data.tokens.stream import Stream
 
@@ -73,9 +73,7 @@ def draw_pairs(windows: Windows, budget: int, task: Literal["nsp", "sop"], short
     if task == "sop":
         first, second = np.where(labels_B, second, first), np.where(labels_B, first, second)
     else:
-        own_size_B = own.document_end_B + 1 - own.document_start_B
-        elsewhere_B = (other_place * (len(stream) - own_size_B)).astype(int)
-        elsewhere_B += own_size_B * (elsewhere_B >= own.document_start_B)
+        elsewhere_B = windows.outside(own.document_start_B, own.document_end_B + 1, other_place)
         other = _Passage(stream, elsewhere_B, elsewhere_B, budget)
         wanted_B = np.maximum(1, target_B - (cut_B - begin_B))
         # If the true segment ran out with its document, aim half a sentence short of its length, to overshoot to it.

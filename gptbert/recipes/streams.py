@@ -1,0 +1,131 @@
+"""From a run's corpora to its streams of tokens, checked against its objective."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from gptbert.console import note_once
+from gptbert.data.tokens.annotator import Annotator
+from gptbert.data.tokens.building import cache_for, reading_options
+from gptbert.data.tokens.cache import TokenCache
+from gptbert.data.tokens.corpus import Corpus
+from gptbert.data.tokens.holdout import hold_out
+from gptbert.data.tokens.prepared import prepared_folder
+from gptbert.data.tokens.stream import Stream
+from gptbert.data.tokens.token_files import holds_ids
+from gptbert.errors import UsageError, require
+from gptbert.recipes.corpora import Corpora
+from gptbert.recipes.earlier_rules import Streams, as_the_run_began
+from gptbert.runs.folder import RunFolder, lasting_cache
+from gptbert.store.files import as_folder, cache_root, is_remote
+from gptbert.tasks.base import Layout, Objective
+from gptbert.tasks.objectives.masked import Masked
+from gptbert.text.words import WordList
+from gptbert.train.settings import Pretrain
+from gptbert.train.start import check_coverage
+
+
+def token_root(settings: Pretrain) -> Path:
+    """A run on a bucket expects to lose its machine, so by default its tokens are kept on that bucket too."""
+    root = cache_root(settings.cache)
+    if settings.cache is None and settings.out and is_remote(settings.out) and not is_remote(root):
+        root = lasting_cache(as_folder(settings.out))
+        note_once(f"The token cache is kept in {root}, where it outlasts this machine; --cache names another folder.")
+    return root
+
+
+def open_streams(
+    settings: Pretrain, corpora: Corpora, objective: Objective, layout: Layout, earlier: RunFolder | None
+) -> tuple[Streams, Streams]:
+    """The training and the validation streams. `earlier` is the run's folder, if it began with earlier rules."""
+    _refuse_unused(settings, objective, corpora)
+    root, segmenter = token_root(settings), settings.segmenter
+    if not (segmenter is None or callable(segmenter)):
+        segmenter = WordList.read(segmenter)
+    has_text = not all(prepared_folder(corpus) or holds_ids(corpus) for corpus in corpora.all)
+
+    def cache_of(corpus: Corpus, annotator: Annotator) -> TokenCache:
+        cache = cache_for(corpus, annotator, root, one_group=bool(earlier))
+        if earlier:
+            cache.shuffle_whole()
+        if prepared_folder(corpus) or holds_ids(corpus):
+            _refuse_other_reading(corpus, annotator, cache, has_text)
+        return cache
+
+    def opened(annotator: Annotator) -> tuple[Streams, Streams]:
+        training, held_out = {}, {}
+        for corpus, weight in corpora.training:
+            stream = Stream(cache_of(corpus, annotator))
+            if corpora.holdout:
+                stream, held = hold_out(stream.cache, corpora.holdout, corpus.name)
+                held_out[corpus.name] = (held, weight)
+            _check_training(stream, corpus.name, objective, layout)
+            training[corpus.name] = (stream, weight)
+        for name, corpus in corpora.validation.items():
+            held_out[name] = (Stream(cache_of(corpus, annotator)), 1 / len(corpora.validation))
+        return training, held_out
+
+    annotator = Annotator(layout.tokenizer, settings.sentences, segmenter, objective.uses_boundaries)
+    if earlier:
+        training, held_out = as_the_run_began(earlier, dataclasses.replace(annotator, boundaries=True), opened)
+    else:
+        training, held_out = opened(annotator)
+    for name, (stream, _) in held_out.items():
+        try:
+            check_objective(objective, layout, stream)
+        except UsageError as error:
+            raise UsageError(f"Cannot validate on {name}. {error}") from error
+    return training, held_out
+
+
+def check_objective(objective: Objective, layout: Layout, stream: Stream) -> None:
+    needs = objective.needs_boundaries() if isinstance(objective, Masked) else objective.uses_boundaries
+    require(
+        stream.cache.has_boundaries or not needs,
+        f"This objective needs the boundaries of words or sentences, which {stream.cache.source} does not have: token "
+        "files and caches that were prepared for causal LM hold only ids. Give the text. Masked LM can do without, "
+        "with --masking token --sentence-task none; so can an objective that sets uses_boundaries = False.",
+    )
+    objective.check(layout, stream)
+
+
+def _check_training(stream: Stream, name: str, objective: Objective, layout: Layout) -> None:
+    check_objective(objective, layout, stream)
+    stride = objective.stride(layout.seq_len)
+    require(
+        len(stream) > stride,
+        f"{name} has {len(stream)} training tokens, too few for a sequence; give more, or lower seq_len.",
+    )
+    sample, _ = stream.read(np.linspace(0, len(stream) - stride, spot_checks(stream), dtype=np.int64), stride)
+    check_coverage(layout.tokenizer, sample, name)
+
+
+def spot_checks(stream: Stream) -> int:
+    """How many sequences to look at before a run. In a large corpus each costs a block of the cache."""
+    return 32 if stream.cache.is_large else 256
+
+
+def _refuse_unused(settings: Pretrain, objective: Objective, corpora: Corpora) -> None:
+    require(
+        objective.uses_boundaries or (settings.segmenter is None and settings.sentences == "prose"),
+        "segmenter and sentences have no effect on this objective; leave them out.",
+    )
+    require(
+        settings.text is None or any(corpus.has_columns for corpus in corpora.all),
+        f"text names the column {settings.text!r}, but the sources are plain text; leave it out.",
+    )
+    require(
+        corpora.holdout or corpora.validation or not settings.validation_tokens,
+        "validation_tokens has no effect with nothing held out.",
+    )
+
+
+def _refuse_other_reading(corpus: Corpus, annotator: Annotator, cache: TokenCache, beside_text: bool) -> None:
+    """A setting for reading text may repeat what the cache was made with, or serve another source that is text."""
+    usual = reading_options(Corpus(()), Annotator(annotator.tokenizer))
+    for name, value in reading_options(corpus, annotator).items():
+        require(
+            value in (usual.get(name), (cache.reading or {}).get(name)) or (beside_text and name != "limit"),
+            f"{name} has no effect on {corpus.name}, which is already tokenised; leave it out, or give the text.",
+        )
