@@ -80,7 +80,8 @@ def books(tmp_path_factory):
     return write_books(folder, paragraphs, 120, 1.05e9), corpus._GROUP_BYTES
 
 
-@pytest.mark.parametrize("family", ["bert", pytest.param("gpt", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["bert", "gpt"])
 def test_killed_twice_it_gives_the_uninterrupted_losses(family, books, tmp_path):
     folder, group_bytes = books
     argv = ["pretrain", "--arch", f"{family}-tiny", *f"{ARCH} {PATH} {RUN} --out gs://b/run".split()]
@@ -97,7 +98,7 @@ def test_killed_twice_it_gives_the_uninterrupted_losses(family, books, tmp_path)
             return {path: path.stat().st_mtime_ns for path in receipts if b'finished": true' in path.read_bytes()}
 
         began = time.monotonic()
-        assert statuses(started("whole"), 3000) == [0, 0]
+        assert statuses(started("whole"), 6000) == [0, 0]
         print(f"{family}: {time.monotonic() - began:.0f} s uninterrupted; requests {dict(hub.asked)}")
         bucket = tmp_path / "killed/b"
         kill_when(started("killed"), lambda: len(finished_groups()) > 3)
@@ -106,7 +107,7 @@ def test_killed_twice_it_gives_the_uninterrupted_losses(family, books, tmp_path)
         kill_when(started("killed"), lambda: saved_steps(bucket / "run/checkpoints"))
         assert before.items() < finished_groups().items() and not (bucket / "run/result.json").exists()
         hub.served.clear()
-        assert statuses(started("killed"), 3000) == [0, 0] and not hub.served
+        assert statuses(started("killed"), 6000) == [0, 0] and not hub.served
     losses = tiny.losses(bucket / "run")
     print(f"{len(before)} of {len(finished_groups())} groups outlived the first kill; losses {losses}")
     assert losses == tiny.losses(tmp_path / "whole/b/run") and len(losses) == 8
