@@ -1,7 +1,7 @@
 """The public names, signatures and flags are those of surface.txt.
 
-A line that goes or changes there breaks somebody's program. After adding to the surface, write the file again with
-`python tests/test_surface.py`, and see that its diff only adds.
+A line that goes or changes there may break somebody's program, and then needs an upgrade step in CHANGELOG.md.
+`python tests/test_surface.py` writes the file again.
 """
 
 import dataclasses
