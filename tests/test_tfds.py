@@ -146,6 +146,16 @@ def test_what_preparing_needs_is_said_before_any_download(name, message, root, m
     assert not root.exists()
 
 
+@pytest.mark.parametrize("cores", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_each_file_of_a_data_set_is_tokenised_on_its_own(cores, tmp_path, monkeypatch):
+    monkeypatch.setattr("gptbert.data.tokens.corpus._GROUP_BYTES", 1)
+    monkeypatch.setattr("loky.cpu_count", lambda: cores)
+    prepare("c4/en", train=pages("one", "two", "three", "four"))
+    asked = tiny.settings("gpt", "tfds:c4/en:train[1:]", holdout=0, seq_len=14, batch_size=1, cache=tmp_path / "cache")
+    assert gb.inspect(asked)[0]["text"] == "two<|endoftext|>three<|endoftext|>four"
+    assert len(list(tmp_path.glob("cache/tokens/*/*.done"))) == 2
+
+
 def test_the_manuals_benchmarks_read_their_builders_features():
     story = {"context": "Rain fell.", "endings": ["All was dry.", "All was wet."]}
     prepare("story_cloze", validation=[story | {"label": 2}], test=[story | {"label": -1}])
