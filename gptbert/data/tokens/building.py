@@ -70,12 +70,7 @@ def reading_options(corpus: Corpus, annotator: Annotator) -> dict[str, Any]:
 def _opened(corpus: Corpus, key: Any, root: Path, job: Callable[[], Job], reading: dict[str, Any] | None) -> TokenCache:
     with team_for(root / "tokens", key, [corpus]) as team:
         if not team.exchange(team.place == 0 and _is_built(team.folder))[0]:
-            try:
-                _build(job(), team, reading)
-            except FileNotFoundError as error:
-                if str(team.folder) not in str(error):
-                    raise
-                raise _deleted(team.folder) from error
+            _build(job(), team, reading)
     stopping.stop_if_asked()
     return TokenCache(team.folder)
 
@@ -122,6 +117,7 @@ def _build(job: Job, team: Team, reading: dict[str, Any] | None) -> None:
 
 
 def _receipts(job: Job, folder: Path) -> list[Receipt]:
+    folder.mkdir(parents=True, exist_ok=True)  # it may have been deleted
     present = sizes_in(folder)
     return list(map_ahead(lambda group: read_receipt(folder, group, job.dtype, present), range(len(job.sizes)), 16))
 
@@ -135,6 +131,8 @@ def _write_groups(job: Job, team: Team, unfinished: list[Any]) -> bool:
         while True:
             ended, waiting = concurrent.futures.wait(waiting, _SECONDS_BETWEEN_REPORTS, "FIRST_EXCEPTION")
             for each in ended:
+                if each.exception() and not has_vocabulary(team.folder):
+                    raise _deleted(team.folder) from each.exception()
                 each.result()
             reports = team.exchange([stopping.asked(), len(waiting), int(workers.read.sum())])
             stopped, left, read = map(sum, zip(*reports, strict=True))
