@@ -48,8 +48,8 @@ def test_where_two_readings_fit_the_message_names_the_flag(file, capsys):
     assert inputs(path, quoting="none") == [('"one', "two"), ('three"', "four")]
     assert read(file("b.tsv", 'text\tlabel\n"Wow"\t1\nmeh\t0\n')) == [('"Wow"', "1"), ("meh", "0")]
     assert read(file("c.tsv", 'text\tlabel\n"Oh, wow"\t1\nmeh\t0\n')) == [("Oh, wow", "1"), ("meh", "0")]
-    printed = capsys.readouterr().err
-    assert "--quoting csv drops them" in printed and "--quoting none keeps them" in printed
+    (printed,) = capsys.readouterr().err.splitlines()
+    assert "c.tsv" in printed and "--quoting none keeps them" in printed
     with pytest.raises(gb.UsageError, match="--quoting none"):
         read(path := file("d.csv", 'text,label\n"Wow" he said,1\n'))
     assert read(path, quoting="none") == [('"Wow" he said', "1")]
@@ -165,7 +165,17 @@ def test_word_rows_may_name_a_sentence_once_or_end_it_with_an_empty_row(file):
 
 
 @pytest.mark.parametrize(
-    "comment", ["# id=4", "# text = In #", "# 4", "#begin", "# source: the web, 2020", "# id\tx=y"]
+    "comment",
+    [
+        "# id=4",
+        "# text = In #",
+        "# 4",
+        "#begin",
+        "# source: the web, 2020",
+        "# id\tx=y",
+        "## s-1\t<Al:PER> #",
+        "## id\t7",
+    ],
 )
 @pytest.mark.parametrize("gap", [" ", "\t", " _ _ "])
 def test_comments_are_not_words_and_hash_signs_are(comment, gap, file):

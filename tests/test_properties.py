@@ -4,7 +4,6 @@ import collections
 import csv
 import itertools
 import json
-from unittest import mock
 
 import numpy as np
 import pandas
@@ -102,13 +101,12 @@ def test_a_random_table_survives_each_container(form, width, rows, folder):
         return [[record.text(name) for name in names] for record in records]
 
     try:
-        with mock.patch("gptbert.data.io.quoting.note_once") as warn:
-            found = read()
-    except gb.UsageError as error:
-        found, warn = None, error
-    if found != rows:  # only where each line of a TSV's cell is also a whole row, and never silently
-        assert form.endswith("tsv") and any("\n" in cell and "\t" in cell for row in rows for cell in row)
-        assert "--quoting csv" in str(warn if found is None else warn.call_args) and read(quoting="csv") == rows
+        found = read()
+    except gb.UsageError as error:  # only where each line of a cell is also a whole row
+        assert any("\n" in cell and set(cell) & set("\t,") for row in rows for cell in row)
+        assert "--quoting csv" in str(error)
+        found = read(quoting="csv")
+    assert found == rows
 
 
 @seeded
@@ -122,8 +120,12 @@ def test_an_unquoted_tsv_keeps_a_row_for_each_line(rows, folder):
         return [tuple(each.fields.values()) for each in Source.of(path, **options).records(["text", "label"])]
 
     assert read(quoting="none") == rows
-    if not any('""' in text for text, _ in rows):  # which is what a program writes
+    if any('""' in text for text, _ in rows):  # which is what a program writes
+        return
+    try:
         assert [(text.strip('"'), label) for text, label in read()] == [(text.strip('"'), n) for text, n in rows]
+    except gb.UsageError as error:
+        assert "--quoting none" in str(error) and sum(text.count('"') % 2 for text, _ in rows) > 1
 
 
 @pytest.mark.parametrize("form", ["csv", "indexed.csv", "tsv", "xlsx", "parquet", "jsonl", "frame"])

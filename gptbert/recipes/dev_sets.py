@@ -2,10 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gptbert.data.datasets.line_files import paired
 from gptbert.data.datasets.parallel import aligned_files
 from gptbert.data.io.files import is_location
 from gptbert.data.io.source import Source, named_locations, refuse_unused_table_options
@@ -55,9 +56,20 @@ def _by_name(settings: Finetune, field: str) -> Mapping[str, Any]:
         return given
     listed = [given] if is_location(given) else given
     several = isinstance(listed, list | tuple) and listed and all(map(is_location, listed))
-    if several and settings.task.reads_aligned_files:
-        several = not aligned_files(_source(settings, listed, None))
-    return named_locations(listed, lambda location: Path(location).name) if several else {field: given}
+    if not several or _is_one_set(settings, listed):
+        return {field: given}
+    return named_locations(listed, lambda location: Path(location).name)
+
+
+def _is_one_set(settings: Finetune, locations: Sequence[Any]) -> bool:
+    """Two files that are aligned line by line."""
+    source = _source(settings, locations, None)
+    if not source.is_files or any(name != location for name, location in named_locations(set(locations)).items()):
+        return False
+    if settings.task.reads_aligned_files:
+        return bool(aligned_files(source))
+    files = source.files(any_format=True)
+    return len(files) == 2 and len(paired(source, files, ())) == 1
 
 
 @dataclasses.dataclass(frozen=True)

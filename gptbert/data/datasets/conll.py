@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gptbert.console import note_once
 from gptbert.data.datasets.word_rows import (
     DOCUMENT_COLUMNS,
     DOCUMENT_START,
@@ -26,6 +25,7 @@ _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "de
 _NOT_A_WORD = r"#|\d+[-.]\d+\t"  # where words are numbered: a comment, a range of words, an empty node
 _BLANK = " \t\r\n"  # not every space: an ideographic one can be a word
 _USUAL_TAG = re.compile(r"[BIMELSU]-.+|[A-Z]+|\W+")
+_HASH_SIGNS = re.compile(r"#+ ")
 _METADATA = re.compile(r"# +[\w.-]+ *=")  # as in "# sent_id = 1"
 _NEW_DOCUMENT = re.compile(r"# ?(?:newdoc|begin document)")
 
@@ -41,7 +41,7 @@ class ColumnFile:
         self._separator = source.separator or self._separator or ("\t" if self._has_quoted_tabs() else None)
         self._words = [*map(str.casefold, source.text), *WORD_COLUMNS]
         self._tags = [source.label.casefold()] if source.label else list(TAG_COLUMNS)
-        split = [(number, self._cells(line)) for number, line in enumerate(self._top, 1) if line[:2] != "# "]
+        split = [(number, self._cells(line)) for number, line in enumerate(self._top, 1) if not _HASH_SIGNS.match(line)]
         rows = [(number, cells) for number, cells in split if cells and cells[0] != DOCUMENT_START]
         self._above, header = self._find_header(rows[:3])
         self._header = [name.casefold() for name in header]
@@ -129,14 +129,20 @@ class ColumnFile:
 
     def _is_comment(self, line: str, cells: list[str], width: int, tag_at: int, inside: bool) -> bool:
         """`#` and `#hashtag` are words too. A comment lacks the columns of a word, or what stands there is no tag."""
-        if _METADATA.match(line) or _NEW_DOCUMENT.match(line):
+        if line[0] != "#":
+            return False
+        if _METADATA.match(line):
             return True
-        if len(cells) != width:
+        if len(cells) != (width := width or len(cells)):
             return not inside or (line[1:2] == " " and len(cells) > 1)
         tags = {row[tag_at] for row in self._plain_rows if len(row) == width > tag_at}
-        if inside or not tags or width == 1 or cells[tag_at] in tags or _USUAL_TAG.fullmatch(cells[tag_at]):
+        if width <= max(1, tag_at) or (tag := cells[tag_at]) in tags:
             return False
-        return "=" in cells[tag_at] or (cells[0] == "#" and all(map(_USUAL_TAG.fullmatch, tags)))
+        if " " in cells[0] or (" " in tag.strip() and not any(" " in each for each in tags)):  # a title, and its text
+            return True
+        if inside or not tags or _USUAL_TAG.fullmatch(tag):
+            return False
+        return "=" in tag or (not cells[0].strip("#") and all(map(_USUAL_TAG.fullmatch, tags)))
 
     def word_rows(self) -> Iterator[WordRow]:
         source, header, plain = self._source, self._header, self._plain_rows
@@ -158,10 +164,7 @@ class ColumnFile:
                 yield WordRow(DOCUMENT_START)
             elif not cells:
                 yield WordRow("")
-            elif numbered and re.match(_NOT_A_WORD, line):
-                continue
-            elif line[0] == "#" and self._is_comment(line, cells, width or len(cells), tag_at, inside):
-                note_once(f"Lines of {self._path} that begin with # and have no tag are skipped as comments.")
+            elif (numbered and re.match(_NOT_A_WORD, line)) or self._is_comment(line, cells, width, tag_at, inside):
                 continue
             else:
                 width = width or len(cells)

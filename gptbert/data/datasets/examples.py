@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gptbert.data.datasets import glue_files
+from gptbert.data.datasets.line_files import labelled_parts
 from gptbert.data.datasets.totals import refuse_totals
 from gptbert.data.io.records import Record, find_column
 from gptbert.data.io.source import Source
@@ -17,6 +19,9 @@ from gptbert.errors import UsageError, require
 # Column names that need no flags: GLUE's, and a few more in common use.
 _TEXTS = [*glue_files.TEXT_COLUMNS, ("text_a", "text_b"), ("text", "text_pair"), ("sentence",), ("text",), ("text_a",)]
 LABELS = ("label", *glue_files.LABEL_COLUMNS)
+
+_DASH = re.compile("[\u2010-\u2015\u2212\ufe63\uff0d]")
+_NUMBER = re.compile(r"-?[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)?")
 
 
 class Example(NamedTuple):
@@ -40,9 +45,11 @@ def read_examples(source: Source, labels: Sequence[str] = LABELS, read_label: An
     first = source.items[0] if source.items is not None else None
     width = len(first) - source.labelled if isinstance(first, list | tuple) else 0
     positional = [*(source.text or (("text_a", "text_b") if width == 2 else ("text",))), label_options[0][0]]
-    parts = source.parts(
-        list(itertools.chain(*text_options, *label_options)), positional if source.labelled else positional[:-1]
-    )
+    expected = list(itertools.chain(*text_options, *label_options))
+    if source.is_files:
+        parts = labelled_parts(source, source.files(), expected)
+    else:
+        parts = source.parts(expected, positional if source.labelled else positional[:-1])
     examples = source.take(
         example
         for part in parts
@@ -99,14 +106,21 @@ def with_extra_columns(examples: list[Example], source: Source, columns: Sequenc
 def _number(record: Record, name: str) -> np.float32:
     value = record.get(record.column(name))
     with suppress(TypeError, ValueError):
-        if math.isfinite(number := float(value)):
+        if math.isfinite(number := float(with_plain_minus(value))):
             return np.float32(number)
     raise UsageError(f"{record.where} has {value!r:.40} in {name!r}; give a number such as 2 or 0.5.")
 
 
+def with_plain_minus(cell: Any) -> Any:
+    """Word processors, web pages and some locales write a number's minus as another character."""
+    if not isinstance(cell, str) or cell.isascii():
+        return cell
+    return plain if _NUMBER.fullmatch(plain := _DASH.sub("-", cell.strip())) else cell
+
+
 def label_in(record: Record, column: str) -> Any:
     value = record.get(column)
-    value = record.text(column).strip() if isinstance(value, str | bytes) else value
+    value = with_plain_minus(record.text(column).strip()) if isinstance(value, str | bytes) else value
     value = value.tolist() if hasattr(value, "tolist") else value
     if value is None or value == "" or value != value:
         raise UsageError(

@@ -9,6 +9,7 @@ import numpy as np
 
 from gptbert.data.datasets.conll import ColumnFile
 from gptbert.data.datasets.examples import Example, id_of
+from gptbert.data.datasets.line_files import aligned_records, paired
 from gptbert.data.datasets.word_rows import (
     DOCUMENT_COLUMNS,
     TAG_COLUMNS,
@@ -44,7 +45,9 @@ def read_tagged(source: Source) -> list[Example]:
             return of_words(word_rows(records, source))
         return _of_sentence_rows(records, source, documents)
 
-    def of_file(path: Path) -> Iterator[Example]:
+    def of_file(path: Path, tags: Path | None) -> Iterator[Example]:
+        if tags and source.labelled:
+            return _of_sentence_rows(aligned_records(source, path, tags, ["text"]), source, documents)
         if format_of(path) not in ("table", "text"):
             return of_records(source.records_of(path, expected, blank_rows=True))
         columns = ColumnFile(path, source)
@@ -56,7 +59,8 @@ def read_tagged(source: Source) -> list[Example]:
         return of_words(columns.word_rows())
 
     if source.is_files:
-        parts = map(of_file, source.files(any_format=True))
+        parts: Iterator[Iterator[Example]]
+        parts = itertools.starmap(of_file, paired(source, source.files(any_format=True), expected))
     else:
         parts = map(of_records, source.parts(expected, ["tokens", "tags"][: 1 + source.labelled], blank_rows=True))
     return source.take(itertools.chain.from_iterable(parts))

@@ -60,7 +60,7 @@ def sentences_in(rows: Iterable[WordRow], documents: Iterator[int]) -> Iterator[
             words.append(row)
     if len(words) > _MANY_WORDS and not has_breaks:
         note_once(
-            f"Warning: {words[0].where} begins one sentence of all {len(words):,} words. An empty row ends a "
+            f"{words[0].where} begins one sentence of all {len(words):,} words. An empty row ends a "
             "sentence, or a new value in a column named sentence_id."
         )
     if words:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -66,9 +67,8 @@ def is_well_quoted(text: str, separator: str) -> bool:
 
 def cells_are_quoted(path: Path, rows: Iterable[Row], separator: str, header: Cells, quoted_header: bool) -> bool:
     """In a data set's TSV a quotation mark is text; pandas and spreadsheets enclose cells. The whole file decides."""
-    sample: list[Cells] = []  # rows as they are if cells are quoted
     doubtful: list[Row] = []  # rows with quotation marks that fit the header in both readings
-    certain, every_row = quoted_header, True
+    certain, every_row, spans_lines = quoted_header, True, False
     try:
         for row in rows:
             text = "".join(row.lines)
@@ -79,27 +79,24 @@ def cells_are_quoted(path: Path, rows: Iterable[Row], separator: str, header: Ce
             plain_fits = all(fits(cells, header) for cells in _as_plain(row, separator, header))
             if plain_fits and not fits(row.cells, header):
                 return False
-            if len(sample) < _SAMPLE:
-                sample.append(row.cells)
             if '"' not in text:
                 every_row = False
             elif not plain_fits or _shows_a_writer(row, header):
                 certain = True
-            elif len(doubtful) < _SAMPLE or (len(row.lines) > 1 and len(doubtful[-1].lines) == 1):
+            elif len(row.lines) > 1:
+                spans_lines = True
+            elif len(doubtful) < _SAMPLE:
                 doubtful.append(row)
     except StrayQuote:
         return False
-    if certain or not doubtful:
-        return certain
-    if joined := [row for row in doubtful if len(row.lines) > 1]:
-        return _cells_span_lines(path, joined, sample, separator, header)
-    # Spreadsheets enclose a cell that holds a comma, and some programs every cell of a column.
+    if certain or spans_lines:  # `refuse_fused_rows` then stops at a cell that may be several rows
+        return True
+    if not doubtful or every_row:
+        return bool(doubtful)
+    # Spreadsheets enclose a cell that holds a comma. No program encloses other cells in only some rows.
     enclosed = [cell[1:-1] for row in doubtful for cell in re.findall(_QUOTED, row.lines[0])]
-    quoted = every_row or all(set(cell) & {*",;\r", separator} or cell != cell.strip() for cell in enclosed)
-    note_once(
-        f"{path}, line {doubtful[0].number}, has a cell in quotation marks, which are "
-        + ("dropped; --quoting none keeps them." if quoted else "kept as text; --quoting csv drops them.")
-    )
+    if quoted := all(set(cell) & {*",;\r", separator} or cell != cell.strip() for cell in enclosed):
+        note_once(f"{path}, line {doubtful[0].number}, has a cell in quotation marks; --quoting none keeps them.")
     return quoted
 
 
@@ -114,28 +111,68 @@ def _shows_a_writer(row: Row, header: Cells) -> bool:
     return '""' in "".join(row.lines)
 
 
-def _cells_span_lines(path: Path, joined: list[Row], sample: list[Cells], separator: str, header: Cells) -> bool:
-    """Either a cell holds line breaks and separators, or two stray marks lie on either side of whole rows.
+def may_be_fused(row: Row, separator: str, header: Cells) -> bool:
+    """Two stray quotation marks make one cell of the whole rows between them."""
+    if len(row.lines) == 1 or _shows_a_writer(row, header):
+        return False
+    return all(fits(cells, header) for cells in _as_plain(row, separator, header))
 
-    In the second case the lines between the marks have, in the other columns, what those columns usually hold.
+
+def refuse_fused_rows(path: Path, rows: Iterable[Row], separator: str, header: Cells, encloses: bool) -> None:
+    """Stops where the lines of a cell have, in the other columns, what those columns usually hold.
+
+    Where the columns do not tell, it is one cell if the file is known to enclose cells, or encloses others too.
     """
-    like_rows = False
+    sample: list[Cells] = []
+    suspects: list[Row] = []
+    for row in rows:
+        if len(sample) < _SAMPLE and "".join(row.cells).strip():
+            sample.append(row.cells)
+        if not may_be_fused(row, separator, header):
+            encloses = encloses or any('"' in line for line in row.lines)
+        elif len(suspects) < _SAMPLE:
+            suspects.append(row)
+    verdicts: list[Counter[bool | None]] = [Counter() for _ in suspects]
     for column in range(len(header)):
-        usual = {"".join(cells[column : column + 1]).strip() for cells in sample}
-        found = [
-            "".join(cells[column : column + 1]).strip()
-            for row in joined
-            if "\n" not in "".join(row.cells[column : column + 1])
-            for cells in _as_plain(row, separator, header)
-        ]
-        numeric = all(map(_is_number, usual))
-        if ("" in found and "" not in usual) or (numeric and not all(map(_is_number, found))):
-            return True
-        like_rows |= bool(found) and (numeric or sum(cell in usual - {""} for cell in found) > len(joined))
-    where = f"{path}, line {joined[0].number}, opens a quotation that closes on a later line"
-    require(like_rows, f"{where}. Give --quoting csv if that is one cell, or --quoting none if each line is a row.")
-    note_once(f"Warning: {where}. Each line is read as a row; give --quoting csv if they are one cell.")
-    return False
+        values = {_cell(cells, column).strip() for cells in sample}
+        inner = [_inner_cells(row, column, separator, header) for row in suspects]
+        counts = Counter(cell for cells in inner for cell in cells)
+        usual = {cell: _is_usual(cell, count, values, len(sample)) for cell, count in counts.items()}
+        for verdict, cells in zip(verdicts, inner, strict=True):
+            verdict.update(usual[cell] for cell in cells)
+    for row, verdict in zip(suspects, verdicts, strict=True):
+        require(
+            verdict[True] <= verdict[False] and (encloses or verdict[False]),
+            f"{path}, line {row.number}, opens a quotation that closes on a later line, and each of those lines could "
+            "be a row. Give --quoting csv if that is one cell, or --quoting none if each line is a row.",
+        )
+
+
+def _cell(cells: Cells, column: int) -> str:
+    return "".join(cells[column : column + 1])
+
+
+def _inner_cells(row: Row, column: int, separator: str, header: Cells) -> list[str]:
+    """What the row's lines have in a column if each is a row, apart from the cell that it has in both readings."""
+    own = _cell(row.cells, column)
+    if "\n" in own or "\r" in own:
+        return []
+    lines = Counter(_cell(cells, column).strip('"') for cells in _as_plain(row, separator, header))
+    return list((lines - Counter([own])).elements())
+
+
+def _is_usual(cell: str, count: int, values: set[str], rows: int) -> bool | None:
+    """Whether a cell that occurs `count` times belongs in a column with those values. None if nothing tells."""
+    are_classes = len(values) <= rows / 2
+    if cell.strip() in values:
+        return True if cell.strip() else None
+    if all(map(_is_number, values)):
+        return _is_number(cell.strip()) and not (are_classes and len(cell.strip()) > 1 + max(map(len, values)))
+    if not (are_classes and cell.strip()):
+        return None if cell.strip() else False
+    if (_is_number(cell), " " in cell) not in {(_is_number(value), " " in value) for value in values}:
+        return False
+    return True if count > 1 else None  # a class may occur only on the lines in doubt
 
 
 def _is_number(cell: str) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
-from gptbert.console import note_once
 from gptbert.data.datasets.glue_files import with_known_columns
 from gptbert.data.io.files import find_files, format_of, is_location, is_tfds, read_lines, text_encoding
 from gptbert.data.io.headers import known_names
@@ -83,7 +82,7 @@ class Source(TableSettings):
         if not self.locations and not isinstance(self.items[0], Mapping):  # a tuple's items have no names
             return self
         files = self.files(True) if self.is_files and not self.labelled and not table_options(self) else []
-        if files and all(format_of(path) == "text" and "\t" not in self._first_line(path) for path in files):
+        if files and all(format_of(path) == "text" and "\t" not in self.first_line(path) for path in files):
             return self  # nor have lines of text
         # A column's number says nothing of another file.
         text = () if any(map(str.isdecimal, columns.text)) else columns.text
@@ -116,7 +115,7 @@ class Source(TableSettings):
     def records_of(self, path: Path, expected: Sequence[str], blank_rows: bool = False) -> Iterator[Record]:
         """Of one file. Unlabelled plain text has a text on each line."""
         if self._is_lines(path, expected):
-            return self._lines(path, expected)
+            return self.lines_of(path, expected)
         table, blank_rows = with_known_columns(path, self.encoding, self), blank_rows or not self.labelled
         return self._kept(read_records(path, self.encoding, expected, table, blank_rows=blank_rows), blank_rows)
 
@@ -126,22 +125,20 @@ class Source(TableSettings):
         # A record of one field is a line of running text, in which a blank one counts.
         return (each for each in records if blank_rows or len(each.fields) < 2 or not each.is_blank)
 
-    def _first_line(self, path: Path) -> str:
+    def first_line(self, path: Path) -> str:
         return next((line for line in read_lines(path, self.encoding) if line.strip()), "")
 
     def _is_lines(self, path: Path, expected: Sequence[str]) -> bool:
         """Any word may be a text, so only several names between tabs are a header."""
         if self.labelled or self.text or table_options(self) or format_of(path) != "text":
             return False
-        cells = self._first_line(path).strip().split("\t")
+        cells = self.first_line(path).strip().split("\t")
         names = all(known_names([cell], expected) or _COLUMN_NAME.fullmatch(cell) for cell in cells)
-        if is_header := len(cells) > 1 and names and known_names(cells, expected):
-            note_once(f"The first line of {path} is taken for a header; if it is an input, give --columns.")
-        return not is_header
+        return not (len(cells) > 1 and names and known_names(cells, expected))
 
-    def _lines(self, path: Path, expected: Sequence[str]) -> Iterator[Record]:
+    def lines_of(self, path: Path, expected: Sequence[str]) -> Iterator[Record]:
         """If the first text has a tab, and the layout has pairs, a tab divides the two texts of each line."""
-        pairs = "text_a" in expected and "\t" in self._first_line(path)
+        pairs = "text_a" in expected and "\t" in self.first_line(path)
         names = ("text_a", "text_b") if pairs else ("text" if "text_a" in expected else expected[0],)
         for number, line in enumerate(read_lines(path, self.encoding), 1):
             cells = line.removesuffix("\n").split("\t", len(names) - 1) if line.strip() else [""] * len(names)

@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gptbert.console import note_once
 from gptbert.data.io.files import ending_of, format_of, lines_as_written
 from gptbert.data.io.headers import TOP_ROWS, Cells, checked_header, find_header, fits, is_given_header, named_rows
 from gptbert.data.io.quoting import (
     NO_SEPARATOR,
+    Row,
     StrayQuote,
     cells_are_quoted,
     is_well_quoted,
+    may_be_fused,
     plain_cells,
     quoted_rows,
+    refuse_fused_rows,
 )
 from gptbert.data.io.table_settings import TableSettings
 from gptbert.errors import UsageError, require
@@ -104,7 +106,7 @@ class TextTable:
             return False
         if not any('"' in line for line in self._lines(self._above)):
             return False
-        rows = quoted_rows(self._lines(self._above), separator, self._above + 1)
+        rows = self._as_quoted()
         if separator == NO_SEPARATOR:  # a CSV file of one column, unless someone typed a text on each line
             with suppress(StrayQuote):
                 return all(is_well_quoted("".join(row.lines), separator) for row in rows)
@@ -123,29 +125,28 @@ class TextTable:
     def _plain(self, line: str) -> Cells:
         return plain_cells(line, self._separator, len(self._header))
 
+    def _as_quoted(self) -> Iterator[Row]:
+        return quoted_rows(
+            self._lines(self._above), self._separator, self._above + 1, self._separator in _ALWAYS_QUOTED
+        )
+
     def _quoted(self) -> Iterator[tuple[int, Cells]]:
         separator, width = self._separator, len(self._header)
         typed = separator in _ALWAYS_QUOTED  # people put a space after a comma, and perhaps a quotation mark after that
         padded = self._tidy or f"{separator} " in self._header_text
-        spaced, warned = re.compile(rf"(?:^|{re.escape(separator)}) "), bool(self._settings.quoting)
+        spaced, checked = re.compile(rf"(?:^|{re.escape(separator)}) "), bool(self._settings.quoting)
         try:
-            for number, cells, lines in quoted_rows(self._lines(self._above), separator, self._above + 1, typed):
+            for row in self._as_quoted():
+                number, cells, lines = row
+                if not checked and (checked := may_be_fused(row, separator, self._header)):
+                    encloses = typed or '"' in self._header_text
+                    refuse_fused_rows(self._path, self._as_quoted(), separator, self._header, encloses)
                 if typed and not padded and spaced.search(text := "".join(lines)) and is_well_quoted(text, separator):
                     cells = next(quoted_rows(lines, separator)).cells  # a program wrote it, so its spaces are text
                 if separator == " " and len(cells) > width:
                     cells[width - 1 :] = [" ".join(cells[width - 1 :])]
-                if typed and not warned and (warned := _looks_fused(lines, separator, width)):
-                    note_once(
-                        f"Warning: {self._path}, line {number}, opens a quotation that runs over what may be whole "
-                        "rows; if they are, give --quoting none."
-                    )
                 yield number, cells
         except StrayQuote as error:
             raise UsageError(
                 f"{self._path}, {error}; fix the row or, if no cell is enclosed in them, give --quoting none."
             ) from error
-
-
-def _looks_fused(lines: Sequence[str], separator: str, width: int) -> bool:
-    """Two stray quotation marks in a CSV make one cell of the rows between them."""
-    return len(lines) > 1 and width > 1 and all(line.count(separator) == width - 1 for line in lines)

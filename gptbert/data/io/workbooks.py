@@ -3,12 +3,14 @@
 import datetime
 import itertools
 import warnings
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
+from xml.parsers import expat
 
-from gptbert.data.io.files import ending_of, open_seekable
+from gptbert.data.io.files import RECORD_LIMIT, ending_of, open_seekable
 from gptbert.data.io.headers import (
     TOP_ROWS,
     Cells,
@@ -33,6 +35,7 @@ def read_workbook(
     require(ending_of(path) in (".xlsx", ".xlsm"), f"{path} is a kind of workbook that is not read; save it as .xlsx.")
     with open_seekable(path) as file:
         with _parsing(path):
+            _refuse_long_rows(path, file)
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         with closing(book):
             sheet, top = _chosen_sheet(path, book.worksheets, settings, expected)
@@ -50,6 +53,34 @@ def read_workbook(
                 for number, cells in itertools.islice(enumerate(_rows(path, sheet), 1), above, None)
             )
             yield from named_rows(rows, header, blank_rows, "name every column, with _ for one to skip")
+
+
+def _refuse_long_rows(path: Path, file: Any) -> None:
+    """A small file can unpack to a huge cell, which openpyxl would hold in memory several times over."""
+    length = 0
+
+    def begin(name: str, attributes: dict[str, str]) -> None:
+        nonlocal length
+        if name.rpartition(":")[2] in ("row", "si"):  # the second is a text that cells share
+            length = 0
+
+    def count(text: str) -> None:
+        nonlocal length
+        length += len(text)
+        _check_length(path, length)
+
+    with zipfile.ZipFile(file) as archive:
+        for part in archive.infolist():
+            if part.file_size > RECORD_LIMIT and part.filename.endswith(".xml"):
+                parser = expat.ParserCreate()
+                parser.StartElementHandler, parser.CharacterDataHandler = begin, count
+                with archive.open(part) as content:
+                    parser.ParseFile(content)
+
+
+def _check_length(path: Path, length: int) -> None:
+    if length > RECORD_LIMIT:
+        raise UsageError(f"{path} has a row of over {RECORD_LIMIT:,} characters; shorten its text, or divide it.")
 
 
 def _chosen_sheet(
@@ -86,6 +117,7 @@ def _rows(path: Path, sheet: Any) -> Iterator[Cells]:
             row = next(rows, None)
         if row is None:
             return
+        _check_length(path, sum(len(value) for value in row if isinstance(value, str)))
         if any(cells := list(map(_as_text, row))):
             yield from ([] for _ in range(empty))
             yield cells
@@ -107,6 +139,8 @@ def _parsing(path: Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which are not read
             yield
+    except UsageError:
+        raise
     except Exception as error:  # the library passes on whatever its zip and XML parsers raise
         raise UsageError(
             f"Cannot read {path} as a workbook ({error}); check that it is whole and has no password."

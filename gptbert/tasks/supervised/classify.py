@@ -19,7 +19,7 @@ from gptbert.metrics.scores import Scores, means
 from gptbert.nn.config import Config
 from gptbert.settings import setting
 from gptbert.tasks.base import Batch, Row, Term
-from gptbert.tasks.supervised.labels import Classes, classes_in, label_name, refuse_several
+from gptbert.tasks.supervised.labels import Classes, classes_in, refuse_several
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
 from gptbert.tasks.supervised.with_head import mean_over
 
@@ -63,7 +63,8 @@ class Classify(SequenceLevelTask):
         return task
 
     def _strata(self, examples: Sequence[Example]) -> list[str]:
-        return [label_name(example.label).casefold() for example in examples]
+        classes = Classes(self.labels or examples[0].classes)
+        return [classes.key(example.label) for example in examples]
 
     def target(self, example: Example) -> np.int32:
         return np.int32(self._classes.index(example.label, example.where, example.classes))
@@ -86,8 +87,7 @@ class Classify(SequenceLevelTask):
         protocol = f"f1 is that of class {self.positive}" if scored else "f1 is the mean over the classes that occur"
         if any(example.label not in self._classes for example in examples):
             kind = "the data set's classes" if examples[0].classes else "integer labels"
-            note(by_index := f"{kind} were read as indices into {', '.join(self.labels)}")
-            protocol += f"; {by_index}"
+            protocol += f"; {kind} were read as indices into {', '.join(self.labels)}"
         scores = means({"accuracy": np.equal(gold, predicted).tolist()}, protocol)
         commonest = np.full(len(gold), np.bincount(gold).argmax())
         with warnings.catch_warnings(action="ignore"):  # of a single class, which is reported below

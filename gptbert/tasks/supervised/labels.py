@@ -1,5 +1,6 @@
 """Class names, and matching a file's labels to them."""
 
+import collections
 import dataclasses
 import functools
 import re
@@ -9,11 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from gptbert.console import note
+from gptbert.data.datasets.examples import Example, with_plain_minus
+from gptbert.data.datasets.line_files import FASTTEXT_PREFIX
 from gptbert.errors import UsageError, require
 
-LABEL_SEPARATORS = r"[,;|，；、]"
+LABEL_SEPARATORS = rf"[,;|，；、]|\s+(?={FASTTEXT_PREFIX})"
 
 _MOST_LABELS = 10_000
+_RARE = 0.1  # the share of a class up to which another spelling passes for a slip
+_WORD = re.compile(r"[^\W\d_]{3}")
 _WRITTEN_LIST = re.compile(r"""\[\]|[\[({]['"].*['"],?[\])}]|\[[\d. ]+\]|\[.*,.*\]""", re.DOTALL)
 # SNLI's, pandas', databases' and spreadsheets'
 _NO_LABEL = re.compile(r"-|nan|null|-?inf|<NA>|\\N|#?N/A|N\.A\.?|#[A-Z/0]+[!?]", re.IGNORECASE)
@@ -24,7 +30,7 @@ _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?|true|false", re.IGNORECASE)
 
 def label_name(label: Any) -> str:
     """A spreadsheet may save 1 as 1.0 or 1,00, and a Chinese keyboard types it full-width."""
-    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", unicodedata.normalize("NFKC", str(label)))
+    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", with_plain_minus(unicodedata.normalize("NFKC", str(label))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +42,27 @@ class Classes:
 
     @functools.cached_property
     def _indices(self) -> dict[str, int]:
-        return {label_name(name).casefold(): index for index, name in enumerate(self.names)}
+        return {self.key(name): index for index, name in enumerate(self.names)}
+
+    @functools.cached_property
+    def _cased(self) -> set[str]:
+        """In lower case, the names that several classes share."""
+        counts = collections.Counter(_bare(name).casefold() for name in self.names)
+        return {name for name, count in counts.items() if count > 1}
+
+    def key(self, label: Any) -> str:
+        """Equal for the spellings of one class. Case counts only where it tells two classes apart."""
+        name = _bare(label)
+        return name if name.casefold() in self._cased else name.casefold()
 
     def __contains__(self, label: Any) -> bool:
-        return label_name(label).casefold() in self._indices
+        return self.key(label) in self._indices
 
     def index(self, label: Any, where: str = "A prediction", declared: tuple[str, ...] = ()) -> int:
-        """By name, whatever its case. An integer that is no name is an index, if no class is named by one."""
+        """By name. An integer that is no name is an index, if no class is named by one."""
+        if (key := self.key(label)) in self._indices:
+            return self._indices[key]
         name = label_name(label)
-        if name.casefold() in self._indices:
-            return self._indices[name.casefold()]
         numbered = [str(index) for index in range(len(self.names))]
         if name in declared and [each.removeprefix("label_") for each in self._indices] == numbered[: len(declared)]:
             return declared.index(name)  # the model knows only numbers, and the data set says which is which
@@ -55,6 +72,25 @@ class Classes:
             f"{where} has the label {name!r}, which is not among {', '.join(self.names[:20])}; "
             "fix it or, for training, list every class with --labels."
         )
+
+
+def _bare(label: Any) -> str:
+    return label_name(label).removeprefix(FASTTEXT_PREFIX)
+
+
+def refuse_indices(task: Any, examples: Iterable[Example]) -> None:
+    """For classes that were only sorted by name. Their order does not say which of them a number means."""
+    classes = getattr(task, "_classes", None)
+    if not isinstance(classes, Classes) or any(_bare(name).isdecimal() for name in classes.names):
+        return
+    for example in examples:
+        for label in example.label if isinstance(example.label, tuple) else [example.label]:
+            if label_name(label).isdecimal() and label not in classes:
+                raise UsageError(
+                    f"{example.where} has the label {label}, but the classes have names "
+                    f"({', '.join(classes.names[:20])}) and no declared order. Write the names in the file, or "
+                    "fine-tune with --labels, listing the classes in the order of their numbers."
+                )
 
 
 def refuse_several(labelled: Iterable[tuple[Any, str]]) -> None:
@@ -75,10 +111,12 @@ def refuse_several(labelled: Iterable[tuple[Any, str]]) -> None:
 def classes_in(labelled: Iterable[tuple[Any, str]]) -> tuple[str, ...]:
     """From labels and their places, sorted by number or by name. Of spellings that differ in case, the lower stands."""
     first: dict[str, str] = {}
+    counts: collections.Counter[str] = collections.Counter()
     for label, where in labelled:
         if not np.isscalar(label):
             raise UsageError(f"{where} has the label {label!s:.40}; give one name or number.")
-        first.setdefault(label_name(label), where)
+        first.setdefault(name := label_name(label), where)
+        counts[name] += 1
     others = [name for name in first if not (_NO_NUMBER.fullmatch(name) or _NO_LABEL.fullmatch(name))]
     among_numbers = len(others) > 1 and all(map(_NUMBER.fullmatch, others))
     among_codes = all(len(name) <= 4 and name.isupper() for name in others)  # NA may be North America
@@ -95,7 +133,28 @@ def classes_in(labelled: Iterable[tuple[Any, str]]) -> tuple[str, ...]:
             not (name[1:].endswith((".", "。")) and name[:-1].isalpha() and name[:-1] in first),
             f"{where} has the label {name!r} beside {name[:-1]!r}; spell them alike, or list both in --labels.",
         )
-    names = sorted({name.casefold(): name for name in sorted(first)}.values(), key=str.casefold)
+    names = sorted(_merged_by_case(counts, first), key=str.casefold)
     require(len(names) > 1, f"Every training example has the label {names[0]!r}; give at least two classes.")
     require(len(names) <= _MOST_LABELS, f"There are {len(names):,} different labels; is --label the right column?")
     return tuple(sorted(names, key=int) if all(re.fullmatch(r"-?\d+", name) for name in names) else names)
+
+
+def _merged_by_case(counts: collections.Counter[str], first: dict[str, str]) -> list[str]:
+    """A word in another case is a slip. Among short codes, such as CM7 and Cm7, case may be all that differs."""
+    groups: dict[str, list[str]] = {}
+    for name in sorted(counts):
+        groups.setdefault(_bare(name).casefold(), []).append(name)
+    codes = {key for key in groups if not _WORD.search(key)}
+    merged = {key: names for key, names in groups.items() if len(names) > 1}
+    for key, names in merged.items():
+        *others, commonest = sorted(names, key=counts.__getitem__)
+        is_rare = sum(counts[name] for name in others) <= _RARE * counts[commonest]
+        require(
+            is_rare or key not in codes or len(codes) == 1,
+            f"{first[others[0]]} has the label {others[0]!r} beside {commonest!r}. List the classes in --labels: "
+            "both spellings if they are two classes, or one of them if they are the same.",
+        )
+    if merged:
+        shown = "; ".join(" and ".join(f"{name} ({counts[name]:,})" for name in names) for names in merged.values())
+        note(f"Labels that differ only in case are one class: {shown}. To keep them apart, list each in --labels.")
+    return [names[-1] for names in groups.values()]

@@ -19,6 +19,7 @@ from gptbert.data.datasets.examples import Example, read_examples
 from gptbert.data.io.records import Record
 from gptbert.data.io.source import Source
 from gptbert.errors import UsageError, require
+from gptbert.metrics.classes import checked_for_collapse
 from gptbert.metrics.scores import Scores, of_sums
 from gptbert.nn.config import Config
 from gptbert.settings import setting
@@ -69,7 +70,8 @@ class MultiLabel(SequenceLevelTask):
 
     def _strata(self, examples: Sequence[Example]) -> list[str]:
         """An example's rarest label."""
-        labels = [sorted(label.casefold() for label in example.label) for example in examples]
+        classes = Classes(self.labels or examples[0].classes)
+        labels = [sorted(map(classes.key, example.label)) for example in examples]
         counts = collections.Counter(label for own in labels for label in own)
         return [min(own, key=counts.__getitem__, default="") for own in labels]
 
@@ -122,10 +124,7 @@ class MultiLabel(SequenceLevelTask):
         ]
         protocol = f"labels above a probability of {self._threshold:g}; macro_f1 is over all {self.width} labels"
         scores = of_sums(np.column_stack(columns), metrics, protocol)
-        if len(examples) > 1 and (found_NC == found_NC[0]).all():
-            note(f"Warning: every prediction is {predictions[0]['labels']}.")
-            scores.details["collapsed"] = True
-        return scores
+        return checked_for_collapse(scores, [str(each["labels"]) for each in predictions])
 
     @property
     def _threshold(self) -> float:
