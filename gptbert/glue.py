@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gptbert.console import note
 from gptbert.data.io.source import Source
 from gptbert.data.io.tfds import held_out_source, is_whole_data_set, splits_of
 from gptbert.devices import hosts
@@ -85,7 +84,7 @@ def submit(
 ) -> list[Any]:
     """Puts the model's predictions for a test split into a .zip, beside those of other tasks, and returns them.
 
-    `table` takes `columns`, `separator` and `quoting`, as `Evaluate` does.
+    `table` takes `text`, `columns`, `separator` and `quoting`, as `Evaluate` does.
     """
     path, task, model = output_file(archive, [".zip"]), _task_name(task), as_model(model)
     own, files = task_of(model), {}
@@ -102,7 +101,8 @@ def submit(
         raise UsageError(f"{archive} is not a zip archive; name a new file.") from error
     source = Source.of(_test_split(task, data), encoding=encoding, labelled=False, **table)
     _refuse_other_mnli_set(task, source)
-    examples = [each for each in own.read(source) if each.id or any(each.texts)]  # a blank row has no index
+    rows = own.read(source.defaulting_to(model.columns))
+    examples = [each for each in rows if each.id or any(each.texts)]  # a blank row has no index
     _check_rows(task, len(examples), source.name)
     predictions = Encoded.of(model, examples, "examples").predict(Predictor(model))
     numbered = all((example.id or "").isdecimal() for example in examples)  # TFDS shuffles its examples
@@ -131,16 +131,17 @@ def _refuse_other_mnli_set(task: str, source: Source) -> None:
 
 
 def _check_rows(task: str, rows: int, name: str) -> None:
-    """Another of GLUE's sets is a mistake. Any other number may be a trial on a few rows."""
-    if rows == _ROWS[task][0]:
-        return
-    mismatch = f"{name} has {rows:,} rows, and the test set of {task} has {_ROWS[task][0]:,}"
-    for other, counts in _ROWS.items():
-        for split, count in zip(("test", "dev"), counts, strict=False):
-            require(
-                rows != count, f"{mismatch}. The {split} set of {other} has that many; give the test set of {task}."
-            )
-    note(f"Warning: {mismatch}. The leaderboard needs a prediction for each of them.")
+    others = [
+        f" The {split} set of {other} has that many."
+        for other, counts in _ROWS.items()
+        for split, count in zip(("test", "dev"), counts, strict=False)
+        if count == rows
+    ]
+    require(
+        rows == _ROWS[task][0],
+        f"{name} has {rows:,} rows, and the test set of {task} has {_ROWS[task][0]:,}.{''.join(others[:1])} "
+        f"Give the whole test set of {task} or, to predict other rows, leave --glue out.",
+    )
 
 
 def _spellings(task: str, labels: tuple[str, ...]) -> dict[str, str]:

@@ -34,7 +34,7 @@ def tuned(tmp_path_factory):
     return gb.finetune(gb.Finetune(model=tiny.random_model("bert", layers=1), train=ROWS, epochs=1, **named))
 
 
-def test_the_columns_of_fine_tuning_are_the_default(tuned, tmp_path, capsys):
+def test_the_columns_of_fine_tuning_are_the_default(tuned, tmp_path):
     file = write(tmp_path / "dev.tsv", *ROWS[0])
     assert read(tuned.model, ROWS) == read(tuned.out, file) == cells("body", "coarse")
     assert read(tuned.model, file, label="label") == cells("body", "label")
@@ -42,12 +42,16 @@ def test_the_columns_of_fine_tuning_are_the_default(tuned, tmp_path, capsys):
     main(["predict", "--model", str(tuned.out), "--data", str(file), "--out", str(tmp_path / "found.jsonl")])
     assert json.loads((tmp_path / "found.jsonl").read_text().splitlines()[0])["texts"] == ["body 0"]
     assert read(tuned.model, cells("text", "label")) == cells("text", "label")
-    assert "usual columns" not in capsys.readouterr().err
 
 
-def test_without_them_the_usual_ones_are_read_with_a_note(tuned, tmp_path, capsys):
-    assert read(tuned.model, write(tmp_path / "dev.tsv", "text", "label")) == cells("text", "label")
-    assert "usual columns, and not body, coarse" in capsys.readouterr().err
+def test_without_them_no_other_columns_are_read_unless_they_are_named(tuned, tmp_path, capsys):
+    file = write(tmp_path / "dev.tsv", "text", "label")
+    with pytest.raises(gb.UsageError, match="--text"):
+        read(tuned.model, file)
+    with pytest.raises(SystemExit):
+        main(["predict", "--model", str(tuned.out), "--data", str(file)])
+    assert "--text" in (printed := capsys.readouterr()).err and not printed.out
+    assert read(tuned.model, file, text="text", label="label") == cells("text", "label")
     (tmp_path / "lines.txt").write_text("one\ntwo\n")
     main(["predict", "--model", str(tuned.out), "--data", str(tmp_path / "lines.txt"), "--json"])
     assert len(json.loads(capsys.readouterr().out)["predictions"]) == 2

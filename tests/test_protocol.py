@@ -75,7 +75,8 @@ def test_several_test_sets_on_the_command_line_and_one_that_is_not_held_out(file
     result = json.loads(printed.out)
     metrics = result["metrics"]
     assert metrics["test_accuracy"] == metrics["test_accuracy/new"] and metrics["test_f1/old"] == metrics["f1"]
-    assert result["protocol"].count("not held out") == 1 and "not held out" in printed.err
+    assert result["details"]["test"]["overlap/old"]["dev"] == 24
+    assert all("24 of the 24 examples are also in the dev set" in text for text in (result["protocol"], printed.err))
     assert "a random sample of 16" in result["protocol"]
 
 

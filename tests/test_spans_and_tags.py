@@ -75,6 +75,20 @@ def test_the_no_answer_threshold_is_tuned_for_f1():
     assert gb.Span(unanswerable=True, null_threshold=1).calibrated(predictions, examples).null_threshold == 1
 
 
+def test_a_threshold_is_not_scored_on_the_questions_that_tuned_it_under_the_usual_name():
+    def questions(name):
+        return gb.Span().read(Source.of([(f"{name}{n}", "x y", "x" if n < 2 else []) for n in range(4)]))
+
+    leads = {-5: "x", -3: "x", -2: "", 4: ""}  # and the answers with the tuned threshold, -2.5
+    predictions = [{"null_lead": lead, "candidates": [{"answer": "x"}], "answer": text} for lead, text in leads.items()]
+    task = gb.Span(unanswerable=True).calibrated(predictions, questions("dev"))
+    on_dev, on_test = (task.score(predictions, questions(name)) for name in ("dev", "test"))
+    assert (on_dev.metrics["f1"], on_dev.metrics["exact_match"], on_dev.metrics["tuned_f1"]) == (0.75, 0.75, 1)
+    assert on_test.metrics["f1"] == 1 and "tuned_f1" not in on_test.metrics
+    assert task.score(predictions[1:], questions("dev")[1:]).metrics["f1"] == 2 / 3
+    assert dataclasses.replace(task, tuned=True).score(predictions, questions("test")).metrics == on_dev.metrics
+
+
 def test_every_scheme_gives_the_same_entities():
     wanted = [("PER", 0, 1), ("PER", 1, 4), ("creative-work", 4, 5)]
     for roles in ("BBIIB", "IBIII", "SBIES", "SBMES", "UBILU"):

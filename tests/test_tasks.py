@@ -83,7 +83,8 @@ def test_a_task_is_learned_and_finetune_evaluate_and_predict_agree(name, family,
     assert predictions == [each["prediction"] for each in evaluation.records]
     assert jax.tree.leaves(saved) == pytest.approx(jax.tree.leaves(predictions), abs=1e-4)
     if name == "span":
-        assert model.task.tuned and "tuned on" in evaluation.protocol
+        fixed = gb.evaluate(gb.Evaluate(model=model, data=dev, task=gb.Span(null_threshold=0)))
+        assert model.task.tuned and result.metrics["tuned_f1"] >= result.metrics["f1"] == fixed.metrics["f1"]
 
 
 def loss_and_logits(task, model, rows, length):
@@ -258,7 +259,7 @@ def test_onward_from_another_tasks_model_with_a_new_head_or_its_own(classifier, 
         gb.evaluate(gb.Evaluate(model=model, task=gb.Classify(labels=("yes", "no")), data=made_up("classify", 2)))
 
 
-def test_glues_archive_holds_each_tasks_labels_in_the_order_of_the_index(classifier, tmp_path):
+def test_glues_archive_holds_each_tasks_labels_in_the_order_of_the_index(classifier, tmp_path, monkeypatch):
     def relabelled(*labels):
         return dataclasses.replace(model, task=dataclasses.replace(model.task, labels=labels))
 
@@ -267,6 +268,10 @@ def test_glues_archive_holds_each_tasks_labels_in_the_order_of_the_index(classif
         [{"idx": 1, "text": "a Z b"}, {"idx": 0, "text": "a b"}],
     )
     yes = [int(each["label"] == "yes") for each in model.predict(["a b", "a Z b"])]
+    with pytest.raises(gb.UsageError, match="has 2 rows, and the test set of SST-2 has 1,821"):
+        gb.glue.submit(tmp_path / "s.zip", "sst2", relabelled("positive", "negative"), rows)
+    assert not (tmp_path / "s.zip").exists()
+    monkeypatch.setattr(gb.glue, "_ROWS", {"SST-2": (2,), "RTE": (2,)})
     gb.glue.submit(tmp_path / "s.zip", "sst2", relabelled("positive", "negative"), rows)
     gb.glue.submit(tmp_path / "s.zip", "RTE", relabelled("ENTAILMENT", "not_entailment"), rows)
     archive, names = zipfile.ZipFile(tmp_path / "s.zip"), ["entailment", "not_entailment"]

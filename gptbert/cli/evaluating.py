@@ -18,7 +18,7 @@ from gptbert.data.io.table_settings import TABLE_FIELDS
 from gptbert.errors import require
 from gptbert.evaluation import evaluating
 from gptbert.evaluation.settings import Evaluate
-from gptbert.inference.predicting import Encoded, Predictor, read_as_trained, task_of
+from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.model import Model
 from gptbert.store.files import output_file
 from gptbert.tasks.supervised.tag import Tag
@@ -100,21 +100,21 @@ def predict(parser: argparse.ArgumentParser) -> Action:
 
 
 def _submit(flags: Flags, task: Any) -> list[Any]:
-    unused = flags.keys() & {"text", "limit", "batch_size", "sheet"}
+    unused = flags.keys() & {"limit", "batch_size", "sheet"}
     require(
         not unused and not task, f"{', '.join(map(spelt, unused or ['task']))}: no effect with --glue; leave it out."
     )
     require("data" in flags and "out" in flags and not flags["texts"], "--glue needs --data and --out, and no texts.")
-    table = {name: flags[name] for name in TABLE_FIELDS if name in flags}
+    table = {name: flags[name] for name in ("text", *TABLE_FIELDS) if name in flags}
     return glue.submit(
         flags["out"], flags["glue"], take_model(flags), flags["data"], flags.get("encoding", "utf-8"), **table
     )
 
 
 def _examples(model: Model, given: list[str] | Source) -> Iterable[Example]:
-    if isinstance(given, Source):
-        return read_as_trained(model, given)
     task = task_of(model)
+    if isinstance(given, Source):
+        return task.read(given.defaulting_to(model.columns))
     inputs = (
         given if isinstance(task, Tag) else [text.split("\t") for text in given]
     )  # in text to tag, a tab is a space

@@ -172,7 +172,7 @@ DIFFERENCES = (
     ),
     Difference(
         "--group_by_length --train_sampling_strategy",
-        "finetune groups examples by length by default (--by-length). Use --no-by-length for random batches.",
+        "finetune has random batches by default. Use --by-length to group examples of similar length.",
     ),
     Difference(
         "--do_train --do_eval --do_predict",

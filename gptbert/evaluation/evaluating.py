@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from gptbert.builtin import OBJECTIVES, TASKS
+from gptbert.data.io.files import is_location
 from gptbert.data.io.source import Columns, Source, refuse_unused_table_options
 from gptbert.data.io.table_settings import table_options
 from gptbert.data.io.tfds import held_out_source
@@ -13,15 +14,19 @@ from gptbert.errors import UsageError, require
 from gptbert.evaluation.objectives import score_objective
 from gptbert.evaluation.settings import Evaluate, Evaluation, refuse_unused
 from gptbert.inference.caching import require_causal
-from gptbert.inference.predicting import Encoded, Predictor, read_as_trained, task_of
+from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.inference.runner import Runner
+from gptbert.metrics.overlap import with_overlap
 from gptbert.model import Model, as_model
 from gptbert.prompting import BENCHMARKS
 from gptbert.prompting.engine import Benchmark, BenchmarkRun, Engine, ScoredItems
+from gptbert.recipes.dev_sets import counted_overlap
+from gptbert.recipes.trained_on import kept_hashes
 from gptbert.store import dependencies
 from gptbert.store.files import output_file, write_json_lines
 from gptbert.tasks.base import Objective, Supervised, changed_fields
 from gptbert.tasks.parts import require_task_layers
+from gptbert.tasks.supervised.labels import refuse_indices
 
 NAMED: dict[str, type] = TASKS | OBJECTIVES | BENCHMARKS
 
@@ -72,10 +77,11 @@ def _run_benchmark(settings: Evaluate, model: Model, benchmark: Benchmark) -> Sc
     require(settings.shots or not settings.shared_shots, "shared_shots needs shots; give some.")
     if benchmark.needs_causal_attention:
         require_causal(model, "Prompted evaluation")
+    source = _source(settings, settings.data, benchmark.split, settings.limit)
     trial = BenchmarkRun(
         engine=Engine(Runner(model, settings.batch_size), settings.seq_len or model.config.context),
-        source=_source(settings, settings.data, benchmark.split, settings.limit),
-        train=None if settings.train is None else _source(settings, settings.train, "train", None),
+        source=source,
+        train=None if settings.train is None else _source(settings, settings.train, "train", None).without([source]),
         shots=settings.shots,
         shared_shots=settings.shared_shots,
         seed=settings.seed,
@@ -96,9 +102,15 @@ def _score_task(settings: Evaluate, model: Model) -> ScoredItems:
     )
     model, task = dataclasses.replace(model, seq_len=settings.seq_len or model.seq_len), task_of(model)
     source = _source(settings, settings.data, "validation", settings.limit)
-    encoded = Encoded.of(model, read_as_trained(model, source), "examples")
+    examples = task.read(source.defaulting_to(model.columns))
+    if model.columns.unordered:
+        refuse_indices(task, examples)
+    encoded = Encoded.of(model, examples, "examples")
+    trained_on = {"training": kept_hashes(settings.model)} if is_location(settings.model) else {}  # type: ignore[arg-type]
+    overlap = counted_overlap(source.name, encoded, trained_on)
     predictions = encoded.predict(Predictor(model, settings.batch_size))
-    return ScoredItems(encoded.score(task, predictions, source.name), len(predictions), encoded.records(predictions))
+    scores = with_overlap(encoded.score(task, predictions, source.name), overlap)
+    return ScoredItems(scores, len(predictions), encoded.records(predictions))
 
 
 def with_task(model: Model, given: Any) -> Model:

@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from gptbert.console import note
 from gptbert.data.datasets.line_files import paired
 from gptbert.data.datasets.parallel import aligned_files
 from gptbert.data.io.files import is_location
@@ -15,9 +18,17 @@ from gptbert.data.io.tfds import dev_splits, held_out_source, is_whole_data_set
 from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.inference.predicting import Encoded, Predictor, task_of
+from gptbert.metrics.overlap import Overlap, in_words, overlap_of, text_hashes, with_overlap
 from gptbert.store.files import write_json_lines
 from gptbert.train.result import Validation
 from gptbert.train.settings import Finetune
+
+
+def guarded_sources(settings: Finetune) -> tuple[Source, dict[str, Source]]:
+    """The training set and the dev sets. A folder or a glob gives none of the files that are held out from it."""
+    dev, tests = dev_sources(settings), test_sources(settings).values()
+    train = training_source(settings).without([*dev.values(), *tests])
+    return train, {name: source.without(tests) for name, source in dev.items()}
 
 
 def training_source(settings: Finetune) -> Source:
@@ -77,6 +88,14 @@ class DevSet:
     name: str
     origin: str
     encoded: Encoded
+    overlap: Overlap
+
+
+def counted_overlap(origin: str, encoded: Encoded, others: Mapping[str, np.ndarray]) -> Overlap:
+    """`others` holds the `text_hashes` of the sets that these examples should be held out from."""
+    if overlap := overlap_of(text_hashes(example.texts for example in encoded.examples), others):
+        note(f"Warning: in {origin}, {in_words(overlap)}.")
+    return overlap
 
 
 def validate(predictor: Predictor, sets: list[DevSet]) -> Validation:
@@ -85,7 +104,7 @@ def validate(predictor: Predictor, sets: list[DevSet]) -> Validation:
         return Validation()
     predictions = [each.encoded.predict(predictor) for each in sets]
     scores = [
-        each.encoded.score(task_of(predictor.model), found, each.origin)
+        with_overlap(each.encoded.score(task_of(predictor.model), found, each.origin), each.overlap)
         for each, found in zip(sets, predictions, strict=True)
     ]
 

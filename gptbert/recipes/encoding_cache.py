@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
 from gptbert.console import note, recorded_notes
@@ -24,7 +25,6 @@ from gptbert.store import dependencies
 from gptbert.store.files import read_json, size_and_version, write_whole
 from gptbert.store.records import digest
 from gptbert.store.weights import read_tensors
-from gptbert.tasks.packed import PackedRows
 
 _IN_RUN = "encoded.json"
 _FEW = 10_000  # examples
@@ -68,14 +68,16 @@ class EncodingCache:
         self._used[key] = found
         return found["value"]
 
-    def rows(self, key: str, checksum: str) -> PackedRows | None:
+    def arrays(self, name: str, checksum: str) -> dict[str, np.ndarray] | None:
         with suppress(UsageError):
-            if checksum_of(arrays := read_tensors(self._folder / f"{key}.safetensors")) == checksum:
-                return PackedRows(arrays)
+            if checksum_of(arrays := read_tensors(self._folder / name)) == checksum:
+                return arrays
         return None
 
-    def keep_rows(self, key: str, rows: PackedRows) -> None:
-        self._write(f"{key}.safetensors", safetensors.numpy.save(rows.arrays))
+    def keep_arrays(self, name: str, arrays: dict[str, np.ndarray]) -> str:
+        """Returns their checksum."""
+        self._write(name, safetensors.numpy.save(arrays))
+        return checksum_of(arrays)
 
     def copy_to_run(self) -> None:
         if self._run and self._used and self._used != self._of_run:

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from gptbert.console import note, working
+from gptbert.console import working
 from gptbert.devices import hosts
-from gptbert.inference.predicting import Encoded, Predictor
+from gptbert.inference.predicting import Predictor
+from gptbert.metrics.overlap import text_hashes
 from gptbert.model import Model
 from gptbert.recipes import dev_sets
-from gptbert.recipes.dev_sets import DevSet
 from gptbert.recipes.labelled import LabelledExamples, dev_fingerprint
 from gptbert.runs.folder import RunFolder
 from gptbert.store import dependencies
@@ -22,30 +22,25 @@ from gptbert.train.settings import Finetune
 class FinalScores:
     """The sets are read at once, so that a mistake in them does not wait for the training."""
 
-    def __init__(self, settings: Finetune, model: Model, data: LabelledExamples) -> None:
-        self._sets, self._caveats = [], []
-        for name, source in dev_sets.test_sources(settings).items():
-            examples = settings.task.read(source)
-            self._sets.append(DevSet(name, source.name, Encoded.of(model, examples, "test examples")))
-            texts = {example.texts for example in examples}
-            seen = [f"the dev set {each.origin}" for each in data.dev if _texts(each) <= texts]
-            seen += ["the training set"] * bool(source.locations and source.locations == data.source.locations)
-            self._caveats += [f"{source.name} is not held out: it holds {each}" for each in seen]
-        for caveat in self._caveats:
-            note(f"Warning: the test set {caveat}.")
+    def __init__(self, settings: Finetune, data: LabelledExamples) -> None:
+        dev = text_hashes(example.texts for each in data.dev for example in each.encoded.examples)
+        self._sets = [
+            data.scored_set(name, source.name, settings.task.read(source), "test", dev=dev)
+            for name, source in dev_sets.test_sources(settings).items()
+        ]
 
     def added_to(self, result: Result, folder: RunFolder) -> Result:
-        key = digest([[[each.name, dev_fingerprint(each)] for each in self._sets], result.step, result.model_step])
+        sets = [[each.name, dev_fingerprint(each) | dict(each.overlap)] for each in self._sets]
+        key = digest([sets, result.step, result.model_step])
         scores = hosts.by_leader(folder.test_scores)
         if not scores or scores["key"] != key:
             scores = self._score(result.model, folder, key)
-        unstated = [caveat for caveat in self._caveats if caveat not in scores["protocol"]]
         result = dataclasses.replace(
             result,
             metrics=result.metrics | scores["metrics"],
             standard_errors=result.standard_errors | scores["standard_errors"],
             details=result.details | {"test": scores["details"]},
-            protocol="; ".join([f"{result.protocol}. Test: {scores['protocol']}", *unstated]),
+            protocol=f"{result.protocol}. Test: {scores['protocol']}",
         )
         dependencies.saw_scores(result.metrics, result.details)
         return result
@@ -58,17 +53,13 @@ class FinalScores:
             "metrics": _prefixed(found.metrics),
             "standard_errors": _prefixed(found.standard_errors),
             "details": found.details | {"count": found.count},
-            "protocol": "; ".join([found.protocol, *self._caveats]),  # reports and model cards show it
+            "protocol": found.protocol,
         }
         if not hosts.by_leader(is_read_only, folder.path):
             folder.forget_test_scores()
             dev_sets.write_predictions(folder.path, self._sets, found, "test-predictions")
             folder.keep_test_scores(scores)
         return scores
-
-
-def _texts(dev: DevSet) -> set[tuple[str, ...]]:
-    return {example.texts for example in dev.encoded.examples}
 
 
 def _prefixed(values: Mapping[str, float]) -> dict[str, float]:

@@ -23,14 +23,19 @@ from gptbert.recipes.dev_sets import DevSet
 from gptbert.recipes.encoding_cache import EncodingCache
 from gptbert.recipes.final_scores import FinalScores
 from gptbert.recipes.labelled import LabelledExamples, seen_by_model
+from gptbert.recipes.trained_on import keep_hashes
 from gptbert.recipes.transfer import frozen_patterns, transferred, with_features, with_word_vectors
 from gptbert.runs.folder import RunFolder, run_context
+from gptbert.store.checkpoints import saved_steps
 from gptbert.store.files import cache_root
 from gptbert.store.records import digest
 from gptbert.tasks.base import Batch, Row, Supervised, changed_fields
 from gptbert.tasks.batching import Epochs, fixed_lengths, row_lengths
 from gptbert.tasks.formats import with_known_special_tokens
 from gptbert.tasks.parts import require_task_layers, with_vocabulary
+from gptbert.tasks.supervised.classify import Classify
+from gptbert.tasks.supervised.multi_label import MultiLabel
+from gptbert.tasks.supervised.tag import Tag
 from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind, train_vocabulary
@@ -67,7 +72,8 @@ def finetune(settings: Finetune) -> Result:
         hooks += [EarlyStopping(settings.patience)] if settings.patience else []
         record = {"keep": settings.keep, "patience": settings.patience, "freeze_layers": settings.freeze_layers}
         record |= {"freeze": settings.freeze or None}  # type: ignore[dict-item]
-        test = FinalScores(settings, data.model, data._data) if dev_sets.test_sources(settings) else None
+        record |= {"guards_held_out": data._is_guarded or None}
+        test = FinalScores(settings, data._data) if dev_sets.test_sources(settings) else None
         trainer = Trainer(resolved, data.task, data, model=data.model, hooks=hooks, record=record)
         return trainer._run(lambda result: test.added_to(result, folder) if test else result)
 
@@ -91,13 +97,22 @@ class LabelledDataset(Dataset):
 
     def __init__(self, settings: Finetune, folder: RunFolder | None = None) -> None:
         self._cache = EncodingCache(cache_root(settings.cache), folder.path if folder else None)
-        self._data = data = LabelledExamples(settings, self._cache)
+        stored = _stored_configuration(folder)
+        # A run that began before held-out data was guarded keeps the examples and the labels that it had.
+        self._is_guarded = not stored or bool(stored.get("guards_held_out"))
+        self._by_length = _by_length(settings, stored)
+        if self._is_guarded:
+            source, dev = dev_sets.guarded_sources(settings)
+        else:
+            source, dev = dev_sets.training_source(settings), dev_sets.dev_sources(settings)
+        self._data = data = LabelledExamples(settings, self._cache, source, dev)
         model, self._identity = starting_model(settings, lambda *kind: _train_vocabulary(data.examples, *kind), folder)
         if settings.word_vectors:
             model = with_word_vectors(model, settings)
             table_VE = model.params["tokens"]["embedding"]
             self._identity["word_vectors"] = digest(table_VE[table_VE.any(axis=1)])
         task, config = data.fitted(_given_task(settings, model), model.config), model.config
+        unordered = self._is_guarded and _has_unordered_classes(settings, model, data)
         chosen = finetuning_defaults(folder.for_defaults(config) if folder else config, task).overridden(
             settings, config
         )
@@ -110,7 +125,7 @@ class LabelledDataset(Dataset):
             transferred(model, settings),
             task=task,
             seq_len=chosen.seq_len,
-            columns=Columns(data.source.text, data.source.label),
+            columns=Columns(data.source.text, data.source.label, unordered),
             missing_task=None,
         )
         self.model = data.encode(model)
@@ -149,7 +164,7 @@ class LabelledDataset(Dataset):
     def _in_epochs(self, rows: Sequence[Row]) -> Epochs:
         (first, *later), settings = self._history, self._settings
         worth = tokens_per_compile(self.model.config) / (settings.epochs * self._data.summary["shape"][0])
-        epochs = Epochs(rows, self._seq_len, first[1], settings.seed, settings.by_length, self._shapes, worth)
+        epochs = Epochs(rows, self._seq_len, first[1], settings.seed, self._by_length, self._shapes, worth)
         return functools.reduce(lambda before, change: before.resized(*change[:2]), later, epochs)
 
     @property
@@ -163,8 +178,8 @@ class LabelledDataset(Dataset):
         return sequences, padded
 
     def _record(self) -> dict[str, Any]:
-        chosen = ("epochs", "by_length", "freeze_backbone", "transfer_layers", "keep_head", "sample")
-        data = {"train": self._data.summary["record"], "dev": self._data.dev_record}
+        chosen = ("epochs", "freeze_backbone", "transfer_layers", "keep_head", "sample")
+        data = {"by_length": self._by_length, "train": self._data.summary["record"], "dev": self._data.dev_record}
         return self._identity | {name: getattr(self._settings, name) for name in chosen} | data
 
     @property
@@ -175,6 +190,14 @@ class LabelledDataset(Dataset):
 
     def _sources_of_batches(self) -> dict[str, Any]:
         return {"seed": self._settings.seed, "task": self.task}
+
+    def _for_run(self, folder: RunFolder) -> "LabelledDataset":
+        if (by_length := _by_length(self._settings, _stored_configuration(folder))) == self._by_length:
+            return self
+        resumed = copy.copy(self)
+        resumed._by_length = by_length
+        vars(resumed).pop("_epochs", None)
+        return resumed
 
     def _resized(self, history: BatchHistory) -> "LabelledDataset":
         if [each[:2] for each in history] == self._history:
@@ -200,6 +223,7 @@ class _Conclude(Hook):
 
     def start(self, trainer: Trainer) -> None:
         hosts.by_leader(self.data._cache.copy_to_run)
+        hosts.by_leader(keep_hashes, trainer.folder.path, self.data._data.hashes, trainer.progress.step > 0)
 
     def finish(self, trainer: Trainer) -> None:
         last, best, dev = trainer.progress.step, trainer.progress.best_step, self.data._data.dev
@@ -222,6 +246,23 @@ class _Conclude(Hook):
             validation = trainer.validate()
         dev_sets.write_predictions(trainer.folder.path, dev, validation)
         trainer.validation = dataclasses.replace(validation, protocol=f"{which}; {validation.protocol}")
+
+
+def _stored_configuration(folder: RunFolder | None) -> dict[str, Any]:
+    """Empty unless the folder holds a run to resume, or a finished one."""
+    has_run = folder and (saved_steps(folder.checkpoints) or folder.result())
+    return folder.record()["configuration"] if folder and has_run else {}
+
+
+def _by_length(settings: Finetune, stored: dict[str, Any]) -> bool:
+    return bool(stored.get("by_length")) if settings.by_length is None else settings.by_length
+
+
+def _has_unordered_classes(settings: Finetune, model: Model, data: LabelledExamples) -> bool:
+    """Whether the task's classes are in an order that neither the user nor a data set gave."""
+    if not isinstance(settings.task, Classify | MultiLabel | Tag) or settings.task.labels:
+        return False
+    return model.columns.unordered if settings.keep_head else not data.declares_classes()
 
 
 def _train_vocabulary(examples: Sequence[Example], kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:

@@ -14,19 +14,22 @@ import numpy as np
 from gptbert.builtin import TASKS
 from gptbert.console import note, recorded_notes, working
 from gptbert.data.datasets.examples import Example, with_extra_columns
+from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.inference.predicting import Encoded, task_of
+from gptbert.metrics.overlap import text_hashes
 from gptbert.model import Model
 from gptbert.nn.config import Config, as_tuples, is_plain
 from gptbert.recipes import dev_sets
 from gptbert.recipes.dev_sets import DevSet
-from gptbert.recipes.encoding_cache import EncodingCache, checksum_of
+from gptbert.recipes.encoding_cache import EncodingCache
 from gptbert.recipes.sampling import sampled
 from gptbert.store.dependencies import watching
 from gptbert.store.records import digest
 from gptbert.tasks.base import Layout, Row, Supervised
 from gptbert.tasks.batching import row_lengths
 from gptbert.tasks.packed import PackedRows
+from gptbert.tasks.supervised.labels import refuse_indices
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.train.settings import Finetune
 from gptbert.train.start import check_coverage
@@ -39,9 +42,9 @@ class LabelledExamples:
 
     summary: dict[str, Any]
 
-    def __init__(self, settings: Finetune, cache: EncodingCache) -> None:
-        self.source, self.dev_sources = dev_sets.training_source(settings), dev_sets.dev_sources(settings)
-        self._reader, self._cache = settings.task, cache
+    def __init__(self, settings: Finetune, cache: EncodingCache, source: Source, dev: dict[str, Source]) -> None:
+        self.source, self.dev_sources = source, dev
+        self._reader, self._cache, self._keeps_head = settings.task, cache, settings.keep_head
         self._sample = settings.sample and (settings.sample, settings.seed)
         # A user's own task may read anything, so its rows are made afresh each time.
         self._is_cached = type(settings.task) in TASKS.values() and all(map(is_plain, _fields(settings.task).values()))
@@ -77,22 +80,47 @@ class LabelledExamples:
             return fit()
         return _with_fields(task, self._cache.entry(key, lambda: _fields(fit()), self._opened))
 
+    def declares_classes(self) -> bool:
+        key = self._key([self.source], "classes", self._reader)
+        return self._cache.entry(key, lambda: bool(self._all_examples[0].classes), self._opened)
+
+    @functools.cached_property
+    def hashes(self) -> np.ndarray:
+        """Of the training examples' texts."""
+        name = f"{self._rows_key}.hashes"
+        if self._rows_key and (kept := self._cache.arrays(name, self.summary["hashes"])):
+            return kept["hashes"]
+        with recorded_notes(unprinted=self._cache.repeated):
+            return text_hashes(example.texts for example in self.examples)
+
+    def scored_set(
+        self, name: str, origin: str, examples: Sequence[Example], role: str, **others: np.ndarray
+    ) -> DevSet:
+        """A dev or a test set, with the count of its examples that the training set or `others` have too."""
+        if self._model.columns.unordered:
+            refuse_indices(self._model.task, examples)
+        encoded = Encoded.of(self._model, examples, f"{role} examples")
+        overlap = dev_sets.counted_overlap(origin, encoded, {"training": self.hashes} | others)
+        return DevSet(name, origin, encoded, overlap)
+
     def encode(self, model: Model) -> Model:
         """Returns the model, whose task has learned what it needs from the rows."""
         layout = [model.task, _without_dropout(model.config), model.tokenizer.fingerprint, model.seq_len]
+        layout += [model.columns.unordered]
         self._unsized, self._rows_key = model, self._key([self.source], "rows", self._sample, *layout)
         self._sized = task_of(model)
         self.summary = self._cache.entry(self._rows_key, self._encode, self._opened)
         task = _with_fields(self._sized, self.summary["task"]) if self._rows_key else self._sized
         self._model = dataclasses.replace(model, task=task)
-        key = self._key(list(self.dev_sources.values()), "dev", task, *layout)
+        key = self._key([self.source, *self.dev_sources.values()], "dev", self._sample, task, *layout)
         self.dev_record = self._cache.entry(key, lambda: list(map(dev_fingerprint, self.dev)), self._dev_opened)
         return self._model
 
     @property
     def rows(self) -> Sequence[Row]:
         if self._rows is None and self._rows_key:
-            self._rows = self._cache.rows(self._rows_key, self.summary["checksum"])
+            arrays = self._cache.arrays(f"{self._rows_key}.safetensors", self.summary["checksum"])
+            self._rows = PackedRows(arrays) if arrays else None
         if self._rows is None:
             with recorded_notes(unprinted=self._cache.repeated):
                 same = self._encode()["record"] == self.summary["record"]
@@ -104,7 +132,7 @@ class LabelledExamples:
     def dev(self) -> list[DevSet]:
         with recorded_notes(unprinted=self._cache.repeated):
             return [
-                DevSet(name, self.dev_sources[name].name, Encoded.of(self._model, each, "dev examples"))
+                self.scored_set(name, self.dev_sources[name].name, each, "dev")
                 for name, each in self._dev_examples.items()
             ]
 
@@ -114,6 +142,8 @@ class LabelledExamples:
     def _encode(self) -> dict[str, Any]:
         model, examples = self._unsized, self.examples
         _ = self._dev_examples  # a mistake in them must not wait for the long work
+        if model.columns.unordered and self._keeps_head:
+            refuse_indices(model.task, examples)
         with working(f"Encoding {len(examples):,} training examples"), _no_garbage_collection():
             encoded = Encoded.of(model, examples, "training examples", training=True)
             require(rows := encoded.rows, f"{self.source.name} has nothing to train on.")
@@ -124,13 +154,16 @@ class LabelledExamples:
             shown = as_text(seen_by_model(rows[0], examples, model.tokenizer), _SHOWN)
             note(f"The first training example, as the model sees it:\n{shown}")
             shape = [int(np.prod(rows[0].arrays["tokens"].shape[:-1])), max(row_lengths(rows))]
-            summary, self._rows = {"record": _fingerprint(rows), "shape": shape}, rows
+            summary: dict[str, Any] = {"record": _fingerprint(rows), "shape": shape}
+            self._rows = rows
             if not self._rows_key:
                 return summary
             self._rows = PackedRows.of(rows)
-            self._cache.keep_rows(self._rows_key, self._rows)
+            self.hashes = text_hashes(example.texts for example in examples)
+            summary["checksum"] = self._cache.keep_arrays(f"{self._rows_key}.safetensors", self._rows.arrays)
+            summary["hashes"] = self._cache.keep_arrays(f"{self._rows_key}.hashes", {"hashes": self.hashes})
         del self.examples, self._all_examples  # they take several times the memory of the rows
-        return summary | {"task": _fields(self._sized), "checksum": checksum_of(self._rows.arrays)}
+        return summary | {"task": _fields(self._sized)}
 
 
 def seen_by_model(row: Row, examples: Sequence[Example], tokenizer: Tokenizer) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from typing import Any, Literal
 from gptbert.data.io.files import find_files
 from gptbert.errors import UsageError
 from gptbert.evaluation.settings import Evaluation
-from gptbert.store.code import library_source
+from gptbert.metrics.overlap import Overlap, overlaps_by_metric
+from gptbert.runs.folder import RunFolder
 from gptbert.store.dependencies import version_of
 from gptbert.store.files import as_path, is_remote, read_versioned, stored_version, write_versioned
 from gptbert.store.records import digest
@@ -34,6 +35,8 @@ class Cell:
     standard_errors: dict[str, float] = dataclasses.field(default_factory=dict)  # over the examples that were scored
     baselines: dict[str, float] = dataclasses.field(default_factory=dict)  # what a trivial prediction scores
     costs: dict[str, float] = dataclasses.field(default_factory=dict)  # the training's tokens and FLOPs
+    overlaps: dict[str, Overlap] = dataclasses.field(default_factory=dict)  # of each metric's set, if it has any
+    library: str | None = None  # a hash of the source of the gptbert that computed it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +87,8 @@ class Slot:
                 standard_errors=result.get("standard_errors", {}),
                 baselines=result.get("baselines", {}),
                 costs=result.get("costs", {}),
+                overlaps=result.get("overlaps", {}),
+                library=result.get("library"),
                 folder=str(self.folder(result["start"])),
                 runs=list(map(self._found, result["runs"])),
             )
@@ -95,17 +100,14 @@ class Slot:
         path = self.sweep / f"{self.name}.json"
         return path.exists() and (stored_version(path) == 1 or self.record().get("defaults_by_name", False))
 
-    def is_from_other_source(self) -> bool:
-        return self.record()["results"].get(self.identity, {}).get("library", library_source()) != library_source()
-
     def _found(self, run: str) -> str:
         if is_remote(run) or os.path.isabs(run):
             return run
         return str(self.sweep / run) if is_remote(self.sweep) else os.path.normpath(self.sweep / run)
 
 
-def beside_metrics(result: Result | Evaluation) -> dict[str, dict[str, float]]:
-    """A cell's standard errors, baselines and costs."""
+def beside_metrics(result: Result | Evaluation) -> dict[str, dict[str, Any]]:
+    """A cell's standard errors, baselines, costs and overlaps."""
     baselines: dict[str, float] = {}
     for prefix, details in (("", result.details), ("test_", result.details.get("test"))):
         for key, own in details.items() if isinstance(details, Mapping) else ():
@@ -114,9 +116,19 @@ def beside_metrics(result: Result | Evaluation) -> dict[str, dict[str, float]]:
     costs = {name: getattr(result, name, None) for name in ("tokens", "flops")}
     fields: dict[str, Mapping[str, float | None]]
     fields = {"standard_errors": result.standard_errors, "baselines": baselines, "costs": costs}
-    return {
+    return {"overlaps": overlaps_by_metric(result.metrics, result.details)} | {
         field: {name: float(value) for name, value in values.items() if value is not None and math.isfinite(value)}
         for field, values in fields.items()
+    }
+
+
+def overlaps_by_score(runs: Sequence[str]) -> dict[float, Overlap]:
+    """A bare number does not say which set it is from, but a run that has the same score does."""
+    stored = [each for folder in map(RunFolder, runs) for each in (folder.result(), folder.test_scores()) if each]
+    return {
+        scores["metrics"][name]: overlap
+        for scores in stored
+        for name, overlap in overlaps_by_metric(scores["metrics"], scores["details"]).items()
     }
 
 

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 import numpy as np
 from rich.cells import cell_len
 
+from gptbert.metrics.overlap import Overlap, in_words
+
 
 def one_line(text: str) -> str:
     """Without the control characters that would break a row or steer a terminal."""
@@ -25,6 +27,13 @@ class Entry:
     collapsed: set[int]
     statistic: str
     standard_errors: tuple[float, ...] = ()  # of each value, over the examples that were scored
+    overlaps: tuple[Overlap, ...] = ()  # of the values whose examples were not all held out
+
+    @property
+    def overlap(self) -> str:
+        """The largest, since each seed may train on its own sample."""
+        worst = in_words(max(self.overlaps, key=lambda each: sum(each.values()), default={}))
+        return "up to " * any(each != self.overlaps[0] for each in self.overlaps) + worst
 
     @property
     def values(self) -> list[float]:
@@ -112,7 +121,21 @@ class Sheet:
                 "In square brackets: a 95% interval over the examples that were scored"
                 + (", where the result gives a standard error." if lacking else ".")
             )
-        return [method, *marks, *(one_line(each) for each in self.notes)]
+        return [method, *marks, *map(one_line, [*self._overlaps(), *self.notes])]
+
+    def _overlaps(self) -> list[str]:
+        """A sentence for each count, which names its rows unless it holds for all."""
+        places: dict[str, list[tuple[str, str]]] = {}
+        for labels, row in self.rows.items():
+            for column, entry in row.items():
+                if entry.overlaps:
+                    places.setdefault(entry.overlap, []).append((column, " ".join(labels)))
+        sentences = []
+        for text, own in places.items():
+            columns, rows = (dict.fromkeys(names) for names in zip(*own, strict=True))
+            where = ", ".join(columns) + f" (for {', '.join(rows)})" * (len(rows) < len(self.rows))
+            sentences.append(f"Not held out in {where}: {text}.")
+        return sentences
 
 
 def plain(sheet: Sheet) -> str:
@@ -178,19 +201,19 @@ def csv_text(sheet: Sheet) -> str:
     axes = sheet.axes or ["source"] * bool(sheet.references)
     seeds = list(next(entry for row in sheet.rows.values() for entry in row.values()).by_seed)
     ends = ["low", "high"] * sheet.intervals
+    overlap = ["overlap"] * any(entry.overlaps for row in sheet.rows.values() for entry in row.values())
     lines: list[list[object]] = [
-        [*axes, "metric", sheet.statistic, "sd", *ends, "collapsed", *(f"seed {seed}" for seed in seeds)]
+        [*axes, "metric", sheet.statistic, "sd", *ends, "collapsed", *(f"seed {seed}" for seed in seeds), *overlap]
     ]
     for labels, row in sheet.rows.items():
         for name, entry in row.items():
             summary = [entry.centre if entry.values else "", entry.spread if len(entry.values) > 1 else ""]
             summary += (entry.interval or ("", "")) if ends else ()
-            lines.append(
-                [*(labels or ["gptbert"] * len(axes)), name, *summary, len(entry.collapsed), *entry.by_seed.values()]
-            )
+            summary += [len(entry.collapsed), *entry.by_seed.values(), *[entry.overlap] * len(overlap)]
+            lines.append([*(labels or ["gptbert"] * len(axes)), name, *summary])
     for label, figures in sheet.references.items():
         lines += [
-            [label, *[""] * (len(axes) - 1), name, value, *[""] * (2 + len(ends + seeds))]
+            [label, *[""] * (len(axes) - 1), name, value, *[""] * (2 + len(ends + seeds + overlap))]
             for name, value in figures.items()
         ]
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(inert, line) for line in lines)

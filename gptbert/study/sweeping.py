@@ -22,7 +22,7 @@ from gptbert.evaluation.settings import Evaluation
 from gptbert.store.code import as_first_release, examine, fingerprint, library_source, package_of
 from gptbert.store.dependencies import Dependencies, collapsed_metrics, tracking
 from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_read_only, is_remote
-from gptbert.study.cells import GRID, Cell, Slot, beside_metrics, changed_files, write_grid
+from gptbert.study.cells import GRID, Cell, Slot, beside_metrics, changed_files, overlaps_by_score, write_grid
 from gptbert.study.table import Table
 from gptbert.train.result import Result
 
@@ -76,7 +76,7 @@ def sweep(
             note(f"{_title(slot)}: waiting for another machine.")
             worker.attempt(slot, each, wait=True)
     found = hosts.by_leader(lambda: [vars(slot.cell()) for slot in itertools.chain(*slots)])
-    if edited := hosts.by_leader(lambda: sum(slot.is_from_other_source() for slot in itertools.chain(*slots))):
+    if edited := sum(cell["library"] not in (None, library_source()) for cell in found):
         note(f"Warning: gptbert's own source has been edited or upgraded since {edited} of the cells were computed.")
     if failed := [cell for cell in found if cell["state"] == "failed"]:
         note(f"{len(failed)} of {len(found)} cells failed; the same sweep tries them again.")
@@ -231,7 +231,7 @@ def _drop_checkpoints(slot: Slot) -> None:
 def _scores(returned: Any, dependencies: Dependencies) -> dict[str, Any]:
     """A result inside a dictionary gives its metrics under its key: `sst2 accuracy`."""
     metrics: dict[str, float] = {}
-    beside: dict[str, dict[str, float]] = {}
+    beside: dict[str, dict[str, Any]] = {}
     collapsed, protocols, bare = [], [], []
     for key, each in (returned if isinstance(returned, Mapping) else {"": returned}).items():
         if isinstance(each, Result | Evaluation):
@@ -251,4 +251,7 @@ def _scores(returned: Any, dependencies: Dependencies) -> dict[str, Any]:
     # A bare number does not say which model it is from: those that a collapsed one has are marked, or else all.
     collapsed += [name for name in bare if metrics[name] in dependencies.collapsed]
     collapsed = collapsed or bare * bool(dependencies.collapsed)
+    known = overlaps_by_score(dependencies.runs) if bare else {}
+    shared = {name: known[metrics[name]] for name in bare if metrics[name] in known}
+    beside["overlaps"] = beside.get("overlaps", {}) | shared
     return {"metrics": finite_or_none(metrics), "collapsed": collapsed, "protocols": protocols} | beside

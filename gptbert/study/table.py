@@ -233,6 +233,8 @@ class Table:
             )
         if self._chosen and not all(map(_is_test, metrics)):
             notes.append("The dev sets made that choice, so their scores are optimistic.")
+        if (versions := len({cell.library for cell in self.cells if cell.state == "done"})) > 1:
+            notes.append(f"The cells come from {versions} versions of gptbert, whose defaults may differ.")
         return Sheet(self.title, axes, headings, rows, references, notes, *style)
 
     @property
@@ -256,7 +258,9 @@ class Table:
     def _entry(self, cells: list[Cell], metric: str) -> Entry:
         found = {cell.seed: _figures(cell).get(metric, "" if cell.state == "done" else cell.state) for cell in cells}
         errors = tuple(cell.standard_errors[metric] for cell in cells if metric in cell.standard_errors)
-        return Entry(found, {cell.seed for cell in cells if metric in cell.collapsed}, self.statistic, errors)
+        overlaps = tuple(cell.overlaps[metric] for cell in cells if metric in cell.overlaps)
+        collapsed = {cell.seed for cell in cells if metric in cell.collapsed}
+        return Entry(found, collapsed, self.statistic, errors, overlaps)
 
 
 def _figures(cell: Cell) -> dict[str, float]:

@@ -294,8 +294,10 @@ class Finetune(Training):
     )
     label: str | None = setting(None, "The column that holds the label.")
     epochs: float = setting(3, "The number of epochs (passes over the training set).", low=0)
-    by_length: bool = setting(
-        True, "Group examples of similar length into batches, which saves padding. Otherwise batches are random."
+    by_length: bool | None = setting(
+        None,
+        "Group examples of similar length into batches. That is faster on a CPU, but can cost accuracy. "
+        "By default batches are random.",
     )
     freeze_layers: int | None = setting(None, "Freeze the embeddings and the lowest N layers.", low=0)
     freeze_backbone: bool = setting(

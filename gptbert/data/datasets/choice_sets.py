@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from gptbert.console import note
-from gptbert.data.io.files import ending_of, find_files, open_bytes, read_lines
+from gptbert.data.io.files import ending_of, open_bytes, read_lines
 from gptbert.data.io.records import Record, read_json_records
 from gptbert.data.io.source import Source
 from gptbert.errors import UsageError, require
@@ -19,7 +19,7 @@ _WSC273 = 273
 
 def records_of_files(source: Source, expected: list[str]) -> Iterator[Record]:
     for location in source.locations:
-        found = find_files(location, any_format=True)
+        found = source.files_at(location, any_format=True)
         kept = [path for path in found if not path.name.endswith("-labels.lst")]
         require(kept, f"{found[0]} holds only labels; give the file of questions beside it.")
         for path in [path for path in kept if ending_of(path) == ".xml"] or kept:

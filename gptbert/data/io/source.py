@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
+from gptbert.console import note_once
 from gptbert.data.datasets.glue_files import with_known_columns
 from gptbert.data.io.files import find_files, format_of, is_location, is_tfds, read_lines, text_encoding
 from gptbert.data.io.headers import known_names
@@ -15,6 +16,7 @@ from gptbert.data.io.records import Record, read_records
 from gptbert.data.io.table_settings import TABLE_FIELDS, TableSettings, checked_table, table_options
 from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError, require
+from gptbert.store.files import as_path
 
 T = TypeVar("T")
 
@@ -34,10 +36,11 @@ def named_locations(given: Iterable[Any], default: Callable[[str], str] = str) -
 
 
 class Columns(NamedTuple):
-    """Those that a user named."""
+    """Those that a user named for fine-tuning."""
 
     text: tuple[str, ...] = ()
     label: str | None = None
+    unordered: bool = False  # nothing declared the order of the classes, so a number in the label column names none
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Source(TableSettings):
     limit: int | None = None
     labelled: bool = True  # if not, labels are neither needed nor read, and a blank line or row is an example
     streamed: bool = False  # unlabelled examples are read as they are used, and come as an iterator
+    held_out: tuple[str, ...] = ()  # files that are not read, even if a folder or a glob covers them
 
     @classmethod
     def of(cls, data: Any, text: str | Sequence[str] = (), encoding: str = "utf-8", **options: Any) -> "Source":
@@ -90,7 +94,27 @@ class Source(TableSettings):
         return dataclasses.replace(self, text=self.text or text, label=self.label or label)
 
     def files(self, any_format: bool = False) -> list[Path]:
-        return [path for location in self.locations for path in find_files(location, any_format)]
+        return [path for location in self.locations for path in self.files_at(location, any_format)]
+
+    def files_at(self, location: Any, any_format: bool = False) -> list[Path]:
+        found = find_files(location, any_format)
+        if not self.held_out or _names_a_file(location, found):
+            return found
+        held = set(map(_identity, self.held_out))
+        kept = [path for path in found if _identity(path) not in held]
+        require(kept, f"Every file of {location} is held out for scoring; give other files, or name a file for both.")
+        if left := [path.name for path in found if _identity(path) in held]:
+            note_once(f"{location} is read without {len(left)} held-out file(s), such as {left[0]}.")
+        return kept
+
+    def without(self, scored: Iterable["Source"]) -> "Source":
+        """Leaves out the files of those sources. What this one names itself, as a file or as they do, stays."""
+        own = {_spelt_out(each) for each in self.locations if not is_tfds(each)}
+        if all(_names_a_file(each, find_files(each, any_format=True)) for each in own):
+            return self
+        others = [each for source in scored for each in source.locations if not is_tfds(each)]
+        files = [path for each in others if _spelt_out(each) not in own for path in find_files(each, any_format=True)]
+        return dataclasses.replace(self, held_out=tuple(map(str, files)))
 
     @property
     def is_plain_text(self) -> bool:
@@ -110,7 +134,7 @@ class Source(TableSettings):
             if is_tfds(location):
                 yield TfdsSource(location).records(expected if self.labelled else ())
             else:
-                yield from (self.records_of(path, expected, blank_rows) for path in find_files(location))
+                yield from (self.records_of(path, expected, blank_rows) for path in self.files_at(location))
 
     def records_of(self, path: Path, expected: Sequence[str], blank_rows: bool = False) -> Iterator[Record]:
         """Of one file. Unlabelled plain text has a text on each line."""
@@ -161,6 +185,22 @@ class Source(TableSettings):
 
     def refuse_columns(self, reason: str) -> None:
         require(not (self.text or self.label), f"{reason}, so text and label have no effect; leave them out.")
+
+
+def _spelt_out(location: Any) -> str:
+    return str(location) if "://" in str(location) else str(as_path(location))
+
+
+def _names_a_file(location: Any, found: Sequence[Path]) -> bool:
+    return list(map(str, found)) == [_spelt_out(location)]
+
+
+def _identity(path: Path | str) -> Any:
+    """The same for all the names of a file, links among them."""
+    if "://" in str(path):
+        return str(path)
+    status = os.stat(path)
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
 
 
 def refuse_unused_table_options(settings: TableSettings, data: Sequence[Any]) -> None:

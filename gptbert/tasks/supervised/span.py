@@ -18,6 +18,7 @@ from gptbert.data.io.source import Source
 from gptbert.errors import require, require_unicode
 from gptbert.metrics import answers
 from gptbert.metrics.classes import checked_for_collapse
+from gptbert.metrics.overlap import text_hashes
 from gptbert.metrics.scores import Scores, means
 from gptbert.nn.config import Config
 from gptbert.settings import setting
@@ -31,6 +32,7 @@ _QUESTION_TOKENS = 64
 _OVERLAP = 128
 _ANSWER_TOKENS = 30
 _N_BEST = 20
+_MARKS = 8  # questions by which the set that tuned a threshold is known again
 
 
 class _Passage(NamedTuple):
@@ -63,7 +65,7 @@ class Span(TaskWithHead):
     scoring: Literal["squad", "cmrc"] | None = setting(
         None, "The scoring rules; by default CMRC's for Chinese, otherwise SQuAD's."
     )
-    tuned: bool = False  # whether the threshold was chosen on a dev set
+    tuned: bool | str = False  # if the threshold was chosen on a dev set: hashes of a few of its questions
 
     per_token = True
     adjustable = ("overlap", "max_answer_tokens", "n_best", "unanswerable", "null_threshold", "scoring")
@@ -205,27 +207,44 @@ class Span(TaskWithHead):
         require(
             answerable.any() or examples[0].classes, "No question has an answer. An unlabelled split is for predict."
         )
-        (exact, f1), rules = self._compared([each["answer"] for each in predictions], examples)
+        texts, tuned_columns = [each["answer"] for each in predictions], {}
+        if tuned_here := self._abstains(examples) and self._was_tuned_on(examples):
+            tuned_columns = dict(
+                zip(("tuned_exact_match", "tuned_f1"), self._compared(texts, examples)[0], strict=True)
+            )
+            texts = list(map(_untuned_answer, predictions))
+        (exact, f1), rules = self._compared(texts, examples)
         columns = {"exact_match": exact, "f1": f1}
         protocol = f"{rules}'s scoring; answers of at most {self.max_answer_tokens or _ANSWER_TOKENS} tokens"
         if answerable.any() and not answerable.all():
             columns |= {"f1_answerable": f1[answerable], "f1_unanswerable": f1[~answerable]}
-        if self._abstains(examples):
+        if tuned_here:
+            protocol += f"; no-answer threshold 0, but {self.null_threshold:.4g} in the predictions and in the scores "
+            protocol += "named tuned_, which are optimistic: it was tuned on " + (
+                "these questions" if isinstance(self.tuned, str) else "a dev set that may be this one"
+            )
+        elif self._abstains(examples):
             protocol += f"; no-answer threshold {self.null_threshold or 0:.4g}"
-            protocol += ", tuned on the fine-tuning's first dev set" * self.tuned
+            protocol += ", tuned on the fine-tuning's first dev set" * bool(self.tuned)
             if self.unanswerable is None and self.null_threshold is None:
                 protocol += ", since the data has unanswerable questions (for predict, set unanswerable)"
         elif not answerable.all():
             protocol += f"; {np.sum(~answerable):,} questions have no answer, but this model always gives one"
-        scores = means(columns, protocol)
-        silent = not any(each["answer"] for each in predictions)
-        return checked_for_collapse(scores, ["no answer"] * len(predictions)) if silent else scores
+        scores = means(columns | tuned_columns, protocol)
+        return scores if any(texts) else checked_for_collapse(scores, ["no answer"] * len(texts))
+
+    def _was_tuned_on(self, examples: Sequence[Example]) -> bool:
+        """True too if a model does not say which set tuned it."""
+        if isinstance(self.tuned, bool):
+            return self.tuned
+        return not set(self.tuned.split()).isdisjoint(_marks(examples))
 
     def calibrated(self, predictions: Sequence[dict[str, Any]], examples: Sequence[Example]) -> Self:
         """The threshold with the highest F1, halfway between two questions' leads."""
         usable = [pair for pair in zip(predictions, examples, strict=True) if pair[0].get("null_lead") is not None]
         if self.null_threshold is not None or not usable or all(example.label for example in examples):
             return self
+        marks = " ".join(_marks(examples[:: -(-len(examples) // _MARKS)]))
         predictions, examples = zip(*usable, strict=True)
         answered, silent = (
             self._compared([each["candidates"][0]["answer"] * speaks for each in predictions], examples)[0][1]
@@ -234,7 +253,17 @@ class Span(TaskWithHead):
         leads, group = np.unique([each["null_lead"] for each in predictions], return_inverse=True)
         gains = np.cumsum([0, *np.bincount(group, answered - silent)])
         edges = np.concatenate([leads[:1] - 2, leads, leads[-1:] + 2])
-        return dataclasses.replace(self, null_threshold=float(edges[gains.argmax() :][:2].mean()), tuned=True)
+        return dataclasses.replace(self, null_threshold=float(edges[gains.argmax() :][:2].mean()), tuned=marks)
+
+
+def _marks(examples: Sequence[Example]) -> list[str]:
+    return [f"{number % 2**32:08x}" for number in text_hashes(example.texts for example in examples).tolist()]
+
+
+def _untuned_answer(prediction: dict[str, Any]) -> str:
+    """With a threshold of 0."""
+    lead = prediction["null_lead"]
+    return "" if lead is None or lead > 0 else prediction["candidates"][0]["answer"]
 
 
 def _encoded_passages(examples: Sequence[Example], layout: Layout) -> dict[str, _Passage]:

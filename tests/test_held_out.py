@@ -1,0 +1,171 @@
+"""What is scored is not trained on, and where it is, the count follows the score."""
+
+import csv
+import io
+import json
+import os
+
+import numpy as np
+import pytest
+import tiny
+
+import gptbert as gb
+from gptbert.data.io.source import Source
+
+
+def write(path, texts, labels=("dog", "fox")):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("text\tlabel\n" + "".join(f"{text}\t{labels[n % 2]}\n" for n, text in enumerate(texts)))
+    return path
+
+
+def numbered(name, count):
+    return [f"{name} {number}" for number in range(count)]
+
+
+def run(**changes):
+    return gb.Finetune(**{"arch": tiny.arch("bert", layers=1), "tokenizer": "bytes", "epochs": 1} | changes)
+
+
+def files_read(settings):
+    return {os.path.basename(each["where"].split(",")[0]) for each in gb.inspect(settings)}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name, word in {"train": "plain", "dev": "zzzz", "test": "qqqq"}.items():
+        write(tmp_path / "data" / f"{name}.tsv", numbered(word, 8))
+    return tmp_path / "data"
+
+
+def test_a_folder_or_a_glob_gives_no_held_out_file(folder, tmp_path):
+    (link := tmp_path / "link.tsv").symlink_to(folder / "test.tsv")
+    dev = os.path.relpath(folder / "dev.tsv")
+    for train in (folder, f"{folder}/*.tsv", tmp_path / "data/../data"):
+        assert files_read(run(train=train, dev=dev, test=link)) == {"train.tsv"}
+    assert files_read(run(train=folder, test={"a": f"{folder}/te*"})) == {"train.tsv", "dev.tsv"}
+    with pytest.raises(gb.UsageError, match=r"Every file of .* is held out"):
+        gb.dataset(run(train=f"{folder}/d*", test=folder))
+
+
+def test_what_is_named_for_both_is_trained_on(folder):
+    assert files_read(run(train=folder / "dev.tsv", dev=folder / "dev.tsv")) == {"dev.tsv"}
+    assert files_read(run(train=folder, dev=folder, test=folder / "test.tsv")) == {"train.tsv", "dev.tsv"}
+
+
+def test_every_reader_leaves_held_out_files_out(tmp_path):
+    rows = {
+        gb.Choice(): {"question": "q", "choices": ["a", "b"], "label": "A"},
+        gb.Tag(): {"tokens": ["a"], "tags": ["O"]},
+        gb.Span(): {"question": "q", "context": "a", "answer": "a"},
+        gb.Complete(): {"prompt": "q", "target": "a"},
+    }
+    for task, row in rows.items():
+        for name in ("train", "test"):
+            (tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
+        (example,) = task.read(Source.of(tmp_path).without([Source.of(tmp_path / "test.jsonl")]))
+        assert "train.jsonl" in example.where
+
+
+def test_a_new_vocabulary_learns_no_held_out_text(folder):
+    def tokens(**held_out):
+        settings = run(arch=tiny.arch("bert", vocab_size=200), tokenizer="wordpiece", train=folder, **held_out)
+        tokenizer = gb.dataset(settings).model.tokenizer
+        return set(tokenizer.tokens(range(len(tokenizer))))
+
+    assert {"plain", "zzzz", "qqqq"} <= tokens()
+    assert {"plain", "zzzz", "qqqq"} & tokens(dev=folder / "dev.tsv", test=folder / "test.tsv") == {"plain"}
+
+
+def test_a_test_file_chooses_no_model_and_cannot_be_declared_after_it_was_trained_on(folder, tmp_path):
+    settings = {"train": folder, "dev": f"{folder}/[dt]e*", "out": tmp_path / "run"}
+    result = gb.finetune(run(**settings, test=folder / "test.tsv"))
+    assert result.count == 8 and "also in" not in result.protocol
+    gb.finetune(run(train=folder, out=tmp_path / "all"))
+    with pytest.raises(gb.UsageError, match=r"train\.rows: 24 -> 16"):
+        gb.finetune(run(train=folder, out=tmp_path / "all", test=folder / "test.tsv"))
+
+
+def test_a_stored_run_keeps_its_files_and_its_batches(folder, tmp_path):
+    """Its record is as an earlier release left it: grouped by length, and trained on the test set too."""
+    first = gb.finetune(run(train=folder, by_length=True, out=tmp_path / "run"))
+    record = json.loads((file := first.out / "run.json").read_text())
+    del record["configuration"]["guards_held_out"]
+    file.write_text(json.dumps(record))
+    again = gb.finetune(run(train=folder, test=folder / "test.tsv", out=first.out))
+    assert again.resumed_from == first.step and "8 of the 8 examples are also in the training set" in again.protocol
+    assert gb.finetune(run(train=folder, test=folder / "test.tsv", out=first.out, epochs=2)).step == 2
+    assert json.loads(file.read_text())["configuration"]["by_length"] is True
+
+
+def test_shared_examples_are_counted_in_the_protocol_the_table_and_the_card(tmp_path, capsys):
+    train = write(tmp_path / "train.tsv", numbered("plain", 24))
+    dev = write(tmp_path / "dev.tsv", ["plain 0", *numbered("zzzz", 7)])
+    test = write(tmp_path / "test.tsv", ["PLAIN  1", "plain 2", "plain 2", "zzzz 0", *numbered("qqqq", 4)])
+    of_dev = "1 of the 8 examples are also in the training set"
+    of_test = "3 of the 8 examples are also in the training set; 1 of the 8 examples are also in the dev set"
+    results = []
+
+    def trial(form, seed, out):
+        results.append(gb.finetune(run(train=train, dev=dev, test=test, out=tmp_path / "run")))
+        return {"bare": results[-1].metrics["test_f1"]} if form == "number" else results[-1]
+
+    gb.sweep(trial, {"form": ["result", "number"]}, seeds=1, out=tmp_path / "sweep")
+    table, printed = gb.Table.read(tmp_path / "sweep"), capsys.readouterr().err
+    results[0].model.export(tmp_path / "export", run=results[0].out)
+    for text in (printed, *(each.protocol for each in results), (tmp_path / "export/README.md").read_text()):
+        assert of_dev in text and of_test in text
+    assert f"Not held out in accuracy (for result): {of_dev}." in str(table.show("accuracy"))
+    assert of_test in table.show("bare").markdown() and of_dev not in table.show("test_accuracy").latex()
+    assert next(csv.DictReader(io.StringIO(table.show("test_f1").csv())))["overlap"] == of_test
+    assert gb.evaluate(gb.Evaluate(model=results[0].out, data=test)).details["overlap"] == {
+        "examples": 8,
+        "training": 3,
+    }
+    other = write(tmp_path / "other.tsv", numbered("other", 24))
+    assert "training set" not in gb.finetune(run(train=other, dev=dev, test=test, out=tmp_path / "other")).protocol
+
+
+def test_shots_are_not_drawn_from_the_file_that_is_scored(tmp_path):
+    for name in ("train", "test"):
+        rows = [{"question": f"{name[:2]}{n}", "choices": ["a", "b"], "label": "A"} for n in range(3)]
+        (tmp_path / f"{name}.json").write_text(json.dumps(rows))
+    model, files = tiny.random_model("gpt", context=64), {"train": tmp_path, "data": tmp_path / "test.json"}
+    assert "drawn from 3 of" in gb.evaluate(gb.Evaluate(model=model, task="piqa", shots=1, **files)).protocol
+
+
+@pytest.mark.parametrize(
+    ("task", "named", "numbers"),
+    [
+        (gb.Classify, [("a", "real"), ("b", "fake")], [("a", 0), ("b", "1.0")]),
+        (gb.MultiLabel, [("a", ["real"]), ("b", ["fake"])], [("a", [0]), ("b", [1])]),
+        (gb.Tag, [(["a", "b"], ["real", "fake"])], [(["a", "b"], [0, 1])]),
+    ],
+)
+def test_numbers_name_classes_only_in_a_declared_order(task, named, numbers):
+    with pytest.raises(gb.UsageError, match=r"Item 0 .* label 0, .*no declared order.*--labels"):
+        gb.dataset(run(task=task(), train=named, dev=numbers))
+    assert gb.dataset(run(task=task(labels=("real", "fake")), train=named, dev=numbers)).task.labels[0] == "real"
+
+
+def test_a_model_knows_that_its_classes_have_no_declared_order(folder, tmp_path):
+    numbers = write(tmp_path / "numbers.tsv", numbered("plain", 8), (0, 1))
+    model = gb.finetune(run(train=folder, out=tmp_path / "run")).model
+    with pytest.raises(gb.UsageError, match="no declared order"):
+        gb.evaluate(gb.Evaluate(model=model, data=numbers))
+    with pytest.raises(gb.UsageError, match="no declared order"):
+        gb.dataset(gb.Finetune(model=model, keep_head=True, train=numbers))
+    with pytest.raises(gb.UsageError, match="no declared order"):
+        gb.finetune(run(train=folder, test=numbers, out=tmp_path / "run"))
+
+
+def test_by_default_a_batch_is_a_random_sample_whatever_the_lengths():
+    """The rare class has the long texts, so batches of one length would have all of it or none."""
+    rows = [("a" * 28, "rare") if number % 5 == 0 else ("a", "common") for number in range(640)]
+
+    def rare_counts(**changes):
+        data = gb.dataset(run(train=rows, **changes))
+        return np.array([data.batch(step)["labels"].sum() for step in range(data.steps)])
+
+    assert 0.5 < rare_counts().std() / np.sqrt(32 * 0.2 * 0.8) < 1.5  # the binomial distribution's
+    assert set(rare_counts(by_length=True)) == {0, 32}
