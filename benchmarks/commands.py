@@ -32,6 +32,7 @@ def _our_settings(task: str, inputs: Inputs) -> dict[str, Any]:
 
 def our_finetuning(task: str, inputs: Inputs, turns: Turns) -> None:
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in _our_settings(task, inputs).items()]
+    flags += ["--by-length"]  # as the peer's batches are
     _timed(["gptbert", "finetune", "--task", RECIPES[task].task, *flags, "--json"], RECIPES[task].metric, inputs, turns)
 
 
@@ -67,7 +68,7 @@ def our_seeds(inputs: Inputs, turns: Turns) -> None:
     import gptbert as gb
 
     for seed in itertools.count(1):
-        own = {"precision": inputs.precision, "seed": seed, "out": inputs.scratch / f"ours-{seed}"}
+        own = {"precision": inputs.precision, "seed": seed, "out": inputs.scratch / f"ours-{seed}", "by_length": True}
         turns.end(
             1, gb.finetune(gb.Finetune(task=gb.Regress(), **_our_settings("stsb", inputs), **own)).metrics["pearson"]
         )

@@ -25,7 +25,7 @@ UNSCORED = -100
 
 def ours(data: Path, seed: int, out: Any) -> float:
     recipe: Any = {"epochs": EPOCHS, "batch_size": BATCH_SIZE, "lr": LR, "weight_decay": WEIGHT_DECAY}
-    recipe |= {"optimizer": "adamw", "eps": 1e-8, "validate_every": 0, "seed": seed, "out": out}
+    recipe |= {"optimizer": "adamw", "eps": 1e-8, "validate_every": 0, "seed": seed, "out": out, "by_length": True}
     settings = gb.Finetune(model=MINILM, task=gb.Tag(), train=data / TRAIN, dev=data / DEV, **recipe)
     return gb.finetune(settings).metrics["f1"]
 

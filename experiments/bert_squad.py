@@ -32,7 +32,7 @@ def experiment(scale: Scale) -> gb.Table:
     table = table.show("exact_match", "f1", across="task", title="BERT, Tables 2 and 3").beside(PAPER)
     small = " XQuAD's English part stands in for 1.1's dev set, and half of 2.0's dev set is divided by article."
     return table.noting(
-        "The no-answer threshold is tuned on dev, where never answering scores about 0.5.",
+        "The no-answer threshold is 0; the paper tunes it on dev. Never answering scores about 0.5.",
         labelled.differences(scale) + scale.pick("", small, ""),
     )
 

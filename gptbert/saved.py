@@ -137,8 +137,11 @@ def _described(folder: Path, own: dict[str, Any]) -> tuple[ModelParts, int]:
         read_saved_tokenizer(folder),
         None if missing else _own_code(folder, "task", recorded, own["task"]),
         description["seq_len"] and operator.index(description["seq_len"]),
-        columns=Columns(tuple(map(str, named["text"])), named["label"] and str(named["label"])),
+        columns=Columns(
+            tuple(map(str, named["text"])), named["label"] and str(named["label"]), bool(named.get("unordered"))
+        ),
         missing_task=missing,
+        _run=folder.parent if folder.name == "model" and (folder.parent / "run.json").exists() else None,
         sentence_files=_sentence_files(folder / _SENTENCE_FILES, description.get("sentence_files", ())),
     )
     return model, operator.index(description["weight_files"] or 0)

@@ -98,6 +98,16 @@ def test_a_stored_run_keeps_its_files_and_its_batches(folder, tmp_path):
     assert json.loads(file.read_text())["configuration"]["by_length"] is True
 
 
+def test_a_trainer_resumes_a_data_set_on_the_batches_that_it_had(folder, tmp_path):
+    def trained(**changes):
+        data = gb.dataset(run(train=folder, **changes))
+        return gb.Trainer(gb.Training(model=data.model, out=tmp_path / "run"), data.task, data, model=data.model).run()
+
+    assert trained(by_length=True).step == trained().resumed_from
+    with pytest.raises(gb.UsageError, match="by_length: true -> false"):
+        trained(by_length=False)
+
+
 def test_shared_examples_are_counted_in_the_protocol_the_table_and_the_card(tmp_path, capsys):
     train = write(tmp_path / "train.tsv", numbered("plain", 24))
     dev = write(tmp_path / "dev.tsv", ["plain 0", *numbered("zzzz", 7)])
@@ -118,10 +128,8 @@ def test_shared_examples_are_counted_in_the_protocol_the_table_and_the_card(tmp_
     assert f"Not held out in accuracy (for result): {of_dev}." in str(table.show("accuracy"))
     assert of_test in table.show("bare").markdown() and of_dev not in table.show("test_accuracy").latex()
     assert next(csv.DictReader(io.StringIO(table.show("test_f1").csv())))["overlap"] == of_test
-    assert gb.evaluate(gb.Evaluate(model=results[0].out, data=test)).details["overlap"] == {
-        "examples": 8,
-        "training": 3,
-    }
+    for model in (results[0].out, results[0].model, gb.load(results[0].out, step=1)):
+        assert gb.evaluate(gb.Evaluate(model=model, data=test)).details["overlap"] == {"examples": 8, "training": 3}
     other = write(tmp_path / "other.tsv", numbered("other", 24))
     assert "training set" not in gb.finetune(run(train=other, dev=dev, test=test, out=tmp_path / "other")).protocol
 
@@ -151,8 +159,9 @@ def test_numbers_name_classes_only_in_a_declared_order(task, named, numbers):
 def test_a_model_knows_that_its_classes_have_no_declared_order(folder, tmp_path):
     numbers = write(tmp_path / "numbers.tsv", numbered("plain", 8), (0, 1))
     model = gb.finetune(run(train=folder, out=tmp_path / "run")).model
-    with pytest.raises(gb.UsageError, match="no declared order"):
-        gb.evaluate(gb.Evaluate(model=model, data=numbers))
+    for trained in (model, tmp_path / "run"):
+        with pytest.raises(gb.UsageError, match="no declared order"):
+            gb.evaluate(gb.Evaluate(model=trained, data=numbers))
     with pytest.raises(gb.UsageError, match="no declared order"):
         gb.dataset(gb.Finetune(model=model, keep_head=True, train=numbers))
     with pytest.raises(gb.UsageError, match="no declared order"):

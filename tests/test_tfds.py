@@ -226,7 +226,7 @@ def test_hidden_scores_are_refused_and_a_true_minus_one_is_kept(tmp_path, monkey
     assert len(list(gb.Regress().read(Source.of("tfds:glue/stsb:test", labelled=False)))) == 1
 
 
-def test_the_archive_gets_the_right_one_of_mnlis_sets(tmp_path, capsys):
+def test_the_archive_gets_the_right_one_of_mnlis_sets(tmp_path, monkeypatch):
     def rows(count):
         return [{"premise": "p", "hypothesis": "h", "label": -1, "idx": index} for index in range(count)]
 
@@ -235,9 +235,11 @@ def test_the_archive_gets_the_right_one_of_mnlis_sets(tmp_path, capsys):
     head = {"linear": {"kernel": np.zeros((16, 3), np.float32), "bias": np.array([0, 1, 0], np.float32)}}
     task = gb.Classify(labels=("entailment", "neutral", "contradiction"))
     model = dataclasses.replace(model, task=task, params=model.params | {"head": head}, seq_len=8)
-    assert [len(gb.glue.submit(archive, name, model, "tfds:glue/mnli")) for name in ("MNLI-m", "MNLI-mm")] == [2, 3]
-    assert "has 3 rows, and the test set of MNLI-mm has 9,847" in capsys.readouterr().err
+    with monkeypatch.context() as patch:
+        patch.setattr(gb.glue, "_ROWS", {"MNLI-m": (2,), "MNLI-mm": (3,)})
+        assert [len(gb.glue.submit(archive, name, model, "tfds:glue/mnli")) for name in gb.glue._ROWS] == [2, 3]
     for name, data, message in [
+        ("MNLI-mm", "tfds:glue/mnli", "has 3 rows, and the test set of MNLI-mm has 9,847"),
         ("MNLI-mm", "tfds:glue/mnli:test_matched", "is the other"),
         ("MNLI-m", tmp_path / "test_mismatched.tsv", "is the other"),
         ("MNLI-mm", rows(9796), "The test set of MNLI-m has that many"),

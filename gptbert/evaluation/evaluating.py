@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 from gptbert.builtin import OBJECTIVES, TASKS
-from gptbert.data.io.files import is_location
 from gptbert.data.io.source import Columns, Source, refuse_unused_table_options
 from gptbert.data.io.table_settings import table_options
 from gptbert.data.io.tfds import held_out_source
@@ -106,8 +105,7 @@ def _score_task(settings: Evaluate, model: Model) -> ScoredItems:
     if model.columns.unordered:
         refuse_indices(task, examples)
     encoded = Encoded.of(model, examples, "examples")
-    trained_on = {"training": kept_hashes(settings.model)} if is_location(settings.model) else {}  # type: ignore[arg-type]
-    overlap = counted_overlap(source.name, encoded, trained_on)
+    overlap = counted_overlap(source.name, encoded, {"training": kept_hashes(model._run)} if model._run else {})
     predictions = encoded.predict(Predictor(model, settings.batch_size))
     scores = with_overlap(encoded.score(task, predictions, source.name), overlap)
     return ScoredItems(scores, len(predictions), encoded.records(predictions))

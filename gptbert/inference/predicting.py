@@ -6,7 +6,6 @@ from typing import Any
 
 from gptbert.console import note
 from gptbert.data.datasets.examples import Example
-from gptbert.data.io.source import Source
 from gptbert.errors import UsageError, require
 from gptbert.inference.generating import generate
 from gptbert.inference.runner import Runner
@@ -27,21 +26,6 @@ def task_of(model: ModelParts) -> Supervised:
     if not isinstance(model.task, Supervised):
         raise UsageError("This model has no task's head to predict with; fine-tune it first.")
     return model.task
-
-
-def read_as_trained(model: ModelParts, source: Source) -> Sequence[Example]:
-    """A file may have a column of a usual name beside the one that fine-tuning was told to read."""
-    task, trained = task_of(model), source.defaulting_to(model.columns)
-    if (trained.text, trained.label) == (source.text, source.label):
-        return task.read(source)
-    try:
-        task.read(dataclasses.replace(trained, limit=1))  # a bad row further on is no reason to read other columns
-    except UsageError as error:
-        examples = task.read(source)
-        names = ", ".join(filter(None, [*trained.text, trained.label]))
-        note(f"Reading the usual columns, and not {names}, as in fine-tuning. The reason: {error}")
-        return examples
-    return task.read(trained)
 
 
 @dataclasses.dataclass(frozen=True)

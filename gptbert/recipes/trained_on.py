@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gptbert.store.files import PathLike, as_path, write_whole
+from gptbert.store.files import write_whole
 
 _FILE = "trained-on.hashes"
 
@@ -17,9 +17,7 @@ def keep_hashes(run: Path, hashes: np.ndarray, resumed: bool) -> None:
     write_whole(run / _FILE, np.union1d(hashes, kept_hashes(run) if resumed else hashes).astype("<u8").tobytes())
 
 
-def kept_hashes(model: PathLike) -> np.ndarray:
-    """Of a run, or of the model/ folder inside it. Any other model has none."""
-    folder = as_path(model)
-    file = (folder.parent if folder.name == "model" and not (folder / _FILE).exists() else folder) / _FILE
+def kept_hashes(run: Path) -> np.ndarray:
+    file = run / _FILE
     content = file.read_bytes() if file.is_file() else b""
     return np.frombuffer(content, "<u8", len(content) // 8)

@@ -7,7 +7,7 @@ import sys
 import types
 from typing import Any
 
-from gptbert.store.code import PLAIN, Unfolding, examine, is_later_default
+from gptbert.store.code import PLAIN, Unfolding, examine, is_later_default, package_of
 from gptbert.store.functions import captured_by, imports_in, names_in
 
 
@@ -36,6 +36,8 @@ class FirstReleaseUnfolding(Unfolding):
         if dataclasses.is_dataclass(value):
             known = [each for each in dataclasses.fields(value) if each.metadata.get("in first release", True)]
             held = {each.name: getattr(value, each.name, None) for each in known if not is_later_default(value, each)}
+            if held.get("by_length", False) is None and package_of(value) == "gptbert":  # its default was True
+                held["by_length"] = True
             return self([type(value), held])
         whole = self._is_users(type(value)) or isinstance(value, argparse.Namespace | types.SimpleNamespace)
         public = {name: each for name, each in getattr(value, "__dict__", {}).items() if name[0] != "_"}

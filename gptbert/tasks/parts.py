@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TypeVar
 
 import jax
@@ -41,6 +42,8 @@ class ModelParts:
     sentence_files: Mapping[str, bytes] = dataclasses.field(
         default_factory=dict, repr=False, kw_only=True, metadata={"described": False}
     )
+    # The folder of the run that trained it, which knows the examples that it has seen. It is not saved.
+    _run: Path | None = dataclasses.field(default=None, repr=False, kw_only=True, metadata={"described": False})
 
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""

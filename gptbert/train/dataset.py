@@ -72,7 +72,7 @@ class Dataset(abc.ABC):
         return {}
 
     def _for_run(self, folder: RunFolder) -> "Dataset":
-        """The data set as that run reads it, if the run has begun: by its rules, and from its commits on the Hub."""
+        """The data set as that run reads it, if the run has begun: by its rules, its defaults and its commits."""
         return self
 
     def _resized(self, history: BatchHistory) -> "Dataset":

@@ -103,7 +103,7 @@ class Trainer:
 
     def _assemble(self) -> dict[str, Any]:
         """Resolves the settings, and returns everything that affects the results. Devices and logging do not."""
-        settings, data = self.settings, self.data
+        settings, data = self.settings, self.data._for_run(self.folder)
         start, identity = model_for_trainer(settings, self._given_model, data.model)
         self._start = for_task(start, self.task)
         defaults = defaults_for(self.folder.for_defaults(start.config), self.task)
@@ -178,7 +178,7 @@ class Trainer:
         model.save(folder.model)
         result: dict[str, Any] = self.progress.summary() | validation.summary() | self._layout
         folder.finish(result := result | {"resumed_from": status.saved_step, "model_step": self.model_step})
-        return Result(model=model, out=folder.path, **result)
+        return Result(model=dataclasses.replace(model, _run=folder.path), out=folder.path, **result)
 
     def _take_steps(self) -> None:
         config, batch_size, hyperparameters = self._config, self.data.batch_size, self._hyperparameters

@@ -97,6 +97,10 @@ class Tag(TaskWithHead):
         if strays and 2 * sum(label[1:2] in ("-", "_") and label not in strays for label in labels) > len(labels) - 2:
             where = next((each.where for each in examples if strays[0] in each.label), "labels")
             raise UsageError(f"{where} has the tag {strays[0]!r} among tags like B-PER; fix it.")
+        require(
+            strays or len(set(map(str.casefold, labels))) == len(labels),
+            "Entities are scored without regard to case, and two of the tags differ only in case; rename one.",
+        )
         if strays and "O" in labels:
             note(f"Warning: tags like {strays[0]!r} are scored word by word; for entities, write I-{strays[0]}.")
         words = [each.texts[0][start:end] for each in examples[:1000] for start, end in each.words or ()]
