@@ -87,6 +87,16 @@ def test_a_kernel_without_dropout_is_never_used_in_silence(monkeypatch):
             choose_kernel(kernel, faithful, execution)
 
 
+@pytest.mark.parametrize("kind", ["TPU v2", "TPU v3"])
+def test_a_tpu_that_cannot_compile_splash_takes_plain_attention(kind, monkeypatch):
+    tiny.pretend(monkeypatch.setattr, "v4-8", device_kind=kind)
+    config, execution = gb.preset("gpt-modern"), Execution(dtype=jnp.bfloat16)
+    chosen, reason = choose_kernel(None, config, execution)
+    assert chosen == "plain" and f"v4 or later, and this is a {kind}" in reason
+    with pytest.raises(gb.UsageError, match="v4 or later"):
+        choose_kernel("splash", config, execution)
+
+
 @pytest.mark.parametrize(("family", "chunk"), [("gpt", 8), ("bert", 5), ("bert", 32)])
 def test_recomputing_attention_in_chunks_changes_no_value_gradient_or_dropout_bit(family, chunk):
     model = tiny.random_model(family, attention_dropout=0.3, window=6)

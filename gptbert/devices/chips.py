@@ -82,6 +82,11 @@ def is_old_gpu(device: Any) -> bool:
     return device.platform == "gpu" and bool(major and int(major[1]) < 8)
 
 
+def is_old_tpu(device: Any) -> bool:
+    """On these, Pallas cannot multiply bfloat16 operands into a float32 result, as Splash attention does."""
+    return device.device_kind in ("TPU v2", "TPU v3")
+
+
 @functools.cache
 def has_fast_bfloat16() -> bool:
     """Whether this machine's processor has bfloat16 instructions, as far as Linux says."""

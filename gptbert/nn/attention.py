@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from gptbert.devices.chips import is_nvidia, is_old_gpu
+from gptbert.devices.chips import is_nvidia, is_old_gpu, is_old_tpu
 from gptbert.devices.mesh import device_of, platform_of
 from gptbert.devices.sharding import BY_ROWS, heads_axis
 from gptbert.errors import require
 from gptbert.nn.config import Config, Direction, Execution, Kernel
+from gptbert.nn.precision import in_both_passes
 from gptbert.nn.products import product
 
 _SPLASH_TILE = 128
@@ -115,6 +116,7 @@ def fused(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, exec
     kernel: Callable[..., Array] = _cudnn
     if execution.kernel == "splash":
         kernel = functools.partial(_splash, interpret=platform_of(mesh) != "tpu")
+        kernel = in_both_passes(execution.matmul_precision, kernel)
     if extra := -length % (_SPLASH_TILE if execution.kernel == "splash" else 2):
         q_BTHE, k_BTHE, v_BTHE = (jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))) for x in (q_BTHE, k_BTHE, v_BTHE))
         if visible.lengths_B is None:
@@ -176,6 +178,8 @@ def obstacle_to(kernel: Kernel, config: Config, execution: Execution) -> str | N
     device = device_of(execution.mesh)
     if kernel == "cudnn" and is_old_gpu(device):
         return f"it needs compute capability 8.0, and a {device.device_kind} has {device.compute_capability}"
+    if kernel == "splash" and is_old_tpu(device):
+        return f"it needs TPU v4 or later, and this is a {device.device_kind}"
     if kernel != "plain" and config.attention_dropout > 0:
         return "it has no attention dropout; set attention_dropout to 0"
     if kernel == "cudnn" and not is_nvidia(device):

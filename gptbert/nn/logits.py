@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 from gptbert.devices.mesh import ROWS, platform_of, row_shards
 from gptbert.devices.sharding import by_rows, by_rows_and_vocabulary
 from gptbert.nn.config import Execution
+from gptbert.nn.precision import in_both_passes
 from gptbert.nn.products import cpu_product, needs_cpu_form
 
 _VOCABULARY_TILE = 128  # matrix units run at full speed only on multiples of this
@@ -76,7 +77,8 @@ def _in_chunks(
 
     output = (jnp.pad(table_VD, ((0, spare), (0, 0))), None if bias_V is None else jnp.pad(bias_V, (0, spare)))
     cpu_form = needs_cpu_form(states_BTD.dtype)  # asked here, since gradients may be traced later
-    total, losses_NBT = _losses(len(table_VD), cpu_form, cut(states_BTD), output, cut(targets_BT), cut(weights_BT))
+    losses = in_both_passes(execution.matmul_precision, functools.partial(_losses, len(table_VD), cpu_form))
+    total, losses_NBT = losses(cut(states_BTD), output, cut(targets_BT), cut(weights_BT))
     return total.reshape(1, 1), losses_NBT.swapaxes(0, 1).reshape(rows, -1)[:, :length]
 
 

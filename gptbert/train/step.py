@@ -111,9 +111,8 @@ def train_step(
     loss, norm, clip = weighted_loss(terms), optax.tree.norm(gradients), config.optimizer.clip
     if clip:
         gradients = optax.tree.scale(clip / jnp.maximum(norm, clip), gradients)
-    with jax.default_matmul_precision(config.network.execution.matmul_precision):
-        optimizer = config.optimizer.build(scalars.lr, scalars.weight_decay)  # type: ignore[arg-type]
-        updates, moments = optimizer.update(gradients, state["optimizer"], trained)
+    optimizer = config.optimizer.build(scalars.lr, scalars.weight_decay)  # type: ignore[arg-type]
+    updates, moments = optimizer.update(gradients, state["optimizer"], trained)
     trained = optax.apply_updates(trained, config.optimizer.multiplied(updates))  # type: ignore[arg-type, assignment]
     updated = {"params": _joined(trained, frozen), "optimizer": moments}
     state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(norm), updated, state)
@@ -189,7 +188,9 @@ class Programs:
     def __init__(self, config: StepConfig) -> None:
         def compiled(function: Any, **options: Any) -> Any:
             def bound(*inputs: Any) -> Any:
-                return function(config, *inputs)
+                # Round all of it, for the optimiser and for gradients that a user's code defines.
+                with jax.default_matmul_precision(config.network.execution.matmul_precision):
+                    return function(config, *inputs)
 
             bound.__name__ = function.__name__  # for profiles
             return jax.jit(bound, **options)
