@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.metadata
+import math
 import os
 import re
 import threading
@@ -95,6 +96,13 @@ def all_devices() -> list[Any]:
         asked = jax.config.jax_platforms  # type: ignore[attr-defined]
         cause = str(error).partition(" (set JAX_PLATFORMS")[0][:300]
         raise UsageError(f"JAX cannot start on {asked} ({cause or 'no such device'}). {_REMEDY}") from error
+    # A TPU's runtime finds its slice by itself. Each host would then take itself for the first, and write the run.
+    spanned = len({device.process_index for device in devices})
+    require(
+        spanned <= joined.count(),
+        f"These devices belong to {spanned} hosts, which have not joined each other. "
+        "Leave out --hosts 1 and unset TPU_SKIP_MDS_QUERY, or give --coordinator, --hosts and --host-index.",
+    )
     if devices[0].platform == "cpu" and not jax.config.jax_platforms:  # type: ignore[attr-defined]
         _warn_of_failed_backends()
     return devices
@@ -137,8 +145,11 @@ def find_cluster() -> tuple[int, dict[str, Any]]:
     try:
         count, settings = len(_metadata("worker-network-endpoints").split(",")), _metadata("tpu-env")
     except OSError as error:
-        note(f"This host works alone: the metadata server did not list the slice's hosts ({error}). See --coordinator.")
-        return 1, {}
+        raise UsageError(
+            f"The metadata server did not list this TPU's hosts ({error}). If it has only this host, pass --hosts 1 "
+            "(in Python, gptbert.connect(hosts=1)). Otherwise try again, or give --coordinator, --hosts and "
+            "--host-index."
+        ) from None
     listed = re.search(r"MEGASCALE_NUM_SLICES: *'?(\d+)", settings)
     slices = int(os.environ.get("MEGASCALE_NUM_SLICES") or (listed[1] if listed else 1))
     return count * slices, {"cluster_detection_method": "gcetpu"}
@@ -170,10 +181,26 @@ def _metadata(key: str) -> str:
 
 
 def _slurm_gpus() -> list[int] | None:
-    """JAX gives a task the one GPU of its number on the node. A task that is alone with its GPUs takes them all."""
-    visible = list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
-    alone = "SLURM_NTASKS" in os.environ and os.environ["SLURM_NTASKS"] == os.environ.get("SLURM_NNODES")
-    return list(range(len(visible))) if visible and (alone or len(visible) == 1) else None
+    """This task's share of the GPUs that it sees. Left to itself, JAX would take one and leave the others idle."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+    if not listed or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    visible = len(listed.split(","))
+    if "SLURM_GTIDS" in os.environ:  # the tasks on this node
+        tasks = len(os.environ["SLURM_GTIDS"].split(","))
+    else:
+        tasks = math.ceil(int(os.environ["SLURM_NTASKS"]) / int(os.environ.get("SLURM_NNODES", 1)))
+    per_task = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # it may begin with a type, as in a100:2
+    on_node = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    if visible == 1 or per_task == str(visible) or on_node >= visible * tasks:  # the other tasks see other GPUs
+        return list(range(visible))
+    require(
+        visible % tasks == 0,
+        f"{tasks} Slurm tasks on this node cannot share its {visible} GPUs equally; "
+        "start one task for each node or for each GPU, or give --gpus-per-task.",
+    )
+    share, place = visible // tasks, int(os.environ["SLURM_LOCALID"])
+    return list(range(place * share, (place + 1) * share))
 
 
 def _join(count: int | None, seconds: int, arguments: dict[str, Any]) -> None:

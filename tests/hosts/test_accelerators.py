@@ -6,7 +6,9 @@ import os
 import subprocess
 import sys
 import threading
+import types
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -195,12 +197,57 @@ def test_hosts_are_counted_from_the_environment_first(metadata, monkeypatch):
     assert arguments["cluster_detection_method"] == "deactivate" and metadata[1] == []
 
 
-def test_a_plain_tpu_vm_asks_its_metadata_and_works_alone_without_an_answer(metadata, capsys):
-    assert connecting.find_cluster()[0] == 1 and "works alone" in capsys.readouterr().err
+def test_a_plain_tpu_vm_asks_its_metadata_and_stops_without_an_answer(metadata, monkeypatch):
+    monkeypatch.setattr(connecting, "_settled", False)
+    with pytest.raises(gb.UsageError, match=r"did not list this TPU's hosts .*404.*--hosts 1"):
+        gb.connect()
+    gb.connect(hosts=1)
+    assert connecting.all_devices() and len(metadata[1]) == 1
     metadata[0].update({"worker-network-endpoints": "u:u:10.0.0.2,u:u:10.0.0.3", "tpu-env": "WORKER_ID: '0'\n"})
     assert connecting.find_cluster() == (2, {"cluster_detection_method": "gcetpu"})
     metadata[0]["tpu-env"] += "MEGASCALE_NUM_SLICES: '2'\n"
     assert connecting.find_cluster()[0] == 4
+
+
+def test_a_host_of_a_slice_that_has_not_joined_the_others_stops(monkeypatch):
+    slice_of_two = [types.SimpleNamespace(platform="tpu", process_index=number // 4) for number in range(8)]
+    monkeypatch.setattr(jax, "devices", lambda: slice_of_two)
+    with pytest.raises(gb.UsageError, match="belong to 2 hosts, which have not joined"):
+        connecting.all_devices()
+
+
+def slurm_shares(tasks, visible, **variables):
+    """What each task on the first of two nodes tells JAX."""
+    job = {"JOB_ID": "1", "STEP_NODELIST": "127.0.0.1", "NNODES": "2", "NTASKS": str(tasks + 1)}
+    job |= {"GTIDS": ",".join(map(str, range(tasks))), **variables}
+    for task in map(str, range(tasks)):
+        own = {f"SLURM_{name}": value for name, value in (job | {"PROCID": task, "LOCALID": task}).items()}
+        with mock.patch.dict(os.environ, own, CUDA_VISIBLE_DEVICES=visible):
+            yield connecting.find_cluster()[1]["local_device_ids"]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "visible", "variables", "shares"),
+    [
+        (1, "0,1,2", {}, [[0, 1, 2]]),
+        (3, "0,1,2", {"GPUS_ON_NODE": "3"}, [[0], [1], [2]]),
+        (2, "4,5,6,7", {"GPUS_ON_NODE": "4"}, [[0, 1], [2, 3]]),
+        (2, "0,1,2,3", {"GPUS_PER_TASK": "2"}, [[0, 1], [2, 3]]),  # with --gpu-bind=none
+        (2, "0,1", {"GPUS_PER_TASK": "a100:2"}, [[0, 1], [0, 1]]),
+        (2, "0,1", {"GPUS_ON_NODE": "4"}, [[0, 1], [0, 1]]),
+        (2, "2", {}, [[0], [0]]),
+        (2, "", {}, [None, None]),
+    ],
+)
+def test_slurm_tasks_use_every_gpu_once(tasks, visible, variables, shares):
+    assert list(slurm_shares(tasks, visible, **variables)) == shares
+
+
+def test_slurm_tasks_that_cannot_share_the_gpus_stop_unless_the_user_has_chosen(monkeypatch):
+    with pytest.raises(gb.UsageError, match="2 Slurm tasks on this node cannot share its 3 GPUs"):
+        list(slurm_shares(2, "0,1,2"))
+    monkeypatch.setenv("JAX_LOCAL_DEVICE_IDS", "2")
+    assert list(slurm_shares(2, "0,1,2")) == [None, None]
 
 
 def test_a_single_host_imports_nothing_private_from_jax():
