@@ -21,6 +21,8 @@ From anywhere:
   --spot, --queued            cheaper but preemptible; wait in Google's queue (either or both)
   --runtime VERSION           by default chosen from the type
   --create-flag FLAG          passed on to gcloud's create; may be repeated
+  --alpha                     create with `gcloud alpha`, for a flag that only it has; this is automatic
+                              for --autocheckpoint-enabled and --provisioning-model
   --package REQUIREMENT       a pip requirement or a URL to install, instead of this checkout
   --copy PATH                 a file or folder for ~/work, where the command runs; may be repeated
   --worker N, --lines N, --follow   which logs to show (all workers, 40 lines)
@@ -178,7 +180,7 @@ within() { # SECONDS COMMAND...
 
 tpus() { # LIMIT ARGUMENT..., where LIMIT is answer, step or none
   local limit=$1_timeout code=0
-  local words=(gcloud compute tpus "${@:2}" ${zone:+"--zone=$zone"} ${project:+"--project=$project"} --quiet)
+  local words=(gcloud ${track:+"$track"} compute tpus "${@:2}" ${zone:+"--zone=$zone"} ${project:+"--project=$project"} --quiet)
   if [[ $dry ]]; then call "${words[@]}"; return; fi
   contacted=1 fresh=
   if [[ $1 == none ]]; then
@@ -334,7 +336,7 @@ look() {
 }
 
 request() {
-  local code=0 words=(tpu-vm create "$name" "--version=$runtime")
+  local code=0 track=$create_track words=(tpu-vm create "$name" "--version=$runtime")
   [[ ! $queued ]] || words=(queued-resources create "$name" "--node-id=$name" "--runtime-version=$runtime")
   tpus step "${words[@]}" "${create_flags[@]}" || code=$?
   if ((code == 124)); then unsure=1; else unsure=; fi
@@ -483,7 +485,7 @@ parse() {
   queued='' follow='' signal=TERM copies=() create_flags=() command=() ours='' worked='' started=''
   # shellcheck disable=SC2034 # the limits are read by name
   capacity_timeout=172800 repair_timeout=3600 step_timeout=3600 answer_timeout=300 progress_time=2700 restarts=10
-  contacted='' fresh='' unsure='' state=unanswered versions='' record=''
+  contacted='' fresh='' unsure='' state=unanswered versions='' record='' track='' create_track=''
   if [[ $1 == [a-z]* ]]; then action=$1 && shift; fi
   if [[ $action != install && $1 == [!-]* ]]; then name=$1 && shift; fi
   while (($#)); do
@@ -505,6 +507,7 @@ parse() {
         ;;
       --spot) create_flags+=(--spot) ;;
       --queued) queued=1 ;;
+      --alpha) create_track=alpha ;;
       --follow) follow=-F ;;
       --force) signal=KILL ;;
       --dry-run) dry=1 ;;
@@ -531,6 +534,7 @@ parse() {
     v6e-*) runtime=${runtime:-v2-alpha-tpuv6e} ;;
     *) [[ $type && $runtime ]] || die "$action needs a --type such as v5e-8; one after v6e also needs --runtime" 2 ;;
   esac
+  case " ${create_flags[*]}" in *" --autocheckpoint-enabled"* | *" --provisioning-model"*) create_track=alpha ;; esac
   create_flags+=("--accelerator-type=$type")
 }
 

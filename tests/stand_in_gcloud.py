@@ -29,16 +29,22 @@ FLAGS = {
     "queued-resources delete": "force",
     "queued-resources list": "",
 }
+ONLY_IN_ALPHA = {
+    "tpu-vm create": "autocheckpoint-enabled provisioning-model=",
+    "queued-resources create": "autocheckpoint-enabled provisioning-model= max-run-duration= best-effort",
+}
 # A queued request is ACTIVE while its machines are in a state of their own.
 MACHINE_STATES = ("CREATING", "READY", "REPAIRING", "PREEMPTED", "TERMINATED", "STOPPED", "DELETING")
 REQUEST_STATES = ("WAITING_FOR_RESOURCES", "PROVISIONING", "SUSPENDING", "SUSPENDED", "FAILED")
 
 
 def parse(arguments):
+    alpha = arguments[0] == "alpha"
+    arguments = arguments[alpha:]
     verb = " ".join(arguments[2:4])
     if arguments[:2] != ["compute", "tpus"] or verb not in FLAGS:
         sys.exit(f"ERROR: (gcloud) Invalid choice: {arguments[:4]}")
-    known = f"{FLAGS[verb]} {EVERYWHERE}".split()
+    known = f"{FLAGS[verb]} {EVERYWHERE} {ONLY_IN_ALPHA.get(verb, '') * alpha}".split()
     flags, names = {}, []
     for argument in arguments[4:]:
         flag, equals, value = argument.removeprefix("--").partition("=")

@@ -162,7 +162,13 @@ def test_nothing_that_is_known_to_need_bash_4():
 
 
 @pytest.mark.parametrize(
-    "command", ["tpu-vm launch a", "tpu-vm create a --version=v --node-id=a", "queued-resources create a --node-id=a"]
+    "command",
+    [
+        "tpu-vm launch a",
+        "tpu-vm create a --version=v --node-id=a",
+        "tpu-vm create a --version=v --autocheckpoint-enabled",
+        "queued-resources create a --node-id=a",
+    ],
 )
 def test_the_stand_in_refuses_what_gcloud_does(cloud, command):
     assert "ERROR" in cloud.call("gcloud", "compute", "tpus", *command.split(), status=1).stderr
@@ -573,6 +579,19 @@ def test_a_dry_run_does_nothing_and_prints_commands_that_work(cloud):
 def test_mistakes_are_refused_before_gcloud_is_called(cloud, arguments, message):
     assert message in cloud.call(SCRIPT, *arguments.split(), status=2).stderr
     assert not cloud.state["calls"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--create-flag=--autocheckpoint-enabled",
+        "--queued --create-flag=--provisioning-model=flex-start --create-flag=--max-run-duration=4h",
+        "--queued --alpha --create-flag=--best-effort",
+    ],
+)
+def test_flags_that_only_gcloud_alpha_has_reach_it(cloud, flags):
+    cloud("create", "--type=v5e-16", *flags.split())
+    assert cloud.state["created"] == 1 and cloud.calls("alpha compute") == cloud.calls(" create ")
 
 
 def test_the_manuals_commands_are_accepted(cloud):
