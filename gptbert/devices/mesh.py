@@ -23,7 +23,7 @@ _STATE_SHARE = 1 / 6  # of a device's memory, past which the state is divided
 
 
 def make_mesh(
-    shape: MeshShape | None = None, state_bytes: int = 0, width: int = 0, devices: Sequence[Any] | None = None
+    shape: MeshShape | None = None, state_bytes: float = 0, width: int = 0, devices: Sequence[Any] | None = None
 ) -> Mesh:
     """`shape` is like `data=2,fsdp=4`. Left out, the state is divided as little as its size allows, along `width`."""
     devices = devices or all_devices()

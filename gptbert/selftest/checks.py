@@ -25,7 +25,8 @@ from gptbert.selftest.stages import TOLERANCES, Skipped, Stages
 from gptbert.store.files import PathLike, as_folder, is_remote, write_whole
 
 _COMMON = ("attention", "pretrain", "pretrain with attention dropout", "resume", "finetune")
-_STAGES = {"gpt": (*_COMMON, "generate", "score"), "bert": (*_COMMON, "fill-mask", "score")}
+_LARGE = "pretrain like a large run"  # for GPT alone, since BERT's runs have the same layers and shorter sequences
+_STAGES = {"gpt": (*_COMMON, _LARGE, "generate", "score"), "bert": (*_COMMON, "fill-mask", "score")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -133,11 +134,13 @@ def _workaround(stage: str, execution: Execution) -> str:
     if stage in ("folder", "resume"):
         return "--out with another folder or bucket, one that every host can read and write"
     assert execution.mesh is not None
-    uses_kernel = stage in ("attention", "pretrain", "finetune", "speed")
+    uses_kernel = stage in ("attention", "pretrain", "finetune", _LARGE, "speed")
+    is_sharded = execution.mesh.shape["data"] < execution.mesh.size or (stage == _LARGE and execution.mesh.size > 1)
     flags = {
         "--kernel plain": execution.is_fused and uses_kernel,
         "--precision float32": execution.dtype != "float32",
-        f"--mesh data={execution.mesh.size}": execution.mesh.shape["data"] < execution.mesh.size,
+        f"--mesh data={execution.mesh.size}": is_sharded,
+        "train with --no-scan, --no-remat, --microbatches 1 or a larger --logits-mib": stage == _LARGE,
         "--platform cpu": execution.mesh.devices.flat[0].platform != "cpu",
     }
     return ", or else ".join(filter(flags.get, flags)) or "none is known, as this is already the simplest path"

@@ -1,6 +1,7 @@
 """What the fast path is compared with: float32, plain attention with its whole matrix, and one device."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,17 +17,21 @@ from gptbert.train.dataset import Dataset
 from gptbert.train.execution import make_step_config
 from gptbert.train.hyperparameters import defaults_for
 from gptbert.train.settings import Training
-from gptbert.train.step import StepScalars, programs_for
+from gptbert.train.step import State, StepScalars, programs_for
+
+_AT_ONCE = 32  # examples; the batch grows with the number of devices, and the reference has only one
 
 
 def steps_in_memory(
     settings: Training, data: Dataset, reference: bool = False
-) -> Iterator[tuple[dict[str, Array], Params]]:
-    """Each step's metrics and weights, with no trainer and no folder. It does not wait for the devices."""
+) -> Iterator[tuple[dict[str, Array], State]]:
+    """Each step's metrics and state, with no trainer and no folder. It does not wait for the devices."""
     assert data.model and data.task and data.steps
     devices = None
     if reference:
-        settings = dataclasses.replace(settings, precision="float32", kernel="plain", mesh=None)
+        whole: dict[str, Any] = {"scan": False, "remat": False, "logits_mib": 1024}
+        whole["microbatches"] = math.ceil(data.batch_size / _AT_ONCE)
+        settings = dataclasses.replace(settings, precision="float32", kernel="plain", mesh=None, **whole)
         devices = jax.local_devices()[:1]
     chosen = defaults_for(data.model.config, data.task).overridden(settings, data.model.config)
     config = make_step_config(settings, data.model, chosen, data._example_shape, devices)
@@ -42,7 +47,7 @@ def steps_in_memory(
     for step in range(data.steps):
         scalars = StepScalars.of(settings.seed, step, schedule(step), chosen.weight_decay)
         state, metrics = programs.train_step(state, {}, config.place(data.part(step, own), data.batch_size), scalars)
-        yield metrics, state["params"]
+        yield metrics, state
 
 
 def on_one_device(model: Model) -> Model:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import random
 import time
 from pathlib import Path
@@ -11,8 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from gptbert.devices import chips, hosts
+from gptbert.devices.mesh import make_mesh
 from gptbert.devices.sharding import by_rows
 from gptbert.inference.decoder import Decoder
 from gptbert.model import Model, load
@@ -39,6 +42,7 @@ from gptbert.train.trainer import Trainer
 TOLERANCES = {
     "output": 0.03,  # the error's norm, as a share of the reference's
     "gradient": 0.03,  # likewise
+    "matrix gradient": 0.1,  # likewise, for the worst matrix
     "loss": 0.03,  # nats, at the worst step
     "gradient norm": 0.1,  # as a share, at the worst step
     "log-probability": 0.15,  # nats, at the worst token
@@ -63,7 +67,8 @@ _WORDS = (
     "and",
 )
 _TEXTS = ("the lazy dog walked", "a quick fox jumps over the little river", "and")
-_STEPS, _STOP, _LENGTH = 8, 4, 256
+_STEPS, _STOP, _LENGTH, _LONG = 8, 4, 256, 1024
+_SIZES = {"layers": 2, "width": 128, "heads": 2, "context": _LENGTH, "dropout": 0.1}
 _TIMED = {"gpt": ("gpt2-small", 8, 1024), "bert": ("bert-base", 64, 128)}  # examples on a device, and their length
 
 Errors = dict[str, float]
@@ -93,9 +98,8 @@ class Stages:
     folder: Path | None  # one that all the hosts share
 
     def settings(self, name: str, **changes: Any) -> Pretrain:
-        sizes = {"layers": 2, "width": 128, "heads": 2, "context": _LENGTH, "dropout": 0.1}
         shape = {"batch_size": max(8, jax.device_count()), "seq_len": _LENGTH, "steps": _STEPS, "lr": 1e-3}
-        run = {"arch": preset(f"{self.family}-tiny", **sizes), "tokenizer": "bytes", "data": made_up_text(16, 100)}
+        run = {"arch": preset(f"{self.family}-tiny", **_SIZES), "tokenizer": "bytes", "data": made_up_text(16, 100)}
         return Pretrain(**run | shape | self._usual(name) | {"holdout": 0} | changes)  # type: ignore[arg-type]
 
     def _usual(self, name: str) -> dict[str, Any]:
@@ -146,10 +150,7 @@ class Stages:
 
         packed_BT = np.cumsum(draws.random((rows, length)) < 0.03, axis=1, dtype=np.int32)
         shares = [
-            [
-                np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-                for ours, theirs in zip(results(fast, each), results(exact, each), strict=True)
-            ]
+            list(map(_relative_error, results(fast, each), results(exact, each)))
             for each in ([None, packed_BT] if causal else [None])
         ]
         return dict(zip(("output", "gradient"), np.max(shares, axis=0), strict=True))
@@ -161,6 +162,25 @@ class Stages:
         """The papers' presets take this path, for which there is no fused kernel."""
         settings = self.settings("attention-dropout", attention_dropout=0.1, kernel=None)
         return _log_errors(self._trained(settings)[0], _in_memory(settings, reference=True)[0])
+
+    def pretrain_like_a_large_run(self) -> Errors:
+        """Several tiles of the kernel, FSDP, gradient accumulation, scanned and recomputed layers, and chunked logits.
+
+        A fresh model's loss hardly depends on what it attends to, so the gradient of each matrix is compared too.
+        """
+        arch = preset(f"{self.family}-tiny", **_SIZES | {"context": _LONG})
+        mesh = self.options["mesh"] or dict(make_mesh(None, math.inf, arch.width).shape)
+        shape = {"batch_size": 2 * jax.device_count(), "seq_len": _LONG, "steps": 2, "microbatches": 2}
+        settings = self.settings("", arch=arch, mesh=mesh, scan=True, remat=True, logits_mib=0.25, **shape)
+        data = dataset(settings)
+
+        def results(reference: bool) -> tuple[list[Any], list[np.ndarray]]:
+            metrics, states = zip(*references.steps_in_memory(settings, data, reference), strict=True)
+            averages = optax.tree.get(states[-1]["optimizer"], "mu")  # of the gradients: Adam's first moment
+            return on_host(list(metrics)), [each for each in jax.tree.leaves(on_host(averages)) if each.ndim == 2]
+
+        (log, matrices), (expected, exact) = results(reference=False), results(reference=True)
+        return _log_errors(log, expected) | {"matrix gradient": np.max(list(map(_relative_error, matrices, exact)))}
 
     def resume(self) -> Errors:
         if not self.folder:
@@ -278,7 +298,7 @@ class _StopOnce(Hook):
 def _in_memory(settings: Any, reference: bool = False) -> tuple[list[Any], Model]:
     data: Any = dataset(settings)
     steps = list(references.steps_in_memory(settings, data, reference))
-    model = dataclasses.replace(data.model, params=data.model.params | on_host(steps[-1][1]))
+    model = dataclasses.replace(data.model, params=data.model.params | on_host(steps[-1][1]["params"]))
     return on_host([metrics for metrics, _ in steps]), model if isinstance(settings, Finetune) else dataclasses.replace(
         model, task=None
     )
@@ -289,6 +309,10 @@ def _log_errors(log: list[Any], expected: list[Any]) -> Errors:
         np.array([[each[name] for each in one] for one in (log, expected)], float) for name in ("loss", "gradient_norm")
     )
     return {"loss": _largest_difference(*losses), "gradient norm": _largest_difference(norms[0] / norms[1], 1)}
+
+
+def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
 def _largest_difference(one: Any, other: Any) -> float:

@@ -1,7 +1,9 @@
 """`check` passes on this machine's devices and hosts, and notices a broken mask, kernel or restore."""
 
 import contextlib
+import functools
 import json
+import re
 from unittest import mock
 
 import jax
@@ -13,7 +15,7 @@ import gptbert as gb
 from gptbert.cli.main import main
 from gptbert.devices import hosts
 from gptbert.nn import attention
-from gptbert.selftest import checks
+from gptbert.selftest import checks, references
 from gptbert.store.checkpoints import Checkpoints
 from gptbert.train import step
 
@@ -39,7 +41,7 @@ def states(found):
 def test_it_passes_on_one_device_and_leaves_nothing_in_the_folder(tmp_path, capsys):
     main(["check", "--json", "--out", str(tmp_path)])
     found = json.loads(capsys.readouterr().out)
-    assert found["passed"] and len(states(found)) == 14 and not list(tmp_path.iterdir())
+    assert found["passed"] and len(states(found)) == 15 and not list(tmp_path.iterdir())
     assert (
         found["environment"]["precision"] == "bfloat16" and found["environment"]["versions"]["jax"] == jax.__version__
     )
@@ -85,6 +87,32 @@ def test_it_notices_a_restore_that_loses_the_moments_and_a_folder_that_cannot_be
     _, folder, resume, score = found.checks
     assert not (found.passed or folder["passed"] or resume["passed"]) and score["passed"]
     assert resume["errors"]["restored state"] > 0 and "--out" in folder["workaround"]
+
+
+def checked_with_a_fault_between_tiles():
+    """Its gradient does not cross from one tile to the next. Returns the result, and how the step was configured."""
+    attend, configs = functools.partial(jax.nn.dot_product_attention, is_causal=True), []
+
+    def faulty(q, k, v, visible, interpret):
+        cut = [jnp.concatenate([jax.lax.stop_gradient(x[:, :512]), x[:, 512:]], axis=1) for x in (k, v)]
+        return jnp.concatenate([attend(q, k, v)[:, :512], attend(q, *cut)[:, 512:]], axis=1)
+
+    def programs_for(config):
+        execution = config.network.execution
+        configs.append((config.mesh.shape["fsdp"], config.microbatches, execution.scan, execution.remat))
+        configs[-1] += (execution.logits_bytes < 4 * 1024 * config.network.config.vocab_size,)
+        return step.Programs(config)
+
+    with mock.patch.object(attention, "_splash", faulty), mock.patch.object(references, "programs_for", programs_for):
+        return checked({"gpt": ("pretrain like a large run",)}, kernel="splash")["checks"][1], configs
+
+
+def test_the_large_stage_has_what_a_large_run_has_and_notices_a_fault_that_no_loss_shows():
+    with contextlib.closing(Hosts(1, 2)) as machine:
+        [(found, configs)] = machine.run(checked_with_a_fault_between_tiles)
+    assert configs == [(2, 2, True, True, True), (1, 1, False, False, False)]
+    assert [name for name, error in found["errors"].items() if error > found["tolerances"][name]] == ["matrix gradient"]
+    assert not found["passed"] and re.match("--kernel plain.*--mesh data=2.*--no-scan", found["workaround"])
 
 
 def checked(stages=None, apart=None, **options):
