@@ -15,7 +15,8 @@ import numpy as np
 
 from gptbert.errors import require
 
-_CPU_BYTES = 12 * 2**30  # a CPU reports no limit
+_CPU_BYTES = 12 * 2**30
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _GPU_SHARE = 0.75  # of a GPU's memory, which JAX takes by default
 
 
@@ -68,12 +69,22 @@ def _tpu_of(device: Any) -> Tpu | None:
 
 
 def memory_of(device: Any) -> int:
-    """In bytes. Another host's device is taken to be like this host's."""
+    """The bytes that automatic settings plan with. On a CPU they are fixed, so that all machines choose alike."""
+    return (device.platform != "cpu" and capacity_of(device)) or _CPU_BYTES
+
+
+def capacity_of(device: Any) -> int | None:
+    """In bytes, if it is known. Another host's device is taken to be like this host's."""
     if isinstance(device, PlannedDevice):
         return device.memory
     if chip := _tpu_of(device):
         return int(chip.gib * 2**30)
-    return (device.client.local_devices()[0].memory_stats() or {}).get("bytes_limit", _CPU_BYTES)
+    if device.platform != "cpu":
+        return (device.client.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    if not hasattr(os, "sysconf"):  # Windows
+        return None
+    limits = [int(text) for path in _CONTAINER_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits]) // jax.local_device_count()
 
 
 def is_old_gpu(device: Any) -> bool:

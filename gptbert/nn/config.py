@@ -13,6 +13,8 @@ Direction = Literal["causal", "right-to-left", "bidirectional"]
 Precision = Literal["bfloat16", "float32"]
 Kernel = Literal["plain", "cudnn", "splash"]
 
+_LARGEST = 2**31 - 1  # JAX indexes an axis with 32-bit integers
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
@@ -23,11 +25,13 @@ class Config:
     origin: str | None = dataclasses.field(default=None, metadata={"described": False, "in first release": False})
     family: Literal["gpt", "bert"] = setting("gpt", python="Chooses the kind of vocabulary and the fine-tuning format.")
     vocab_size: int = setting(50257, "The size of a vocabulary that is trained on the data.", low=1)
-    context: int = setting(1024, "The maximum sequence length.", low=1)
+    context: int = setting(1024, "The maximum sequence length.", low=1, high=_LARGEST)
     layers: int = setting(12, "The number of Transformer blocks, or of LSTM layers.", low=1, high=1000)
-    width: int = setting(768, "The hidden size.", low=1)
+    width: int = setting(768, "The hidden size.", low=1, high=_LARGEST)
     heads: int = setting(12, "The number of attention heads.", low=1)
-    mlp_width: int | None = setting(None, "The MLP's intermediate size: 4 x width, or 8/3 x width for SwiGLU.", low=1)
+    mlp_width: int | None = setting(
+        None, "The MLP's intermediate size: 4 x width, or 8/3 x width for SwiGLU.", low=1, high=_LARGEST
+    )
 
     attention: Direction = setting("causal", "The attention mask.")
     window: int | None = setting(None, "Every second layer uses local attention, with this window.", low=1)

@@ -69,6 +69,11 @@ def logits_bytes(config: Config, execution: Execution, positions: int) -> float:
     return chunk * (1 + execution.dtype.itemsize / 4)
 
 
+def batch_bytes(examples: int, shape: tuple[int, int]) -> int:
+    """Two integers for each token: its target, or its place in the next batch, which is made during the step."""
+    return 8 * examples * math.prod(shape)
+
+
 def of_step(config: Config, execution: Execution, shape: tuple[int, int], predicted: int, microbatches: int) -> int:
     """`shape` is one device's micro-batch, in which each sequence has `predicted` positions with logits."""
     step = sum(training(config, execution, shape, microbatches > 1))

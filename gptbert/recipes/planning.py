@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import math
-import os
 import re
 import tempfile
 from collections.abc import Sequence
@@ -36,6 +35,8 @@ from gptbert.train.settings import Pretrain
 from gptbert.train.start import starting_model
 from gptbert.train.step import StepConfig, StepScalars, programs_for
 
+_HOPELESS = 100  # times a device's memory, past which a step is not compiled: its sizes may overflow in XLA
+_LONGEST = 2**20  # tokens in a sequence, since one is really made
 _COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(.*?channel_id=(\d+)"
 )
@@ -88,7 +89,8 @@ def plan(settings: Pretrain, target: str | None = None, *, slices: int = 1, util
     devices: list[Any] = (
         (chips.planned_devices if estimated else chips.compiler_devices)(target, slices) if target else all_devices()
     )
-    step = planned_step(settings, devices)
+    step, available = planned_step(settings, devices), chips.capacity_of(devices[0]) or chips.memory_of(devices[0])
+    estimated |= step.estimate() > _HOPELESS * available
     program, hyperparameters, predicted = step.config, step.hyperparameters, step.predicted
     config, execution = program.network.config, program.network.execution
     if estimated:
@@ -96,15 +98,12 @@ def plan(settings: Pretrain, target: str | None = None, *, slices: int = 1, util
     else:
         note(f"Compiling the step for {len(devices):,} x {devices[0].device_kind}.")
         needed, text = _compile(step)
-    available = chips.memory_of(devices[0])
-    if devices[0].platform == "cpu":
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
     flops = hyperparameters.batch_size * training_flops(config, hyperparameters.seq_len, predicted)
     peak = chips.published_flops(devices[0]) or chips.measured_flops(execution.dtype)
     fits = (estimated or bool(text)) and needed <= available
     return Plan(
         fits=fits,
-        advice=[] if fits else _advice(program, hyperparameters.batch_size, available),
+        advice=[] if fits else _advice(program, hyperparameters, available),
         parameters=count_parameters(config),
         devices=f"{len(devices)} x {devices[0].device_kind}",
         mesh=dict(program.mesh.shape),
@@ -146,7 +145,7 @@ class PlannedStep(NamedTuple):
         examples = math.ceil(self.hyperparameters.batch_size / row_shards(config.mesh) / config.microbatches)
         shape = (examples, self.hyperparameters.seq_len)
         models = [network.config, *(each.network.config for each in network.auxiliary)]
-        return sum(
+        return footprint.batch_bytes(examples * config.microbatches, (1, shape[1])) + sum(
             footprint.of_step(each, network.execution, shape, self.predicted, config.microbatches) for each in models
         )
 
@@ -176,9 +175,15 @@ def planned_step(settings: Pretrain, devices: Sequence[Any]) -> PlannedStep:
 
 def _made_up_row(model: Model, objective: Objective, hyperparameters: Hyperparameters) -> Batch:
     """Only its shapes matter, and only the objective knows them."""
+    require(
+        hyperparameters.seq_len <= _LONGEST,
+        f"plan takes sequences of up to {_LONGEST:,} tokens, and seq_len is {hyperparameters.seq_len:,}; lower it.",
+    )
     layout = Layout(model.config, model.tokenizer, hyperparameters.seq_len)
     with tempfile.TemporaryDirectory() as scratch:
-        (text := Path(scratch, "text.txt")).write_text(("One two three. " * hyperparameters.seq_len + "\n") * 4)
+        sentence = "One two three. "
+        repeats = 4 * layout.seq_len // len(model.tokenizer.encode(sentence)) + 4
+        (text := Path(scratch, "text.txt")).write_text((sentence * repeats + "\n") * 4)
         stream = Stream(cache_for(Corpus((text,), "line"), Annotator(model.tokenizer), Path(scratch)))
         objective.check(layout, stream)
         windows = Windows.numbered(stream, objective.stride(layout.seq_len), np.arange(1), 0, "training")
@@ -199,9 +204,12 @@ def _compile(step: PlannedStep) -> tuple[int, str]:
     return held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes, compiled.as_text() or ""
 
 
-def _advice(program: StepConfig, batch_size: int, available: int) -> list[str]:
+def _advice(program: StepConfig, hyperparameters: Hyperparameters, available: int) -> list[str]:
     config, execution, mesh = program.network.config, program.network.execution, program.mesh
-    state, rows = 16 * count_parameters(config), math.ceil(batch_size / row_shards(mesh) / program.microbatches)
+    examples = math.ceil(hyperparameters.batch_size / row_shards(mesh))
+    state, rows = footprint.STATE_BYTES * count_parameters(config), math.ceil(examples / program.microbatches)
+    if footprint.batch_bytes(examples, (1, hyperparameters.seq_len)) > available:
+        return ["Lower --batch-size: a device holds its share of the batch whole, even with gradient accumulation."]
     if state / mesh.size > 0.8 * available:
         count = math.ceil(2 * state / available)
         return [

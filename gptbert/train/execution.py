@@ -60,7 +60,7 @@ def make_step_config(
     )
     most = _examples_that_fit(config, execution, example_shape)
     # The fewest gradient accumulation steps that fit in memory and leave little of the last one empty.
-    fewest = (k for k in range(1, rows) if math.ceil(rows / k) <= most and -rows % k <= rows / 8)
+    fewest = (k for k in range(math.ceil(rows / max(1, most)), rows) if -rows % k <= rows / 8)
     microbatches = settings.microbatches or (1 if coupled else next(fewest, rows))
     if microbatches > 1 and own and not settings.microbatches:
         note(

@@ -20,21 +20,32 @@ from gptbert.text.loading import load_tokenizer
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
 from gptbert.text.training import VocabularyKind
 from gptbert.train.hooks import Hook
+from gptbert.train.room import Demand
 from gptbert.train.settings import Finetune, Training
 
 TrainVocabulary = Callable[[VocabularyKind, int, bool], Tokenizer]
 
+_FEW_TOKENS = 32
+
 
 def starting_model(
-    settings: Training, train: TrainVocabulary | None, folder: RunFolder | None
+    settings: Training, train: TrainVocabulary | None, folder: RunFolder | None, for_training: bool = False
 ) -> tuple[Model, dict[str, Any]]:
-    """The model, and what identifies it when the run is resumed."""
+    """The model, and what identifies it when the run is resumed.
+
+    `for_training` refuses a run that these devices cannot hold. Its data may be prepared or inspected anywhere.
+    """
+    needs_room = for_training and not (folder and folder.result())
     identity: dict[str, Any] = {"vocabulary": None, "initial_weights": None}
     if settings.model is not None:
         model = as_model(settings.model)
+        if needs_room:
+            Demand.of_settings(settings, model.config).require_room()
         identity |= weights_identity(model)
     else:
         config = settings.arch if isinstance(settings.arch, Config) else preset(str(settings.arch))
+        if needs_room:  # the vocabulary may come out far smaller than `vocab_size`
+            Demand.of_settings(settings, dataclasses.replace(config, vocab_size=_FEW_TOKENS)).require_room()
         kind: Any = (
             settings.tokenizer if settings.tokenizer is not None else {"gpt": "bpe", "bert": "wordpiece"}[config.family]
         )

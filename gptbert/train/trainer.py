@@ -36,6 +36,7 @@ from gptbert.train.flops import FlopCounter
 from gptbert.train.hooks import Hook, Speedometer
 from gptbert.train.hyperparameters import defaults_for
 from gptbert.train.result import Progress, Result, Validation, as_validation
+from gptbert.train.room import Demand
 from gptbert.train.settings import Training, given_settings, shared_intervals
 from gptbert.train.start import model_for_trainer
 from gptbert.train.step import FLOP_COUNTS, StepScalars, programs_for
@@ -106,6 +107,8 @@ class Trainer:
         settings, data = self.settings, self.data
         start, identity = model_for_trainer(settings, self._given_model, data.model)
         self._start = for_task(start, self.task)
+        if not self.folder.result():  # before a data set builds a whole batch to tell its shape
+            Demand.least(settings, start.config, self.task, data.batch_size).require_room()
         defaults = defaults_for(self.folder.for_defaults(start.config), self.task)
         self._hyperparameters = defaults.for_batches(settings, start.config, data.batch_size, data._seq_len)
         chosen = {
@@ -128,17 +131,17 @@ class Trainer:
         }
         configuration |= {"data_made_with": others or None} | data._record() | identity | dict(self._record)
         self.data = data._resized(self.folder.batch_history(data.batch_size, configuration.get("ramp")))
-        self._config = make_step_config(settings, self._start, self._hyperparameters, data._example_shape)
+        self._config = make_step_config(settings, self._start, self._hyperparameters, shape := data._example_shape)
+        execution, microbatches = self._config.network.execution, self._config.microbatches
+        self._demand = Demand(settings, start.config, self.task, execution, data.batch_size, shape, microbatches)
         self._programs, self._frozen_models = programs_for(self._config), frozen_models(self._start, self._config.mesh)
         self._flops = FlopCounter(start.config)
-        self._layout: dict[str, Any] = {
-            "mesh": dict(self._config.mesh.shape),
-            "microbatches": self._config.microbatches,
-        }
+        self._layout: dict[str, Any] = {"mesh": dict(self._config.mesh.shape), "microbatches": microbatches}
         return configuration
 
     def _train(self, configuration: dict[str, Any], status: Any) -> Result:
         settings, folder, self._speed = self.settings, self.folder, Speedometer()
+        self._demand.require_room()
         stopping.stop_if_asked()  # also, all hosts have read the folder before one changes it
         stopping.defer()
         with ExitStack() as opened:
