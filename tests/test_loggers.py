@@ -1,6 +1,7 @@
 """The logger hook, and Weights & Biases in offline mode, read back from the files that wandb wrote."""
 
 import dataclasses
+import functools
 import json
 import socket
 import struct
@@ -113,6 +114,33 @@ def test_wandb_continues_one_run_and_gets_every_metric(offline, corpus, tmp_path
     assert third["run"] != first["run"] and [line["step"] for line in third["lines"]] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.parametrize("fault", ["truncated", "deleted on the site"])
+def test_a_lost_wandb_run_is_replaced_by_a_whole_one(fault, offline, corpus, tmp_path, monkeypatch):
+    import wandb
+
+    settings = tiny.settings("gpt", corpus, out := tmp_path / "run", checkpoint_every=2, logger="wandb")
+    interrupt(settings, 3)
+    stored, init = (out / "wandb.json").read_text(), wandb.init
+
+    def site(reachable, **options):
+        if not reachable or options.get("id") == json.loads(stored)["id"]:
+            raise wandb.errors.CommError("Run initialization has timed out after 90.0 sec.")
+        return init(**options)
+
+    if fault == "truncated":
+        (out / "wandb.json").write_text(stored[:20])
+    else:
+        monkeypatch.setattr(wandb, "init", functools.partial(site, False))
+        with pytest.raises(gb.UsageError, match="the connection"):
+            gb.pretrain(settings)
+        assert (out / "wandb.json").read_text() == stored  # an outage is no reason to give the run up
+        monkeypatch.setattr(wandb, "init", functools.partial(site, True))
+    assert gb.pretrain(settings).resumed_from == 2
+    first, second = sessions(out)
+    assert first["run"] != second["run"] == ("tests", json.loads((out / "wandb.json").read_text())["id"])
+    assert [line["train/loss"] for line in second["lines"]] == tiny.losses(out)
+
+
 def test_a_logger_gets_validation_and_test_scores(tmp_path):
     examples = [{"text": f"{word} {n}", "label": word} for n in range(4) for word in ("yes", "no")]
     data = {"train": examples, "dev": examples[:4], "test": examples[4:7]}
@@ -129,6 +157,18 @@ def test_a_logger_gets_validation_and_test_scores(tmp_path):
     assert dict(again.run.history()) == logger.lines
     assert len(repr(result)) < 300 and "test_accuracy=" in repr(result) and "task Classify" in repr(result.model)
     assert result.model.predict("yes 1") == result.model.predict(["yes 1"])[0]
+
+
+def test_truncated_test_scores_are_computed_again_without_training(tmp_path):
+    examples = [{"text": f"{word} {n}", "label": word} for n in range(4) for word in ("yes", "no")]
+    options = {"arch": tiny.arch("bert"), "tokenizer": "bytes", "epochs": 2, "out": tmp_path / "run"}
+    first = gb.finetune(settings := gb.Finetune(train=examples, test=examples[4:7], **options))
+    whole = (file := first.out / "test.json").read_text()
+    file.write_text(whole[: len(whole) // 2])
+    with pytest.raises(gb.UsageError, match=r"test\.json.*run the same fine-tuning again"):
+        gb.report(first.out, out=tmp_path / "report.html")
+    again = gb.finetune(settings)
+    assert again.metrics == first.metrics and again.resumed_from == first.step and file.read_text() == whole
 
 
 def test_a_logger_is_no_part_of_the_settings_identity_and_a_wrong_one_is_refused(monkeypatch):

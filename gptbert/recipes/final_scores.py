@@ -6,6 +6,7 @@ from typing import Any
 
 from gptbert.console import note, working
 from gptbert.devices import hosts
+from gptbert.errors import UsageError
 from gptbert.inference.predicting import Encoded, Predictor
 from gptbert.model import Model
 from gptbert.recipes import dev_sets
@@ -36,7 +37,7 @@ class FinalScores:
 
     def added_to(self, result: Result, folder: RunFolder) -> Result:
         key = digest([[[each.name, dev_fingerprint(each)] for each in self._sets], result.step, result.model_step])
-        scores = hosts.by_leader(folder.test_scores)
+        scores = hosts.by_leader(_stored_scores, folder)
         if not scores or scores["key"] != key:
             scores = self._score(result.model, folder, key)
         unstated = [caveat for caveat in self._caveats if caveat not in scores["protocol"]]
@@ -65,6 +66,14 @@ class FinalScores:
             dev_sets.write_predictions(folder.path, self._sets, found, "test-predictions")
             folder.keep_test_scores(scores)
         return scores
+
+
+def _stored_scores(folder: RunFolder) -> dict[str, Any] | None:
+    try:
+        return folder.test_scores()
+    except UsageError:
+        note(f"The test scores in {folder.path} cannot be read, so they are computed again.")
+        return None
 
 
 def _texts(dev: DevSet) -> set[tuple[str, ...]]:
