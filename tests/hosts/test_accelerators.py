@@ -3,9 +3,11 @@
 import http.server
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+import tomllib
 import types
 from pathlib import Path
 from unittest import mock
@@ -269,6 +271,16 @@ def test_an_installed_back_end_that_did_not_start_is_announced(tmp_path):
             [sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True
         ).stderr
         assert said.count("RUNNING ON THE CPU") == said.count("gptbert[cuda12]") == warnings
+
+
+def test_the_notebook_instructions_install_no_second_cuda_plugin():
+    root = Path(__file__).parents[2]
+    extras = tomllib.loads((root / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    rows = re.findall(
+        r'`%pip install "\.\[(\w+)\]"` \| `!gptbert check --platform (\w+)`', (root / "docs/devices.md").read_text()
+    )
+    installed = {platform: extras[extra][0].partition(">")[0] for extra, platform in rows}
+    assert installed == {"gpu": "jax[cuda12]", "tpu": "jax[tpu]"}
 
 
 @pytest.fixture
