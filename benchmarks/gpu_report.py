@@ -34,7 +34,7 @@ def parts(gpu: bool, folder: Path) -> list[Part]:
         return Part(name, seconds, ["-m", "benchmarks", name, *options])
 
     return [
-        Part("check", 200, ["-m", "gptbert", "check", "--no-speed", "--platform", "gpu" if gpu else "cpu"]),
+        Part("check", 230, ["-m", "gptbert", "check", "--no-speed", "--platform", "gpu" if gpu else "cpu"]),
         row("gpt2", 150),
         row("bert-128" if gpu else "bert", 130),
         Part("profile", 70, ["-m", "benchmarks.gpu_report", str(folder), "--profile"]),

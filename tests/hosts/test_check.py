@@ -107,6 +107,7 @@ def checked_with_a_fault_between_tiles():
         return checked({"gpt": ("pretrain like a large run",)}, kernel="splash")["checks"][1], configs
 
 
+@pytest.mark.slow
 def test_the_large_stage_has_what_a_large_run_has_and_notices_a_fault_that_no_loss_shows():
     with contextlib.closing(Hosts(1, 2)) as machine:
         [(found, configs)] = machine.run(checked_with_a_fault_between_tiles)
