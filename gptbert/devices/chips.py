@@ -15,7 +15,8 @@ import numpy as np
 
 from gptbert.errors import require
 
-_CPU_BYTES = 12 * 2**30  # a CPU reports no limit
+_CPU_BYTES = 12 * 2**30
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _GPU_SHARE = 0.75  # of a GPU's memory, which JAX takes by default
 
 
@@ -68,18 +69,33 @@ def _tpu_of(device: Any) -> Tpu | None:
 
 
 def memory_of(device: Any) -> int:
-    """In bytes. Another host's device is taken to be like this host's."""
+    """The bytes that automatic settings plan with. On a CPU they are fixed, so that all machines choose alike."""
+    return (device.platform != "cpu" and capacity_of(device)) or _CPU_BYTES
+
+
+def capacity_of(device: Any) -> int | None:
+    """In bytes, if it is known. Another host's device is taken to be like this host's."""
     if isinstance(device, PlannedDevice):
         return device.memory
     if chip := _tpu_of(device):
         return int(chip.gib * 2**30)
-    return (device.client.local_devices()[0].memory_stats() or {}).get("bytes_limit", _CPU_BYTES)
+    if device.platform != "cpu":
+        return (device.client.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    if not hasattr(os, "sysconf"):  # Windows
+        return None
+    limits = [int(text) for path in _CONTAINER_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits]) // jax.local_device_count()
 
 
 def is_old_gpu(device: Any) -> bool:
     """Before compute capability 8.0 a GPU has neither bfloat16 products nor cuDNN's fused attention."""
     major = re.match(r"(\d+)\.", str(getattr(device, "compute_capability", "")))
     return device.platform == "gpu" and bool(major and int(major[1]) < 8)
+
+
+def is_old_tpu(device: Any) -> bool:
+    """On these, Pallas cannot multiply bfloat16 operands into a float32 result, as Splash attention does."""
+    return device.device_kind in ("TPU v2", "TPU v3")
 
 
 @functools.cache

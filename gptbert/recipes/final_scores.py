@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from gptbert.console import working
+from gptbert.console import note, working
 from gptbert.devices import hosts
+from gptbert.errors import UsageError
 from gptbert.inference.predicting import Predictor
 from gptbert.metrics.overlap import text_hashes
 from gptbert.model import Model
@@ -32,7 +33,7 @@ class FinalScores:
     def added_to(self, result: Result, folder: RunFolder) -> Result:
         sets = [[each.name, dev_fingerprint(each) | dict(each.overlap)] for each in self._sets]
         key = digest([sets, result.step, result.model_step])
-        scores = hosts.by_leader(folder.test_scores)
+        scores = hosts.by_leader(_stored_scores, folder)
         if not scores or scores["key"] != key:
             scores = self._score(result.model, folder, key)
         result = dataclasses.replace(
@@ -60,6 +61,14 @@ class FinalScores:
             dev_sets.write_predictions(folder.path, self._sets, found, "test-predictions")
             folder.keep_test_scores(scores)
         return scores
+
+
+def _stored_scores(folder: RunFolder) -> dict[str, Any] | None:
+    try:
+        return folder.test_scores()
+    except UsageError:
+        note(f"The test scores in {folder.path} cannot be read, so they are computed again.")
+        return None
 
 
 def _prefixed(values: Mapping[str, float]) -> dict[str, float]:
