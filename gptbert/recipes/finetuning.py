@@ -11,7 +11,7 @@ import numpy as np
 
 from gptbert.data.datasets.examples import Example
 from gptbert.data.io.source import Columns
-from gptbert.data.tokens.building import SAMPLE_CHARACTERS
+from gptbert.data.tokens.vocabulary import SAMPLE_CHARACTERS
 from gptbert.devices import hosts
 from gptbert.devices.mesh import platform_of
 from gptbert.errors import require
@@ -26,7 +26,6 @@ from gptbert.recipes.labelled import LabelledExamples, seen_by_model
 from gptbert.recipes.trained_on import keep_hashes
 from gptbert.recipes.transfer import frozen_patterns, transferred, with_features, with_word_vectors
 from gptbert.runs.folder import RunFolder, run_context
-from gptbert.store.checkpoints import saved_steps
 from gptbert.store.files import cache_root
 from gptbert.store.records import digest
 from gptbert.tasks.base import Batch, Row, Supervised, changed_fields
@@ -53,7 +52,7 @@ _LONG_RUN = 1000  # steps, past which an accelerator gains from compiling a seco
 def finetune(settings: Finetune) -> Result:
     """Fine-tunes a model, or resumes the run in `settings.out`. On a finished run it only returns the result."""
     with run_context(settings.out, settings.cache) as (folder, cache):
-        data = LabelledDataset(dataclasses.replace(settings, cache=cache), folder)
+        data = LabelledDataset(dataclasses.replace(settings, cache=cache), folder, for_training=True)
         data = data._resized(folder.batch_history(data.batch_size))
         chooses = settings.keep == "best" or settings.patience
         require(data._data.dev_sources or not chooses, "keep and patience choose on a dev set; give one.")
@@ -95,7 +94,7 @@ class LabelledDataset(Dataset):
     task: Supervised
     steps: int
 
-    def __init__(self, settings: Finetune, folder: RunFolder | None = None) -> None:
+    def __init__(self, settings: Finetune, folder: RunFolder | None = None, for_training: bool = False) -> None:
         self._cache = EncodingCache(cache_root(settings.cache), folder.path if folder else None)
         stored = _stored_configuration(folder)
         # A run that began before held-out data was guarded keeps the examples and the labels that it had.
@@ -106,7 +105,9 @@ class LabelledDataset(Dataset):
         else:
             source, dev = dev_sets.training_source(settings), dev_sets.dev_sources(settings)
         self._data = data = LabelledExamples(settings, self._cache, source, dev)
-        model, self._identity = starting_model(settings, lambda *kind: _train_vocabulary(data.examples, *kind), folder)
+        model, self._identity = starting_model(
+            settings, lambda *kind: _train_vocabulary(data.examples, *kind), folder, for_training
+        )
         if settings.word_vectors:
             model = with_word_vectors(model, settings)
             table_VE = model.params["tokens"]["embedding"]
@@ -250,8 +251,7 @@ class _Conclude(Hook):
 
 def _stored_configuration(folder: RunFolder | None) -> dict[str, Any]:
     """Empty unless the folder holds a run to resume, or a finished one."""
-    has_run = folder and (saved_steps(folder.checkpoints) or folder.result())
-    return folder.record()["configuration"] if folder and has_run else {}
+    return folder.record()["configuration"] if folder and folder.has_progress else {}
 
 
 def _by_length(settings: Finetune, stored: dict[str, Any]) -> bool:

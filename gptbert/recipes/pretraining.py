@@ -42,7 +42,7 @@ def pretrain(settings: Pretrain) -> Result:
     """Pretrains a model, or resumes the run in `settings.out`. On a finished run it only returns the result."""
     with run_context(settings.out, settings.cache) as (folder, cache):
         settings = dataclasses.replace(settings, cache=cache)
-        data = CorpusDataset(settings, folder)
+        data = CorpusDataset(settings, folder, for_training=True)
         if settings.model is None and (warning := pretraining_warning(data.model.config)):
             note(warning)
         return Trainer(
@@ -93,7 +93,9 @@ def for_pretraining(
     return dataclasses.replace(for_task(model, objective), seq_len=None), objective, hyperparameters
 
 
-def _starting_model(settings: Pretrain, corpora: Corpora, folder: RunFolder | None) -> tuple[Model, dict[str, Any]]:
+def _starting_model(
+    settings: Pretrain, corpora: Corpora, folder: RunFolder | None, for_training: bool
+) -> tuple[Model, dict[str, Any]]:
     """A token cache brings its vocabulary, unless the run has one that it trained when it was given the text."""
     trained = folder and folder.has_progress and folder.record()["configuration"].get("vocabulary")
     if settings.model is None and not trained and (own := corpora.own_vocabulary()):
@@ -103,7 +105,7 @@ def _starting_model(settings: Pretrain, corpora: Corpora, folder: RunFolder | No
         )
         settings = dataclasses.replace(settings, tokenizer=own if settings.tokenizer is None else settings.tokenizer)
     train = functools.partial(vocabulary_for, corpora.training, root=token_root(settings), share=corpora.holdout)
-    return starting_model(settings, train, folder)
+    return starting_model(settings, train, folder, for_training)
 
 
 def objective_batch(objective: Objective, layout: Layout, windows: Windows) -> Batch:
@@ -120,14 +122,15 @@ class CorpusDataset(Dataset):
     task: Objective
     steps: int
 
-    def __init__(self, settings: Pretrain, folder: RunFolder | None = None) -> None:
+    def __init__(self, settings: Pretrain, folder: RunFolder | None = None, for_training: bool = False) -> None:
         folder = folder or RunFolder.stored_at(settings.out)
         self._has_earlier_rules = bool(folder and folder.has_earlier_data_rules)
         with pinning(folder.commits if folder else {}) as self._commits:
-            self._open(settings, Corpora.of(settings, may_overlap=self._has_earlier_rules), folder)
+            corpora = Corpora.of(settings, may_overlap=self._has_earlier_rules)
+            model, self._identity = _starting_model(settings, corpora, folder, for_training)
+            self._open(settings, corpora, model, folder)
 
-    def _open(self, settings: Pretrain, corpora: Corpora, folder: RunFolder | None) -> None:
-        model, self._identity = _starting_model(settings, corpora, folder)
+    def _open(self, settings: Pretrain, corpora: Corpora, model: Model, folder: RunFolder | None) -> None:
         self.model, self.task, hyperparameters = for_pretraining(settings, model, folder)
         self._settings, self.steps, self.batch_size = settings, settings.steps, hyperparameters.batch_size
         require(

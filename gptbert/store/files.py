@@ -28,6 +28,7 @@ READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 _PARTIAL = f".{'[0-9a-f]' * 8}.partial"  # the pattern of what `whole_file` adds to a name
 _USUAL_CACHE = "~/.cache/gptbert"
+_SCORE_AGAIN = "run the same fine-tuning again, which only scores its test sets"
 
 PathLike = str | os.PathLike[str]
 
@@ -224,11 +225,11 @@ def parse_json(text: str | bytes) -> Any:
     raise ValueError(f"it is nested more than {JSON_DEPTH} deep")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, remedy: str = "restore it from a copy") -> Any:
     try:
         return parse_json(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path} ({error}); restore it from a copy.") from error
+        raise UsageError(f"Cannot read {path} ({error}); {remedy}.") from error
 
 
 def write_versioned(path: Path, kind: str, content: dict[str, Any]) -> None:
@@ -237,7 +238,7 @@ def write_versioned(path: Path, kind: str, content: dict[str, Any]) -> None:
 
 
 def read_versioned(path: Path, kind: str) -> dict[str, Any]:
-    content = read_json(path)
+    content = read_json(path, _SCORE_AGAIN) if (kind, path.name) == ("run", "test.json") else read_json(path)
     require(isinstance(content, dict) and content.pop("format", None) == kind, f"{path} is not a gptbert {kind}.")
     require(isinstance(version := content.pop("version", None), int), f"{path} has no version; restore it from a copy.")
     require(

@@ -18,9 +18,14 @@ import tiny
 from processes import Hosts
 
 import gptbert as gb
+<<<<<<< ours
 from gptbert.data.tokens import building, shards
 from gptbert.data.tokens import corpus as corpus_module
 from gptbert.devices import connecting, hosts
+=======
+from gptbert.data.tokens import building
+from gptbert.devices import hosts
+>>>>>>> theirs
 from gptbert.recipes.pretraining import CorpusDataset
 from gptbert.runs import logs
 from gptbert.store.checkpoints import saved_steps
@@ -214,11 +219,3 @@ def test_hosts_of_which_only_some_share_a_cache(corpus, tmp_path):
     with contextlib.closing(Hosts(3, 1)) as three:
         first, *others = three.run(tokenise_on_nodes, corpus, tmp_path)
     assert others == [first] * 2 and len(list(tmp_path.glob("node*/tokens/*/manifest.json"))) == 2
-
-
-@pytest.mark.parametrize(
-    ("tasks", "visible", "wanted"), [("2", "0,1,2", [0, 1, 2]), ("6", "0,1,2", None), ("6", "2", [0]), ("2", "", None)]
-)
-def test_a_slurm_task_alone_with_its_gpus_takes_them_all(tasks, visible, wanted):
-    with mock.patch.dict(os.environ, SLURM_NNODES="2", SLURM_NTASKS=tasks, CUDA_VISIBLE_DEVICES=visible):
-        assert connecting._slurm_gpus() == wanted

@@ -16,7 +16,7 @@ from gptbert.data.io.records import Record, read_records
 from gptbert.data.io.table_settings import TABLE_FIELDS, TableSettings, checked_table, table_options
 from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError, require
-from gptbert.store.files import as_path
+from gptbert.store.files import as_path, is_remote
 
 T = TypeVar("T")
 
@@ -188,7 +188,7 @@ class Source(TableSettings):
 
 
 def _spelt_out(location: Any) -> str:
-    return str(location) if "://" in str(location) else str(as_path(location))
+    return str(as_path(location))
 
 
 def _names_a_file(location: Any, found: Sequence[Path]) -> bool:
@@ -197,7 +197,7 @@ def _names_a_file(location: Any, found: Sequence[Path]) -> bool:
 
 def _identity(path: Path | str) -> Any:
     """The same for all the names of a file, links among them."""
-    if "://" in str(path):
+    if is_remote(path):
         return str(path)
     status = os.stat(path)
     return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)

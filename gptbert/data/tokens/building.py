@@ -18,7 +18,6 @@ from gptbert.data.tokens.prepared import open_prepared, prepared_folder
 from gptbert.data.tokens.shards import Job, Receipt, Tokenising, read_receipt
 from gptbert.data.tokens.team import Team, team_for
 from gptbert.data.tokens.token_files import Converting, holds_ids
-from gptbert.data.tokens.vocabulary import SAMPLE_CHARACTERS as SAMPLE_CHARACTERS
 from gptbert.data.tokens.vocabulary import has_vocabulary, replace_vocabulary
 from gptbert.data.tokens.workers import working_on
 from gptbert.devices import stopping
