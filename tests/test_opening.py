@@ -222,6 +222,20 @@ def test_the_card_of_an_unusual_run(trained, tmp_path, monkeypatch):
     assert card().data.base_model == "org/name"
 
 
+@pytest.mark.parametrize("private", ["firms/zeta", "/srv/zeta, inc; b/x", "zeta/*", "gs://zeta/a,b", "../zeta"])
+def test_the_card_names_files_and_no_folders(private, trained, tmp_path):
+    folder = shutil.copytree(trained.out, tmp_path / "run")
+    for name in ("run.json", "result.json", "test.json"):
+        (folder / name).write_text((folder / name).read_text().replace(str(trained.out.parent), private))
+    record = read_run(folder)
+    del record.settings["test"]  # as if it was added to the finished run
+    record.settings["weights"] = {record.settings["train"]: 2}
+    record.configuration["task"] |= {"word_list": f"{private}/words.txt", "template": "{a}/{b}.txt"}
+    card = model_card(trained.model, "BertModel", "float32", record).decode()
+    assert "zeta" not in card and "3 examples of dev.jsonl" in card and "5 examples of test.jsonl" in card
+    assert all(each in card for each in ("`train.jsonl`", "`base`", "'words.txt'", "{a}/{b}.txt"))
+
+
 def test_a_users_readme_is_never_replaced(tmp_path):
     (tmp_path / "README.md").write_text("mine")
     with pytest.raises(gb.UsageError, match="not empty"):

@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Iterable
-from pathlib import PurePosixPath
 from typing import Any
 
+from gptbert.hub.file_names import FileNames, file_name_if_path
 from gptbert.hub.run_records import RunRecord, Scores, sources_in
 from gptbert.tasks.parts import ModelParts
 
@@ -55,8 +55,6 @@ _GIVEN = {
     "ramp_from": "First batch size",
     "word_vectors": "Word vectors",
 }
-_NOT_PUBLIC = r"(?:/|~/|\.\./|(?:gs|file)://)"  # how a path begins that shows where a user keeps files
-_FOLDERS = re.compile(rf"(?:(?<![^\s=])|(?<=\w/)){_NOT_PUBLIC}(?:(?:(?! {_NOT_PUBLIC})[^/,;])+/)*")
 
 
 def model_card(model: ModelParts, architecture: str, dtype: str, run: RunRecord | None) -> bytes:
@@ -101,20 +99,26 @@ class _Card:
 
     def __init__(self, run: RunRecord | None) -> None:
         self.settings = run.settings if run else {}
-        given = sources_in([self.settings.get(name) for name in (*_DATA, "test", "model", "word_vectors")])
-        paths = {path for text in given for path in (text, text.partition("=")[2]) if re.match(_NOT_PUBLIC, path)}
-        self._paths = sorted(paths, key=lambda path: (-len(path), path))
+        given = [self.settings.get(name) for name in (*_DATA, "test", "word_vectors")]
+        base = str(self.settings.get("model") or "")
+        protocols = [each.protocol for each in run.scores] if run else []
+        self._names = FileNames([*sources_in(given), *[base] * (not _is_from_the_hub(base))], protocols)
 
-    def public(self, text: str) -> str:
-        """With only the last part of each absolute path, and on one line."""
-        for path in self._paths:
-            text = text.replace(path, PurePosixPath(path).name)
-        # A test set can be added to a finished run, whose settings then do not list it.
-        return _printable(_FOLDERS.sub("", text))
+    def public(self, value: Any) -> Any:
+        """With file names in place of paths, and on one line."""
+        if isinstance(value, dict):  # as pairs, since two files may have one name
+            return [self.public(list(pair)) for pair in value.items()] if self._has_paths(value) else value
+        if isinstance(value, list):
+            return list(map(self.public, value))
+        return _printable(self._names.only(value)) if isinstance(value, str) else value
+
+    def _has_paths(self, value: dict[str, Any]) -> bool:
+        return any(self.public(each) != each for pair in value.items() for each in pair)
 
     def code(self, value: Any) -> str:
         """Markdown and HTML have no effect in a code span, whose fence is longer than any run of backticks in it."""
-        text = self.public(value) if isinstance(value, str) else _printable(json.dumps(value, ensure_ascii=False))
+        value = self.public(value)
+        text = value if isinstance(value, str) else _printable(json.dumps(value, ensure_ascii=False))
         fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
         return f"{fence} {text} {fence}" if "`" in text or not text else f"{fence}{text}{fence}"
 
@@ -239,7 +243,7 @@ def _without_hashes(value: Any) -> Any:
         for name, each in value.items()
         if name not in ("code", "source", "state", "labels") and each not in (None, [])
     }
-    shown = {name: _FOLDERS.sub("", each) if isinstance(each, str) else each for name, each in shown.items()}
+    shown = {name: file_name_if_path(each) if isinstance(each, str) else each for name, each in shown.items()}
     return f"{value.get('code', '')}({', '.join(f'{name}={each!r}' for name, each in shown.items())})"
 
 
