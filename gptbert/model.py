@@ -37,7 +37,7 @@ from gptbert.tasks.parts import (
     with_vocabulary,
     without_task,
 )
-from gptbert.tasks.prompts import encode_pair
+from gptbert.tasks.prompts import encode_pair, for_prompts
 
 
 class Model(ModelParts):
@@ -45,6 +45,8 @@ class Model(ModelParts):
 
     The methods take a list of texts and work in batches. No result depends on `batch_size` or on the other texts.
     Given a single string, `generate`, `score`, `fill_mask` and `predict` return its result alone, not in a list.
+    If a text for `generate`, `score` or `fill_mask` spells a special token, `special_tokens` must say whether it
+    means that token.
     """
 
     def __repr__(self) -> str:
@@ -74,6 +76,7 @@ class Model(ModelParts):
         seed: int = 0,
         batch_size: int | None = None,
         on_text: generating.OnText | None = None,
+        special_tokens: bool | None = None,
     ) -> str | list[str]:
         """Returns each prompt's continuation, up to an end token or a stop string.
 
@@ -83,7 +86,8 @@ class Model(ModelParts):
         options: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "length_penalty": length_penalty, "stop": stop}
         decoding = Decoding(max_new_tokens=max_new_tokens, temperature=temperature, beams=beams, seed=seed, **options)
         require_causal(self, "Generating")
-        ids = [encode_pair(self.tokenizer, prompt).context for prompt in _texts(prompts)]
+        tokenizer = for_prompts(self.tokenizer, _texts(prompts), special_tokens)
+        ids = [encode_pair(tokenizer, prompt).context for prompt in _texts(prompts)]
         return _as_given(prompts, generating.generate(Runner(self, batch_size), ids, decoding, on_text))
 
     @overload
@@ -93,7 +97,12 @@ class Model(ModelParts):
     def score(self, texts: Sequence[str], *args: Any, **options: Any) -> list[dict[str, Any]]: ...
 
     def score(
-        self, texts: str | Sequence[str], contexts: Sequence[str] | str = "", *, batch_size: int | None = None
+        self,
+        texts: str | Sequence[str],
+        contexts: Sequence[str] | str = "",
+        *,
+        batch_size: int | None = None,
+        special_tokens: bool | None = None,
     ) -> dict[str, Any] | list[dict[str, Any]]:
         """Returns each text's `log_probability` in nats given its context, with `tokens` and `log_probabilities`.
 
@@ -104,9 +113,8 @@ class Model(ModelParts):
         require(
             len(contexts) == len(texts), f"There are {len(texts)} texts and {len(contexts)} contexts; give one each."
         )
-        requests = [
-            encode_pair(self.tokenizer, *pair, opened=not two_way)[:2] for pair in zip(contexts, texts, strict=True)
-        ]
+        tokenizer = for_prompts(self.tokenizer, [*contexts, *texts], special_tokens)
+        requests = [encode_pair(tokenizer, *pair, opened=not two_way)[:2] for pair in zip(contexts, texts, strict=True)]
         require(all(ids for _, ids in requests), "A text to score has no tokens; leave it out.")
         if not two_way:
             require_causal(self, "Scoring")
@@ -123,22 +131,30 @@ class Model(ModelParts):
         ]
         return _as_given(given, scores)
 
-    def fill_mask(self, texts: str | Sequence[str], top_k: int = 5, *, batch_size: int | None = None) -> list[Any]:
+    def fill_mask(
+        self,
+        texts: str | Sequence[str],
+        top_k: int = 5,
+        *,
+        batch_size: int | None = None,
+        special_tokens: bool | None = None,
+    ) -> list[Any]:
         """Returns the most likely tokens and their probabilities, for each text and each `[MASK]` in it."""
-        return _as_given(texts, filling.fill_mask(Runner(self, batch_size), _texts(texts), top_k))
+        return _as_given(texts, filling.fill_mask(Runner(self, batch_size), _texts(texts), top_k, special_tokens))
 
     def embed(
         self,
         texts: str | Sequence[str | Sequence[str]],
         layers: int | Sequence[int] = -1,
-        pooling: embedding.Pooling = "mean",
+        pooling: embedding.Pooling | None = None,
         *,
         attention: bool = False,
         batch_size: int | None = None,
     ) -> embedding.Embeddings:
         """Returns the hidden states of `layers`, concatenated, for each text or pair. Layer 0 is the embeddings.
 
-        A single string counts as a list of one text.
+        The default `pooling` is the one that the model declares, or else the mean. A single string counts as a list
+        of one text.
         """
         features = embedding.Features(layers=layers, pooling=pooling, attention=attention)  # type: ignore[arg-type]
         listed = [[each] if isinstance(each, str) else _texts(each) for each in _listed(texts)]
@@ -217,6 +233,7 @@ def load(
     backbone: type | None = None,
     task: Task | None = None,
     config: type[Config] | Config | None = None,
+    allow_changed_code: bool = False,
     ignore: Collection[str] = (),
     mesh: MeshShape | None = None,
     precision: Precision | None = None,
@@ -225,9 +242,9 @@ def load(
 
     `step` loads a run's checkpoint instead of its final model. Code of your own that the model was trained with
     is never imported: pass it as `block`, `backbone`, `task` or, for a subclass of `Config` with methods, `config`.
-    Without its `task` a model opens with no head. `ignore` names options in a config.json that gptbert
-    does not know and that you know to be harmless. The model is computed on all the devices, in float32, unless
-    `mesh` and `precision` say otherwise.
+    Without its `task` a model opens with no head. Code that was edited since is refused unless `allow_changed_code`.
+    `ignore` names options in a config.json, or layers, that gptbert does not know and that you know to be harmless.
+    The model is computed on all the devices, in float32, unless `mesh` and `precision` say otherwise.
     """
     all_devices()  # joins the other hosts before anything starts JAX
     prepare_compiling()
@@ -236,7 +253,8 @@ def load(
     require(step is None or is_run, f"{name} is not a run, so it has no steps; leave step out.")
     if is_run or (path / saved.DESCRIPTION).exists():
         own = {"block": block, "backbone": backbone, "task": task, "config": config}
-        parts = saved.read_saved(path / "model" if is_run else path, step, own, lambda found: _mesh_for(found, mesh))
+        folder = path / "model" if is_run else path
+        parts = saved.read_saved(folder, step, own, allow_changed_code, lambda found: _mesh_for(found, mesh))
     else:
         require(
             not (block or backbone or task or config),

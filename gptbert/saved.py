@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ from gptbert.tasks.parts import ModelParts, without_task
 from gptbert.text.tokenizer import read_saved_tokenizer
 
 DESCRIPTION, _SENTENCE_FILES = "model.json", "sentence-transformers"
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # the hash of a user's code depends on it
 _ON_THE_COMMAND_LINE = "or on the command line give --code FILE with the Python file that defines it"
 _CONFIG_FIELDS = {field.name for field in dataclasses.fields(Config)}
 _BACKBONES = {describe(backbone)["code"]: backbone for backbone in BACKBONES}
@@ -67,6 +69,7 @@ def save_description(model: ModelParts, folder: Path, files: int | None = None) 
     config = {field.name: describe(getattr(model.config, field.name)) for field in dataclasses.fields(model.config)}
     content = {"config": config, "task": describe(model.task), "seq_len": model.seq_len, "weight_files": files}
     content |= {"columns": model.columns._asdict(), "config_class": _config_class(model.config)}
+    content |= {"python": _PYTHON}
     content |= {"sentence_files": sorted(model.sentence_files)} if model.sentence_files else {}
     hosts.by_leader(write_versioned, folder / DESCRIPTION, "model", content)
     if files is None:
@@ -98,7 +101,7 @@ def _rebuilt_config(fields: dict[str, Any], given: Any) -> Config:
     )
 
 
-def _own_code(folder: Path, role: str, recorded: dict[str, Any] | None, given: Any) -> Any:
+def _own_code(folder: Path, role: str, recorded: dict[str, Any] | None, given: Any, strict: bool) -> Any:
     """The class or task that a record names: the built-in one, or else the one that the user gave."""
     wanted = (recorded or {}).get("code")
     if recorded and wanted in _TASKS:
@@ -114,28 +117,34 @@ def _own_code(folder: Path, role: str, recorded: dict[str, Any] | None, given: A
         given = kind = _as_fitted(given, recorded)
     with as_first_release(stored_version(folder / DESCRIPTION) == 1):
         changes = differences(recorded, describe(kind))
+    require(
+        not (strict and any(each.path[-1] == "source" for each in changes)),
+        f"The code of the {role} {wanted} has changed since the model was trained, so its results may be wrong. "
+        "Restore it. If the edit changes no result, give --allow-changed-code, or pass allow_changed_code=True.",
+    )
     if changes:
         note(f"The {role} {wanted} has changed since the model was trained ({listed(changes)}).")
     return given
 
 
-def _described(folder: Path, own: dict[str, Any]) -> tuple[ModelParts, int]:
+def _described(folder: Path, own: dict[str, Any], allow_changed_code: bool) -> tuple[ModelParts, int]:
     """The model without its weights, and the number of weight files, which is 0 until a run ends."""
     description = read_versioned(folder / DESCRIPTION, "model")
     config, recorded, kind = description["config"], description["task"], own["config"]
+    strict = description.get("python") == _PYTHON and not allow_changed_code
     config.setdefault("origin", config["name"] if config["name"] in (*PRESETS, "released") else None)  # format 1
     if lacking := _CONFIG_FIELDS - config.keys() - {"block_options"}:  # any other field is a subclass's
         raise KeyError(f"its configuration lacks {sorted(lacking)}, and adds {sorted(config.keys() - _CONFIG_FIELDS)}")
-    config |= {role: _own_code(folder, role, config[role], own[role]) for role in ("block", "backbone")}
+    config |= {role: _own_code(folder, role, config[role], own[role], strict) for role in ("block", "backbone")}
     if description.get("config_class"):
-        kind = _own_code(folder, "config", description["config_class"], kind)
+        kind = _own_code(folder, "config", description["config_class"], kind, strict)
     missing = recorded["code"] if recorded and recorded["code"] not in _TASKS and own["task"] is None else None
     named = description.get("columns", Columns()._asdict())  # an optional field
     model = ModelParts(
         _rebuilt_config(config, kind),
         {},
         read_saved_tokenizer(folder),
-        None if missing else _own_code(folder, "task", recorded, own["task"]),
+        None if missing else _own_code(folder, "task", recorded, own["task"], strict),
         description["seq_len"] and operator.index(description["seq_len"]),
         columns=Columns(tuple(map(str, named["text"])), named["label"] and str(named["label"])),
         missing_task=missing,
@@ -154,7 +163,7 @@ def _as_fitted(task: Any, recorded: dict[str, Any]) -> Any:
     """Restores what a user's task learned from the training set, such as the order of the labels."""
     require(not isinstance(task, type), f"task must be an instance: give {recorded['code']}().")
     base = next((kind for kind in TASKS.values() if isinstance(task, kind)), None)
-    inherited = {field.name: recorded[field.name] for field in dataclasses.fields(base)} if base else {}
+    inherited = {each.name: recorded.get(each.name, each.default) for each in dataclasses.fields(base)} if base else {}
     if isinstance(task, Supervised) and dataclasses.is_dataclass(task):  # and what its own `fitted` may have learned
         unset = [
             each.name for each in dataclasses.fields(task) if each.init and is_default(getattr(task, each.name), each)
@@ -196,9 +205,11 @@ def run_that_trained(model: ModelParts, run: PathLike) -> RunRecord:
     return record
 
 
-def read_saved(folder: Path, step: int | None, own: dict[str, Any], mesh_for: Callable[[Config], Mesh]) -> ModelParts:
+def read_saved(
+    folder: Path, step: int | None, own: dict[str, Any], allow_changed_code: bool, mesh_for: Callable[[Config], Mesh]
+) -> ModelParts:
     with as_described(folder / DESCRIPTION):
-        model, files = _described(folder, own)
+        model, files = _described(folder, own, allow_changed_code)
     mesh = mesh_for(model.config)
     if step is None and files:
         params = load_weights(folder, files, lambda part: on_mesh(part, mesh))

@@ -17,7 +17,6 @@ import tiny
 
 import gptbert as gb
 from gptbert.cli.main import main
-from gptbert.console import note_once
 
 
 def exported(family, folder, **changes):
@@ -140,21 +139,22 @@ def with_modules(folder, *later, **pooling):
     return gb.load(folder)
 
 
-def test_sentence_transformers_modules_are_applied_on_request_and_kept(tmp_path, capsys):
+def test_sentence_transformers_modules_are_applied_by_default_and_kept(tmp_path):
     plain = exported("bert", folder := tmp_path / "given", layers=1)
     model = with_modules(folder, "Normalize", pooling_mode_cls_token=True, pooling_mode_mean_tokens=False)
-    note_once.cache_clear()
-    capsys.readouterr()  # exporting has a note of its own
     first = plain.embed(["ab", "abcd"], pooling="cls").vectors
-    assert not capsys.readouterr().err
-    np.testing.assert_array_equal(model.embed(["ab"]).vectors, plain.embed(["ab"]).vectors)
-    assert "--pooling sentence-transformers" in capsys.readouterr().err
+    np.testing.assert_array_equal(model.embed(["ab"], pooling="mean").vectors, plain.embed(["ab"]).vectors)
+    assert model.embed(["ab"], attention=True).attention[0].shape == (1, 2, 4, 4)
+    with pytest.raises(gb.UsageError, match="other layers, give --pooling"):
+        model.embed(["ab"], layers=0)
+    head = {"linear": {"kernel": np.ones((16, 1), np.float32), "bias": np.ones(1, np.float32)}}
+    dataclasses.replace(model, task=gb.Regress(), params=model.params | {"head": head}).export(tmp_path / "tuned")
     model.save(tmp_path / "saved")
     model.export(tmp_path / "exported")
     (tmp_path / "exported/config.json").unlink()  # as a kill leaves it
     model.export(tmp_path / "exported")
-    for each in (model, gb.load(tmp_path / "saved"), gb.load(tmp_path / "exported")):
-        found = each.embed(["ab", "abcdefgh"], pooling="sentence-transformers").vectors
+    for each in (model, *(gb.load(tmp_path / name) for name in ("saved", "exported", "tuned"))):
+        found = each.embed(["ab", "abcdefgh"]).vectors
         np.testing.assert_allclose(found, first / np.linalg.norm(first, axis=1, keepdims=True), atol=1e-6)
     for each, message in [
         (plain, "no modules.json"),

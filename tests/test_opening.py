@@ -236,6 +236,16 @@ def test_the_card_names_files_and_no_folders(private, trained, tmp_path):
     assert all(each in card for each in ("`train.jsonl`", "`base`", "'words.txt'", "{a}/{b}.txt"))
 
 
+def test_edited_code_is_refused_unless_it_is_allowed(trained, tmp_path, capsys):
+    (edited := tmp_path / "mine.py").write_text(CODE.replace("self.factor * logits", "self.factor - logits"))
+    words = ["predict", "--model", str(trained.out), "--code", str(edited), "a"]
+    with pytest.raises(SystemExit, match="2"):
+        main(words)
+    assert "--allow-changed-code" in capsys.readouterr().err
+    main([*words, "--allow-changed-code"])
+    assert "has changed" in capsys.readouterr().err
+
+
 def test_a_users_readme_is_never_replaced(tmp_path):
     (tmp_path / "README.md").write_text("mine")
     with pytest.raises(gb.UsageError, match="not empty"):

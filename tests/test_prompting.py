@@ -46,11 +46,11 @@ def jsonl(path, rows):
     return path
 
 
-@pytest.mark.parametrize("length", [2, 8, 9, 10, 30])
+@pytest.mark.parametrize(("length", "given"), [(2, 1), (8, 1), (9, 1), (10, 1), (30, 1), (30, 2)])
 @pytest.mark.parametrize("stride", [1, 3, 8])
-def test_windows_score_each_token_once_after_its_own_past(length, stride):
-    windows = list(_windows(tuple(range(length)), 8, stride))
-    assert [token for _, targets in windows for token in targets] == list(range(1, length))
+def test_windows_score_each_token_once_after_its_own_past(length, given, stride):
+    windows = list(_windows(tuple(range(length)), given, 8, stride))
+    assert [token for _, targets in windows for token in targets] == list(range(given, length))
     for context, targets in windows:
         assert context + targets == tuple(range(max(0, targets[-1] - 8), targets[-1] + 1))
 

@@ -54,6 +54,34 @@ def test_a_batch_has_the_ids_that_come_with_offsets(kind):
     assert list(map(len, found)) == counts.tolist() and np.array_equal(np.concatenate(found), ids)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_long_text_is_read_in_windows_and_gives_the_same_tokens(kind, monkeypatch):
+    tokenizer, batch = trained(kind), ["a dog", TEXTS[0] + "🙂\n\n  " + TEXTS[-1] * 20, "", TEXTS[1], "a fox"]
+    whole, sizes, encode = tokenizer.encode_flat(batch), [], type(tokenizer._backend).encode
+    monkeypatch.setattr("gptbert.text.tokenizer._WINDOW", 101)
+    monkeypatch.setattr("gptbert.text.tokenizer._MARGIN", 40)
+    monkeypatch.setattr(
+        type(tokenizer._backend), "encode", lambda self, texts: sizes.extend(map(len, texts)) or encode(self, texts)
+    )
+    tiny.assert_trees_equal(tokenizer.encode_flat(batch), whole)
+    assert np.array_equal(np.concatenate(tokenizer.encode_batch(batch)), whole[0]) and max(sizes) == 181
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
+def test_a_long_text_takes_little_memory():
+    script = """
+import re, gptbert as gb
+from gptbert.text.training import train_vocabulary
+def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+text, before = "an owl and a moth " * 120_000, peak()
+assert len(train_vocabulary([text], "wordpiece", 50, True).encode_batch([text])[0]) == 600_000
+print(peak() - before)
+"""
+    assert (
+        int(subprocess.check_output([sys.executable, "-c", script])) < 180_000
+    )  # KiB; read whole, it takes twice that
+
+
 def test_bytes_are_their_own_ids():
     assert trained("bytes").encode("a\0 é\n中\x7f\xad") == list("a\0 é\n中\x7f\xad".encode())
 

@@ -41,6 +41,11 @@ def add_opening_flags(parser: argparse.ArgumentParser) -> None:
         "In Python: block, backbone, task and config.",
     )
     group.add_argument(
+        "--allow-changed-code",
+        action="store_true",
+        help="Accept a --code file that was edited after training, if you know that the results stay the same.",
+    )
+    group.add_argument(
         "--allow-pickle",
         action="store_true",
         help="Read the tensors in pytorch_model.bin, with PyTorch. In Python: set GPTBERT_ALLOW_PICKLE=1.",
@@ -49,7 +54,7 @@ def add_opening_flags(parser: argparse.ArgumentParser) -> None:
         "--ignore-option",
         action="append",
         metavar="NAME",
-        help="Ignore an unknown option in config.json that you know does not change the results. In Python: ignore.",
+        help="Ignore an unknown option in config.json, or a layer, that changes no result. In Python: ignore.",
     )
 
 
@@ -67,6 +72,8 @@ def opening(command: str, flags: Flags) -> Iterator[None]:
         step is None or (as_path(str(name)) / "run.json").exists(),
         f"{name} is not a run's folder, so it has no checkpoints; give the run's folder, or leave --step out.",
     )
+    allowed = {"allow_changed_code": True} if flags.pop("allow_changed_code", False) else {}
+    require(file or not allowed, "--allow-changed-code has no effect without --code; leave it out.")
     with ExitStack() as stack:
         stack.enter_context(trusting(flags.pop("allow_pickle", False), flags.pop("ignore_option", ())))
         code = {}
@@ -74,7 +81,7 @@ def opening(command: str, flags: Flags) -> Iterator[None]:
             wanted = saved.user_code_of(as_path(str(name)))
             require(wanted, f"{name} is not a run or a saved model that needs code of your own; leave --code out.")
             code = user_code.load_arguments(stack.enter_context(user_code.imported(file)), wanted)
-        stack.callback(_opening.reset, _opening.set(_Opening(step, code)))
+        stack.callback(_opening.reset, _opening.set(_Opening(step, code | allowed)))
         yield
 
 

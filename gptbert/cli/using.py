@@ -19,10 +19,16 @@ from gptbert.hub.run_records import read_run
 from gptbert.inference.embedding import Embeddings, Features
 from gptbert.inference.sampling import Decoding
 from gptbert.store.files import as_path, output_file
+from gptbert.tasks.prompts import SPECIAL_TOKENS_HELP
+
+
+def _add_prompts(parser: argparse.ArgumentParser, help: str) -> None:
+    add_inputs(parser, help)
+    parser.add_argument("--special-tokens", action=argparse.BooleanOptionalAction, help=SPECIAL_TOKENS_HELP)
 
 
 def generate(parser: argparse.ArgumentParser) -> Action:
-    add_inputs(parser, "The prompts. With a single prompt, the text is printed while it is generated.")
+    _add_prompts(parser, "The prompts. With a single prompt, the text is printed while it is generated.")
     add_flags(parser, "decoding (in Python, Model.generate)", Decoding)
     out, as_json = sys.stdout, "--json" in parser.get_default("arguments")
 
@@ -42,7 +48,7 @@ def generate(parser: argparse.ArgumentParser) -> Action:
 
 
 def score(parser: argparse.ArgumentParser) -> Action:
-    add_inputs(parser, "The texts. A bidirectional model such as BERT gives their pseudo-log-likelihood.")
+    _add_prompts(parser, "The texts. A bidirectional model such as BERT gives their pseudo-log-likelihood.")
     parser.add_argument(
         "--context",
         default="",
@@ -59,7 +65,7 @@ def score(parser: argparse.ArgumentParser) -> Action:
 
 
 def fill_mask(parser: argparse.ArgumentParser) -> Action:
-    add_inputs(parser, "Texts that contain [MASK].")
+    _add_prompts(parser, "Texts that contain [MASK].")
     parser.add_argument("--top-k", type=int, metavar="N", help="The number of predictions for each mask. [5]")
 
     def act(flags: Flags) -> tuple[dict[str, Any], str]:

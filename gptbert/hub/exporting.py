@@ -4,6 +4,7 @@ import dataclasses
 import json
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.hub.card import model_card
 from gptbert.hub.configs import FAMILIES, has_other_output_layer, write_config
-from gptbert.hub.heads import write_task
+from gptbert.hub.heads import in_label_units, write_task
 from gptbert.hub.run_records import RunRecord
 from gptbert.hub.tensors import Naming
 from gptbert.hub.vocabularies import tokenizer_files
@@ -46,17 +47,19 @@ def export_model(
     )
     ending, of_head = write_task(model, written)
     kind = written["model_type"]
-    tensors, left_out = Naming(kind, ending).write(model.params, config.tied_output)
+    tensors, left_out = Naming(kind, ending).write(in_label_units(model), config.tied_output)
     if left_out:
         note(f"The class in transformers has no {' and '.join(left_out)} layers, so they are left out.")
-    ids = {"pad_token_id": specials.get("pad"), "eos_token_id": specials.get("end")}
-    ids["bos_token_id"] = specials.get("end" if config.family == "gpt" else "cls")
+    end, usage = specials.get("end"), tokenizer.usage
+    ids: dict[str, Any] = {"pad_token_id": specials.get("pad")}
+    ids["eos_token_id"] = [each for each in (end, *usage.stops) if each is not None] if usage.stops else end
+    ids["bos_token_id"] = specials.get("cls") if config.family == "bert" else end if usage.bos is None else usage.bos
     written |= {"architectures": [FAMILIES[kind].classes + ending], "dtype": dtype, **ids, **of_head}
     stored = {name: np.ascontiguousarray(tensor, jnp.dtype(dtype)) for name, tensor in tensors.items()}
     require(all(np.isfinite(each).all() for each in stored.values()), f"Some weights are not finite in {dtype}.")
-    files = tokenizer_files(tokenizer, config, model.seq_len if of_head and model.seq_len else config.context)
+    files = tokenizer_files(model)
     files["model.safetensors"] = safetensors.numpy.save(stored, {"format": "pt"})
-    files |= {} if of_head else model.sentence_files
+    files |= model.sentence_files
     files["README.md"] = model_card(model, written["architectures"][0], dtype, run)
     hosts.by_leader(_write, path, {"config.json": json.dumps(written, indent=1).encode()} | files)
 

@@ -3,10 +3,12 @@
 import dataclasses
 import inspect
 import re
+from collections.abc import Collection
 from typing import Any
 
 from gptbert.errors import UsageError, require
 from gptbert.hub.configs import FAMILIES, read_config
+from gptbert.store.weights import Params
 from gptbert.tasks.parts import ModelParts
 from gptbert.tasks.supervised.choice import Choice
 from gptbert.tasks.supervised.classify import Classify
@@ -36,6 +38,8 @@ PARTS = {
     "ForQuestionAnswering": {"head"},
     "ForTokenClassification": {"head"},
 }
+_ACTIVATION_OPTIONS = ("sentence_transformers", "sbert_ce_default_activation_function")  # the second is older
+_TORCH_ACTIVATIONS = {None: "linear.Identity", "sigmoid": "activation.Sigmoid", "tanh": "activation.Tanh"}
 
 
 def read_ending(source: dict[str, Any], name: str) -> str:
@@ -48,7 +52,18 @@ def read_ending(source: dict[str, Any], name: str) -> str:
     return ending
 
 
-def read_task(source: dict[str, Any], ending: str, name: str) -> TaskWithHead | None:
+def _declared_activation(source: dict[str, Any], general: dict[str, Any], outputs: int) -> str:
+    """As a CrossEncoder of sentence-transformers chooses it. `general` is that library's own file of options."""
+    newer, older = map(source.get, _ACTIVATION_OPTIONS)
+    path = general.get("activation_fn") or (newer or {}).get("activation_fn") or older
+    if path is None:
+        return "sigmoid" if outputs == 1 and (newer or general) else "identity"
+    return path.rpartition(".")[2].lower() if path.startswith("torch.") else path
+
+
+def read_task(
+    source: dict[str, Any], general: dict[str, Any], ending: str, name: str, ignore: Collection[str]
+) -> TaskWithHead | None:
     if "head" not in PARTS[ending]:
         return None
     problem = source.get("problem_type")
@@ -65,6 +80,15 @@ def read_task(source: dict[str, Any], ending: str, name: str) -> TaskWithHead | 
         )
         task = MultiLabel if problem == "multi_label_classification" and ending == _ENDINGS[MultiLabel] else task
         fields = dict(source.get("gptbert", {}).get("task", {}))
+        if ending == _ENDINGS[Regress] and "activation_fn" not in ignore:
+            activation = _declared_activation(source, general, len(labels))
+            task = MultiLabel if task is Classify and activation == "sigmoid" else task
+            fields |= {"activation": activation} if task is Regress and activation != "identity" else {}
+            require(
+                activation in ("identity", "sigmoid", {"Regress": "tanh", "Classify": "softmax"}.get(task.__name__)),
+                f"the activation {activation} of its output is not supported. To leave it out, give "
+                "--ignore-option activation_fn, or pass ignore=['activation_fn'] to load.",
+            )
         if task in (Classify, MultiLabel, Tag):
             fields["labels"] = labels
         if task is Classify and len(labels) == 2:
@@ -118,10 +142,31 @@ def write_task(model: ModelParts, written: dict[str, Any]) -> tuple[str, dict[st
         raise UsageError(f"transformers cannot express {obstacle}. {remedy}")
     fields = {field.name: getattr(task, field.name) for field in dataclasses.fields(kind)}
     labels = fields.pop("labels", None) or [f"LABEL_{index}" for index in range(task.width)]
-    return ending, {
+    of_head: dict[str, Any] = {
         "id2label": dict(enumerate(labels)),
         "label2id": {label: index for index, label in enumerate(labels)},
-        **({"problem_type": "regression"} if isinstance(task, Regress) else {}),
-        **({"problem_type": "multi_label_classification"} if isinstance(task, MultiLabel) else {}),
         "gptbert": {"task": fields, "seq_len": model.seq_len},
+    }
+    if isinstance(task, MultiLabel):
+        of_head["problem_type"] = "multi_label_classification"
+    if isinstance(task, Regress):
+        require(
+            not task.activation or task.units == (0, 1),
+            f"transformers cannot express a label_mean or label_scale after a {task.activation}. {remedy}",
+        )
+        del fields["label_mean"], fields["label_scale"], fields["activation"]  # the weights and options hold them
+        path = f"torch.nn.modules.{_TORCH_ACTIVATIONS[task.activation]}"
+        of_head |= dict(zip(_ACTIVATION_OPTIONS, [{"activation_fn": path}, path], strict=True))
+        # Without this option, transformers' pipeline applies a sigmoid to a single output.
+        of_head |= {} if task.activation == "sigmoid" else {"problem_type": "regression"}
+    return ending, of_head
+
+
+def in_label_units(model: ModelParts) -> Params:
+    """The parameters, with a regression head that gives the labels' units by itself."""
+    if not ("head" in model.params and isinstance(model.task, Regress)) or model.task.units == (0, 1):
+        return model.params
+    (mean, scale), linear = model.task.units, model.params["head"]["linear"]
+    return model.params | {
+        "head": {"linear": {"kernel": scale * linear["kernel"], "bias": scale * linear["bias"] + mean}}
     }

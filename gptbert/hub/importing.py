@@ -1,6 +1,7 @@
 """Opening a model in the Hugging Face layout."""
 
 import dataclasses
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from gptbert.console import note
 from gptbert.errors import require
 from gptbert.hub.configs import has_other_output_layer, model_type_of, read_config
 from gptbert.hub.heads import PARTS, read_ending, read_task
-from gptbert.hub.sentence_files import read_sentence_files
+from gptbert.hub.sentence_files import cross_encoder_options, read_sentence_files
 from gptbert.hub.tensors import Naming
 from gptbert.hub.trust import ignored_options
+from gptbert.hub.vocabularies import declared_length
 from gptbert.hub.weight_files import SAFETENSORS, read_weights
 from gptbert.nn.config import Config
 from gptbert.nn.network import parameter_shapes
@@ -22,9 +24,10 @@ from gptbert.store.weights import Params
 from gptbert.tasks.parts import ModelParts
 from gptbert.tasks.supervised.span import Span
 from gptbert.tasks.supervised.with_head import TaskWithHead
-from gptbert.text.loading import TOKENIZER_FILES, load_tokenizer
+from gptbert.text.loading import TOKENIZER_FILES, read_tokenizer
 
-MODEL_FILES = ["config.json", *SAFETENSORS, *TOKENIZER_FILES]
+MODEL_FILES = [*SAFETENSORS, *TOKENIZER_FILES]
+_OF_PRETRAINING = re.compile(r"(^|\.)(pooler|cls|lm_head|vocab_\w+)\.")
 
 
 def import_model(folder: Path, name: PathLike, ignore: Collection[str] = ()) -> ModelParts:
@@ -32,16 +35,30 @@ def import_model(folder: Path, name: PathLike, ignore: Collection[str] = ()) -> 
     source = read_json(folder / "config.json")
     require(isinstance(source, dict), f"The config.json of {name} is not a JSON object; restore it from a copy.")
     source["model_type"] = model_type_of(source, str(name))
-    config, ending = read_config(source, str(name), (*ignore, *ignored_options())), read_ending(source, str(name))
-    tensors, task = read_weights(folder, name), read_task(source, ending, str(name))
-    config, params = read_params(tensors, config, Naming(source["model_type"], ending), PARTS[ending], task, str(name))
+    ignore = (*ignore, *ignored_options())
+    config, ending = read_config(source, str(name), ignore), read_ending(source, str(name))
+    tokenizer = read_tokenizer(folder, config.family == "gpt")
+    sentence_files = read_sentence_files(name, declared_length(tokenizer, config.context))
+    general = cross_encoder_options(sentence_files, name)
+    tensors, task = read_weights(folder, name), read_task(source, general, ending, str(name), ignore)
+    naming = Naming(source["model_type"], ending)
+    config, params = read_params(tensors, config, naming, PARTS[ending], task, str(name), ignore)
     if has_other_output_layer(config) and params.pop("lm", None):
         note(f"The language-model head of {name} is left out, since its activation is not that of the blocks.")
     types = {str(tensor.dtype) for name, tensor in tensors.items() if name.endswith("weight")}
-    seq_len = source.get("gptbert", {}).get("seq_len") or (min(config.context, 384) if isinstance(task, Span) else None)
+    seq_len = source.get("gptbert", {}).get("seq_len")
+    if task and not seq_len:
+        longest = min(declared_length(tokenizer, config.context), 384 if isinstance(task, Span) else config.context)
+        seq_len = longest if longest < config.context or isinstance(task, Span) else None
+    if task and not task.per_token and config.family == "gpt" and tokenizer.usage.frame:
+        require(
+            source.get("pad_token_id") not in tokenizer.usage.frame.closing[-1:],
+            f"The tokenizer of {name} ends each text with the padding token, which its head then skips in "
+            "transformers. That is not supported; remove the token from the post_processor in a copy.",
+        )
     stored_as = types.pop() if len(types) == 1 else "float32"
-    sentence_files = {} if task else read_sentence_files(name, config.context)
-    return ModelParts(config, params, load_tokenizer(folder), task, seq_len, stored_as, sentence_files=sentence_files)
+    sentence_files = {} if general else sentence_files
+    return ModelParts(config, params, tokenizer, task, seq_len, stored_as, sentence_files=sentence_files)
 
 
 def read_params(
@@ -51,6 +68,7 @@ def read_params(
     parts: set[str],
     task: TaskWithHead | None,
     name: str,
+    ignore: Collection[str] = (),
 ) -> tuple[Config, Params]:
     """Output weights that differ from the input embeddings stay untied, even if the configuration says otherwise."""
     tensors, table, embeddings = (
@@ -70,6 +88,14 @@ def read_params(
         sizes = {"kernel": (config.width, task.width), "bias": (task.width,)}
         shapes["head"] = {"linear": {leaf: jax.ShapeDtypeStruct(size, np.float32) for leaf, size in sizes.items()}}
     params, unused = naming.read(tensors, shapes, {"tokens", "backbone", *parts}, name)
+    # A layer such as a CRF takes part in the predictions, so without it they would be wrong.
+    layers = sorted({each.partition(".")[0] for each in unused if not _OF_PRETRAINING.search(each)} - set(ignore))
+    require(
+        not (task and layers),
+        f"{name} has layers that gptbert does not compute: {', '.join(layers)}. If its head does not need them, or "
+        f"you train a new head, give {' '.join(f'--ignore-option {each}' for each in layers)}, or pass "
+        f"ignore={layers} to load.",
+    )
     if unused:
         note(f"These tensors of {name} are not used: {', '.join(unused)}.")
     return config, params

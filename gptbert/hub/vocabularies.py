@@ -4,50 +4,101 @@ import json
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from gptbert.errors import require
-from gptbert.nn.config import Config
+from gptbert.tasks.formats import frame_of
+from gptbert.tasks.parts import ModelParts
+from gptbert.tasks.supervised.tag import Tag
+from gptbert.text.backends import Tokenizers
 from gptbert.text.tokenizer import Tokenizer, serialized
+from gptbert.text.usage import Frame
 
 _PROBE = "The  naïve café-owner's 3 dogs\tbarked!\n\n北京是中国的首都。🙂 ﬁne Ａ don't "
 
 
-def tokenizer_files(tokenizer: Tokenizer, config: Config, length: int) -> dict[str, bytes]:
-    file, content = serialized(tokenizer)
-    inner = tokenizers.Tokenizer.from_buffer(content) if file.endswith(".json") else _from_sentencepiece(content)
+def tokenizer_files(model: ModelParts) -> dict[str, bytes]:
+    """They give the ids that the model reads here, in transformers' general class."""
+    tokenizer, config, usage, has_head = model.tokenizer, model.config, model.tokenizer.usage, "head" in model.params
+    inner, is_encoder = _converted(tokenizer), config.family == "bert"
     spelt = {role: tokenizer.tokens([token_id])[0] for role, token_id in tokenizer.specials.items()}
-    inner.add_special_tokens(
-        [token for token in spelt.values() if token not in map(str, inner.get_added_tokens_decoder().values())]
-    )
-    ordinary = tokenizer.decode(tokenizer.ordinary_ids[-200:])
+    named = {f"{role}_token": spelt[role] for role in ("unk", "pad", "cls", "mask") if role in spelt}
+    named |= {"eos_token": spelt["end"]} if "end" in spelt else {}
+    named |= {"sep_token": spelt["end"], "pad_token": spelt.get("pad", spelt["end"])} if is_encoder else {}
+    added = {token.content: token for token in inner.get_added_tokens_decoder().values()}
+    if (mask := added.get(spelt.get("mask", ""))) and not (mask.lstrip or usage.mask_keeps_space):
+        matched = {"single_word": mask.single_word, "rstrip": mask.rstrip, "normalized": mask.normalized}
+        inner.add_special_tokens([tokenizers.AddedToken(mask.content, lstrip=True, **matched)])
+
+    frame = frame_of(tokenizer, config) if is_encoder else usage.frame or Frame()  # not GPT-1's, which needs its head
+    if Tokenizers(inner.to_str().encode()).frame() != frame or len(inner.encode("", "").ids) != sum(
+        map(len, frame[:3])
+    ):
+        inner.post_processor = _post_processor(tokenizer, frame)
+    if has_head and isinstance(model.task, Tag) and model.task.unit != "character":
+        _add_prefix_space(inner, tokenizer)
+
+    length = has_head and model.seq_len
+    options: dict[str, Any] = named | dict(usage.options)
+    options |= {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the named classes would rebuild the rules in their own way
+        "model_max_length": length or declared_length(tokenizer, config.context),
+        "truncation_side": usage.truncation_side,
+        "add_prefix_space": getattr(inner.pre_tokenizer, "add_prefix_space", False),  # version 4 applies it
+        "model_input_names": ["input_ids", *["token_type_ids"] * (config.segments > 1), "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "additional_special_tokens": [
+            token for token, rules in added.items() if rules.special and token not in options.values()
+        ],
+    }
+    return {"tokenizer.json": inner.to_str().encode(), "tokenizer_config.json": json.dumps(options, indent=1).encode()}
+
+
+def declared_length(tokenizer: Tokenizer, context: int) -> int:
+    """Where transformers truncates."""
+    return int(min(context, tokenizer.usage.options.get("model_max_length") or context))
+
+
+def _converted(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+    file, content = serialized(tokenizer)
+    if file.endswith(".json"):
+        return tokenizers.Tokenizer.from_buffer(content)
+    inner, ordinary = _from_sentencepiece(content), tokenizer.decode(tokenizer.ordinary_ids[-200:])
     require(
         all(inner.encode(text, add_special_tokens=False).ids == tokenizer.encode(text) for text in (_PROBE, ordinary)),
         "transformers would split text into other tokens than this SentencePiece vocabulary does; use Model.save.",
     )
-    options: dict[str, Any] = {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # the named classes would rebuild the rules in their own way
-        "model_max_length": length,
-        "model_input_names": ["input_ids", *["token_type_ids"] * (config.segments > 1), "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-        **{f"{role}_token": spelt[role] for role in ("unk", "pad", "cls", "mask") if role in spelt},
-        **({"eos_token": spelt["end"]} if "end" in spelt else {}),
-    }
-    if config.family == "bert":
-        options |= {"sep_token": spelt["end"], "pad_token": spelt.get("pad", spelt["end"])}
-        inner.post_processor = _bert_format(tokenizer, config)
-    else:
-        inner.post_processor = processors.Sequence([])  # GPT's text goes in as it is
-    return {"tokenizer.json": inner.to_str().encode(), "tokenizer_config.json": json.dumps(options, indent=1).encode()}
+    return inner
 
 
-def _bert_format(tokenizer: Tokenizer, config: Config) -> processors.PostProcessor:
-    ids, second = {role: tokenizer.special(role) for role in ("cls", "end")}, int(config.segments > 1)
+def _post_processor(tokenizer: Tokenizer, frame: Frame) -> processors.PostProcessor:
+    opening, middle, closing = ([f"id{i}" for i in part] for part in frame[:3])
     return processors.TemplateProcessing(
-        single="cls $A end",
-        pair=f"cls $A {'end ' * config.pair_separators}$B:{second} end:{second}",
-        special_tokens=[{"id": role, "ids": [i], "tokens": tokenizer.tokens([i])} for role, i in ids.items()],
+        single=[*opening, "$A", *closing],
+        pair=[*opening, "$A", *middle, *(f"{each}:{frame.second_segment}" for each in ("$B", *closing))],
+        special_tokens=[
+            {"id": f"id{i}", "ids": [i], "tokens": tokenizer.tokens([i])}
+            for i in sorted({*frame.opening, *frame.middle, *frame.closing})
+        ],
     )
+
+
+def _add_prefix_space(inner: tokenizers.Tokenizer, tokenizer: Tokenizer) -> None:
+    """A tagger has read each word after a space, also the first of a text and those that are given one by one."""
+    if tokenizer.encode("a") == tokenizer.encode(" a"):
+        return
+    if isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel):
+        inner.pre_tokenizer.add_prefix_space = True
+    else:
+        later = [inner.normalizer] if inner.normalizer else []
+        inner.normalizer = normalizers.Sequence([normalizers.Strip(right=False), normalizers.Prepend(" "), *later])
+    added = [each.content for each in inner.get_added_tokens_decoder().values() if each.single_word]
+    for word in (*_PROBE.split(), *added):
+        require(
+            inner.encode(word, add_special_tokens=False).ids == tokenizer.encode(f" {word}"),
+            f"transformers would give this tagger other tokens for the word {word!r} than it was trained on; "
+            "use Model.save instead.",
+        )
 
 
 def _from_sentencepiece(content: bytes) -> tokenizers.Tokenizer:

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -11,17 +10,18 @@ import numpy as np
 from jax import Array
 
 from gptbert.console import note_once
-from gptbert.errors import UsageError, require
+from gptbert.errors import require
 from gptbert.inference.packing import packed_states, worth_packing
 from gptbert.inference.runner import Runner
-from gptbert.inference.sentence_vectors import sentence_modules
+from gptbert.inference.sentence_vectors import Step, sentence_modules
 from gptbert.nn.network import Network, mean_state
 from gptbert.settings import check_fields, setting
 from gptbert.store.weights import flatten
 from gptbert.tasks.base import Batch, Layout, Row
 from gptbert.tasks.formats import Format
-from gptbert.tasks.parts import ModelParts, require_fits
+from gptbert.tasks.parts import require_fits
 from gptbert.tasks.supervised.with_head import chosen_layers
+from gptbert.text.tokenizer import Tokenizer
 
 Pooling = Literal["mean", "cls", "last", "pooler", "token", "word", "sentence-transformers"]
 
@@ -46,7 +46,11 @@ class Features:
     layers: tuple[int, ...] = setting(
         (-1,), "The layers to read: 0 is the embeddings, -1 the last. Several are concatenated."
     )
-    pooling: Pooling = setting("mean", "How hidden states are pooled. token and word give a vector for each of those.")
+    pooling: Pooling | None = setting(
+        None,
+        "How hidden states are pooled; by default as the model declares, or else the mean. "
+        "token and word give a vector for each of those.",
+    )
     attention: bool = setting(False, "Also return the attention weights of every layer.")
 
     def __post_init__(self) -> None:
@@ -77,7 +81,12 @@ class Features:
 
 def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) -> Embeddings:
     """Each of `texts` is one text or a pair."""
-    model, tokenizer, pooling = runner.model, runner.model.tokenizer, features.pooling
+    model, tokenizer = runner.model, runner.model.tokenizer
+    pooling = features.pooling or ("sentence-transformers" if model.sentence_files else "mean")
+    require(
+        all(len(each) == 1 or (len(each) == 2 and pooling != "word") for each in texts),
+        "Give texts or, except for word pooling, pairs.",
+    )
     if pooling == "sentence-transformers":
         return _as_sentence_transformers(runner, texts, features)
     blind = {"causal": "cls", "right-to-left": "last"}.get(model.config.attention)
@@ -89,36 +98,42 @@ def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) ->
         pooling != "pooler" or "pooler" in model.params,
         "This model has no pooler, or it was never trained or not saved; pool by cls or mean.",
     )
-    require(
-        all(len(each) == 1 or (len(each) == 2 and pooling != "word") for each in texts),
-        "Give texts or, except for word pooling, pairs.",
-    )
     form = Format(Layout(model.config, tokenizer, 2**31))
+    rows = _rows(form, tokenizer, texts)
+    require_fits(model, max(len(row.arrays["tokens"]) for row in rows))
+    found = _embedded(runner, rows, dataclasses.replace(features, pooling=pooling))
+    if pooling == "word":
+        by_word = [
+            _by_word(text, tokenizer, states_TF[len(form.opening) :])
+            for (text,), states_TF in zip(texts, found.vectors, strict=True)
+        ]
+        return dataclasses.replace(found, words=[each for each, _ in by_word], vectors=[each for _, each in by_word])
+    return found if pooling == "token" else dataclasses.replace(found, vectors=np.stack(found.vectors))
+
+
+def _rows(form: Format, tokenizer: Tokenizer, texts: Sequence[Sequence[str]]) -> list[Row]:
     encoded = iter(tokenizer.encode_batch([text for each in texts for text in each]))
-    rows = [form.row(*itertools.islice(encoded, len(each))) for each in texts]
-    require_fits(model, longest := max(len(row.arrays["tokens"]) for row in rows))
-    if model.sentence_files and pooling not in ("token", "word"):
-        _remark_on_other_vectors(model, pooling, longest)
+    return [form.row(*itertools.islice(encoded, len(each))) for each in texts]
+
+
+def _embedded(runner: Runner, rows: Sequence[Row], features: Features, kept: Step = np.copy) -> Embeddings:
+    """With a list of vectors: what is `kept` of each row's states."""
     vectors: list[Any] = [None] * len(rows)
-    words, attention = list(vectors), list(vectors)
+    attention = list(vectors)
     for index, (states, weights) in _each_output(runner, features, rows):
         length = len(rows[index].arrays["tokens"])
-        vectors[index] = (states[:length] if states.ndim > 1 else states).copy()
+        vectors[index] = kept(states[:length] if states.ndim > 1 else states)
         attention[index] = None if weights is None else weights[..., :length, :length].copy()
-        if pooling == "word":
-            text, encoding = texts[index][0], tokenizer.encode_words(texts[index][0])
-            pieces = np.split(np.arange(len(encoding.ids)), np.flatnonzero(encoding.word_starts))[1:]
-            spelt = [text[encoding.offsets[own[0], 0] : encoding.offsets[own[-1], 1]].strip() for own in pieces]
-            means = [
-                states[own + len(form.opening)].mean(axis=0) for own, word in zip(pieces, spelt, strict=True) if word
-            ]
-            words[index], vectors[index] = list(filter(None, spelt)), np.array(means).reshape(-1, states.shape[-1])
-    return Embeddings(
-        vectors if pooling in ("token", "word") else np.stack(vectors),
-        [tokenizer.tokens(row.arrays["tokens"]) for row in rows],
-        words if pooling == "word" else None,
-        attention if features.attention else None,
-    )
+    tokens = [runner.model.tokenizer.tokens(row.arrays["tokens"]) for row in rows]
+    return Embeddings(vectors, tokens, None, attention if features.attention else None)
+
+
+def _by_word(text: str, tokenizer: Tokenizer, states_TF: np.ndarray) -> tuple[list[str], np.ndarray]:
+    encoding = tokenizer.encode_words(text)
+    pieces = np.split(np.arange(len(encoding.ids)), np.flatnonzero(encoding.word_starts))[1:]
+    spelt = [text[encoding.offsets[own[0], 0] : encoding.offsets[own[-1], 1]].strip() for own in pieces]
+    means = [states_TF[own].mean(axis=0) for own, word in zip(pieces, spelt, strict=True) if word]
+    return list(filter(None, spelt)), np.array(means).reshape(-1, states_TF.shape[-1])
 
 
 def _each_output(runner: Runner, features: Features, rows: Sequence[Row]) -> Iterator[tuple[int, Any]]:
@@ -131,29 +146,22 @@ def _each_output(runner: Runner, features: Features, rows: Sequence[Row]) -> Ite
         if features.pooling == "mean":
             yield index, (states_TF.mean(axis=0, dtype=np.float32), None)
         else:
-            yield index, (states_TF[{"cls": 0, "last": -1}.get(features.pooling, slice(None))], None)
+            yield index, (states_TF[{"cls": 0, "last": -1}.get(str(features.pooling), slice(None))], None)
 
 
 def _as_sentence_transformers(runner: Runner, texts: Sequence[Sequence[str]], features: Features) -> Embeddings:
     model, modules = runner.model, sentence_modules(runner.model.sentence_files)
     require(
-        features.layers in ((-1,), (model.config.layers,)) and not features.attention,
-        "sentence-transformers pools the last layer and gives no attention weights; leave layers and attention out.",
+        features.layers in ((-1,), (model.config.layers,)),
+        "The pooling that this model declares is for its last layer. For other layers, give --pooling, such as mean.",
     )
-    require(all(len(each) == 1 for each in texts), "sentence-transformers gives a vector for one text; give no pairs.")
-    form = Format(Layout(model.config, model.tokenizer, min(modules.longest, model.config.context)))
-    rows = list(map(form.row, model.tokenizer.encode_batch([modules.text(text) for (text,) in texts])))
+    longest = min(modules.longest, model.config.context)
+    form = Format(Layout(model.config, model.tokenizer, longest))
+    rows = _rows(form, model.tokenizer, [modules.texts(each) for each in texts])
     if any(row.truncated for row in rows):
-        note_once(f"Some texts are cut to {modules.longest} tokens, as sentence-transformers cuts them.")
-    pooled_ND = np.stack([vector for vector, _ in runner.outputs(modules.pooler.compute, rows)])
-    return Embeddings(modules.finish(pooled_ND), [model.tokenizer.tokens(row.arrays["tokens"]) for row in rows])
-
-
-def _remark_on_other_vectors(model: ModelParts, pooling: str, tokens: int) -> None:
-    with suppress(UsageError):  # modules that gptbert does not compute give other vectors too
-        if sentence_modules(model.sentence_files).is_just("lasttoken" if pooling == "last" else pooling, tokens):
-            return
-    note_once(
-        f"These vectors are pooled by {pooling} alone. sentence-transformers gives others for this model; for those, "
-        "use --pooling sentence-transformers."
-    )
+        note_once(f"Some texts are cut to {longest} tokens, as sentence-transformers cuts them.")
+    if modules.modes in (("mean",), ("cls",)):  # on the device, so that only the vectors leave it
+        found = _embedded(runner, rows, dataclasses.replace(features, pooling=modules.modes[0]))  # type: ignore[arg-type]
+    else:
+        found = _embedded(runner, rows, dataclasses.replace(features, pooling="token"), modules.pooled)
+    return dataclasses.replace(found, vectors=modules.finish(np.stack(found.vectors)))

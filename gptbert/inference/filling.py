@@ -1,6 +1,7 @@
 """Masked language model (MLM) predictions: filling masks, and pseudo-log-likelihoods."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,10 @@ from gptbert.inference.scoring import Likelihood, judge
 from gptbert.nn.network import Network
 from gptbert.tasks.base import Batch, Row
 from gptbert.tasks.batching import power_of_two
+from gptbert.tasks.formats import frame_of
 from gptbert.tasks.parts import ModelParts, require_fits, require_output_layer
+from gptbert.tasks.prompts import for_prompts
+from gptbert.text.tokenizer import matching
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,23 +41,27 @@ class _Guesser:
 
 
 def _arrays(model: ModelParts, ids: Sequence[int]) -> dict[str, Any]:
-    tokens_T = np.array([model.tokenizer.special("cls"), *ids, model.tokenizer.special("end")], np.int32)
+    frame = frame_of(model.tokenizer, model.config)
+    tokens_T = np.array([*frame.opening, *ids, *frame.closing], np.int32)
     require_fits(model, len(tokens_T))
     return {"tokens": tokens_T, "lengths": np.int32(len(tokens_T))}
 
 
-def fill_mask(runner: Runner, texts: Sequence[str], top_k: int) -> list[list[list[dict[str, Any]]]]:
+def fill_mask(runner: Runner, texts: Sequence[str], top_k: int, special_tokens: bool | None) -> list[Any]:
     model, tokenizer = runner.model, runner.model.tokenizer
     require(model.config.attention == "bidirectional", "Filling masks needs a bidirectional model; use generate.")
     require(1 <= top_k <= len(tokenizer), f"top_k is {top_k}; it must be from 1 to {len(tokenizer)}.")
     require_output_layer(model)
-    mask, encoded = tokenizer.special("mask"), []
-    for text in texts:
-        # The space goes with the mask, since in BPE and SentencePiece it is part of the hidden token.
-        parts = re.split(rf" ?(?:\[MASK\]|{re.escape(tokenizer.tokens([mask])[0])})", text)
-        require(len(parts) > 1, f"There is no [MASK] in {text!r:.60}; write it where a token is to be predicted.")
-        encoded.append(_arrays(model, [i for part in parts for i in [*tokenizer.encode(part), mask]][:-1]))
+    (spelling,), mask = tokenizer.tokens([tokenizer.special("mask")]), tokenizer.special("mask")
+    # In BPE and SentencePiece the space before a word is part of its token, so by default it goes with the mask.
+    space = "" if tokenizer.usage.mask_keeps_space else " ?"
+    split = [re.split(rf"{space}(?:\[MASK\]|{re.escape(spelling)})", text) for text in texts]
+    reader = for_prompts(tokenizer, itertools.chain(*split), special_tokens)
+    reader = reader if special_tokens else matching(tokenizer, frozenset([mask]))
+    encoded = [_arrays(model, reader.encode(spelling.join(parts))) for parts in split]
     places = [np.flatnonzero(arrays["tokens"] == mask) for arrays in encoded]
+    for text, at in zip(texts, places, strict=True):
+        require(len(at), f"There is no [MASK] in {text!r:.60}; write it where a token is to be predicted.")
     most = power_of_two(max(map(len, places)))
     rows = [
         Row(arrays, fixed={"masks": np.pad(at, (0, most - len(at)))})
@@ -78,9 +86,10 @@ def pseudo_likelihoods(runner: Runner, requests: Sequence[tuple[Ids, Ids]]) -> l
     model, rows = runner.model, []
     require(model.config.attends, "This model reads both ways and was not trained on masks, so it gives text no score.")
     require_output_layer(model)
+    start = len(frame_of(model.tokenizer, model.config).opening)
     for context, continuation in requests:
         arrays = _arrays(model, context + continuation)
-        rows += [Row(arrays | {"hidden": np.int32(1 + len(context) + at)}) for at in range(len(continuation))]
+        rows += [Row(arrays | {"hidden": np.int32(start + len(context) + at)}) for at in range(len(continuation))]
     found = runner.outputs(_Guesser(len(model.tokenizer), model.tokenizer.special("mask")).hiding_one, rows)
     cuts = np.cumsum([len(continuation) for _, continuation in requests])[:-1]
     return list(map(Likelihood, *(np.split(np.array(part), cuts) for part in zip(*found, strict=True))))

@@ -27,14 +27,14 @@ _LEAD = 8  # tokens of the prompt that are decoded with the new ones, whose spac
 class _Continuation:
     def __init__(self, tokenizer: Tokenizer, prompt: Ids, stop: Sequence[str]) -> None:
         self._tokenizer, self._lead, self._stop = tokenizer, prompt[-_LEAD:], stop
-        self._before, self._end = tokenizer.decode(self._lead), tokenizer.specials.get("end")
+        self._before, self._ends = tokenizer.decode(self._lead), {tokenizer.specials.get("end"), *tokenizer.usage.stops}
 
     def may_end(self, token: int) -> bool:
-        return token == self._end or bool(self._stop)
+        return token in self._ends or bool(self._stop)
 
     def read(self, new: Ids) -> tuple[str, bool]:
         """The text of these new tokens, and whether it has ended."""
-        ended = new[-1] == self._end
+        ended = new[-1] in self._ends
         text = self._tokenizer.decode(self._lead + new[: len(new) - ended])[len(self._before) :]
         cut = min((text.index(stop) for stop in self._stop if stop in text), default=None)
         return text[:cut], ended or cut is not None

@@ -1,20 +1,15 @@
 """The vectors that sentence-transformers gives: its way of reading a text, its pooling, and the modules after that."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
-from jax import Array
 
 from gptbert.errors import UsageError, require
-from gptbert.nn.network import Network
 from gptbert.store.files import parse_json
-from gptbert.tasks.base import Batch
 
 # Older releases have a switch for each mode, and join the vectors in this order.
 _SWITCHES = {
@@ -26,55 +21,36 @@ _SWITCHES = {
     "lasttoken": "lasttoken",
 }
 _ACTIVATIONS: dict[str, Any] = {"Identity": lambda x: x, "Tanh": np.tanh, "ReLU": lambda x: np.maximum(x, 0)}
-_INSTEAD = "pool by mean or cls, or use that library"
+_INSTEAD = "give --pooling mean or cls, or use that library"
 
 Step = Callable[[np.ndarray], np.ndarray]
 
-
-@dataclasses.dataclass(frozen=True)
-class Pooler:
-    modes: tuple[str, ...]
-
-    def compute(self, network: Network, batch: Batch) -> tuple[Array, None]:
-        states_BTD = network.layers(batch["tokens"], batch["lengths"], batch.get("segments"))[-1].astype(jnp.float32)
-        places_1T1, lengths_B11 = 1 + jnp.arange(states_BTD.shape[1])[None, :, None], batch["lengths"][:, None, None]
-        real_BT1, counts_B11 = places_1T1 <= lengths_B11, jnp.maximum(lengths_B11, 1)
-        weights_BT1 = {
-            "cls": places_1T1 == 1,
-            "lasttoken": places_1T1 == lengths_B11,
-            "mean": 1 / counts_B11,
-            "mean_sqrt_len_tokens": counts_B11**-0.5,
-            "weightedmean": places_1T1 / (counts_B11 * (counts_B11 + 1) / 2),
-        }
-        pooled = [
-            jnp.where(real_BT1, states_BTD, -jnp.inf).max(axis=1)
-            if mode == "max"
-            else jnp.where(real_BT1, states_BTD * weights_BT1[mode], 0).sum(axis=1)
-            for mode in self.modes
-        ]
-        return jnp.concatenate(pooled, axis=-1), None
+_POOLINGS: dict[str, Step] = {
+    "cls": lambda states_TD: states_TD[0],
+    "max": lambda states_TD: states_TD.max(axis=0),
+    "mean": lambda states_TD: states_TD.mean(axis=0),
+    "mean_sqrt_len_tokens": lambda states_TD: states_TD.sum(axis=0) / len(states_TD) ** 0.5,
+    "weightedmean": lambda states_TD: np.average(states_TD, 0, np.arange(1, len(states_TD) + 1, dtype=np.float32)),
+    "lasttoken": lambda states_TD: states_TD[-1],
+}
 
 
 class SentenceModules(NamedTuple):
     longest: int  # in tokens; a longer text is cut
     lowercase: bool
     prompt: str  # put before every text
-    pooler: Pooler
+    modes: tuple[str, ...]
     steps: list[Step]
 
-    def text(self, given: str) -> str:
-        return (self.prompt + given).lower() if self.lowercase else self.prompt + given
+    def texts(self, given: Sequence[str]) -> list[str]:
+        """One text or a pair, as the model reads it."""
+        return [text.lower() if self.lowercase else text for text in (self.prompt + given[0], *given[1:])]
+
+    def pooled(self, states_TD: np.ndarray) -> np.ndarray:
+        return np.concatenate([_POOLINGS[mode](states_TD.astype(np.float32)) for mode in self.modes])
 
     def finish(self, pooled_ND: np.ndarray) -> np.ndarray:
         return functools.reduce(lambda vectors, step: step(vectors), self.steps, pooled_ND)
-
-    def is_just(self, mode: str, tokens: int) -> bool:
-        """Whether that pooling alone gives the same vectors, for texts of up to that many tokens."""
-        return (
-            self.pooler.modes == (mode,)
-            and tokens <= self.longest
-            and not any((self.lowercase, self.prompt, self.steps))
-        )
 
 
 def sentence_modules(files: Mapping[str, bytes]) -> SentenceModules:
@@ -109,7 +85,7 @@ def _interpreted(files: Mapping[str, bytes]) -> SentenceModules:
     prompt = general["prompts"][general["default_prompt_name"]] if general.get("default_prompt_name") else ""
     _refuse(
         {
-            f"the pooling mode {', '.join(modes)}": set(modes) - set(_SWITCHES.values()),
+            f"the pooling mode {', '.join(modes)}": set(modes) - _POOLINGS.keys(),
             "a default prompt that pooling leaves out": prompt and not pooling.get("include_prompt", True),
             "processing_kwargs": reading.get("processing_kwargs"),
         }
@@ -120,7 +96,7 @@ def _interpreted(files: Mapping[str, bytes]) -> SentenceModules:
     ]
     if width := general.get("truncate_dim"):
         steps.append(lambda vectors_ND: vectors_ND[:, :width])
-    return SentenceModules(reading["max_seq_length"], bool(reading.get("do_lower_case")), prompt, Pooler(modes), steps)
+    return SentenceModules(reading["max_seq_length"], bool(reading.get("do_lower_case")), prompt, modes, steps)
 
 
 def _refuse(obstacles: dict[str, Any]) -> None:

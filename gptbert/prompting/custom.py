@@ -14,7 +14,9 @@ from gptbert.prompting.generation import Writing
 from gptbert.prompting.ranking import Normalization, Ranking
 from gptbert.prompting.shots import Item
 from gptbert.settings import setting
+from gptbert.tasks.prompts import SPECIAL_TOKENS_HELP, for_prompts, require_plain_data
 from gptbert.tasks.supervised.complete import read_completions
+from gptbert.text.tokenizer import Tokenizer
 
 _FOR_WRITING = ("target", "metric", "stop", "max_new_tokens", "beams", "length_penalty")
 
@@ -34,6 +36,7 @@ class Prompt(Benchmark):
     max_new_tokens: int | None = setting(None, "The maximum number of tokens to generate; by default 32.", low=1)
     beams: int | None = setting(None, "The number of beams. A value above 1 uses beam search.", low=1)
     length_penalty: float | None = setting(None, "The length penalty of beam search.")
+    special_tokens: bool | None = setting(None, SPECIAL_TOKENS_HELP, later=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,19 +50,21 @@ class Prompt(Benchmark):
         )
 
     def run(self, trial: BenchmarkRun) -> ScoredItems:
+        engine, model = trial.engine, trial.engine.runner.model
+        tokenizer = for_prompts(model.tokenizer, [self.template, *self.choices], self.special_tokens)
+        runner = dataclasses.replace(engine.runner, model=dataclasses.replace(model, tokenizer=tokenizer))
+        trial = dataclasses.replace(trial, engine=dataclasses.replace(engine, runner=runner))
+        own: dict[str, Any] = {"own": self, "plain": model.tokenizer}
         if not self.choices:
-            search = {
-                "max_new_tokens": self.max_new_tokens,
-                "beams": self.beams or 1,
-                "length_penalty": self.length_penalty,
-            }
-            return _Written(own=self, **search).run(trial)  # type: ignore[arg-type]
-        return _Ranked(own=self, normalization=self.normalization).run(trial)
+            own |= {"max_new_tokens": self.max_new_tokens, "length_penalty": self.length_penalty}
+            return _Written(**own, beams=self.beams or 1).run(trial)
+        return _Ranked(**own, normalization=self.normalization).run(trial)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Ranked(Ranking):
     own: Prompt
+    plain: Tokenizer  # reads no special tokens
 
     def wording(self) -> str:
         return f"{self.own.template!r} with the choices {list(self.own.choices)}"
@@ -74,6 +79,9 @@ class _Ranked(Ranking):
         for record in source.records([*template.columns, *labels], [*template.columns, labels[0]]):
             choices = tuple(text for choice in self.own.choices for text in Template(choice).each(record))
             require(len(choices) > 1, f"{record.where} has {len(choices)} choice(s); give two or more.")
+            if self.own.special_tokens:
+                cells = [*template.cells(record), *set(choices).difference(self.own.choices)]
+                require_plain_data(self.plain, cells, record.where)
             rows.append(Labelled(record, record.column(*labels), choices))
         filled = [template.fill(template.cells(row.record)) for row in source.take(rows)]
         indices = answer_indices(rows)  # from every row, whatever the limit
@@ -86,12 +94,14 @@ class _Ranked(Ranking):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Written(Writing):
     own: Prompt
+    plain: Tokenizer
 
     def items(self, source: Source) -> list[Item]:
         template = Template(self.own.template)
-        filled = [
-            (*template.fill(each.texts), each.label) for each in read_completions(source, template, self.own.target)
-        ]
+        examples = read_completions(source, template, self.own.target)
+        for each in examples if self.own.special_tokens else ():
+            require_plain_data(self.plain, [*each.texts, *each.label], each.where)
+        filled = [(*template.fill(each.texts), each.label) for each in examples]
         return [Item((prompt,), answers, cut=cut) for prompt, cut, answers in filled]
 
     def rules(self) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from gptbert.inference.sampling import Decoding
 from gptbert.inference.scoring import Likelihood
 from gptbert.metrics.scores import Scores
 from gptbert.settings import check_fields
-from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.tokenizer import Tokenizer, document_opening
 
 _WINDOWS_AT_ONCE = 2048
 
@@ -29,20 +29,29 @@ class Engine:
     def tokenizer(self) -> Tokenizer:
         return self.runner.model.tokenizer
 
+    @property
+    def opening(self) -> Ids:
+        return document_opening(self.tokenizer)
+
+    @property
+    def opening_name(self) -> str:
+        """For a protocol."""
+        is_end = self.opening == (self.tokenizer.specials.get("end"),)
+        return "the end token" if is_end else "".join(self.tokenizer.tokens(self.opening))
+
     def score(self, requests: Sequence[tuple[Ids, Ids]]) -> list[Likelihood]:
         return scoring.score(self.runner, requests)
 
     def score_texts(self, texts: Sequence[str], stride: int | None = None) -> list[list[Likelihood]]:
-        """For each text, its windows. Each token is scored once; the first follows the end token, if there is one."""
+        """For each text, its windows. Each token is scored once; the first follows the opening, if there is one."""
         stride = stride or self.context
         require(
             stride <= self.context, f"stride {stride} is over the context of {self.context}, so it would skip text."
         )
-        opening = [self.tokenizer.specials["end"]] if "end" in self.tokenizer.specials else []
         windows = (
             (number, window)
             for number, ids in enumerate(self.tokenizer.encode_batch(texts))
-            for window in _windows((*opening, *ids.tolist()), self.context, stride)
+            for window in _windows((*self.opening, *ids.tolist()), len(self.opening) or 1, self.context, stride)
         )
         found: list[list[Likelihood]] = [[] for _ in texts]
         while part := list(itertools.islice(windows, _WINDOWS_AT_ONCE)):  # a short stride makes very many
@@ -55,11 +64,11 @@ class Engine:
         return generating.generate(self.runner, prompts, decoding)
 
 
-def _windows(ids: Ids, context: int, stride: int) -> Iterator[tuple[Ids, Ids]]:
+def _windows(ids: Ids, given: int, context: int, stride: int) -> Iterator[tuple[Ids, Ids]]:
     """Every window but a text's only one is full, so the last reaches further back."""
-    done = 1
+    done = given
     while done < len(ids):
-        stop = min(len(ids), done + (context if done == 1 else stride))
+        stop = min(len(ids), context + 1 if done == given else done + stride)
         yield ids[max(0, stop - 1 - context) : done], ids[done:stop]
         done = stop
 

@@ -13,6 +13,7 @@ from gptbert.model import Model, as_model
 from gptbert.prompting.engine import Engine
 from gptbert.store.files import PathLike
 from gptbert.tasks.prompts import encode_pair
+from gptbert.text.tokenizer import prompt_opening
 
 _GENERATION = {"until", "max_gen_toks", "max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "num_beams"}
 
@@ -38,8 +39,14 @@ class HarnessModel(TemplateLM):
     def eot_token_id(self) -> int:
         return self._engine.tokenizer.special("end")
 
-    def tok_encode(self, string: str, *args: Any, **options: Any) -> list[int]:
-        return self._engine.tokenizer.encode(string)
+    @property
+    def prefix_token_id(self) -> int:
+        require(self._engine.opening, "This model has no token that opens a text, so every request needs a context.")
+        return self._engine.opening[-1]
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
+        tokenizer = self._engine.tokenizer
+        return [*(() if add_special_tokens is False else prompt_opening(tokenizer)), *tokenizer.encode(string)]
 
     def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> list[tuple[float, bool]]:
         room, pairs = self._engine.context + 1, []
@@ -47,7 +54,7 @@ class HarnessModel(TemplateLM):
             require(
                 0 < len(continuation) < room, f"A continuation has {len(continuation)} tokens; 1 to {room - 1} fit."
             )
-            pairs.append((tuple((context or [self.eot_token_id])[len(continuation) - room :]), tuple(continuation)))
+            pairs.append((tuple((context or [self.prefix_token_id])[len(continuation) - room :]), tuple(continuation)))
         return [(each.total, bool(each.likeliest.all())) for each in self._engine.score(pairs)] if pairs else []
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:

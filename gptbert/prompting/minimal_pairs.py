@@ -106,9 +106,9 @@ def _log_probabilities(engine: Engine, pairs: Sequence[MinimalPair]) -> tuple[np
     is_masked = model.config.attention == "bidirectional"
     if not is_masked:
         require_causal(model, "Scoring a sentence")
-    opening = (engine.tokenizer.specials["end"],) if "end" in engine.tokenizer.specials else ()
+    opening, given = engine.opening, len(engine.opening) or 1
     # Two special tokens surround a masked sentence. A causal model never reads its last token.
-    shortest, longest = (1, engine.context - 2) if is_masked else (2 - len(opening), engine.context + 1 - len(opening))
+    shortest, longest = (1, engine.context - 2) if is_masked else (1 + (not opening), engine.context + 1 - len(opening))
     encoded = [tuple(ids.tolist()) for ids in engine.tokenizer.encode_batch([s for pair in pairs for s in pair[:2]])]
     for number, ids in enumerate(encoded):
         require(
@@ -119,12 +119,12 @@ def _log_probabilities(engine: Engine, pairs: Sequence[MinimalPair]) -> tuple[np
     def score(sentences: list[Ids]) -> list[Any]:
         if is_masked:
             return filling.pseudo_likelihoods(engine.runner, [((), ids) for ids in sentences])
-        return engine.score([((opening + ids)[:1], (opening + ids)[1:]) for ids in sentences])
+        return engine.score([((opening + ids)[:given], (opening + ids)[given:]) for ids in sentences])
 
     distinct = sorted(set(encoded))
     totals: dict[Ids, float] = {}
     for start in range(0, len(distinct), _SENTENCES_AT_ONCE):
         part = distinct[start : start + _SENTENCES_AT_ONCE]
         totals |= {ids: found.total for ids, found in zip(part, score(part), strict=True)}
-    causal = "log-probability after the end token" if opening else "log-probability, without its first token"
+    causal = f"log-probability after {engine.opening_name}" if opening else "log-probability, without its first token"
     return np.reshape([totals[ids] for ids in encoded], (-1, 2)), "pseudo-log-likelihood" if is_masked else causal

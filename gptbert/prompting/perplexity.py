@@ -80,9 +80,7 @@ class _WholeTexts(Benchmark):
                 "bits_per_byte": nats / size / np.log(2)
             }
 
-        first = (
-            "the first following the end token" if "end" in engine.tokenizer.specials else "but for each text's first"
-        )
+        first = f"the first following {engine.opening_name}" if engine.opening else "but for each text's first"
         protocol = (
             f"perplexity is per token, over {tokens:,} tokens in {len(texts):,} text(s), each scored once, {first}; "
             f"context {engine.context}, stride {self.stride or engine.context}; {name}; {words:,} words "

@@ -9,7 +9,9 @@ from gptbert.errors import require
 from gptbert.nn.config import Config
 from gptbert.tasks.base import Layout, Row
 from gptbert.tasks.objectives.pairs import fit_pair
-from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.padding import kept_lengths
+from gptbert.text.tokenizer import Tokenizer, document_opening, gpt1_frame
+from gptbert.text.usage import Frame
 
 
 def with_format_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
@@ -20,23 +22,31 @@ def with_format_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
 
 
 def with_known_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
-    """A frozen GPT cannot learn new tokens: its end token opens and divides, and the text's last token is read."""
+    """A frozen GPT cannot learn new tokens: those around a document open and divide, and the last token is read."""
     if config.family == "gpt" and "end" in tokenizer.specials:
-        (end,) = tokenizer.tokens([tokenizer.specials["end"]])
-        return tokenizer.with_specials(start=end, delimiter=end)
+        start, end = tokenizer.tokens([document_opening(tokenizer)[0], tokenizer.specials["end"]])
+        return tokenizer.with_specials(start=start, delimiter=end)
     return tokenizer
 
 
+def frame_of(tokenizer: Tokenizer, config: Config) -> Frame:
+    """GPT-1's tokens after fine-tuning a GPT; or else those that a released model declares; or else BERT's."""
+    if config.family == "gpt":
+        tuned = gpt1_frame(tokenizer)
+        return tuned if tuned != Frame() else tokenizer.usage.frame or Frame()
+    if tokenizer.usage.frame:
+        return tokenizer.usage.frame
+    end = tokenizer.special("end")
+    return Frame((tokenizer.special("cls"),), (end,) * config.pair_separators, (end,))
+
+
 class Format:
-    """[CLS] a [SEP] b [SEP] for BERT; [START] a [DELIMITER] b [EXTRACT] for GPT, less any marks that it lacks."""
+    """Texts as rows, within the special tokens of `frame_of`."""
 
     def __init__(self, layout: Layout) -> None:
-        config, tokenizer, self._layout = layout.config, layout.tokenizer, layout
-        roles: list[list[str]] = [["cls"], ["end"] * config.pair_separators, ["end"]]
-        if config.family == "gpt":
-            roles = [[role] * (role in tokenizer.specials) for role in ("start", "delimiter", "extract")]
-        self.opening, self.middle, self.closing = ([tokenizer.special(role) for role in part] for part in roles)
-        self._marks = [np.array(part, np.int32) for part in (self.opening, self.middle, self.closing)]
+        self._layout, self._frame = layout, frame_of(layout.tokenizer, layout.config)
+        self.opening, self.middle, self.closing = self._frame[:3]
+        self._marks = [np.array(part, np.int32) for part in self._frame[:3]]
 
     def room(self, texts: int) -> int:
         """Tokens left for that many texts."""
@@ -45,16 +55,18 @@ class Format:
         return room
 
     def row(self, first: Any, second: Any = None) -> Row:
-        """If the texts do not fit, the longer loses its end."""
+        """If the texts do not fit, the longer is cut, on the tokenizer's truncation side."""
         (opening, middle, closing), room = self._marks, self.room(1 if second is None else 2)
+        usage, kept = self._layout.tokenizer.usage, len(first)
         if second is None:
-            kept, parts = len(first), [opening, first[:room], closing]
-            truncated = kept > room
+            truncated, parts = kept > room, [opening, usage.cut(first, room), closing]
         else:
-            truncated, kept, other = len(first) + len(second) > room, len(first), len(second)
-            if truncated:
+            truncated, other = len(first) + len(second) > room, len(second)
+            if truncated and usage.recorded:
+                kept, other = kept_lengths(kept, other, room)
+            elif truncated:  # a model of that age was trained with the odd token always in the first text
                 kept, other = map(int, fit_pair(np.array(kept), np.array(other), room))
-            parts = [opening, first[:kept], middle, second[:other], closing]
+            parts = [opening, usage.cut(first, kept), middle, usage.cut(second, other), closing]
         tokens = np.concatenate(parts, dtype=np.int32, casting="unsafe")  # an empty list is of floats
         if not len(tokens):  # an empty text, for a model that adds no special tokens
             specials = self._layout.tokenizer.specials
@@ -62,7 +74,7 @@ class Format:
         arrays = {"tokens": tokens, "lengths": np.int32(len(tokens))}
         if self._layout.config.segments > 1:
             arrays["segments"] = segments_T = np.zeros(len(tokens), np.int32)
-            segments_T[len(opening) + kept + len(middle) :] = second is not None
+            segments_T[len(opening) + kept + len(middle) :] = 0 if second is None else self._frame.second_segment
         return Row(arrays, truncated=truncated)
 
 

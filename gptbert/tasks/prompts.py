@@ -1,13 +1,16 @@
 """A prompt and its answer as tokens, for prompting and for fine-tuning alike."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from gptbert.errors import require
-from gptbert.text.tokenizer import Tokenizer
+from gptbert.errors import UsageError, require
+from gptbert.text.tokenizer import Tokenizer, document_opening, matching, prompt_opening
 from gptbert.text.words import UNSPACED
+
+SPECIAL_TOKENS_HELP = "Whether a prompt that spells a special token, such as <|endoftext|>, means it or its letters."
 
 
 class Request(NamedTuple):
@@ -24,6 +27,29 @@ def spaced(prompt: str, answer: str) -> str:
     return answer if re.match(r"[.,;:!?](?!\w)", answer) else " " + answer
 
 
+def spelt_special(tokenizer: Tokenizer, texts: Iterable[str]) -> str | None:
+    """A special token that one of the texts spells, if there is one."""
+    tokens = sorted(tokenizer.tokens(np.flatnonzero(tokenizer.is_control)), key=len, reverse=True)
+    pattern = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+    return next((found[0] for found in map(pattern.search, texts) if found), None)
+
+
+def for_prompts(tokenizer: Tokenizer, prompts: Iterable[str], special_tokens: bool | None) -> Tokenizer:
+    """The tokenizer that reads the prompts as the user chose. A prompt that has two readings needs that choice."""
+    if special_tokens is None and (token := spelt_special(tokenizer, prompts)):
+        raise UsageError(
+            f"The prompt spells the special token {token}. Give --special-tokens to read it as that token, or "
+            "--no-special-tokens to read its letters. In Python: special_tokens=True or False."
+        )
+    return matching(tokenizer) if special_tokens else tokenizer
+
+
+def require_plain_data(tokenizer: Tokenizer, texts: Iterable[str], where: str) -> None:
+    """A template's special tokens are found after it is filled, so its cells must not spell any."""
+    token = spelt_special(tokenizer, texts)
+    require(not token, f"{where} spells the special token {token}, which only a template may do; remove it there.")
+
+
 def encode_pair(
     tokenizer: Tokenizer,
     context: str,
@@ -35,17 +61,19 @@ def encode_pair(
     """The two are tokenised as one text, and a token that spans the join goes to the continuation.
 
     Past `room` tokens, the context loses those before character `cut`, and then its first.
-    If `opened`, an empty context is the end token, which also opens a document.
+    If `opened`, the context begins as the model's texts do, and an empty one is what opens a document.
     """
     ids, offsets, _ = tokenizer.encode_flat([context + continuation])
     beyond = np.flatnonzero((offsets[:, 1] > len(context)) | (offsets[:, 0] >= len(context)))
     join = beyond[0] if continuation and len(beyond) else len(ids)
-    if join == 0 and opened:
-        require("end" in tokenizer.specials, "This model has no token that opens a text; give it a context.")
-    before, after = ids[:join].tolist() or [tokenizer.special("end") for _ in range(opened)], tuple(ids[join:].tolist())
+    opening = (prompt_opening if join else document_opening)(tokenizer) if opened else ()
+    require(join or opening or not opened, "This model has no token that opens a text; give it a context.")
+    if join and tuple(ids[: len(opening)]) == opening:  # the prompt spelt it
+        opening = ()
+    before, after = [*opening, *ids[:join].tolist()], tuple(ids[join:].tolist())
     if room is None or (over := len(before) + len(after) - room) <= 0:
         return Request(tuple(before), after)
     require(over < len(before), f"{continuation!r:.50} leaves no room for its context in {room:,} tokens; shorten it.")
-    stop = min(int(np.sum(offsets[:join, 1] <= cut)), len(before)) if cut else 0
-    del before[max(0, stop - over) : stop]
+    stop = len(opening) + int(np.sum(offsets[:join, 1] <= cut)) if cut else 0
+    del before[max(len(opening), stop - over) : stop]
     return Request(tuple(before[len(after) - room :]), after, True)

@@ -3,14 +3,15 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import sentencepiece
 import tokenizers
 
 from gptbert.text.characters import LETTER, MARK, code_points, kinds_of
+from gptbert.text.usage import Frame
 from gptbert.text.words import UNSPACED
 
 Spans = tuple[list[int], list[tuple[int, int]]]  # ids, and the characters that each covers
@@ -22,6 +23,7 @@ class Backend(Protocol):
     file: str
     size: int
     is_wordpiece: bool
+    truncation_side: Any
     controls: frozenset[int]  # ids that stand for no text
 
     def encode(self, texts: list[str]) -> list[Spans]: ...
@@ -30,6 +32,7 @@ class Backend(Protocol):
     def token(self, token_id: int) -> str: ...
     def find(self, token: str) -> int | None: ...
     def extended(self, tokens: Sequence[str], control: bool) -> "Backend": ...
+    def matching(self, ids: Container[int]) -> "Backend": ...
     def serialize(self) -> bytes: ...
 
 
@@ -40,11 +43,13 @@ class Tokenizers:
 
     def __init__(self, content: bytes) -> None:
         self._inner = tokenizers.Tokenizer.from_buffer(content)
+        self.truncation_side = (self._inner.truncation or {}).get("direction", "right")
         self._inner.no_truncation()  # some released files cut every text at 128 tokens
         self._inner.no_padding()
         self._inner.encode_special_tokens = True  # text that spells a special token stays text
         self.is_wordpiece = getattr(self._inner.model, "continuing_subword_prefix", None) == "##"
         self.size = max(self._inner.get_vocab().values()) + 1
+        self.added = {token.content: token for token in self._inner.get_added_tokens_decoder().values()}
         self.controls = frozenset(i for i, token in self._inner.get_added_tokens_decoder().items() if token.special)
         self._known: dict[str, list[int]] = {}  # the ids of words that were seen in large batches
 
@@ -95,10 +100,47 @@ class Tokenizers:
             inner.add_tokens([tokenizers.AddedToken(token, single_word=_is_word(token)) for token in tokens])
         return Tokenizers(inner.to_str().encode())
 
+    def matching(self, ids: Container[int]) -> "Tokenizers":
+        """A copy that finds these special tokens in text."""
+        content = json.loads(self.serialize())
+        for token in content["added_tokens"]:
+            token["special"] &= token["id"] not in ids
+        return Tokenizers(json.dumps(content).encode())
+
     def with_released_tokens(self, tokens: Sequence[tokenizers.AddedToken]) -> "Tokenizers":
+        if not tokens:
+            return self
         inner = tokenizers.Tokenizer.from_buffer(self.serialize())
         inner.add_tokens(list(tokens))
         return Tokenizers(inner.to_str().encode())
+
+    def with_rules(self, casing: Mapping[str, bool | None], prefix_space: bool | None) -> "Tokenizers":
+        """A copy with these fields of BERT's normaliser, and with or without a space before each text."""
+        content = json.loads(self.serialize())
+        normalizer, splitter = content["normalizer"] or {}, content["pre_tokenizer"] or {}
+        if normalizer.get("type") == "BertNormalizer":
+            normalizer.update(casing)
+        if prefix_space is not None:
+            if splitter.get("type") == "ByteLevel":
+                splitter["add_prefix_space"] = prefix_space
+            for step in splitter.get("pretokenizers", [splitter]):
+                if step.get("type") == "Metaspace" and (step["prepend_scheme"] != "never") != prefix_space:
+                    step["prepend_scheme"] = "always" if prefix_space else "never"
+        return Tokenizers(json.dumps(content).encode())
+
+    def frame(self) -> Frame | None:
+        """What the file's post-processor adds, if a `Frame` can express it."""
+        inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": self.size, "b": self.size + 1}, "a"))
+        if self._inner.post_processor:
+            inner.post_processor = self._inner.post_processor
+        single, pair = inner.encode("a"), inner.encode("a", "b")
+        first, second = single.ids.index(self.size), pair.ids.index(self.size + 1)
+        opening, closing = tuple(single.ids[:first]), tuple(single.ids[first + 1 :])
+        if len(pair.ids) == 2:  # it says nothing about pairs
+            return Frame(opening, closing, closing, pair.type_ids[second])
+        frame = Frame(opening, tuple(pair.ids[first + 1 : second]), closing, pair.type_ids[second])
+        fits = pair.ids == [*opening, self.size, *frame.middle, self.size + 1, *closing]
+        return frame if fits and not any(pair.type_ids[: first + 1]) else None
 
     def as_word(self, text: str) -> str | None:
         """The text as WordPiece would look it up, if it is one word."""
@@ -118,7 +160,7 @@ class Tokenizers:
 
 
 class SentencePiece:
-    file, is_wordpiece = "sentencepiece.model", False
+    file, is_wordpiece, truncation_side = "sentencepiece.model", False, "right"
 
     def __init__(self, content: bytes) -> None:
         self._inner = sentencepiece.SentencePieceProcessor(model_proto=content)
@@ -151,6 +193,15 @@ class SentencePiece:
                 model.pieces.add(piece=token, type=kind)
             elif token_id not in self.controls:
                 model.pieces[token_id].type = kind
+        return SentencePiece(model.SerializeToString())
+
+    def matching(self, ids: Container[int]) -> "SentencePiece":
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+        model, kinds = ModelProto.FromString(self.serialize()), ModelProto.SentencePiece
+        for token_id in self.controls:
+            if token_id in ids and model.pieces[token_id].type == kinds.CONTROL:
+                model.pieces[token_id].type = kinds.USER_DEFINED
         return SentencePiece(model.SerializeToString())
 
     def serialize(self) -> bytes:

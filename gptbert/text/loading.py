@@ -4,42 +4,37 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, models, normalizers
+from tokenizers import models, normalizers
 
 from gptbert.errors import UsageError, require
 from gptbert.store.files import PathLike, as_described, read_json
 from gptbert.store.released import locate
 from gptbert.text.backends import Backend, Tokenizers
+from gptbert.text.declared import OPTION_FILES, Declared
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_backend, read_saved_tokenizer
 from gptbert.text.training import byte_level, bytes_tokenizer, wordpiece
 
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.model", "tokenizer.model"]
-_OPTIONS = ["special_tokens_map.json", "tokenizer_config.json"]
-TOKENIZER_FILES = [*_VOCABULARIES, *_OPTIONS, "merges.txt", "added_tokens.json"]
+TOKENIZER_FILES = [*_VOCABULARIES, *OPTION_FILES, "merges.txt", "added_tokens.json"]
 
 _CLASSES = r"(Bert|DistilBert|Electra|GPT2|Roberta|PreTrained)Tokenizer(Fast)?"
-_RULES = {"do_basic_tokenize": True, "never_split": [], "add_prefix_space": False, "word_tokenizer_type": "basic"}
-_MATCHING = ("single_word", "lstrip", "rstrip", "normalized")
-
-# For each role: the options that may name its token, then the spellings in common use.
-_ROLES = {
-    "pad": (["pad_token"], ["[PAD]", "<pad>"]),
-    "unk": (["unk_token"], ["[UNK]", "<unk>"]),
-    "cls": (["cls_token"], ["[CLS]", "<s>"]),
-    "end": (["sep_token", "eos_token"], ["[SEP]", "</s>", "<|endoftext|>"]),
-    "mask": (["mask_token"], ["[MASK]", "<mask>"]),
-}
+_RULES = {"do_basic_tokenize": True, "never_split": [], "word_tokenizer_type": "basic"}
 
 
 def load_tokenizer(name: PathLike) -> Tokenizer:
     """Loads a tokenizer. `name` is `bytes`, a file, a folder (also a run's or a model's) or a Hub name."""
     if name == "bytes":
         return bytes_tokenizer()
-    with as_described(path := locate(name, TOKENIZER_FILES)):
-        return _read(path)
+    return read_tokenizer(locate(name, TOKENIZER_FILES))
 
 
-def _read(path: Path) -> Tokenizer:
+def read_tokenizer(path: Path, decoder: bool | None = None) -> Tokenizer:
+    """`decoder` is what its model is, if that is known."""
+    with as_described(path):
+        return _read(path, decoder)
+
+
+def _read(path: Path, decoder: bool | None) -> Tokenizer:
     folder = path if path.is_dir() else path.parent
     for ours in (folder, folder / "model"):
         if (ours / DESCRIPTION).exists() and (path.is_dir() or path.name in _VOCABULARIES):
@@ -48,31 +43,16 @@ def _read(path: Path) -> Tokenizer:
         found = [path / name for name in _VOCABULARIES if (path / name).exists()]
         require(found, f"{path} holds no vocabulary; it needs one of {', '.join(_VOCABULARIES)}.")
         path = found[0]
-    options: dict[str, Any] = {}
-    for name in _OPTIONS:
-        options |= read_json(folder / name) if (folder / name).exists() else {}
+    declared = Declared(folder)
     if path.name != "tokenizer.json":  # only that file says in full how text is divided
-        _refuse_other_rules(path, options)
-    backend = _read_backend(path, options)
-    specials = {}
-    for role, (keys, usual) in _ROLES.items():
-        named = [
-            options[key]["content"] if isinstance(options[key], dict) else options[key]
-            for key in keys
-            if options.get(key)
-        ]
-        if spellings := [token for token in named + usual if backend.find(token) is not None]:
-            specials[role] = spellings[0]
-    if specials.get("unk") == specials.get("end"):  # GPT-2 names its end token as unknown, though no text is
-        specials.pop("unk", None)
-    return Tokenizer(backend, specials)
+        _refuse_other_rules(path, declared.class_name or "BertTokenizer", declared.options)
+    return declared.tokenizer(_read_backend(path, declared.options), decoder)
 
 
-def _refuse_other_rules(path: Path, options: dict[str, Any]) -> None:
-    config = read_json(path.with_name("config.json")) if path.with_name("config.json").exists() else {}
-    kind = options.get("tokenizer_class") or config.get("tokenizer_class") or "BertTokenizer"
-    unknown = [f"tokenizer_class {kind}"] * (path.suffix != ".model" and not re.fullmatch(_CLASSES, str(kind)))
-    unknown += [f"{name} {options[name]}" for name, usual in _RULES.items() if options.get(name) not in (None, usual)]
+def _refuse_other_rules(path: Path, kind: str, options: dict[str, Any]) -> None:
+    rules = _RULES | ({"add_prefix_space": False} if path.suffix == ".model" else {})
+    unknown = [f"tokenizer_class {kind}"] * (path.suffix != ".model" and not re.fullmatch(_CLASSES, kind))
+    unknown += [f"{name} {options[name]}" for name, usual in rules.items() if options.get(name) not in (None, usual)]
     require(not unknown, f"{path.parent} sets {', '.join(unknown)}, which is not supported; add its tokenizer.json.")
 
 
@@ -80,21 +60,9 @@ def _read_backend(path: Path, options: dict[str, Any]) -> Backend:
     if path.suffix != ".txt" and path.name != "vocab.json":
         return read_backend(path)
     try:
-        backend = _read_wordpiece(path, options) if path.suffix == ".txt" else _read_bpe(path)
+        return _read_wordpiece(path, options) if path.suffix == ".txt" else _read_bpe(path)
     except Exception as error:  # `tokenizers` raises plain exceptions
         raise UsageError(f"{path} is not a readable vocabulary: {error}") from error
-    if (path.parent / "added_tokens.json").exists():
-        added = read_json(path.parent / "added_tokens.json")
-        backend = backend.with_released_tokens(
-            [_added_token(token, added[token], options) for token in sorted(added, key=added.get)]
-        )
-    return backend
-
-
-def _added_token(token: str, token_id: int, options: dict[str, Any]) -> AddedToken:
-    """It is found where transformers finds it: anywhere, unless the options say otherwise."""
-    rules = options.get("added_tokens_decoder", {}).get(str(token_id), {})
-    return AddedToken(token, **{name: rules[name] for name in _MATCHING if name in rules})
 
 
 def _read_wordpiece(path: Path, options: dict[str, Any]) -> Tokenizers:

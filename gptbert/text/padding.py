@@ -1,29 +1,22 @@
 """Tokenised texts or pairs as one padded batch, laid out as transformers does it."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from gptbert.errors import require
+from gptbert.text.usage import Frame, Usage
 
 Padding = Literal[True, "longest", "max_length"]
 Truncation = bool | Literal["longest_first", "only_first", "only_second"]
 
 
-class SpecialIds(NamedTuple):
-    """The special tokens before a text, between the texts of a pair, and at the end."""
-
-    opening: Sequence[int] = ()
-    middle: Sequence[int] = ()
-    closing: Sequence[int] = ()
-    second_segment: int = 1  # RoBERTa has only segment 0
-
-
 def padded_batch(
     firsts: Sequence[np.ndarray],
     seconds: Sequence[np.ndarray] | None,
-    special: SpecialIds,
+    special: Frame,
+    usage: Usage,
     pad_id: int,
     padding: Padding,
     truncation: Truncation,
@@ -45,13 +38,13 @@ def padded_batch(
     for number, first in enumerate(firsts):
         second = first[:0] if seconds is None else seconds[number]
         if max_length is not None and (length := added + len(first) + len(second)) > max_length:
-            kept = _kept(len(first), len(second), max_length - added, truncation)
+            kept = kept_lengths(len(first), len(second), max_length - added, truncation)
             require(
                 kept,
                 f"Input {number + 1} has {length} tokens, and truncation={truncation!r} cannot shorten it to "
                 f"max_length={max_length}; give truncation=True, or raise max_length.",
             )
-            first, second = first[: kept[0]], second[: kept[1]]
+            first, second = usage.cut(first, kept[0]), usage.cut(second, kept[1])
         rows.append(([*special.opening, *first, *middle], [*second, *special.closing]))
 
     longest = max(len(one) + len(other) for one, other in rows)
@@ -64,7 +57,7 @@ def padded_batch(
     return {"input_ids": ids_BT, "attention_mask": mask_BT, "token_type_ids": segments_BT}
 
 
-def _kept(first: int, second: int, room: int, truncation: Truncation) -> tuple[int, ...]:
+def kept_lengths(first: int, second: int, room: int, truncation: Truncation = True) -> tuple[int, ...]:
     """How many tokens of each text remain. It is empty if the rule cannot make them fit."""
     if truncation == "only_first":
         return (room - second, second) if room > second else ()

@@ -1,5 +1,6 @@
 """One interface to every kind of vocabulary."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -16,12 +17,15 @@ from gptbert.errors import UsageError, require, require_unicode
 from gptbert.store.files import PathLike, as_described, as_folder, read_versioned, write_versioned, write_whole
 from gptbert.text.backends import Backend, SentencePiece, Tokenizers, as_arrays
 from gptbert.text.characters import widened
-from gptbert.text.padding import Padding, SpecialIds, Truncation, padded_batch
+from gptbert.text.padding import Padding, Truncation, padded_batch
 from gptbert.text.spellings import Spellings
+from gptbert.text.usage import Frame, Usage
 from gptbert.text.words import Segmenter, word_numbers, word_starts
 
 DESCRIPTION = "vocabulary.json"
-_BATCH_TEXTS = 4096  # the libraries' own records are a hundred times the size of the ids
+# The libraries need over a hundred bytes for each character, so they get only this much at a time.
+_BATCH_TEXTS, _BATCH_CHARACTERS = 4096, 2**21
+_WINDOW, _MARGIN = 2**18, 2**12  # characters of a long text, and those on each side that may change its tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +42,14 @@ class Tokenizer:
 
     `specials` maps roles to ids: `end` closes a document or segment, `cls` opens BERT's input, `mask` hides a token,
     `unk` stands for unknown text, `pad` is for other libraries, and `start`, `delimiter` and `extract` are GPT-1's.
+    `usage` holds what else a released tokenizer's files declare, such as the truncation side.
     """
 
-    def __init__(self, backend: Backend, specials: Mapping[str, str]) -> None:
+    def __init__(self, backend: Backend, specials: Mapping[str, str], usage: Usage | None = None) -> None:
         require_unicode(specials.values())
         unmarked = [token for token in specials.values() if backend.find(token) not in backend.controls]
         self._backend = backend.extended(unmarked, control=True) if unmarked else backend
-        self._spellings = dict(specials)
+        self._spellings, self.usage = dict(specials), usage or Usage()
         self.specials: dict[str, int] = {role: self._backend.find(token) or 0 for role, token in specials.items()}
 
     def __len__(self) -> int:
@@ -70,14 +75,15 @@ class Tokenizer:
         mean what they do in transformers, but a text longer than `max_length` is refused unless it is truncated.
         A vocabulary without a padding token pads with its end token.
 
-        The special tokens are BERT's, RoBERTa's or, after fine-tuning a GPT, GPT-1's. By default a vocabulary with
-        <|endoftext|> gets none of BERT's; for a BERT with such a vocabulary, give `add_special_tokens=True`.
+        The special tokens are those that a released tokenizer declares, BERT's or, after fine-tuning a GPT, GPT-1's.
+        By default a vocabulary with <|endoftext|> gets none of BERT's; for a BERT that was trained with such a
+        vocabulary, give `add_special_tokens=True`.
         """
         firsts, seconds = self._encoded(texts), None if pairs is None else self._encoded(pairs)
         require(seconds is None or len(seconds) == len(firsts), "texts and pairs must have the same number of texts.")
         pad_id = self.specials.get("pad", self.specials.get("end", 0))
-        special = self._special_ids(add_special_tokens)
-        return padded_batch(firsts, seconds, special, pad_id, padding, truncation, max_length)
+        special = self._frame(add_special_tokens, self.usage.frame)
+        return padded_batch(firsts, seconds, special, self.usage, pad_id, padding, truncation, max_length)
 
     def _encoded(self, texts: str | Sequence[str]) -> list[np.ndarray]:
         listed = [texts] if isinstance(texts, str) else list(texts)
@@ -87,15 +93,18 @@ class Tokenizer:
         )
         return self.encode_batch(listed)
 
-    def _special_ids(self, wanted: bool | None) -> SpecialIds:
+    def _frame(self, wanted: bool | None, declared: Frame | None) -> Frame:
         ids, end = self.specials, self._spellings.get("end")
-        if wanted is not False and "start" in ids:
-            opening, middle, closing = ([ids[r]] if r in ids else [] for r in ("start", "delimiter", "extract"))
-            return SpecialIds(opening, middle, closing)
-        if not ("cls" in ids and end and (end != "<|endoftext|>" if wanted is None else wanted)):
-            return SpecialIds()
+        if wanted is False:
+            return Frame()
+        if "start" in ids:
+            return gpt1_frame(self)
+        if declared:
+            return declared
+        if not ("cls" in ids and end and (wanted or end != "<|endoftext|>")):
+            return Frame()
         is_roberta = (self._spellings["cls"], end) == ("<s>", "</s>")
-        return SpecialIds([ids["cls"]], [ids["end"]] * (1 + is_roberta), [ids["end"]], int(not is_roberta))
+        return Frame((ids["cls"],), (ids["end"],) * (1 + is_roberta), (ids["end"],), int(not is_roberta))
 
     def encode(self, text: str) -> list[int]:
         """Returns the ids of one text, without special tokens."""
@@ -114,8 +123,11 @@ class Tokenizer:
         require_unicode(texts)
         arrays: list[np.ndarray] = []
         with progress("Tokenising", len(texts), transient=True) if len(texts) > _BATCH_TEXTS else nullcontext() as show:
-            for start in range(0, len(texts), _BATCH_TEXTS):
-                lists = self._backend.encode_ids(list(texts[start : start + _BATCH_TEXTS]))
+            for batch in _batches(texts, _BATCH_TEXTS):
+                if len(batch[0]) > _WINDOW:
+                    arrays.append(np.concatenate([ids for ids, _ in self._in_windows(batch[0])]))
+                    continue
+                lists = self._backend.encode_ids(batch)
                 edges = list(itertools.accumulate(map(len, lists), initial=0))
                 ids = self._without_controls(np.fromiter(itertools.chain.from_iterable(lists), np.int32, edges[-1]))
                 arrays += [ids[first:stop] for first, stop in itertools.pairwise(edges)]
@@ -126,8 +138,24 @@ class Tokenizer:
     def encode_flat(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the concatenated ids of all texts, their offsets as [N, 2], and each text's number of tokens."""
         require_unicode(texts)
-        ids, offsets, counts = as_arrays(self._backend.encode(list(texts)))
+        parts = [as_arrays([])]
+        for batch in _batches(texts, len(texts)):
+            if len(batch[0]) > _WINDOW:
+                ids, offsets = map(np.concatenate, zip(*self._in_windows(batch[0]), strict=True))
+                parts.append((ids, offsets, np.array([len(ids)])))
+            else:
+                parts.append(as_arrays(self._backend.encode(batch)))
+        ids, offsets, counts = map(np.concatenate, zip(*parts, strict=True))
         return self._without_controls(ids), offsets, counts
+
+    def _in_windows(self, text: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The ids and offsets of a long text. Each window is read with its margins, and gives the tokens it begins."""
+        for start in range(0, len(text) + 1, _WINDOW):
+            first = max(0, start - _MARGIN)
+            ids, offsets, _ = as_arrays(self._backend.encode([text[first : start + _WINDOW + _MARGIN]]))
+            offsets += first
+            own = (start <= offsets[:, 0]) & (offsets[:, 0] < start + _WINDOW)
+            yield self._without_controls(ids[own]), offsets[own]
 
     def _without_controls(self, ids: np.ndarray) -> np.ndarray:
         if "unk" in self.specials:  # a foreign vocabulary may list a special token among its ordinary pieces
@@ -186,16 +214,24 @@ class Tokenizer:
         require(
             not taken, f"{', '.join(taken)}: the vocabulary uses that spelling for other text, so it cannot be added."
         )
-        return Tokenizer(self._backend.extended(new, control=False), self._spellings)
+        return Tokenizer(self._backend.extended(new, control=False), self._spellings, self.usage)
 
     def with_specials(self, **spellings: str) -> "Tokenizer":
         """Returns a copy with special tokens for the roles that do not have one yet."""
-        return Tokenizer(self._backend, spellings | self._spellings)
+        return Tokenizer(self._backend, spellings | self._spellings, self.usage)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        roles = json.dumps(self.specials, sort_keys=True).encode()
-        return hashlib.sha256(self._backend.serialize() + roles).hexdigest()[:16]
+        usage = self.usage
+        unusual = {  # only these, so that the fingerprint of any other tokenizer stays what it was
+            "truncation_side": usage.truncation_side == "left",
+            "frame": usage.frame not in (None, self._frame(None, None)),
+            "bos": usage.bos is not None,
+            "stops": usage.stops,
+            "mask_keeps_space": usage.mask_keeps_space,
+        }
+        rules = self.specials | {name: getattr(usage, name) for name in unusual if unusual[name]}
+        return hashlib.sha256(self._backend.serialize() + json.dumps(rules, sort_keys=True).encode()).hexdigest()[:16]
 
     def save(self, folder: PathLike) -> None:
         """Saves the tokenizer in a folder that `load_tokenizer` can open."""
@@ -205,7 +241,61 @@ class Tokenizer:
             f"{folder} already holds another library's vocabulary; give an empty or a new folder.",
         )
         write_whole(path / self._backend.file, self._backend.serialize())
-        write_versioned(path / DESCRIPTION, "tokenizer", {"file": self._backend.file, "specials": self._spellings})
+        content = {"file": self._backend.file, "specials": self._spellings}
+        usage = {"usage": vars(self.usage)} if self.usage.recorded else {}
+        write_versioned(path / DESCRIPTION, "tokenizer", content | usage)
+
+
+def _batches(texts: Sequence[str], most: int) -> Iterator[list[str]]:
+    """In order. A text that is longer than a window is a batch of its own."""
+    batch: list[str] = []
+    room = 0
+    for text in texts:
+        size = _BATCH_CHARACTERS + 1 if len(text) > _WINDOW else len(text)
+        if size > room or len(batch) == most or not batch:
+            yield from [batch] if batch else []
+            batch, room = [], _BATCH_CHARACTERS
+        batch.append(text)
+        room -= size
+    yield from [batch] if batch else []
+
+
+def gpt1_frame(tokenizer: Tokenizer) -> Frame:
+    """[START] a [DELIMITER] b [EXTRACT], less any of these that the vocabulary lacks."""
+    ids = tokenizer.specials
+    opening, middle, closing = ((ids[role],) if role in ids else () for role in ("start", "delimiter", "extract"))
+    return Frame(opening, middle, closing)
+
+
+def document_opening(tokenizer: Tokenizer) -> tuple[int, ...]:
+    """What a decoder has read when it predicts a text's first token. By default, the end of the document before."""
+    usage = tokenizer.usage
+    first = tokenizer.specials.get("end") if usage.bos is None else usage.bos
+    return prompt_opening(tokenizer) or (() if first is None else (first,))
+
+
+def prompt_opening(tokenizer: Tokenizer) -> tuple[int, ...]:
+    """What a released decoder's tokenizer puts before every text."""
+    return tokenizer.usage.frame.opening if tokenizer.usage.frame else ()
+
+
+def with_usage(tokenizer: Tokenizer, usage: Usage) -> Tokenizer:
+    return Tokenizer(tokenizer._backend, tokenizer._spellings, usage)
+
+
+def for_fresh_weights(tokenizer: Tokenizer) -> Tokenizer:
+    """Without the format of the model that it came with, which the new weights will never see."""
+    usage = Usage(truncation_side=tokenizer.usage.truncation_side, recorded=tokenizer.usage.recorded)
+    return tokenizer if usage == tokenizer.usage else with_usage(tokenizer, usage)
+
+
+@functools.lru_cache(maxsize=4)
+def matching(tokenizer: Tokenizer, ids: frozenset[int] | None = None) -> Tokenizer:
+    """A copy that finds these special tokens in text, or all of them. It is for prompts, and never for data."""
+    found = copy.copy(tokenizer)
+    found._backend = tokenizer._backend.matching(tokenizer._backend.controls if ids is None else ids)
+    vars(found).pop("is_control", None)
+    return found
 
 
 def encode_with_offsets(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -249,7 +339,8 @@ def with_vectors(
         if (word := backend.as_word(spelling)) and (word == spelling or word not in found):
             found[word] = vector
     backend = backend.with_words(found)
-    return Tokenizer(backend, tokenizer._spellings), {backend.find(word) or 0: each for word, each in found.items()}
+    by_id = {backend.find(word) or 0: each for word, each in found.items()}
+    return Tokenizer(backend, tokenizer._spellings, tokenizer.usage), by_id
 
 
 def read_backend(path: Path) -> Backend:
@@ -264,4 +355,5 @@ def read_saved_tokenizer(folder: Path) -> Tokenizer:
     with as_described(folder / DESCRIPTION):
         known = description["file"] in (Tokenizers.file, SentencePiece.file)
         require(known, f"{folder / DESCRIPTION} names a file that is not its vocabulary; restore it from a copy.")
-        return Tokenizer(read_backend(folder / description["file"]), description["specials"])
+        backend = read_backend(folder / description["file"])
+        return Tokenizer(backend, description["specials"], Usage.read(description.get("usage")))

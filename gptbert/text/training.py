@@ -3,7 +3,7 @@
 import io
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -22,6 +22,7 @@ VocabularyKind = Literal["wordpiece", "bpe", "sentencepiece"]
 # Every vocabulary made here has the special tokens of both families, so any kind serves any objective.
 BERT_SPECIALS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "end": "[SEP]", "mask": "[MASK]"}
 _BYTE_SPECIALS = {"end": "<|endoftext|>", "cls": "[CLS]", "mask": "[MASK]"}
+_PART = re.compile(r".{1,16384}\Z|.{1,16383}\S(?= \S)|.{1,16384}", re.DOTALL)
 
 
 def train_vocabulary(texts: Sequence[str], kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:
@@ -84,13 +85,18 @@ def _wordpiece_normalizer(characters: str, lowercase: bool) -> normalizers.Norma
     return normalizers.Sequence([normalizers.NFC(), keeping])
 
 
+def _in_parts(texts: Sequence[str]) -> Iterator[str]:
+    """A trainer needs over a hundred bytes for each character of a text. A cut between two words changes no count."""
+    return (part[0] for text in texts for part in _PART.finditer(text))
+
+
 def _train_bpe(texts: Sequence[str], size: int, lowercase: bool) -> Tokenizer:
     inner = byte_level(models.BPE())
     if lowercase:
         inner.normalizer = normalizers.Lowercase()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size - len(_BYTE_SPECIALS), initial_alphabet=alphabet, show_progress=False)
-    inner.train_from_iterator(texts, trainer)
+    inner.train_from_iterator(_in_parts(texts), trainer)
     return Tokenizer(Tokenizers(inner.to_str().encode()), _BYTE_SPECIALS)
 
 
@@ -119,7 +125,7 @@ def _train_wordpiece(texts: Sequence[str], size: int, lowercase: bool) -> Tokeni
         limit_alphabet=len(alphabet),
         show_progress=False,
     )
-    inner.train_from_iterator(texts, trainer)
+    inner.train_from_iterator(_in_parts(texts), trainer)
     vocabulary = inner.get_vocab()
     tokens = sorted(vocabulary, key=vocabulary.__getitem__)[:size]
     return Tokenizer(wordpiece(tokens, "[UNK]", normalizer, unspaced), BERT_SPECIALS)

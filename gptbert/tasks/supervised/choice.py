@@ -56,7 +56,7 @@ class Choice(TaskWithHead):
             sequences = []
             for candidate in ids[2:]:  # the passage gives way, so that the question stays
                 kept = max(0, form.room(2) - len(ids[1]) - min(len(candidate), form.room(2) // 2))
-                sequence = form.row(np.concatenate([ids[0][:kept], ids[1]]), candidate)
+                sequence = form.row(np.concatenate([layout.tokenizer.usage.cut(ids[0], kept), ids[1]]), candidate)
                 sequences.append(sequence._replace(truncated=sequence.truncated or kept < len(ids[0])))
             rows.append(stacked(sequences, most)._replace(example=number))
             if training:

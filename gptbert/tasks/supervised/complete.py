@@ -18,7 +18,14 @@ from gptbert.nn.config import Config
 from gptbert.nn.network import Network
 from gptbert.settings import check_fields, setting
 from gptbert.tasks.base import Batch, Inference, Layout, Row, Supervised, Term
-from gptbert.tasks.prompts import encode_pair, spaced
+from gptbert.tasks.prompts import (
+    SPECIAL_TOKENS_HELP,
+    encode_pair,
+    for_prompts,
+    require_plain_data,
+    spaced,
+    spelt_special,
+)
 from gptbert.text.tokenizer import Tokenizer
 
 _TARGETS = ("target", "completion", "answer")
@@ -57,8 +64,9 @@ class Complete(Supervised):
     )
     stop: tuple[str, ...] = setting((), "An answer ends before these strings, as it does at the end token.")
     lm_weight: float = setting(0.0, "Weight of a language-model loss on the prompt.", low=0)
+    special_tokens: bool | None = setting(None, SPECIAL_TOKENS_HELP, later=True)
 
-    adjustable = ("template", "target", "metric", "max_new_tokens", "stop")
+    adjustable = ("template", "target", "metric", "max_new_tokens", "stop", "special_tokens")
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -81,12 +89,14 @@ class Complete(Supervised):
 
     def sized(self, rows: Sequence[Row], layout: Layout) -> Self:
         longest = max(int(row.arrays["scored"].sum()) for row in rows)
-        return dataclasses.replace(
-            self, max_new_tokens=self.max_new_tokens or min(longest + 8, layout.config.context // 2)
-        )
+        new = self.max_new_tokens or min(longest + 8, layout.config.context // 2)
+        return dataclasses.replace(self, max_new_tokens=new, special_tokens=self.special_tokens or None)
 
     def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
-        template, tokenizer, rows = Template(self.template or "{prompt}"), layout.tokenizer, []
+        template, rows = Template(self.template or "{prompt}"), []
+        is_trained = not training and self.max_new_tokens  # so it reads its template as it did in training
+        written = [] if is_trained else [template.text, self.target or ""]
+        tokenizer = for_prompts(layout.tokenizer, written, self.special_tokens)
         new = self.max_new_tokens or 32
         room = min(layout.seq_len, layout.config.context - new)
         require(training or room > 0, f"max_new_tokens is {new}, which fills the model's context; lower it.")
@@ -95,6 +105,9 @@ class Complete(Supervised):
                 len(example.texts) == len(template.columns),
                 f"{example.where} needs a text for each of {', '.join(template.columns)}.",
             )
+            if self.special_tokens:
+                is_cell = training and not spelt_special(layout.tokenizer, [self.target or ""])
+                require_plain_data(layout.tokenizer, example.texts + (example.label if is_cell else ()), example.where)
             prompt, cut = template.fill(example.texts)
             if not training:
                 ids, _, truncated = encode_pair(tokenizer, prompt.rstrip(" "), "", room, cut)

@@ -3,17 +3,20 @@
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
 
+import jax
 import numpy as np
 from jax import Array
 
-from gptbert.console import note
 from gptbert.data.datasets.examples import Example, read_examples
 from gptbert.data.io.source import Source
-from gptbert.errors import UsageError
+from gptbert.errors import UsageError, require
 from gptbert.metrics.scores import Scores, means
+from gptbert.nn.config import Config
+from gptbert.nn.heads import Head
+from gptbert.settings import setting
 from gptbert.tasks.base import Batch, Row, Term
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
 from gptbert.tasks.supervised.with_head import mean_over
@@ -25,9 +28,48 @@ _GROUPED = re.compile(
 )
 
 
+_ACTIVATIONS = {None: lambda x: x, "sigmoid": jax.nn.sigmoid, "tanh": jax.nn.tanh}
+
+
+class _ValueHead(Head):
+    """Its output is in the labels' units, so a loss or a decoder of the user's needs no conversion."""
+
+    activation: str | None = None
+    label_mean: float = 0.0
+    label_scale: float = 1.0
+
+    def __call__(self, x_F: Array) -> Array:
+        return self.label_mean + self.label_scale * _ACTIVATIONS[self.activation](self.linear(x_F))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Regress(SequenceLevelTask):
-    """Regression on a text or a text pair, with the mean squared error as its loss."""
+    """Regression on a text or a text pair, with the mean squared error as its loss.
+
+    The head learns standardised labels, and predicts in their own units. Similarity scores from 0 to 5, as in STS-B,
+    are learned as they are.
+    """
+
+    label_mean: float | None = setting(
+        None, later=True, python="Added to the head's output; by default the mean of the training labels."
+    )
+    label_scale: float | None = setting(
+        None,
+        later=True,
+        python="Multiplies the head's output; by default the labels' standard deviation. 1 turns standardising off.",
+    )
+    activation: Literal["sigmoid", "tanh"] | None = setting(
+        None, later=True, python="Applied to the head's output, as a released cross-encoder may declare."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.label_scale is None or self.label_scale > 0, "label_scale must be above 0.")
+
+    @property
+    def units(self) -> tuple[float, float]:
+        """The labels' mean and scale, as the head applies them."""
+        return self.label_mean or 0.0, self.label_scale or 1.0
 
     @property
     def main_metric(self) -> str:
@@ -44,6 +86,36 @@ class Regress(SequenceLevelTask):
     def is_similarity(self, example: Example) -> bool:
         return True
 
+    def fitted(self, examples: Sequence[Example], config: Config) -> Self:
+        mean, scale = self._for_a_sample_of(examples).units
+        # The defaults stand for 0 and 1 afterwards, so that records without these fields still match.
+        units: dict[str, Any] = {"label_mean": mean or None, "label_scale": None if scale == 1 else scale}
+        return dataclasses.replace(super().fitted(examples, config), **units)
+
+    def _for_a_sample_of(self, examples: Sequence[Example]) -> Self:
+        """A new head's outputs are near 0, and fine-tuning is too short to move them far."""
+        labels = np.array([self.target(example) for example in examples], np.float64)
+        mean, scale = self.units
+        if self.activation:
+            low, high = mean - scale * (self.activation == "tanh"), mean + scale
+            require(
+                low <= labels.min() and labels.max() <= high,
+                f"The head's {self.activation} gives values from {low:g} to {high:g}, but the labels go from "
+                f"{labels.min():g} to {labels.max():g}; rescale them, or train a new head without that activation.",
+            )
+        is_sts = len(examples[0].texts) == 2 and 0 <= labels.min() < 1 and 4 <= labels.max() <= 5
+        if not (is_sts or self.activation or (self.label_mean, self.label_scale) != (None, None)):
+            mean, scale = float(np.float32(labels.mean())), float(np.float32(labels.std())) or 1.0
+        return dataclasses.replace(self, label_mean=mean, label_scale=scale)
+
+    def adjusted(self, changes: Mapping[str, Any], trains_on: bool) -> Self:
+        """A kept head keeps its units."""
+        return super().adjusted({**changes, "label_scale": self.units[1]} if trains_on else changes, trains_on)
+
+    def head(self, config: Config) -> Head:
+        plain, (mean, scale) = super().head(config), self.units
+        return _ValueHead(config, 1, plain.mixed_layers, plain.lstm_width, self.activation, mean, scale, parent=None)
+
     def target(self, example: Example) -> np.float32:
         try:
             if math.isfinite(value := float(example.label)) and abs(value) < 1e18:
@@ -53,7 +125,7 @@ class Regress(SequenceLevelTask):
         raise UsageError(f"{example.where} has the label {example.label!r:.40}; give a number such as 1250 or 1.25.")
 
     def terms(self, logits: Array, batch: Batch) -> dict[str, Term]:
-        return mean_over((logits[:, 0] - batch["labels"]) ** 2, batch["lengths"] > 0)
+        return mean_over(((logits[:, 0] - batch["labels"]) / self.units[1]) ** 2, batch["lengths"] > 0)
 
     def decode(self, logits: Sequence[Any], rows: Sequence[Row], examples: Sequence[Example]) -> list[dict[str, Any]]:
         return [{"value": float(row[0])} for row in logits]
@@ -64,11 +136,10 @@ class Regress(SequenceLevelTask):
         found = np.array([prediction["value"] for prediction in predictions])
         gold = np.array([self.target(example) for example in examples], np.float64)
         constant = not (np.ptp(found) and np.ptp(gold))
-        if constant and len(gold) > 1:
-            note(f"Warning: every {'label' if np.ptp(found) else 'prediction'} is the same.")
+        alike = f"every {'label' if np.ptp(found) else 'prediction'} is the same"
         scores = means(
             {"squared_error": ((found - gold) ** 2).tolist()},
-            "one side is constant, so the correlations are given as 0" if constant else "tied values share a rank",
+            f"{alike}, so the correlations are given as 0" if constant else "tied values share a rank",
         )
         measures = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}
         correlations = {name: 0.0 if constant else float(measure(found, gold)[0]) for name, measure in measures.items()}

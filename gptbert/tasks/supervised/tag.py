@@ -97,13 +97,13 @@ class Tag(TaskWithHead):
         if strays and 2 * sum(label[1:2] in ("-", "_") and label not in strays for label in labels) > len(labels) - 2:
             where = next((each.where for each in examples if strays[0] in each.label), "labels")
             raise UsageError(f"{where} has the tag {strays[0]!r} among tags like B-PER; fix it.")
-        if strays and "O" in labels:
-            note(f"Warning: tags like {strays[0]!r} are scored word by word; for entities, write I-{strays[0]}.")
         words = [each.texts[0][start:end] for each in examples[:1000] for start, end in each.words or ()]
         unspaced = [word for word in words if UNSPACED.search(word)]
         by_character = len(unspaced) > 0.2 * len(words) and all(len(character_slices(word)) == 1 for word in unspaced)
         unit = self.unit or ("character" if by_character else "word")
-        note(f"{len(labels)} tags, one for each {unit}: {', '.join(labels[:20])}{', ...' * (len(labels) > 20)}")
+        scoring = "as entities" if not strays else f"one by one, since {strays[0]!r} is no tag like I-PER"
+        shown = f"{', '.join(labels[:20])}{', ...' * (len(labels) > 20)}"
+        note(f"{len(labels)} tags, one for each {unit}: {shown}. They are scored {scoring}.")
         piece = self.piece or ("last" if config.attention == "causal" else "first")
         return dataclasses.replace(super().fitted(examples, config), labels=labels, unit=unit, piece=piece)  # type: ignore[arg-type]
 
@@ -157,7 +157,8 @@ class Tag(TaskWithHead):
     def _pieces(self, words: set[str], tokenizer: Tokenizer) -> dict[str, np.ndarray]:
         """Each word on its own, so that no token spans two. One that the tokenizer erases still needs a token."""
         listed, stand_in = list(words), np.array([tokenizer.specials.get("unk", tokenizer.ordinary_ids[0])], np.int32)
-        encoded = tokenizer.encode_batch([" " * (self.unit != "character") + word for word in listed])
+        needs_space = self.unit != "character" and tokenizer.encode("a") != tokenizer.encode(" a")
+        encoded = tokenizer.encode_batch([" " * needs_space + word for word in listed])
         return {word: ids if len(ids) else stand_in for word, ids in zip(listed, encoded, strict=True)}
 
     def terms(self, logits: Array, batch: Batch) -> dict[str, Term]:
