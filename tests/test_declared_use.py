@@ -194,6 +194,13 @@ def test_a_mask_takes_all_the_spaces_before_it_if_its_files_say_so(tmp_path):
     assert gb.load(tmp_path).fill_mask("a [MASK]") != model.fill_mask("a [MASK]")
 
 
+def test_an_export_that_left_lstrip_out_keeps_the_space_with_its_mask(tmp_path):
+    model = released(tiny.random_model("bert"), tmp_path)
+    content = (tmp_path / "tokenizer.json").read_text()
+    (tmp_path / "tokenizer.json").write_text(content.replace('"lstrip":true', '"lstrip":false').replace("id257", "cls"))
+    assert gb.load(tmp_path).fill_mask("a [MASK]") == model.fill_mask("a [MASK]")
+
+
 def test_a_tagger_whose_ids_transformers_would_change_is_not_exported(tmp_path):
     with pytest.raises(gb.UsageError, match="other tokens for the word 'owl'"):
         with_head(gb.Tag(labels=("a", "b"))).add_tokens("owl").export(tmp_path)

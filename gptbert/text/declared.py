@@ -38,8 +38,9 @@ _SPELLINGS = {
 class Declared:
     """The options beside a vocabulary's file."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, file: Path) -> None:
+        self._file, folder = file, file.parent
+        self._is_complete = file.name == Tokenizers.file  # it has rules and a post-processor of its own
         found: list[dict[str, Any]] = [
             read_json(folder / name) if (folder / name).exists() else {} for name in OPTION_FILES
         ]
@@ -48,9 +49,8 @@ class Declared:
         self.class_name = options.get("tokenizer_class") or self._config.get("tokenizer_class")
         self._class = re.sub(r"Tokenizer(Fast)?$|-", "", self.class_name or self._config.get("model_type") or "")
         usual = next((each for kinds, each in _USUAL_OPTIONS.items() if self._is(kinds)), {})
-        self.options: dict[str, Any] = usual | (
-            roles | options if "added_tokens_decoder" in options else options | roles
-        )
+        stated = roles | options if "added_tokens_decoder" in options else options | roles  # the newer layout first
+        self.options: dict[str, Any] = usual | stated
 
     def _is(self, kinds: str) -> bool:
         return bool(re.fullmatch(kinds, self._class, re.IGNORECASE))
@@ -72,12 +72,11 @@ class Declared:
         lists = (self.options.get(f"{kind}_special_tokens") or () for kind in ("additional", "extra"))
         others = [_content(token) for each in lists for token in (each.values() if isinstance(each, dict) else each)]
         unmarked = [each for each in (*named.values(), *others) if backend.find(each) not in {None, *backend.controls}]
-        mask = backend.added.get(specials.get("mask", "")) if isinstance(backend, Tokenizers) else None
         tokenizer = Tokenizer(backend.extended(unmarked, control=True) if unmarked else backend, specials)
         end, bos = tokenizer.specials.get("end"), _first(backend, named.get("bos_token"), *self._tokens(backend, "bos"))
         usage = Usage(
             truncation_side=side,
-            mask_keeps_space=bool(mask and not mask.lstrip and not backend.is_wordpiece),
+            mask_keeps_space=_mask_keeps_space(backend, specials.get("mask", "")),
             frame=self._frame(backend, tokenizer.specials, named, decoder),
             bos=backend.find(bos) if decoder and bos and backend.find(bos) != end else None,
             stops=tuple(each for each in self._ids(backend, "eos") if decoder and each != end),
@@ -87,7 +86,7 @@ class Declared:
 
     def _with_rules(self, backend: Tokenizers) -> Tokenizers:
         """Where an option disagrees with tokenizer.json, it is the option that the model was trained with."""
-        if self._is(_GENERAL) and (self._folder / backend.file).exists():
+        if self._is(_GENERAL) and self._is_complete:
             return backend
         casing = {rule: self.options[option] for option, rule in _CASING.items() if option in self.options}
         return backend.with_rules(casing if self._is(_BERT) else {}, self.options.get("add_prefix_space"))
@@ -95,8 +94,8 @@ class Declared:
     def _added_tokens(self, backend: Tokenizers) -> list[AddedToken]:
         """Those that the vocabulary's file lacks, or that the options match in another way, in the order of ids."""
         described = {int(i): each for i, each in self.options.get("added_tokens_decoder", {}).items()}
-        if (self._folder / "added_tokens.json").exists():
-            for token, i in read_json(self._folder / "added_tokens.json").items():
+        if (listed := self._file.with_name("added_tokens.json")).exists():
+            for token, i in read_json(listed).items():
                 if token not in backend.added:
                     described[i] = {"content": token} | described.get(i, {})
         for each in [each for name, each in self.options.items() if name.endswith("_token") and isinstance(each, dict)]:
@@ -132,10 +131,10 @@ class Declared:
         if self._is(f"{_BERT}|{_ROBERTA}") and "cls" in ids and separator is not None:
             is_bert = self._is(_BERT)
             frame = Frame((ids["cls"],), (separator,) * (2 - is_bert), (separator,), int(is_bert))
-        elif isinstance(backend, Tokenizers) and (self._folder / backend.file).exists():
+        elif isinstance(backend, Tokenizers) and self._is_complete:
             if (found := backend.frame()) is None:
                 raise UsageError(
-                    f"The post_processor of {self._folder / backend.file} is not supported: a pair must begin and end "
+                    f"The post_processor of {self._file} is not supported: a pair must begin and end "
                     "with the same special tokens as a single text. Correct it in a copy."
                 )
             frame = found
@@ -151,6 +150,14 @@ class Declared:
         usual = [] if self._is(_GENERAL) and "backend" in self.options else ["token_type_ids"]
         has_segments = decoder or "token_type_ids" in self.options.get("model_input_names", usual)
         return frame if has_segments else frame._replace(second_segment=0)
+
+
+def _mask_keeps_space(backend: Backend, mask: str) -> bool:
+    if not isinstance(backend, Tokenizers) or mask not in backend.added:
+        return False
+    plain, spaced = backend.encode_ids(["a", "a "])
+    is_earlier_export = b'"SpecialToken":{"id":"cls"' in backend.serialize()  # which left lstrip out
+    return plain != spaced and not (backend.added[mask].lstrip or is_earlier_export)
 
 
 def _content(token: Any) -> Any:

@@ -43,7 +43,7 @@ def _read(path: Path, decoder: bool | None) -> Tokenizer:
         found = [path / name for name in _VOCABULARIES if (path / name).exists()]
         require(found, f"{path} holds no vocabulary; it needs one of {', '.join(_VOCABULARIES)}.")
         path = found[0]
-    declared = Declared(folder)
+    declared = Declared(path)
     if path.name != "tokenizer.json":  # only that file says in full how text is divided
         _refuse_other_rules(path, declared.class_name or "BertTokenizer", declared.options)
     return declared.tokenizer(_read_backend(path, declared.options), decoder)

@@ -136,7 +136,7 @@ class Regress(SequenceLevelTask):
         found = np.array([prediction["value"] for prediction in predictions])
         gold = np.array([self.target(example) for example in examples], np.float64)
         constant = not (np.ptp(found) and np.ptp(gold))
-        alike = f"every {'label' if np.ptp(found) else 'prediction'} is the same"
+        alike = f"the {'label' if np.ptp(found) else 'prediction'}s are constant"
         scores = means(
             {"squared_error": ((found - gold) ** 2).tolist()},
             f"{alike}, so the correlations are given as 0" if constant else "tied values share a rank",
