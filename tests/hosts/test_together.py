@@ -18,14 +18,9 @@ import tiny
 from processes import Hosts
 
 import gptbert as gb
-<<<<<<< ours
 from gptbert.data.tokens import building, shards
 from gptbert.data.tokens import corpus as corpus_module
-from gptbert.devices import connecting, hosts
-=======
-from gptbert.data.tokens import building
 from gptbert.devices import hosts
->>>>>>> theirs
 from gptbert.recipes.pretraining import CorpusDataset
 from gptbert.runs import logs
 from gptbert.store.checkpoints import saved_steps

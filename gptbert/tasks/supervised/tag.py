@@ -101,13 +101,13 @@ class Tag(TaskWithHead):
             strays or len(set(map(str.casefold, labels))) == len(labels),
             "Entities are scored without regard to case, and two of the tags differ only in case; rename one.",
         )
-        if strays and "O" in labels:
-            note(f"Warning: tags like {strays[0]!r} are scored word by word; for entities, write I-{strays[0]}.")
         words = [each.texts[0][start:end] for each in examples[:1000] for start, end in each.words or ()]
         unspaced = [word for word in words if UNSPACED.search(word)]
         by_character = len(unspaced) > 0.2 * len(words) and all(len(character_slices(word)) == 1 for word in unspaced)
         unit = self.unit or ("character" if by_character else "word")
-        note(f"{len(labels)} tags, one for each {unit}: {', '.join(labels[:20])}{', ...' * (len(labels) > 20)}")
+        scoring = "as entities" if not strays else f"one by one, since {strays[0]!r} is no tag like I-PER"
+        shown = f"{', '.join(labels[:20])}{', ...' * (len(labels) > 20)}"
+        note(f"{len(labels)} tags, one for each {unit}: {shown}. They are scored {scoring}.")
         piece = self.piece or ("last" if config.attention == "causal" else "first")
         return dataclasses.replace(super().fitted(examples, config), labels=labels, unit=unit, piece=piece)  # type: ignore[arg-type]
 
@@ -161,7 +161,8 @@ class Tag(TaskWithHead):
     def _pieces(self, words: set[str], tokenizer: Tokenizer) -> dict[str, np.ndarray]:
         """Each word on its own, so that no token spans two. One that the tokenizer erases still needs a token."""
         listed, stand_in = list(words), np.array([tokenizer.specials.get("unk", tokenizer.ordinary_ids[0])], np.int32)
-        encoded = tokenizer.encode_batch([" " * (self.unit != "character") + word for word in listed])
+        needs_space = self.unit != "character" and tokenizer.encode("a") != tokenizer.encode(" a")
+        encoded = tokenizer.encode_batch([" " * needs_space + word for word in listed])
         return {word: ids if len(ids) else stand_in for word, ids in zip(listed, encoded, strict=True)}
 
     def terms(self, logits: Array, batch: Batch) -> dict[str, Term]:
