@@ -24,7 +24,7 @@ def ours(inputs: Inputs, turns: Turns) -> None:
     import gptbert as gb
 
     model = gb.load(inputs.model(MINILM), precision=inputs.precision)
-    _timed(lambda texts: model.embed(texts).vectors, inputs, turns)
+    _timed(lambda texts: model.embed(texts, pooling="mean").vectors, inputs, turns)
 
 
 def _in_sorted_batches(states_of: Callable[[dict[str, np.ndarray]], np.ndarray], inputs: Inputs, turns: Turns) -> None:

@@ -90,7 +90,7 @@ def test_a_stored_run_keeps_its_files_and_its_batches(folder, tmp_path):
     """Its record is as an earlier release left it: grouped by length, and trained on the test set too."""
     first = gb.finetune(run(train=folder, by_length=True, out=tmp_path / "run"))
     record = json.loads((file := first.out / "run.json").read_text())
-    del record["configuration"]["guards_held_out"]
+    del record["data_rules"]
     file.write_text(json.dumps(record))
     again = gb.finetune(run(train=folder, test=folder / "test.tsv", out=first.out))
     assert again.resumed_from == first.step and "8 of the 8 examples are also in the training set" in again.protocol

@@ -279,6 +279,9 @@ def test_a_run_resumes_from_its_cache_after_the_text_is_deleted_and_another_star
     assert [gb.pretrain(settings(folder, out)).resumed_from for out in ("run", "new")] == [2, None]
     assert tiny.losses(tmp_path / "run") == tiny.losses(tmp_path / "new") == tiny.losses(whole.out)
     assert gb.evaluate(gb.Evaluate(model=whole.model, task=gb.Masked(), data=folder)).count > 50
+    ids_alone = folder_of(tiny.settings("gpt", texts.write_documents(text, 3, 60), tokenizer=whole.model.tokenizer))
+    with pytest.raises(gb.UsageError, match="needs the boundaries"):
+        gb.evaluate(gb.Evaluate(model=whole.model, task=gb.Masked(), data=ids_alone))
 
 
 def test_what_does_not_fit_a_finished_cache_is_refused(corpus, tmp_path):

@@ -16,7 +16,8 @@ from test_text import trained
 
 import gptbert as gb
 from gptbert.data.io.source import Source
-from gptbert.data.tokens.building import Annotator, cache_for
+from gptbert.data.tokens.annotator import Annotator
+from gptbert.data.tokens.building import cache_for
 from gptbert.data.tokens.corpus import Corpus
 from gptbert.data.tokens.order import Windows, window_count
 from gptbert.data.tokens.stream import Stream

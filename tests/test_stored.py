@@ -38,12 +38,12 @@ def test_a_stopped_run_opens_and_resumes_to_the_unbroken_runs_result(expected):
     assert tiny.losses(Path("run")) == pytest.approx(expected["losses"], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", freeze.MODELS)
-def test_a_model_predicts_what_it_did(name, expected):
-    case = expected["predictions"][name]
-    (found,) = gb.load(f"models/{name}").predict([case["input"]])
-    assert jax.tree.structure(found) == jax.tree.structure(case["output"])
-    assert jax.tree.leaves(found) == pytest.approx(jax.tree.leaves(case["output"]), abs=1e-4)
+def test_each_model_predicts_what_it_did(expected):
+    assert expected["predictions"].keys() >= freeze.MODELS.keys()
+    for name, case in expected["predictions"].items():
+        (found,) = gb.load(f"models/{name}").predict([case["input"]])
+        assert jax.tree.structure(found) == jax.tree.structure(case["output"]), name
+        assert jax.tree.leaves(found) == pytest.approx(jax.tree.leaves(case["output"]), rel=1e-6, abs=1e-4), name
 
 
 def test_a_token_cache_holds_its_text(expected):

@@ -13,7 +13,8 @@ from gptbert.data.io.prefetch import one_ahead
 from gptbert.data.io.source import Source
 from gptbert.data.io.table_settings import checked_table, table_options
 from gptbert.data.io.tfds import held_out_source
-from gptbert.data.tokens.building import Annotator, cache_for
+from gptbert.data.tokens.annotator import Annotator
+from gptbert.data.tokens.building import cache_for
 from gptbert.data.tokens.corpus import Corpus
 from gptbert.data.tokens.order import Windows, window_count
 from gptbert.data.tokens.stream import Stream
@@ -28,7 +29,7 @@ from gptbert.nn.randomness import for_validation
 from gptbert.prompting.engine import ScoredItems
 from gptbert.store.files import cache_root
 from gptbert.store.weights import Params, on_host
-from gptbert.tasks.base import Batch, Layout, Objective, Term, coupling_class
+from gptbert.tasks.base import Batch, Layout, Objective, Term, check_objective, coupling_class
 from gptbert.tasks.batching import fill_rows
 from gptbert.tasks.parts import require_output_layer, without_spare_rows, without_task
 from gptbert.train.start import check_coverage
@@ -71,11 +72,12 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> S
         settings.limit,
         checked_table(**table_options(settings)),
     )
-    stream, config = Stream(cache_for(corpus, Annotator(model.tokenizer), cache_root())), model.config
+    annotator = Annotator(model.tokenizer, boundaries=objective.uses_boundaries)
+    stream, config = Stream(cache_for(corpus, annotator, cache_root())), model.config
     layout = Layout(
         config, model.tokenizer, settings.seq_len or min(config.context, 128 if config.family == "bert" else 2**31)
     )
-    objective.check(layout, stream)
+    check_objective(objective, layout, stream)
     stride, runner = objective.stride(layout.seq_len), Runner(model, settings.batch_size)
     rows, found = window_count(stream, stride), []
     check_coverage(model.tokenizer, stream.read(np.zeros(1, np.int64), min(len(stream), 2**16))[0], corpus.name)

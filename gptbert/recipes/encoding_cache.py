@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.numpy
 
 from gptbert.console import note, recorded_notes
-from gptbert.data.io.files import find_files, is_tfds
+from gptbert.data.io.files import find_files, is_tfds, open_stored
 from gptbert.data.io.source import Source
 from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError
@@ -86,7 +86,7 @@ class EncodingCache:
     def _hash(self, path: Path) -> str:
         if path not in self._hashes:
             try:
-                with path.open("rb") as file:
+                with open_stored(path) as file:
                     self._hashes[path] = size_and_version(path), hashlib.file_digest(file, "sha256").hexdigest()
             except OSError as error:
                 raise UsageError(f"Cannot read {path} ({error}); check that the file is whole.") from error

@@ -32,8 +32,11 @@ from gptbert.tasks.base import Batch, Row, Supervised, changed_fields
 from gptbert.tasks.batching import Epochs, fixed_lengths, row_lengths
 from gptbert.tasks.formats import with_known_special_tokens
 from gptbert.tasks.parts import require_task_layers, with_vocabulary
+from gptbert.tasks.prompts import spelt_special
 from gptbert.tasks.supervised.classify import Classify
+from gptbert.tasks.supervised.complete import Complete
 from gptbert.tasks.supervised.multi_label import MultiLabel
+from gptbert.tasks.supervised.regress import Regress
 from gptbert.tasks.supervised.tag import Tag
 from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.text.tokenizer import Tokenizer
@@ -71,7 +74,6 @@ def finetune(settings: Finetune) -> Result:
         hooks += [EarlyStopping(settings.patience)] if settings.patience else []
         record = {"keep": settings.keep, "patience": settings.patience, "freeze_layers": settings.freeze_layers}
         record |= {"freeze": settings.freeze or None}  # type: ignore[dict-item]
-        record |= {"guards_held_out": data._is_guarded or None}
         test = FinalScores(settings, data._data) if dev_sets.test_sources(settings) else None
         trainer = Trainer(resolved, data.task, data, model=data.model, hooks=hooks, record=record)
         return trainer._run(lambda result: test.added_to(result, folder) if test else result)
@@ -96,10 +98,9 @@ class LabelledDataset(Dataset):
 
     def __init__(self, settings: Finetune, folder: RunFolder | None = None, for_training: bool = False) -> None:
         self._cache = EncodingCache(cache_root(settings.cache), folder.path if folder else None)
-        stored = _stored_configuration(folder)
         # A run that began before held-out data was guarded keeps the examples and the labels that it had.
-        self._is_guarded = not stored or bool(stored.get("guards_held_out"))
-        self._by_length = _by_length(settings, stored)
+        self._is_guarded = not (folder and folder.has_earlier_data_rules)
+        self._by_length = _by_length(settings, folder)
         if self._is_guarded:
             source, dev = dev_sets.guarded_sources(settings)
         else:
@@ -114,11 +115,16 @@ class LabelledDataset(Dataset):
             self._identity["word_vectors"] = digest(table_VE[table_VE.any(axis=1)])
         task, config = data.fitted(_given_task(settings, model), model.config), model.config
         unordered = self._is_guarded and _has_unordered_classes(settings, model, data)
+        if folder and folder.has_progress:
+            task = _as_the_run_began(
+                task, settings.task, model.tokenizer, folder.record()["configuration"].get("task", {})
+            )
         chosen = finetuning_defaults(folder.for_defaults(config) if folder else config, task).overridden(
             settings, config
         )
         with_special_tokens = with_known_special_tokens if settings.freeze_backbone else task.vocabulary
-        model = with_vocabulary(model, with_special_tokens(model.tokenizer, config), settings.seed)
+        if not settings.keep_head:  # a kept head keeps the format of its inputs
+            model = with_vocabulary(model, with_special_tokens(model.tokenizer, config), settings.seed)
         self._identity |= vocabulary_identity(
             model.tokenizer
         )  # with the task's tokens, as a resumed run finds it stored
@@ -193,7 +199,9 @@ class LabelledDataset(Dataset):
         return {"seed": self._settings.seed, "task": self.task}
 
     def _for_run(self, folder: RunFolder) -> "LabelledDataset":
-        if (by_length := _by_length(self._settings, _stored_configuration(folder))) == self._by_length:
+        if self._is_guarded and folder.has_earlier_data_rules:
+            return LabelledDataset(self._settings, folder)
+        if (by_length := _by_length(self._settings, folder)) == self._by_length:
             return self
         resumed = copy.copy(self)
         resumed._by_length = by_length
@@ -249,13 +257,11 @@ class _Conclude(Hook):
         trainer.validation = dataclasses.replace(validation, protocol=f"{which}; {validation.protocol}")
 
 
-def _stored_configuration(folder: RunFolder | None) -> dict[str, Any]:
-    """Empty unless the folder holds a run to resume, or a finished one."""
-    return folder.record()["configuration"] if folder and folder.has_progress else {}
-
-
-def _by_length(settings: Finetune, stored: dict[str, Any]) -> bool:
-    return bool(stored.get("by_length")) if settings.by_length is None else settings.by_length
+def _by_length(settings: Finetune, folder: RunFolder | None) -> bool:
+    """A run keeps its own. A mixture's record does not say, so it has the default that it began with."""
+    if settings.by_length is not None or not (folder and folder.has_progress):
+        return bool(settings.by_length)
+    return folder.record()["configuration"].get("by_length", folder.has_earlier_data_rules)
 
 
 def _has_unordered_classes(settings: Finetune, model: Model, data: LabelledExamples) -> bool:
@@ -293,6 +299,16 @@ def _given_task(settings: Finetune, model: Model) -> Supervised:
             f"keep_head needs a model that was fine-tuned for {type(task).__name__}; leave it out for a new head.",
         )
         task = _continued(model.task, task)
+    return task
+
+
+def _as_the_run_began(task: Supervised, given: Any, tokenizer: Tokenizer, recorded: dict[str, Any]) -> Supervised:
+    """What the user left open stays as the run chose it, also if that was by an earlier default."""
+    if isinstance(task, Regress) and (given.label_mean, given.label_scale) == (None, None):
+        return dataclasses.replace(task, label_mean=recorded.get("label_mean"), label_scale=recorded.get("label_scale"))
+    if isinstance(task, Complete) and task.special_tokens is None:
+        spelt = spelt_special(tokenizer, [task.template or "", task.target or ""])
+        return dataclasses.replace(task, special_tokens=recorded.get("special_tokens", False)) if spelt else task
     return task
 
 

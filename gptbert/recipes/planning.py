@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 from gptbert.console import note
-from gptbert.data.tokens.building import Annotator, cache_for
+from gptbert.data.tokens.annotator import Annotator
+from gptbert.data.tokens.building import cache_for
 from gptbert.data.tokens.corpus import Corpus
 from gptbert.data.tokens.order import Windows
 from gptbert.data.tokens.stream import Stream

@@ -19,8 +19,7 @@ from gptbert.recipes.corpora import Corpora
 from gptbert.recipes.earlier_rules import Streams, as_the_run_began
 from gptbert.runs.folder import RunFolder, lasting_cache
 from gptbert.store.files import as_folder, cache_root, is_remote
-from gptbert.tasks.base import Layout, Objective
-from gptbert.tasks.objectives.masked import Masked
+from gptbert.tasks.base import Layout, Objective, check_objective
 from gptbert.text.words import WordList
 from gptbert.train.settings import Pretrain
 from gptbert.train.start import check_coverage
@@ -77,17 +76,6 @@ def open_streams(
         except UsageError as error:
             raise UsageError(f"Cannot validate on {name}. {error}") from error
     return training, held_out
-
-
-def check_objective(objective: Objective, layout: Layout, stream: Stream) -> None:
-    needs = objective.needs_boundaries() if isinstance(objective, Masked) else objective.uses_boundaries
-    require(
-        stream.cache.has_boundaries or not needs,
-        f"This objective needs the boundaries of words or sentences, which {stream.cache.source} does not have: token "
-        "files and caches that were prepared for causal LM hold only ids. Give the text. Masked LM can do without, "
-        "with --masking token --sentence-task none; so can an objective that sets uses_boundaries = False.",
-    )
-    objective.check(layout, stream)
 
 
 def _check_training(stream: Stream, name: str, objective: Objective, layout: Layout) -> None:

@@ -82,6 +82,10 @@ class Objective(Task):
 
     uses_boundaries: ClassVar[bool] = True  # of words and sentences
 
+    def needs_boundaries(self) -> bool:
+        """Override it if some settings can do without them, and so can train on token files."""
+        return self.uses_boundaries
+
     def check(self, layout: Layout, stream: Stream) -> None:
         """Refuses a model, vocabulary or corpus that the objective cannot serve."""
         return
@@ -97,6 +101,16 @@ class Objective(Task):
     def uncorrupted(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """For `inspect`: the tokens before any masking, and which were chosen."""
         return batch["tokens"], np.zeros(batch["tokens"].shape, bool)
+
+
+def check_objective(objective: Objective, layout: Layout, stream: Stream) -> None:
+    require(
+        stream.cache.has_boundaries or not objective.needs_boundaries(),
+        f"This objective needs the boundaries of words or sentences, which {stream.cache.source} does not have: token "
+        "files and caches that were prepared for causal LM hold only ids. Give the text. Masked LM can do without, "
+        "with --masking token --sentence-task none; so can an objective that sets uses_boundaries = False.",
+    )
+    objective.check(layout, stream)
 
 
 class Row(NamedTuple):

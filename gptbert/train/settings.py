@@ -145,7 +145,10 @@ class Training(TableSettings):
         None, "The memory for logits on each device, in MiB. Larger logits are computed in chunks.", low=0
     )
     cache: str | PathLike | None = setting(
-        None, "The folder for token caches. The default is GPTBERT_CACHE or ~/.cache/gptbert.", parse=str
+        None,
+        "The folder for token caches. The default is GPTBERT_CACHE or ~/.cache/gptbert; for a run on a bucket, it is "
+        ".gptbert-cache in that bucket.",
+        parse=str,
     )
 
     log_every: int = setting(10, "Log the training metrics every N steps.", low=1)
@@ -222,7 +225,8 @@ class Pretrain(Training):
 
     data: str | Sources | Mapping[PathLike, float] = setting(
         (),
-        "The training text: files, folders, globs or tfds:NAME[:SPLIT].",
+        "The training text: files, folders, globs, hf://datasets/OWNER/NAME/GLOB or tfds:NAME[:SPLIT]. It may also be "
+        "token files (.bin), or the folder of a finished token cache.",
         python="It may also be a list of dictionaries, a data frame, a Hugging Face data set, or a dictionary from "
         "paths to weights.",
         parse=tuple[str, ...],
@@ -268,7 +272,7 @@ class Finetune(Training):
     """The settings of `finetune`. None means the default for the model and the task."""
 
     train: str | Any = setting(
-        help="The training set of labelled examples: files, folders, globs or tfds:NAME.",
+        help="The training set of labelled examples: files, folders, globs, hf://datasets/... or tfds:NAME.",
         python="It may also be a list of dictionaries, a data frame or a Hugging Face data set.",
         parse=tuple[str, ...],
     )

@@ -16,8 +16,9 @@ from gptbert.presets import PRESETS, preset
 from gptbert.runs.folder import RunFolder
 from gptbert.store.records import digest
 from gptbert.store.weights import Params, checksums
+from gptbert.tasks.parts import with_vocabulary
 from gptbert.text.loading import load_tokenizer
-from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
+from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, for_fresh_weights, read_saved_tokenizer
 from gptbert.text.training import VocabularyKind
 from gptbert.train.hooks import Hook
 from gptbert.train.room import Demand
@@ -56,13 +57,14 @@ def starting_model(
             identity["vocabulary"] = [kind, config.vocab_size, lowercase]
             tokenizer = _stored_vocabulary(folder, identity["vocabulary"]) or train(kind, config.vocab_size, lowercase)
         else:
-            tokenizer = kind if isinstance(kind, Tokenizer) else load_tokenizer(kind)
+            tokenizer = for_fresh_weights(kind if isinstance(kind, Tokenizer) else load_tokenizer(kind))
             require(
                 config.vocab_size in (len(tokenizer), PRESETS.get(config.origin or config.name, Config()).vocab_size),
                 f"vocab_size is {config.vocab_size} but the tokenizer has {len(tokenizer)}; leave vocab_size out.",
             )
         model = Model(dataclasses.replace(config, vocab_size=len(tokenizer)), {}, tokenizer)
     if identity["vocabulary"] is None:
+        model = _as_the_run_began(model, settings, folder)
         uncased = model.tokenizer.lowercase
         require(
             settings.lowercase in (None, uncased),
@@ -153,8 +155,20 @@ def is_uncased(kind: VocabularyKind, lowercase: bool | None, config: Config) -> 
 
 def _stored_vocabulary(folder: RunFolder | None, request: list[Any]) -> Tokenizer | None:
     """A resumed run keeps the vocabulary it began with, whatever has become of the cache or the libraries."""
-    if folder is None or not (folder.model / DESCRIPTION).exists():
+    if folder is None or not _has_begun(folder):
         return None
-    if not (any(folder.checkpoints.glob("[0-9]*")) or folder.result()):
-        return None
-    return read_saved_tokenizer(folder.model) if folder.record()["configuration"]["vocabulary"] == request else None
+    return read_saved_tokenizer(folder.model) if folder.record()["configuration"].get("vocabulary") == request else None
+
+
+def _as_the_run_began(model: Model, settings: Training, folder: RunFolder | None) -> Model:
+    """A run that began before a tokenizer's usage was read goes on without it, so that its data stays the same."""
+    if folder is None or not _has_begun(folder) or (stored := read_saved_tokenizer(folder.model)).usage.recorded:
+        return model
+    ids = range(min(len(stored), len(model.tokenizer)))  # the task may have added tokens
+    same = stored.tokens(ids) == model.tokenizer.tokens(range(len(model.tokenizer)))
+    same &= settings.model is not None or stored.lowercase == model.tokenizer.lowercase
+    return with_vocabulary(model, stored, settings.seed) if same else model
+
+
+def _has_begun(folder: RunFolder) -> bool:
+    return (folder.model / DESCRIPTION).exists() and folder.has_progress

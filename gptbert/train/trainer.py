@@ -105,11 +105,11 @@ class Trainer:
     def _assemble(self) -> dict[str, Any]:
         """Resolves the settings, and returns everything that affects the results. Devices and logging do not."""
         settings, data = self.settings, self.data._for_run(self.folder)
-        if data.model is not self.data.model:  # the run has the vocabulary that it began with
+        if data is not self.data:  # what was taken from the data set now comes from the one that the run began with
+            self.task = data.task if data.task and self.task is self.data.task else self.task
             self._given_model = data.model if self._given_model is self.data.model else self._given_model
-            settings = (
-                dataclasses.replace(settings, model=data.model) if settings.model is self.data.model else settings
-            )
+            if settings.model is self.data.model:
+                settings = dataclasses.replace(settings, model=data.model)
         start, identity = model_for_trainer(settings, self._given_model, data.model)
         self._start = for_task(start, self.task)
         if not self.folder.result():  # before a data set builds a whole batch to tell its shape

@@ -134,11 +134,15 @@ def read_range(path: Path, start: int, stop: int) -> bytes:
         return file.read(stop - start)
 
 
+def open_stored(path: Path) -> Any:
+    """Without unpacking."""
+    return remote.open_to_read(path) if is_remote(path) else path.open("rb")
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
     try:
-        stored = remote.open_to_read(path) if is_remote(path) else path.open("rb")
-        with stored as file, _OPENERS.get(path.suffix.lower(), nullcontext)(file) as raw:
+        with open_stored(path) as file, _OPENERS.get(path.suffix.lower(), nullcontext)(file) as raw:
             yield raw
     except ConnectionError:  # it says nothing against the file
         raise
