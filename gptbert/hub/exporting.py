@@ -18,11 +18,12 @@ from gptbert.hub.configs import FAMILIES, has_other_output_layer, write_config
 from gptbert.hub.heads import in_label_units, write_task
 from gptbert.hub.run_records import RunRecord
 from gptbert.hub.tensors import Naming
-from gptbert.hub.vocabularies import tokenizer_files
+from gptbert.hub.vocabularies import declared_length, tokenizer_files
 from gptbert.nn.network import parameter_shapes
 from gptbert.store.files import PathLike, as_folder, is_partial, remove_partial_files, require_writable, whole_file
 from gptbert.store.weights import Params, flatten, on_host, unflatten
 from gptbert.tasks.parts import ModelParts, require_task_layers, without_spare_rows, without_task
+from gptbert.tasks.supervised.tag import Tag
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -57,7 +58,9 @@ def export_model(
     written |= {"architectures": [FAMILIES[kind].classes + ending], "dtype": dtype, **ids, **of_head}
     stored = {name: np.ascontiguousarray(tensor, jnp.dtype(dtype)) for name, tensor in tensors.items()}
     require(all(np.isfinite(each).all() for each in stored.values()), f"Some weights are not finite in {dtype}.")
-    files = tokenizer_files(model)
+    length = model.seq_len if of_head and model.seq_len else declared_length(tokenizer, config.context)
+    tags_words = bool(of_head) and isinstance(model.task, Tag) and model.task.unit != "character"
+    files = tokenizer_files(tokenizer, config, length, tags_words)
     files["model.safetensors"] = safetensors.numpy.save(stored, {"format": "pt"})
     files |= model.sentence_files
     files["README.md"] = model_card(model, written["architectures"][0], dtype, run)

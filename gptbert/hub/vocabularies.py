@@ -7,9 +7,8 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from gptbert.errors import require
+from gptbert.nn.config import Config
 from gptbert.tasks.formats import frame_of
-from gptbert.tasks.parts import ModelParts
-from gptbert.tasks.supervised.tag import Tag
 from gptbert.text.backends import Tokenizers
 from gptbert.text.tokenizer import Tokenizer, serialized
 from gptbert.text.usage import Frame
@@ -17,10 +16,9 @@ from gptbert.text.usage import Frame
 _PROBE = "The  naïve café-owner's 3 dogs\tbarked!\n\n北京是中国的首都。🙂 ﬁne Ａ don't "
 
 
-def tokenizer_files(model: ModelParts) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: Tokenizer, config: Config, length: int, tags_words: bool = False) -> dict[str, bytes]:
     """They give the ids that the model reads here, in transformers' general class."""
-    tokenizer, config, usage, has_head = model.tokenizer, model.config, model.tokenizer.usage, "head" in model.params
-    inner, is_encoder = _converted(tokenizer), config.family == "bert"
+    inner, usage, is_encoder = _converted(tokenizer), tokenizer.usage, config.family == "bert"
     spelt = {role: tokenizer.tokens([token_id])[0] for role, token_id in tokenizer.specials.items()}
     named = {f"{role}_token": spelt[role] for role in ("unk", "pad", "cls", "mask") if role in spelt}
     named |= {"eos_token": spelt["end"]} if "end" in spelt else {}
@@ -35,14 +33,13 @@ def tokenizer_files(model: ModelParts) -> dict[str, bytes]:
         map(len, frame[:3])
     ):
         inner.post_processor = _post_processor(tokenizer, frame)
-    if has_head and isinstance(model.task, Tag) and model.task.unit != "character":
+    if tags_words:
         _add_prefix_space(inner, tokenizer)
 
-    length = has_head and model.seq_len
     options: dict[str, Any] = named | dict(usage.options)
     options |= {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the named classes would rebuild the rules in their own way
-        "model_max_length": length or declared_length(tokenizer, config.context),
+        "model_max_length": length,
         "truncation_side": usage.truncation_side,
         "add_prefix_space": getattr(inner.pre_tokenizer, "add_prefix_space", False),  # version 4 applies it
         "model_input_names": ["input_ids", *["token_type_ids"] * (config.segments > 1), "attention_mask"],
