@@ -84,8 +84,7 @@ def prepare(work: Work, inputs: Inputs) -> None:
     if _has_data(inputs):
         transformers.AutoTokenizer.from_pretrained(vocabulary).save_pretrained(inputs.scratch / "model")
     else:  # the tables keep their size, so the work is the same
-        empty = gb.Model(gb.preset(arch), {}, gb.load_tokenizer("bytes"), seq_len=work.seq_len)
-        for name, content in tokenizer_files(empty).items():
+        for name, content in tokenizer_files(gb.load_tokenizer("bytes"), gb.preset(arch), work.seq_len).items():
             (inputs.scratch / "model" / name).write_bytes(content)
     data = gb.dataset(_settings(work, inputs, arch=arch, tokenizer=inputs.scratch / "model"))
     for step in range(work.steps):

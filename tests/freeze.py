@@ -30,7 +30,7 @@ MODELS = {
     "translate": ("cove", "wordpiece", gb.Translate(), [("a dog", "the fox"), ("the river", "a garden")], "a dog"),
 }
 # From format 3 on: a tokenizer with a usage of its own, and labels that are standardised.
-USAGE = Usage(truncation_side="left", frame=Frame((257,), (256, 256), (256,), 0))
+USAGE = Usage(truncation_side="left", frame=Frame((257,), (256, 256), (256,), 0), bos=257, stops=(258,))
 PRICES = ("bert", "bytes", gb.Regress(), [("a", 1500), ("c", 400)], "a dog, and then the fox by the river bank")
 
 

@@ -329,6 +329,8 @@ def test_a_run_begun_by_earlier_rules_resumes_on_its_data_with_or_without_its_ca
         had = gb.inspect(settings(None, "cache"), 2)
     record = json.loads((tmp_path / "run/run.json").read_text())
     del record["data_rules"]
+    vocabulary = json.loads((file := tmp_path / "run/model/vocabulary.json").read_text())
+    file.write_text(json.dumps({name: value for name, value in vocabulary.items() if name != "usage"}))
     if first_release:
         del record["attempts"][0]["versions"]["gptbert source"]
     (tmp_path / "run/run.json").write_text(json.dumps(record))

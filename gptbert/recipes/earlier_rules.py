@@ -7,7 +7,6 @@ from typing import Any
 from gptbert.data.tokens.annotator import Annotator
 from gptbert.data.tokens.stream import Stream
 from gptbert.runs.folder import RunFolder
-from gptbert.text.tokenizer import DESCRIPTION, differ_only_in_matching, read_saved_tokenizer
 
 Streams = dict[str, tuple[Stream, float]]  # by name, each with its weight
 
@@ -16,11 +15,6 @@ def as_the_run_began(
     folder: RunFolder, annotator: Annotator, opened: Callable[[Annotator], tuple[Streams, Streams]]
 ) -> tuple[Streams, Streams]:
     """The training and the validation streams that `opened` gives."""
-    if (folder.model / DESCRIPTION).exists():  # an added token such as <e1> was once found only between spaces
-        stored = read_saved_tokenizer(folder.model)
-        if differ_only_in_matching(stored, annotator.tokenizer):
-            annotator = dataclasses.replace(annotator, tokenizer=stored)
-
     # The release that began the run says which definition of a word is likely. The run's hashes of its data decide.
     record = folder.record()
     recorded = [each for part in ("data", "validation") for each in _described_streams(record, part)]

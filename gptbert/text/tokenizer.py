@@ -311,15 +311,6 @@ def serialized(tokenizer: Tokenizer) -> tuple[str, bytes]:
     return tokenizer._backend.file, tokenizer._backend.serialize()
 
 
-def differ_only_in_matching(one: Tokenizer, other: Tokenizer) -> bool:
-    """Whether they are the same but for which added tokens must be whole words."""
-    rules = [
-        (each.specials, each._backend.serialize().replace(b'"single_word":true', b'"single_word":false'))
-        for each in (one, other)
-    ]
-    return rules[0] == rules[1]
-
-
 @functools.lru_cache(maxsize=4)
 def spellings_of(tokenizer: Tokenizer) -> Spellings:
     require(tokenizer._backend.is_wordpiece, "A model that reads characters needs a WordPiece vocabulary; give one.")
