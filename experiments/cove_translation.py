@@ -36,6 +36,7 @@ def translator(scale: Scale, corpus: str, run: dict[str, Any], out: str, seed: i
             train=files,
             limit=limit,
             epochs=epochs,
+            by_length=True,
             batch_size=scale.pick(8, 64, 1024),
             lr=scale.pick(5e-3, 5e-3, 1e-3),
             seed=seed,

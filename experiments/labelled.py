@@ -51,7 +51,7 @@ def settings(
     small = {"limit": 2500, "dev_limit": 1500, "seq_len": 128 if kind is gb.Span else 64}
     small["limit"] *= 3 if name == "STS-B" else 1  # its file is sorted by genre
     options = dict(scale.pick(smoke, small | {"dropout": 0.1, "attention_dropout": 0}, recipe))
-    options |= {"validate_every": 0, "checkpoint_every": scale.pick(0, 0, None)} | changes
+    options |= {"by_length": True, "validate_every": 0, "checkpoint_every": scale.pick(0, 0, None)} | changes
     return gb.Finetune(task=kind(**task or {}), precision=scale.given.get("precision"), **files(scale, name), **options)
 
 

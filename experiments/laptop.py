@@ -135,7 +135,7 @@ def tagging(scale: Scale, arm: Arm) -> gb.Table:
         model, data = arm.model(scale, seed), laptop_data.tagged(scale.data, arm.run.language)
         start = {"model": model} if arm.pretrained else {"arch": model.config, "tokenizer": model.tokenizer}
         sets = {"train": data.train(SENTENCES, seed), "dev": data.dev, "test": data.test}
-        options: dict[str, Any] = {**start, **sets, **FINE_TUNING, **arm.fine_tuning, **QUIETLY}
+        options: dict[str, Any] = {"by_length": True, **start, **sets, **FINE_TUNING, **arm.fine_tuning, **QUIETLY}
         result = gb.finetune(
             gb.Finetune(task=gb.Tag(labels=data.tags, **arm.task), lr=lr, seed=seed, out=out, **options)
         )

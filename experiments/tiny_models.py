@@ -26,7 +26,7 @@ def unigram_entropy(tokenizer: gb.Tokenizer, folder: Path) -> float:
 
 
 def sst2_accuracy(data: Path, out: Path, seed: int, **start: object) -> float:
-    files = {"train": data / "sst2/train.tsv", "dev": data / "sst2/dev.tsv"}
+    files = {"train": data / "sst2/train.tsv", "dev": data / "sst2/dev.tsv", "by_length": True}
     settings = gb.Finetune(**files, **start, epochs=1, seq_len=64, dropout=0.1, attention_dropout=0, seed=seed, out=out)  # type: ignore[arg-type]
     return gb.finetune(settings).metrics["accuracy"]
 

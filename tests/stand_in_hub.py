@@ -73,12 +73,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(json.dumps({"id": name, "sha": sha}).encode())
         if kind == "tree":
             return self.listing(files, path, url)
-        start, stop = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
+        start, stop = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "bytes=0-").groups()
         with files[path][0].open("rb") as file:
-            file.seek(start)
-            content = file.read(stop + 1 - start)
+            file.seek(int(start))
+            content = file.read(int(stop) + 1 - int(start) if stop else -1)
         hub.served.append((path, len(content)))
-        return self.answer(content, 206)
+        return self.answer(content, 206 if self.headers["Range"] else 200)
 
     def listing(self, files, folder, url):
         query, entries = dict(urllib.parse.parse_qsl(url.query)), {}

@@ -5,6 +5,7 @@ import json
 import shutil
 import time
 import types
+from pathlib import Path
 
 import fsspec
 import pyarrow.parquet
@@ -118,6 +119,13 @@ def test_a_commit_that_changes_no_file_of_the_corpus_tokenises_nothing(hub, pros
     assert described(f"{AT}@v2/data/train-*") == before and not hub.served
 
 
+def test_a_token_cache_can_be_shared_through_it(hub, corpus):
+    (folder,) = gb.prepare(tiny.settings("bert", corpus))["caches"].values()
+    hub.commit("lab/tokens", Path(folder))
+    there, here = (tiny.dataset("bert", data).batch(3) for data in ("hf://datasets/lab/tokens", corpus))
+    tiny.assert_trees_equal(there, here)
+
+
 def test_labelled_sets_come_from_it_too(hub, tmp_path):
     (folder := tmp_path / "set").mkdir()
     rows = {"text": ["a dog", "the fox"] * 4, "label": ["dog", "fox"] * 4}
@@ -142,6 +150,7 @@ def test_labelled_sets_come_from_it_too(hub, tmp_path):
     [
         ("hf://datasets/lab/absent/*", "no data set lab/absent that you may read"),
         (f"{AT}@v9/data/*", "no branch, tag or commit v9"),
+        (f"{AT}@{'0' * 40}/data/*", "does not exist"),
         (f"{AT}/data/none-*", "does not exist"),
         (f"{AT}/nowhere/*.parquet", "does not exist"),
         (AT, "holds the splits test, train; name one with a glob"),

@@ -20,6 +20,7 @@ import gptbert as gb
 from benchmarks.pipeline import linked_cache
 from gptbert.data.tokens import blocks, cache, layout, order
 from gptbert.data.tokens.order import Windows
+from gptbert.data.tokens.stream import Stream
 
 V5E_8 = 1.1e6  # the tokens that BERT-base needs in a second
 
@@ -189,15 +190,19 @@ def test_no_file_stays_open_and_none_is_mapped_twice(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("ending", ["tokens", "ends"])
 @pytest.mark.parametrize("version", [1, 2])
-def test_zeros_in_a_cache_are_damage(version, ending, corpus, tmp_path):
+def test_zeros_in_a_cache_are_damage(version, ending, tmp_path):
     stored = Path(__file__).with_name("stored") / "2"
     folder = shutil.copytree(stored / "tokens" if version == 1 else prepared(tmp_path, "bert"), tmp_path / "copy")
-    asked = tiny.settings("bert", folder, tokenizer=gb.load_tokenizer(stored / "run" if version == 1 else "bytes"))
-    assert len(gb.inspect(asked)) == 4
+
+    def read():
+        stream = Stream(cache.TokenCache(folder))
+        return stream.read(np.zeros(1, np.int64), 9), stream.document_around(np.arange(9))
+
+    read()
     content = (file := next(folder.glob(f"*.{ending}"))).read_bytes()
     file.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
     with pytest.raises(gb.UsageError, match=f"damaged: .*{file.name} does not match"):
-        gb.inspect(asked)
+        read()
 
 
 def test_a_shard_is_checked_once_until_it_changes(tmp_path, monkeypatch):
@@ -210,6 +215,16 @@ def test_a_shard_is_checked_once_until_it_changes(tmp_path, monkeypatch):
         gb.inspect(tiny.settings("gpt", linked, holdout=0))
         totals.append(sum(checked))
     assert totals == [size, size, 2 * size]
+
+
+def test_damage_behind_a_reader_is_not_recorded_as_whole(tmp_path):
+    linked = linked_cache(prepared(tmp_path, "gpt"), tmp_path / "linked", 1, 2**21)
+    (stream := Stream(cache.TokenCache(linked))).read(np.array([0]), 9)
+    with (linked / "000000-0000.tokens").open("r+b") as file:
+        file.write(bytes(1000))
+    stream.read(np.array([len(stream) - 9]), 9)
+    with pytest.raises(gb.UsageError, match="damaged"):
+        Stream(cache.TokenCache(linked)).read(np.array([0]), 9)
 
 
 def test_zeros_in_a_models_weights_are_damage(tmp_path):

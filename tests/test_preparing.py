@@ -6,7 +6,9 @@ import os
 import random
 import re
 import shutil
-import threading
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -41,25 +43,33 @@ def folder_of(settings):
 def test_processes_write_what_one_process_would(many_groups, tmp_path, monkeypatch):
     text = texts.write_documents(tmp_path / "text", 5, 30)
     (text / "more.txt").write_text("北京是首都 <|endoftext|> [MASK]")
-    lock, log = threading.Lock(), tmp_path / "processes"
+    here, original = [], Annotator.__call__
+    monkeypatch.setattr(Annotator, "__call__", lambda self, pieces: here.append(1) or original(self, pieces))
 
-    def segmenter(run):
-        with log.open("a") as file:
-            print(os.getpid(), file=file)
-        return [run]
+    def built(name, segmenter=None):
+        here.clear()
+        return cache_for(Corpus((text,)), Annotator(trained("bpe"), segmenter=segmenter), tmp_path / name).fingerprint
 
-    def built(name, segmenter):
-        cache = cache_for(Corpus((text,)), Annotator(trained("bpe"), segmenter=segmenter), tmp_path / name)
-        return cache.fingerprint, set(log.read_text().split()) - {str(os.getpid())}
-
-    expected, others = built("one", segmenter)
+    expected = built("one")
     monkeypatch.setattr("loky.cpu_count", lambda: 2)
-    assert built("cannot be sent", lambda run: lock and segmenter(run)) == (expected, others) and not others
-    found, others = built("two", segmenter)
-    assert found == expected and len(others) == 1
+    assert built("two") == expected and not here
+    assert built("a function stays here", str.split) != expected and len(here) == 6
     (text / "bad.txt").write_bytes(b"caf\xe9")
     with pytest.raises(gb.UsageError, match=r"bad\.txt is not utf-8"):
-        built("two", segmenter)
+        built("two")
+
+
+@pytest.mark.slow
+def test_a_signal_while_the_processes_start_ends_them_all(corpus, tmp_path):
+    script = f"""
+        import os, signal, loky, tiny, gptbert as gb
+        from gptbert.data.tokens import corpus
+        corpus._GROUP_BYTES, loky.cpu_count = 1, lambda: 2
+        loky.ProcessPoolExecutor._start_executor_manager_thread = lambda pool: os.kill(os.getpid(), signal.SIGTERM)
+        gb.prepare(tiny.settings("gpt", {str(corpus)!r}, cache={str(tmp_path)!r}))
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", textwrap.dedent(script)], env=environment, timeout=90).returncode == 75
 
 
 def test_a_finished_file_is_not_read_again_and_a_lost_one_is(many_groups, corpus, tmp_path, monkeypatch):
@@ -77,7 +87,6 @@ def test_a_finished_file_is_not_read_again_and_a_lost_one_is(many_groups, corpus
         gb.prepare(asked)
     with pytest.raises(gb.UsageError, match="not finished"):
         (folder,) = tmp_path.glob("tokens/*")
-        (folder / "000000-0000.ends").touch()
         gb.prepare(tiny.settings("gpt", folder))
     finished, before = set(read[:7]), len(read)
     assert gb.prepare(asked)["data"] == expected and not finished & set(read[before:])
@@ -184,6 +193,7 @@ def test_the_sample_of_many_files_reads_only_their_starts(many_groups, tmp_path,
 def test_a_validation_file_is_not_trained_on_because_a_folder_or_a_glob_covers_it(tmp_path):
     text = texts.write_documents(tmp_path / "text", 4, 20)
     (link := tmp_path / "link.txt").symlink_to(text / "003.txt")
+    (hard_link := tmp_path / "hard.txt").hardlink_to(text / "003.txt")
 
     def trained_on(data, validation, **changes):
         return [
@@ -192,7 +202,7 @@ def test_a_validation_file_is_not_trained_on_because_a_folder_or_a_glob_covers_i
         ]
 
     for data in (text, f"{text}/*.txt", sorted(text.iterdir())):
-        assert trained_on(data, text / "003.txt") == trained_on(data, link) == [3]
+        assert trained_on(data, text / "003.txt") == trained_on(data, link) == trained_on(data, hard_link) == [3]
     assert trained_on(link, link) == [1] and trained_on(text, text) == [4]
     with pytest.raises(gb.UsageError, match="also among the validation files"):
         trained_on(text / "000.txt", text)
@@ -215,10 +225,11 @@ IDS = [each for number in range(12) for each in (*texts.document(number, 60).enc
     [
         [np.array(IDS, "<u2").tobytes()],
         [np.array(IDS[:-1], "<u4").tobytes()],
+        [np.array(IDS, "<i8").tobytes()],
         [llm_c(IDS[:5000]), llm_c(IDS[5000:])],
         [llm_c(IDS, 20240801, "<u4")],
     ],
-    ids=["nanoGPT", "32 bits and no last end token", "llm.c", "llm.c with 32 bits"],
+    ids=["nanoGPT", "32 bits and no last end token", "64 bits", "llm.c", "llm.c with 32 bits"],
 )
 def test_token_files_give_the_batches_of_their_text(files, corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(token_files, "_GROUP_TOKENS", 3000)
@@ -240,7 +251,7 @@ class Own(gb.Objective):
 @pytest.mark.parametrize(
     ("content", "changes", "message"),
     [
-        (llm_c(IDS), {"tokenizer": None}, "holds token ids, not text; pretrain on it with the --tokenizer"),
+        (llm_c(IDS), {"tokenizer": None}, "holds token ids, not text; give the --tokenizer"),
         (llm_c(IDS)[:-2], {}, "its header promises"),
         (llm_c([*IDS, 50256]), {}, "id 50,256, but the vocabulary has only 259"),
         (b"Some text, and not ids", {}, "but the vocabulary has only 259"),
@@ -266,6 +277,12 @@ def test_what_a_token_file_cannot_give_is_refused(content, changes, message, tmp
         gb.prepare(tiny.settings("gpt", tmp_path / "train.bin", **changes))
 
 
+def test_ids_are_not_scored_under_a_vocabulary_that_the_run_trains(corpus, tmp_path):
+    (tmp_path / "val.bin").write_bytes(llm_c(IDS))
+    with pytest.raises(gb.UsageError, match=r"val\.bin holds token ids"):
+        gb.prepare(tiny.settings("gpt", corpus, tokenizer=None, validation=tmp_path / "val.bin"))
+
+
 def test_a_run_resumes_from_its_cache_after_the_text_is_deleted_and_another_starts_from_it(tmp_path):
     text = texts.write_documents(tmp_path / "text", 12, 60)
 
@@ -286,9 +303,13 @@ def test_a_run_resumes_from_its_cache_after_the_text_is_deleted_and_another_star
 
 def test_what_does_not_fit_a_finished_cache_is_refused(corpus, tmp_path):
     folder = folder_of(tiny.settings("gpt", corpus, tokenizer=trained("bpe")))
+    (tmp_path / "elsewhere").mkdir()
+    other = [{"text": Path(gb.__file__).with_name("model.py").read_text()}]
     cases = {
-        "made with another vocabulary": {"tokenizer": trained("bytes")},
-        "another vocabulary, <Tok": {"model": tiny.random_model("gpt", trained("bpe").with_tokens(["zebra"]))},
+        "made with another vocabulary: it has": {"tokenizer": trained("bytes")},
+        r"its token \d+ is '.+', not '": {"tokenizer": gb.train_tokenizer(other, "bpe", len(trained("bpe")))},
+        "not held out": {"tokenizer": None, "validation": shutil.copy(corpus / "003.txt", tmp_path / "elsewhere")},
+        "another vocabulary": {"model": tiny.random_model("gpt", trained("bpe").with_tokens(["zebra"]))},
         "its own vocabulary, so no wordpiece one": {"tokenizer": "wordpiece"},
         "vocab_size is 77": {"tokenizer": None, "arch": tiny.arch("gpt", vocab_size=77)},
         "documents has no effect": {"tokenizer": None, "documents": "line"},
@@ -301,5 +322,11 @@ def test_what_does_not_fit_a_finished_cache_is_refused(corpus, tmp_path):
         gb.prepare(tiny.settings("gpt", [folder, corpus], tokenizer=None))
     first, second = gb.prepare(tiny.settings("gpt", [folder, corpus], tokenizer=None, weights=(1, 1)))["data"]
     assert first == second
+    with pytest.raises(gb.UsageError, match=r"is a token cache\. Give that very folder"):
+        gb.prepare(tiny.settings("gpt", shutil.copytree(folder, tmp_path / "elsewhere/tokens").parent))
+    stored = Path(__file__).with_name("stored") / "2"
+    with pytest.raises(gb.UsageError, match="does not say what vocabulary made it"):
+        gb.prepare(tiny.settings("bert", stored / "tokens", tokenizer=gb.load_tokenizer(stored / "run")))
+    shutil.rmtree(tmp_path / "elsewhere")
     (tmp_path / "manifest.json").write_text(json.dumps({"text": texts.document(0, 60)}))
     assert gb.prepare(tiny.settings("gpt", tmp_path))["data"][0]["documents"] == 1  # a user's own file of that name

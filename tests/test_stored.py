@@ -1,5 +1,6 @@
 """What earlier releases stored still opens, resumes and predicts. freeze.py wrote the folders under stored/."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -35,6 +36,18 @@ def test_a_stopped_run_opens_and_resumes_to_the_unbroken_runs_result(expected):
     assert len(gb.load("run", step=2).fill_mask(["the [MASK] dog"])[0][0]) == 5
     result = gb.pretrain(freeze.run_settings("run", log_every=1))
     assert result.resumed_from == 2 and result.metrics == pytest.approx(expected["metrics"], rel=1e-4)
+    assert tiny.losses(Path("run")) == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_trainer_resumes_it_on_a_data_set_that_was_made_without_its_folder(expected):
+    data = gb.dataset(freeze.run_settings(None))
+    result = gb.Trainer(freeze.run_settings("run", log_every=1), data.task, data, model=data.model).run()
+    assert result.resumed_from == 2 and tiny.losses(Path("run")) == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_run_resumes_from_its_token_cache_without_the_text(expected):
+    shutil.rmtree("text")
+    assert gb.pretrain(dataclasses.replace(freeze.run_settings("run", log_every=1), data="tokens")).resumed_from == 2
     assert tiny.losses(Path("run")) == pytest.approx(expected["losses"], rel=1e-4)
 
 

@@ -17,8 +17,8 @@ from gptbert.data.tokens.prepared import prepared_folder, vocabulary_of
 from gptbert.data.tokens.vocabulary import vocabulary_for
 from gptbert.errors import require
 from gptbert.nn.config import Config
-from gptbert.store.files import cache_root, is_remote
-from gptbert.store.hub_data import pinning, without_commit
+from gptbert.store.files import cache_root, file_identity
+from gptbert.store.hub_data import pinning
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind
 from gptbert.train.settings import Pretrain, Sources
@@ -113,10 +113,8 @@ def _without_validation(corpus: Corpus, validation: dict[str, Corpus]) -> Corpus
     return corpus.without(set(shared))
 
 
-def _files_of(corpus: Corpus) -> dict[Part, str]:
-    """Each under one name, however it was reached."""
-    files = [part for part in corpus.parts if isinstance(part, os.PathLike)]
-    return {file: without_commit(file) if is_remote(file) else os.path.realpath(file) for file in files}
+def _files_of(corpus: Corpus) -> dict[Part, Any]:
+    return {part: file_identity(part) for part in corpus.parts if isinstance(part, os.PathLike)}
 
 
 class Corpora(NamedTuple):

@@ -13,7 +13,9 @@ import numpy as np
 from gptbert.builtin import usual_objective
 from gptbert.console import note
 from gptbert.data.tokens.order import Windows, interleave, window_count
+from gptbert.data.tokens.prepared import prepared_folder
 from gptbert.data.tokens.stream import Stream
+from gptbert.data.tokens.token_files import holds_ids
 from gptbert.data.tokens.vocabulary import vocabulary_for
 from gptbert.devices import hosts, stopping
 from gptbert.devices.connecting import connect
@@ -26,6 +28,7 @@ from gptbert.runs.folder import RunFolder, run_context
 from gptbert.store.hub_data import pinning
 from gptbert.tasks.base import Batch, Layout, Objective
 from gptbert.tasks.parts import for_task
+from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind
 from gptbert.train.dataset import BatchHistory, Dataset
 from gptbert.train.hyperparameters import Hyperparameters, pretraining_defaults
@@ -104,7 +107,16 @@ def _starting_model(
             f"A token cache has its own vocabulary, so no {settings.tokenizer} one is trained; leave tokenizer out.",
         )
         settings = dataclasses.replace(settings, tokenizer=own if settings.tokenizer is None else settings.tokenizer)
-    train = functools.partial(vocabulary_for, corpora.training, root=token_root(settings), share=corpora.holdout)
+
+    def train(kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:
+        for corpus in corpora.all:
+            require(
+                not (holds_ids(corpus) or prepared_folder(corpus)),
+                f"{corpus.name} holds token ids, not text; give the --tokenizer that made it.",
+            )
+        share = 0 if folder and folder.has_earlier_data_rules else corpora.holdout
+        return vocabulary_for(corpora.training, kind, size, lowercase, token_root(settings), share)
+
     return starting_model(settings, train, folder, for_training)
 
 

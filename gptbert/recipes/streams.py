@@ -56,6 +56,8 @@ def open_streams(
         training, held_out = {}, {}
         for corpus, weight in corpora.training:
             stream = Stream(cache_of(corpus, annotator))
+            if prepared_folder(corpus):
+                _refuse_validation_inside(stream.cache, corpora)
             if corpora.holdout:
                 stream, held = hold_out(stream.cache, corpora.holdout, corpus.name)
                 held_out[corpus.name] = (held, weight)
@@ -107,6 +109,16 @@ def _refuse_unused(settings: Pretrain, objective: Objective, corpora: Corpora) -
         corpora.holdout or corpora.validation or not settings.validation_tokens,
         "validation_tokens has no effect with nothing held out.",
     )
+
+
+def _refuse_validation_inside(cache: TokenCache, corpora: Corpora) -> None:
+    for name, corpus in corpora.validation.items():
+        marks = set(corpus.file_marks())
+        require(
+            marks == set(cache.file_marks) or marks.isdisjoint(cache.file_marks),
+            f"The token cache {cache.folder} was made from files of {name}, so they are not held out. "
+            "Prepare it again with this validation, or give other files.",
+        )
 
 
 def _refuse_other_reading(corpus: Corpus, annotator: Annotator, cache: TokenCache, beside_text: bool) -> None:

@@ -101,6 +101,14 @@ def size_and_version(path: Path) -> tuple[int, Any]:
     return status.st_size, [status.st_mtime_ns, status.st_ctime_ns]
 
 
+def file_identity(path: PathLike) -> Any:
+    """The same for all the names of a file, links among them."""
+    if is_remote(path):
+        return str(path)
+    status = os.stat(path)
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+
+
 def sizes_in(folder: Path) -> dict[str, int]:
     """Of each file, by name, from one listing."""
     if is_remote(folder):
@@ -141,8 +149,11 @@ def locked(folder: Path) -> Any:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[IO[bytes]]:
-    """After a kill or an error the file is absent, as it was, or complete."""
+def whole_file(path: Path, tidy: bool = True) -> Iterator[IO[bytes]]:
+    """After a kill or an error the file is absent, as it was, or complete.
+
+    `tidy` removes what a kill left of it, which takes a listing of the folder.
+    """
     if is_remote(path):
         yield (content := io.BytesIO())
         path.write_bytes(content.getvalue())
@@ -167,7 +178,8 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
         if not (was_removed and _inode(path) not in (None, before)):
             raise
     else:
-        remove_partial_files(path.parent, glob.escape(path.name))
+        if tidy:
+            remove_partial_files(path.parent, glob.escape(path.name))
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -191,8 +203,8 @@ def remove_partial_files(folder: Path, pattern: str = "*") -> None:
             partial.unlink()
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    with whole_file(path) as file:
+def write_whole(path: Path, content: bytes, tidy: bool = True) -> None:
+    with whole_file(path, tidy) as file:
         file.write(content)
 
 

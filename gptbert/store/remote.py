@@ -70,7 +70,10 @@ def kind_of(path: Path) -> str | None:
 
 def matching_files(pattern: str) -> dict[Path, tuple[int, str]]:
     """With the size and version of each, which come with the listing."""
-    scheme, found = pattern.partition("://")[0], _ask(pattern, "glob", detail=True)
+    try:
+        scheme, found = pattern.partition("://")[0], _ask(pattern, "glob", detail=True)
+    except FileNotFoundError:  # such as a commit that the Hub does not have
+        return {}
     files = {name: each for name, each in found.items() if each["type"] == "file" and name[-1] != "/"}
     return {epath.Path(f"{scheme}://{name}"): _size_and_version(each) for name, each in files.items()}  # type: ignore[misc]
 

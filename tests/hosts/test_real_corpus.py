@@ -95,7 +95,7 @@ def test_killed_twice_it_gives_the_uninterrupted_losses(family, books, tmp_path)
 
         def finished_groups():
             receipts = bucket.glob(".gptbert-cache/tokens/*/*.done")
-            return {path: path.stat().st_mtime_ns for path in receipts if b'finished": true' in path.read_bytes()}
+            return {path: path.stat().st_mtime_ns for path in receipts}
 
         began = time.monotonic()
         assert statuses(started("whole"), 6000) == [0, 0]

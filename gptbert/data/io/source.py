@@ -16,7 +16,7 @@ from gptbert.data.io.records import Record, read_records
 from gptbert.data.io.table_settings import TABLE_FIELDS, TableSettings, checked_table, table_options
 from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError, require
-from gptbert.store.files import as_path, is_remote
+from gptbert.store.files import as_path, file_identity
 
 T = TypeVar("T")
 
@@ -100,10 +100,10 @@ class Source(TableSettings):
         found = find_files(location, any_format)
         if not self.held_out or _names_a_file(location, found):
             return found
-        held = set(map(_identity, self.held_out))
-        kept = [path for path in found if _identity(path) not in held]
+        held = set(map(file_identity, self.held_out))
+        kept = [path for path in found if file_identity(path) not in held]
         require(kept, f"Every file of {location} is held out for scoring; give other files, or name a file for both.")
-        if left := [path.name for path in found if _identity(path) in held]:
+        if left := [path.name for path in found if file_identity(path) in held]:
             note_once(f"{location} is read without {len(left)} held-out file(s), such as {left[0]}.")
         return kept
 
@@ -193,14 +193,6 @@ def _spelt_out(location: Any) -> str:
 
 def _names_a_file(location: Any, found: Sequence[Path]) -> bool:
     return list(map(str, found)) == [_spelt_out(location)]
-
-
-def _identity(path: Path | str) -> Any:
-    """The same for all the names of a file, links among them."""
-    if is_remote(path):
-        return str(path)
-    status = os.stat(path)
-    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
 
 
 def refuse_unused_table_options(settings: TableSettings, data: Sequence[Any]) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import pickle
 import re
 import sys
 from collections.abc import Collection, Iterator
@@ -96,11 +95,14 @@ class TfdsSource:
         self._classes = {key: tuple(each.names) for key, each in info.features.items() if hasattr(each, "names")}
         self.identity = [info.full_name, split, sum(shard.take for shard in self._shards), int(info.dataset_size)]
 
+    @property
+    def describes_itself(self) -> bool:
+        """A copy from before TFDS 4 does not, and so needs its builder."""
+        return (as_path(str(self._builder.data_dir)) / "features.json").exists()
+
     def __getstate__(self) -> dict[str, Any]:
         """For a worker process, which opens this very folder and so needs neither the builder's code nor a search."""
         folder = str(self._builder.data_dir)
-        if not (as_path(folder) / "features.json").exists():
-            raise pickle.PicklingError("A copy from before TFDS 4 does not describe itself.")
         return {name: value for name, value in vars(self).items() if name != "_data_source"} | {"_builder": folder}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

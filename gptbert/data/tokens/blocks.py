@@ -61,7 +61,7 @@ class OnDisk:
 
     def __init__(self, file_of: Callable[[int], File]) -> None:
         self._file_of = file_of
-        self._unchecked: dict[int, set[int]] = {}
+        self._unchecked: dict[int, tuple[set[int], bytes]] = {}  # a file's blocks, and its version when they began
         self._whole = functools.lru_cache(_MOST_MAPPED)(self._map)
         self._block = functools.lru_cache(_MOST_MAPPED)(self._slice)
 
@@ -72,8 +72,9 @@ class OnDisk:
         file = self._file_of(number)
         try:
             if number not in self._unchecked:
-                blocks = range(0 if _was_whole(file) else -(-file.size // file.block_bytes))
-                self._unchecked[number] = set(blocks)
+                version = json.dumps(size_and_version(file.path)).encode()
+                blocks = range(0 if _was_whole(file, version) else -(-file.size // file.block_bytes))
+                self._unchecked[number] = set(blocks), version
             return _mapped(file.path) if file.size else memoryview(b"")
         except FileNotFoundError as error:
             raise UsageError(
@@ -83,27 +84,23 @@ class OnDisk:
     def _slice(self, key: Key) -> memoryview:
         number, block = key
         file, whole = self._file_of(number), self._whole(number)
-        content, unchecked = whole[slice(*file.span(block))], self._unchecked[number]
+        content, (unchecked, version) = whole[slice(*file.span(block))], self._unchecked[number]
         if block in unchecked:
             file.checked(block, content)
             unchecked.discard(block)
             if not unchecked and file.size >= _WORTH_REMEMBERING:
                 with suppress(OSError):  # a full or read-only cache costs only time
-                    write_whole(*_record_of_check(file))
+                    write_whole(_record_of_check(file), version, tidy=False)
         return content
 
 
-def _record_of_check(file: File) -> tuple[Path, bytes]:
-    name = hashlib.sha256(bytes(file.path.absolute())).hexdigest()[:16]
-    return local_cache_root() / "checked" / name, json.dumps(size_and_version(file.path)).encode()
+def _record_of_check(file: File) -> Path:
+    return local_cache_root() / "checked" / hashlib.sha256(bytes(file.path.absolute())).hexdigest()[:16]
 
 
-def _was_whole(file: File) -> bool:
-    if file.size < _WORTH_REMEMBERING:
-        return False
-    record, version = _record_of_check(file)
+def _was_whole(file: File, version: bytes) -> bool:
     with suppress(OSError):
-        return record.read_bytes() == version
+        return file.size >= _WORTH_REMEMBERING and _record_of_check(file).read_bytes() == version
     return False
 
 

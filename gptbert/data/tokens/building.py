@@ -20,9 +20,9 @@ from gptbert.data.tokens.team import Team, team_for
 from gptbert.data.tokens.token_files import Converting, holds_ids
 from gptbert.data.tokens.vocabulary import has_vocabulary, replace_vocabulary
 from gptbert.data.tokens.workers import working_on
-from gptbert.devices import stopping
+from gptbert.devices import hosts, stopping
 from gptbert.errors import UsageError, require
-from gptbert.store.files import FORMATS, read_json, refresh, sizes_in, write_versioned
+from gptbert.store.files import FORMATS, cache_root, read_json, refresh, remove_partial_files, sizes_in, write_versioned
 from gptbert.store.records import digest
 from gptbert.text.words import WordList
 
@@ -38,7 +38,7 @@ def cache_for(corpus: Corpus, annotator: Annotator, root: Path, *, one_group: bo
     """
     tokenizer, segmenter = annotator.tokenizer, annotator.segmenter
     if folder := prepared_folder(corpus):
-        return open_prepared(folder, tokenizer)
+        return open_prepared(folder, tokenizer, is_checked_by_run=one_group)
     if holds_ids(corpus):
         key = [corpus.identity()[:2], tokenizer.fingerprint, FORMATS["token cache"]]
         return _opened(corpus, key, root, lambda: Converting(corpus, tokenizer), None)
@@ -54,8 +54,10 @@ def cache_for(corpus: Corpus, annotator: Annotator, root: Path, *, one_group: bo
         rules.append(annotator.word_numbers(start))
     rules += [_WORD_RULES] * (not annotator.old_words) + ["ids alone"] * (not annotator.boundaries)
     groups = [corpus.portions()] if one_group else corpus.groups()
-    reading = reading_options(corpus, annotator)
-    return _opened(corpus, [corpus.identity(), rules], root, lambda: Tokenising(corpus, annotator, groups), reading)
+    key, reading = [corpus.identity(), rules], reading_options(corpus, annotator)
+    if one_group and hosts.count() == 1 and _is_built(usual := cache_root() / "tokens" / digest(key)):
+        return TokenCache(usual)  # such a run had it there, even if the run is on a bucket
+    return _opened(corpus, key, root, lambda: Tokenising(corpus, annotator, groups), reading)
 
 
 def reading_options(corpus: Corpus, annotator: Annotator) -> dict[str, Any]:
@@ -88,6 +90,7 @@ def _deleted(folder: Path) -> UsageError:
 def _build(job: Job, team: Team, reading: dict[str, Any] | None) -> None:
     folder, unfinished = team.folder, []
     if team.place == 0:
+        remove_partial_files(folder)
         if not has_vocabulary(folder):
             replace_vocabulary(folder, job.tokenizer)
         unfinished = [(group, each.shards) for group, each in enumerate(_receipts(job, folder)) if not each.is_finished]
@@ -104,6 +107,7 @@ def _build(job: Job, team: Team, reading: dict[str, Any] | None) -> None:
     manifest = {
         "source": job.corpus.name,
         "reading": reading,
+        "files": job.corpus.file_marks(),
         "id_bytes": job.dtype["id"].itemsize,
         "boundaries": layout.has_flags(job.dtype),
         "end": job.tokenizer.special("end"),
@@ -123,17 +127,18 @@ def _receipts(job: Job, folder: Path) -> list[Receipt]:
 
 def _write_groups(job: Job, team: Team, unfinished: list[Any]) -> bool:
     """Each host takes its share. Returns False if one of them is asked to stop first."""
-    own, total = unfinished[team.place :: team.size], job.corpus.expected_characters()
+    own = [(group, Receipt(shards)) for group, shards in unfinished[team.place :: team.size]]
+    total = job.corpus.expected_characters()
     before = sum(job.sizes) - sum(job.sizes[group] for group, _ in unfinished)
-    with working_on(job, team.folder, len(own)) as workers, progress("Tokenising", total, transient=True) as show:
-        waiting = {workers.start(group, Receipt(shards)) for group, shards in own}
+    with working_on(job, team.folder, own) as work, progress("Tokenising", total, transient=True) as show:
+        waiting = set(work.futures)
         while True:
             ended, waiting = concurrent.futures.wait(waiting, _SECONDS_BETWEEN_REPORTS, "FIRST_EXCEPTION")
             for each in ended:
                 if each.exception() and not has_vocabulary(team.folder):
                     raise _deleted(team.folder) from each.exception()
                 each.result()
-            reports = team.exchange([stopping.asked(), len(waiting), int(workers.read.sum())])
+            reports = team.exchange([stopping.asked(), len(waiting), int(work.read.sum())])
             stopped, left, read = map(sum, zip(*reports, strict=True))
             if stopped or not left:
                 return not stopped

@@ -41,6 +41,7 @@ class TokenCache:
         self._shards = shards = manifest["shards"]
         self.fingerprint: str = manifest["fingerprint"]  # of the contents
         self.source: str = manifest["source"]
+        self.file_marks: list[str] = manifest.get("files", [])  # of what it was made from
         self.has_vocabulary = "groups" in manifest  # in its folder
         self.has_boundaries: bool = manifest.get("boundaries", True)  # of words and sentences
         self.reading: dict[str, Any] | None = manifest.get("reading", {})  # of the text; None if it was made from ids
@@ -104,11 +105,6 @@ class TokenCache:
         records = raw.view(self.dtype)
         ids = records["id"].astype(np.int32)
         return ids, records["flags"].copy() if self.has_boundaries else (ids == self._end) * np.uint8(END)
-
-    def last_id(self) -> int:
-        """That of the end token."""
-        self.read_into([((raw := np.zeros(self.dtype.itemsize, np.uint8)).data, self.tokens - 1)])
-        return int(self.ids_and_flags(raw)[0][0])
 
     @property
     def prefetches(self) -> bool:

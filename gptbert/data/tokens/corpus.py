@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from gptbert.data.io.files import checked_text, find_versions, format_of, is_tfd
 from gptbert.data.io.records import Record, find_column, read_records
 from gptbert.data.io.table_settings import TableSettings, table_options
 from gptbert.data.io.tfds import TfdsSource
-from gptbert.data.tokens.layout import MANIFEST, shard_name
+from gptbert.data.tokens.layout import MANIFEST
 from gptbert.errors import UsageError, require
 from gptbert.store.files import PathLike, as_path
 from gptbert.store.hub_data import without_commit
@@ -106,7 +107,7 @@ class Corpus:
         if is_tfds(source):
             return {(found := TfdsSource(str(source))): (0, found.identity)}
         if not isinstance(source, InMemory):
-            return _token_cache_at(source) or find_versions(source)
+            return _token_cache_at(source) or _outside_caches(find_versions(source))
         checksum, size = hashlib.sha256(), 0
         for _, chunks in self._texts(Portion(0, source, 0)):
             text = "".join(chunks).encode()
@@ -142,6 +143,13 @@ class Corpus:
         ]
         rules = [self.documents, self.column, self.encoding, self.limit, *filter(None, [table_options(self.table)])]
         return [versions, list(map(len, self._found)), *rules]
+
+    def file_marks(self) -> list[str]:
+        """By which a file can be recognised after it is moved: a hash of its name and its size."""
+        files = [
+            (part, size) for each in self._found for part, (size, _) in each.items() if isinstance(part, os.PathLike)
+        ]
+        return [hashlib.sha256(os.fsencode(f"{file.name} {size}")).hexdigest()[:12] for file, size in files]
 
     def portions(self) -> list[Portion]:
         found = []
@@ -192,7 +200,7 @@ class Corpus:
         elif isinstance(part, InMemory):
             yield from map(self._chunks_of, part.records())
         elif isinstance(part, Prepared) or is_token_file(part):
-            raise UsageError(f"{part} holds token ids, not text; pretrain on it with the --tokenizer that made it.")
+            raise UsageError(f"{part} holds token ids, and this needs text; give the text.")
         elif self._is_plain_text(part):
             yield str(part), self._read_chunks(part)
         else:
@@ -220,11 +228,16 @@ def _token_cache_at(source: PathLike) -> dict[Prepared, tuple[int, Any]]:
         return {}
     if kind_of(manifest := folder / MANIFEST) and b'"format": "token cache"' in read_range(manifest, 0, 64):
         return {Prepared(folder): find_versions(manifest)[manifest]}
-    require(
-        not kind_of(folder / f"{shard_name(0, 0)}.ends"),
-        f"The token cache {source} is not finished; run the command that was preparing it again.",
-    )
     return {}
+
+
+def _outside_caches(files: dict[Path, tuple[int, Any]]) -> dict[Path, tuple[int, Any]]:
+    if shard := next((file for file in files if re.fullmatch(r"\d{6}-\d{4}\.tokens", file.name)), None):
+        raise UsageError(
+            f"{shard.parent} is a token cache. Give that very folder or, if it is not finished, run the command that "
+            "was preparing it again."
+        )
+    return files
 
 
 def _blocks(chunks: Iterable[str], where: str) -> Iterator[str]:

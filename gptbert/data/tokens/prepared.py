@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gptbert.data.tokens.cache import TokenCache
 from gptbert.data.tokens.corpus import Corpus, Prepared
-from gptbert.errors import require
+from gptbert.errors import UsageError, require
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
 
 
@@ -22,20 +22,30 @@ def vocabulary_of(folder: Path) -> Tokenizer | None:
     return read_saved_tokenizer(folder) if (folder / DESCRIPTION).exists() else None
 
 
-def open_prepared(folder: Path, tokenizer: Tokenizer) -> TokenCache:
-    cache, own = TokenCache(folder), vocabulary_of(folder)
-    require(
-        own or not cache.has_vocabulary,
-        f"The token cache is damaged: {folder / DESCRIPTION} is missing. Restore it from a copy.",
-    )
-    require(
-        _meaning(own) == _meaning(tokenizer) if own else cache.last_id() == tokenizer.special("end"),
-        f"The token cache {folder} was made with another vocabulary{f', {own!r}' * bool(own)}, than {tokenizer!r}. "
-        "Use its own, by leaving tokenizer and model out, or give the text.",
-    )
+def open_prepared(folder: Path, tokenizer: Tokenizer, is_checked_by_run: bool) -> TokenCache:
+    """A run that began on this cache has its hash, and so shows by itself that the vocabulary is right."""
+    cache = TokenCache(folder)
+    if not cache.has_vocabulary:
+        require(
+            is_checked_by_run,
+            f"The token cache {folder} has format 1, which does not say what vocabulary made it. So it serves only "
+            "the runs that began on it; give the text.",
+        )
+    elif difference := _difference(read_saved_tokenizer(folder), tokenizer):
+        raise UsageError(
+            f"The token cache {folder} was made with another vocabulary: {difference}. Use its own, by leaving "
+            "tokenizer and model out, or give the text."
+        )
     return cache
 
 
-def _meaning(tokenizer: Tokenizer) -> tuple[object, ...]:
-    """Not its fingerprint, which also differs between an exported vocabulary and its original."""
-    return tokenizer.tokens(range(len(tokenizer))), tokenizer.special("end"), tokenizer.lowercase
+def _difference(own: Tokenizer, given: Tokenizer) -> str | None:
+    """Not by their fingerprints, which also differ between an exported vocabulary and its original."""
+    if len(own) != len(given):
+        return f"it has {len(own):,} tokens, not {len(given):,}"
+    for index, (one, other) in enumerate(zip(own.tokens(range(len(own))), given.tokens(range(len(own))), strict=True)):
+        if one != other:
+            return f"its token {index:,} is {one!r}, not {other!r}"
+    if own.lowercase != given.lowercase:
+        return f"it is {'un' * own.lowercase}cased"
+    return None if own.special("end") == given.special("end") else "it ends a document with another token"

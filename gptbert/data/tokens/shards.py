@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from gptbert.data.io.prefetch import map_ahead
+from gptbert.data.io.tfds import TfdsSource
 from gptbert.data.tokens import layout
 from gptbert.data.tokens.annotator import Annotator
-from gptbert.data.tokens.corpus import Corpus, Piece, Portion
+from gptbert.data.tokens.corpus import Corpus, InMemory, Piece, Portion
 from gptbert.errors import UsageError
 from gptbert.store.files import read_json, whole_file, write_whole
 from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.words import WordList
 
 _BATCH_CHARACTERS = 2**18
 _BATCHES_PER_SHARD = 256
@@ -31,6 +33,7 @@ class Job(abc.ABC):
     tokenizer: Tokenizer
     dtype: np.dtype
     sizes: list[int]  # of each group, in bytes
+    can_be_sent = True  # to another process
 
     @abc.abstractmethod
     def batches(self, group: int) -> Iterator[tuple[Any, int]]:
@@ -45,6 +48,11 @@ class Tokenising(Job):
         self.corpus, self.tokenizer, self.dtype = corpus, annotator.tokenizer, annotator.dtype
         self._annotator, self._groups = annotator, groups
         self.sizes = [sum(portion.size for portion in group) for group in groups]
+        # A user's function may rest on what the script has done, such as adding words to a dictionary.
+        self.can_be_sent = isinstance(annotator.segmenter, WordList | None) and all(
+            part.describes_itself if isinstance(part, TfdsSource) else not isinstance(part, InMemory)
+            for part in corpus.parts
+        )
 
     def batches(self, group: int) -> Iterator[tuple[list[Piece], int]]:
         batch, characters, limit = [], 0, _BATCH_CHARACTERS
@@ -69,19 +77,20 @@ class Receipt:
     is_finished: bool = False
 
 
-def _receipt_file(folder: Path, group: int) -> Path:
-    return folder / f"{group:06d}.done"
+def _receipt_file(folder: Path, group: int, is_finished: bool) -> Path:
+    """Under two names, because a bucket has no lock to keep a slower run from writing over a faster one's."""
+    return folder / f"{group:06d}.{'done' if is_finished else 'begun'}"
 
 
 def read_receipt(folder: Path, group: int, dtype: np.dtype, present: dict[str, int]) -> Receipt:
     """Up to the first shard whose files are not among those `present`, by name and size."""
-    if _receipt_file(folder, group).name in present:
-        with suppress(UsageError, TypeError, KeyError):  # what cannot be read is done again
-            receipt = Receipt(**read_json(_receipt_file(folder, group)))
-            for number, shard in enumerate(receipt.shards):
-                if not layout.file_sizes(layout.shard_name(group, number), shard, dtype).items() <= present.items():
-                    return Receipt(receipt.shards[:number])
-            return receipt
+    for is_finished in (True, False):
+        if (file := _receipt_file(folder, group, is_finished)).name in present:
+            with suppress(UsageError, TypeError, KeyError):  # what cannot be read is done again
+                for number, shard in enumerate(shards := read_json(file)):
+                    if not layout.file_sizes(layout.shard_name(group, number), shard, dtype).items() <= present.items():
+                        return Receipt(shards[:number])
+                return Receipt(shards, is_finished)
     return Receipt()
 
 
@@ -92,7 +101,7 @@ def write_group(
     shards = list(receipt.shards)
 
     def keep(is_finished: bool) -> None:
-        write_whole(_receipt_file(folder, group), json.dumps(vars(Receipt(shards, is_finished))).encode())
+        write_whole(_receipt_file(folder, group, is_finished), json.dumps(shards).encode(), tidy=False)
 
     def batches() -> Iterator[Any]:
         for batch, read in job.batches(group):
@@ -110,7 +119,7 @@ def write_group(
 
 def write_shard(folder: Path, name: str, batches: Iterable[np.ndarray], end: int) -> dict[str, Any]:
     tokens, checksum, blocks, unsummed, ends = 0, hashlib.sha256(), [], bytearray(), bytearray()
-    with whole_file(folder / f"{name}.tokens") as file:
+    with whole_file(folder / f"{name}.tokens", tidy=False) as file:
         for records in batches:
             is_end = records["flags"] & layout.END if layout.has_flags(records.dtype) else records["id"] == end
             ends += (tokens + 1 + np.flatnonzero(is_end)).astype("<i8").tobytes()
@@ -121,6 +130,6 @@ def write_shard(folder: Path, name: str, batches: Iterable[np.ndarray], end: int
             while len(unsummed) >= layout.BLOCK_BYTES:
                 blocks.append(layout.crc(unsummed[: layout.BLOCK_BYTES]))
                 del unsummed[: layout.BLOCK_BYTES]
-    write_whole(folder / f"{name}.ends", bytes(ends))
+    write_whole(folder / f"{name}.ends", bytes(ends), tidy=False)
     counts = {"tokens": tokens, "documents": len(ends) // 8, "sha256": checksum.hexdigest()}
     return counts | {"blocks": "".join(blocks) + layout.crc(unsummed) * bool(unsummed), "ends": layout.crc(ends)}

@@ -61,9 +61,11 @@ class Converting(Job):
             found = _Range(path, f"<u{width}", _HEADER_BYTES, tokens)
         else:
             width = id_bytes_for(len(self.tokenizer))
-            # Read as 16 bits, every second id of a 32-bit file would be 0.
-            if size % 4 == 0 and size > 64 and not np.frombuffer(top, "<u2")[1::2].any():
-                width = 4
+            # Wider ids than the vocabulary needs, as NumPy writes by default, would read as a 0 after each id.
+            while (
+                width < 8 and size > 64 and size % (2 * width) == 0 and not np.frombuffer(top, f"<u{width}")[1::2].any()
+            ):
+                width *= 2
             require(size % width == 0, f"{path} does not hold whole {8 * width}-bit ids; check that it is whole.")
             found = _Range(path, f"<u{width}", 0, size // width)
         self._checked(np.frombuffer(top[found.start :], found.dtype), path)  # the usual mistake shows at once
@@ -83,7 +85,7 @@ class Converting(Job):
         require(len(content) == self.sizes[group], f"{path} changed while it was read; run the same command again.")
         ids, end = self._checked(np.frombuffer(content, dtype), path), self.tokenizer.special("end")
         if group == len(self._ranges) - 1 and ids[-1] != end:
-            ids = np.append(ids, end)
+            ids = np.append(ids, np.array(end, dtype))
         for first in range(0, len(ids), _BATCH_TOKENS):
             yield ids[first : first + _BATCH_TOKENS], min(tokens, first + _BATCH_TOKENS) * int(dtype[-1])
 

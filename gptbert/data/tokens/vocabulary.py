@@ -2,6 +2,7 @@
 
 import random
 import re
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from gptbert.data.tokens import holdout
 from gptbert.data.tokens.corpus import Corpus, Portion
 from gptbert.data.tokens.team import team_for
 from gptbert.errors import UsageError
+from gptbert.store.files import write_whole
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
 from gptbert.text.training import VocabularyKind, train_vocabulary
 
@@ -47,9 +49,11 @@ def has_vocabulary(folder: Path) -> bool:
 
 
 def replace_vocabulary(folder: Path, tokenizer: Tokenizer) -> None:
-    for name in (DESCRIPTION, "tokenizer.json", "sentencepiece.model"):  # what a kill or damage has left
-        (folder / name).unlink(missing_ok=True)
-    tokenizer.save(folder)
+    """`save` would refuse a folder in which a kill, or another run, has left a vocabulary half written."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save(scratch)
+        for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == DESCRIPTION):
+            write_whole(folder / file.name, file.read_bytes())
 
 
 class _Drawn(NamedTuple):

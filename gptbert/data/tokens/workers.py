@@ -1,7 +1,6 @@
 """Groups of files are tokenised in processes, because about a fifth of that work holds Python's interpreter lock."""
 
 import functools
-import io
 import multiprocessing
 import os
 import pickle
@@ -9,27 +8,27 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Future
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
 import loky
 import numpy as np
 
-from gptbert.data.tokens.corpus import InMemory
 from gptbert.data.tokens.shards import Job, Receipt, write_group
 from gptbert.store import remote
 from gptbert.text.tokenizer import Tokenizer, read_saved_tokenizer
 
 _MOST_THREADS = 8  # in one process; more only wait for the lock
 
+Task = tuple[int, Receipt]  # a group, and what it has so far
 
-class Workers(NamedTuple):
-    start: Callable[[int, Receipt], Future[None]]
-    read: np.ndarray  # how much of each group they have read
+
+class Work(NamedTuple):
+    futures: list[Future[None]]
+    read: np.ndarray  # how much of each group has been read
 
 
 class _Worker(NamedTuple):
@@ -47,33 +46,50 @@ class _Worker(NamedTuple):
         write_group(self.job, group, receipt, self.folder, self.threads, report)
 
 
-@contextmanager
-def working_on(job: Job, folder: Path, groups: int) -> Iterator[Workers]:
-    """For that many groups, on all of this host's cores. Whatever is not finished is abandoned on leaving."""
+def working_on(job: Job, folder: Path, tasks: list[Task]) -> AbstractContextManager[Work]:
+    """On all of this host's cores. Whatever is not finished is abandoned on leaving."""
     cores = loky.cpu_count()
-    count = min(groups, cores)
-    packed = _packed(job, folder) if count > 1 and not multiprocessing.current_process().daemon else None
-    if packed is None:
-        worker = _Worker(job, folder, min(cores, _MOST_THREADS), np.zeros(len(job.sizes) + 1, np.int64))
-        with ThreadPoolExecutor(1) as thread:
+    if min(len(tasks), cores) > 1 and job.can_be_sent and not multiprocessing.current_process().daemon:
+        return _in_processes(job, folder, tasks, cores)
+    return _in_threads(_Worker(job, folder, min(cores, _MOST_THREADS), np.zeros(len(job.sizes) + 1, np.int64)), tasks)
+
+
+@contextmanager
+def _in_threads(worker: _Worker, tasks: list[Task]) -> Iterator[Work]:
+    futures: list[Future[None]] = [Future() for _ in tasks]
+
+    def write_all() -> None:
+        for future, task in zip(futures, tasks, strict=True):
             try:
-                yield Workers(lambda *task: thread.submit(worker.write, *task), worker.shared[:-1])
-            finally:
-                worker.shared[-1] = 1
-                thread.shutdown(cancel_futures=True)
-        return
-    threads, clients = -(-cores // count), remote.clients_for([folder, *job.corpus.parts])
-    with tempfile.NamedTemporaryFile(prefix="gptbert-progress-") as file:
-        shared = np.memmap(file.name, np.int64, "w+", shape=len(job.sizes) + 1)
+                worker.write(*task)
+            except BaseException as error:
+                future.set_exception(error)
+                return
+            future.set_result(None)
+
+    (thread := threading.Thread(target=write_all, daemon=True)).start()
+    try:
+        yield Work(futures, worker.shared[:-1])
+    finally:
+        worker.shared[-1] = 1
+        thread.join(5)  # it may be waiting minutes for a server
+
+
+@contextmanager
+def _in_processes(job: Job, folder: Path, tasks: list[Task], cores: int) -> Iterator[Work]:
+    count = min(len(tasks), cores)
+    threads = -(-cores // count)
+    with tempfile.TemporaryDirectory(prefix="gptbert-workers-") as scratch:
+        # In a file, because a pipe would make each process wait until the one before has read all of it.
+        with open(f"{scratch}/job", "wb") as file:
+            pickle.dump(remote.clients_for([folder, *job.corpus.parts]), file)
+            _Packer(file, folder).dump((job, folder, min(threads, _MOST_THREADS)))
+        shared = np.memmap(f"{scratch}/progress", np.int64, "w+", shape=len(job.sizes) + 1)
         # Unlike multiprocessing, loky does not run the user's script again in each process.
-        pool = loky.ProcessPoolExecutor(
-            count,
-            initializer=_begin,
-            initargs=(os.getpid(), clients, packed, min(threads, _MOST_THREADS), file.name),
-            env={"RAYON_NUM_THREADS": str(threads), "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"},
-        )
+        environment = {"RAYON_NUM_THREADS": str(threads), "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
+        pool = loky.ProcessPoolExecutor(count, initializer=_begin, initargs=(os.getpid(), scratch), env=environment)
         try:
-            yield Workers(lambda *task: pool.submit(_write, *task), shared[:-1])
+            yield Work([pool.submit(_write, scratch, *task) for task in tasks], shared[:-1])
         except BrokenExecutor as error:
             raise OSError(
                 "A process that was tokenising has died, perhaps for lack of memory. Run the same command again; "
@@ -83,47 +99,35 @@ def working_on(job: Job, folder: Path, groups: int) -> Iterator[Workers]:
             pool.shutdown(kill_workers=True)
 
 
-def _packed(job: Job, folder: Path) -> bytes | None:
-    """None if the job cannot go to another process, as with records in memory or a segmenter that holds a lock."""
+class _Packer(pickle.Pickler):
+    """A pickled tokenizer would forget that text which spells a special token stays text, so it is read again."""
 
-    class Packer(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, InMemory):
-                raise pickle.PicklingError
-            # A pickled tokenizer would forget that text which spells a special token stays text.
-            return (
-                (read_saved_tokenizer, (folder,)) if isinstance(value, Tokenizer) else super().reducer_override(value)
-            )
+    def __init__(self, file: Any, folder: Path) -> None:
+        super().__init__(file)
+        self._folder = folder
 
-    with suppress(pickle.PicklingError, TypeError):
-        Packer(packed := io.BytesIO()).dump((job, folder))
-        return packed.getvalue()
-    return None
+    def reducer_override(self, value: Any) -> Any:
+        return (read_saved_tokenizer, (self._folder,)) if isinstance(value, Tokenizer) else NotImplemented
 
 
-_this_process: list[Callable[[], _Worker]] = []
+def _begin(parent: int, scratch: str) -> None:
+    def end_with_the_work() -> None:
+        while os.getppid() == parent and os.path.exists(scratch):
+            time.sleep(0.2)
+        os._exit(1)
 
-
-def _begin(parent: int, clients: dict[str, Any], packed: bytes, threads: int, progress: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent owns them
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    remote.use_clients(clients)
-
-    @functools.cache
-    def worker() -> _Worker:
-        """Made with the first group, so that an error reaches the parent as itself."""
-        job, folder = pickle.loads(packed)
-        return _Worker(job, folder, threads, np.memmap(progress, np.int64, "r+"))
-
-    _this_process.append(worker)
+    threading.Thread(target=end_with_the_work, daemon=True).start()
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
+@functools.cache
+def _worker(scratch: str) -> _Worker:
+    with open(f"{scratch}/job", "rb") as file:
+        remote.use_clients(pickle.load(file))
+        job, folder, threads = pickle.load(file)
+    return _Worker(job, folder, threads, np.memmap(f"{scratch}/progress", np.int64, "r+"))
 
 
-def _write(group: int, receipt: Receipt) -> None:
-    _this_process[0]().write(group, receipt)
+def _write(scratch: str, group: int, receipt: Receipt) -> None:
+    _worker(scratch).write(group, receipt)
