@@ -31,7 +31,7 @@ MODELS = {
 }
 # From format 3 on: a tokenizer with a usage of its own, and labels that are standardised.
 USAGE = Usage(truncation_side="left", frame=Frame((257,), (256, 256), (256,), 0), bos=257, stops=(258,))
-PRICES = ("bert", "bytes", gb.Regress(), [("a", 1500), ("c", 400)], "a dog, and then the fox by the river bank")
+AGES = ("bert", "bytes", gb.Regress(), [("a", 30), ("c", 12)], "a dog, and then the fox by the river bank")
 
 
 def run_settings(out, **changes):
@@ -56,10 +56,10 @@ def freeze(scratch):
     for folder in ("cache", "run/tensorboard"):  # the second's files are named for the machine
         shutil.rmtree(folder)
 
-    for name, (family, kind, task, train, given) in (MODELS | {"prices": PRICES}).items():
+    for name, (family, kind, task, train, given) in (MODELS | {"ages": AGES}).items():
         size = {"bpe": 300, "sentencepiece": 310, "wordpiece": 100}.get(kind)
         tokenizer = gb.train_tokenizer("text", kind, size, lowercase=False) if size else gb.load_tokenizer(kind)
-        tokenizer = with_usage(tokenizer, USAGE) if name == "prices" else tokenizer
+        tokenizer = with_usage(tokenizer, USAGE) if name == "ages" else tokenizer
         start = tiny.random_model(family, tokenizer, layers=1, width=6 if family == "cove" else 4)
         settings = gb.Finetune(model=start, task=task, train=train, lr=0.1, epochs=20, seq_len=32, out=scratch / name)
         (model := gb.finetune(dataclasses.replace(settings, validate_every=0)).model).save(f"models/{name}")
