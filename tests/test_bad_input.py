@@ -72,7 +72,7 @@ CASES = {
     "mesh": (None, f"{RESUME} --mesh data=3", "3 places but JAX sees 1"),
     "misspelt": (None, f"{RESUME} --learning-rat 1", "not understood.*--help"),
     "checkpoint": (truncate("run/checkpoints/2/params/**/d/*"), RESUME, "is damaged.*Restore it"),
-    "cache": (truncate_cache, RESUME, "cache is damaged.*Delete"),
+    "cache": (truncate_cache, RESUME, "cache is damaged.*Or delete"),
     "weights": (truncate("models/classify/*.safetensors"), PREDICT, "Cannot read the weights.*restore"),
     "foreign folder": (None, f"{RESUME} --out text", "holds other files.*new folder"),
     "newer run": (edit("run/run.json", '"version": 1', '"version": 99'), RESUME, "format 99.*upgrade"),

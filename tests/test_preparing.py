@@ -30,8 +30,9 @@ from gptbert.data.tokens.vocabulary import sample
 
 
 @pytest.fixture
-def many_groups(monkeypatch):
+def many_groups(monkeypatch, tmp_path_factory):
     """Each file is a group. They are tokenised in this process, unless a test says otherwise."""
+    monkeypatch.setenv("GPTBERT_CACHE", str(tmp_path_factory.mktemp("cache")))  # a key does not cover the groups' size
     monkeypatch.setattr(corpus_module, "_GROUP_BYTES", 1)
     monkeypatch.setattr("loky.cpu_count", lambda: 1)
 

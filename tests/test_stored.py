@@ -56,7 +56,7 @@ def test_each_model_predicts_what_it_did(expected):
     for name, case in expected["predictions"].items():
         (found,) = gb.load(f"models/{name}").predict([case["input"]])
         assert jax.tree.structure(found) == jax.tree.structure(case["output"]), name
-        assert jax.tree.leaves(found) == pytest.approx(jax.tree.leaves(case["output"]), rel=1e-6, abs=1e-4), name
+        assert jax.tree.leaves(found) == pytest.approx(jax.tree.leaves(case["output"]), abs=1e-4), name
 
 
 def test_a_token_cache_holds_its_text(expected):

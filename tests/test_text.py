@@ -264,7 +264,7 @@ def test_a_corpus_of_one_long_line_trains_and_reports_its_counts(kind, tmp_path,
     (tmp_path / "long.txt").write_text(text := texts.document(0, 2000))
     tokenizer = gb.train_tokenizer(tmp_path / "long.txt", kind, 400)
     assert len(tokenizer) <= 400 and len(tokenizer.encode(" unbelievable")) <= 3
-    assert f"from {len(text):,} characters; 0 were skipped" in capsys.readouterr().err
+    assert f"from a sample of {len(text):,} characters" in capsys.readouterr().err
 
 
 def test_a_plain_word_list_loads_with_its_specials_anywhere(tmp_path):
