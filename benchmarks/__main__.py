@@ -31,6 +31,7 @@ CPU_ROWS: dict[str, Row] = {
     "piqa": prompting.PIQA,
     "shakespeare": commands.SHAKESPEARE,
     "prepare": pipeline.PREPARING,
+    "prepare-files": pipeline.PREPARING_FILES,
     **{f"mask-{unit}": pipeline.masking_row(unit) for unit in ("token", "word", "ngram", "span")},
     **{f"shards-{count}": pipeline.masking_row("token", count) for count in (300, 3000)},
 }

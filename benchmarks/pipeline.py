@@ -29,14 +29,20 @@ def _settings(inputs: Inputs, **more: Any) -> Any:
     return gb.Pretrain(arch="bert-base", tokenizer=tokenizer, data=inputs.data / "english_novels", holdout=0, **more)
 
 
-def our_cache(inputs: Inputs, turns: Turns) -> None:
+def our_cache(in_groups: bool, inputs: Inputs, turns: Turns) -> None:
     import gptbert as gb
 
+    data = inputs.data / "english_novels"
+    if in_groups:  # one for each core, since a group is the least that a process takes
+        (data := inputs.scratch / "files").mkdir()
+        for core in range(os.cpu_count() or 1):
+            (data / f"{core}.txt").write_text("\n".join(_novels(inputs) * 2))
     for turn in itertools.count():
-        settings = _settings(inputs, cache=inputs.scratch / f"cache-{turn}")
+        settings = dataclasses.replace(_settings(inputs, cache=inputs.scratch / f"cache-{turn}"), data=data)
         turns.begin()
         built = gb.prepare(settings)["data"][0]
-        turns.end(tokens := built["tokens"] - built["documents"], tokens)  # without each document's end token
+        tokens = built["tokens"] - built["documents"]  # without each document's end token
+        turns.end(tokens, tokens // (2 * built["documents"]) if in_groups else tokens)
 
 
 def bare_tokenizer(inputs: Inputs, turns: Turns) -> None:
@@ -53,8 +59,13 @@ def bare_tokenizer(inputs: Inputs, turns: Turns) -> None:
 PREPARING = Row(
     work="The novels (19 MB) into the token cache; the peer is the bare tokenizer",
     target=0.9,
-    sides={"ours": our_cache, "tokenizer": bare_tokenizer},
+    sides={"ours": partial(our_cache, False), "tokenizer": bare_tokenizer},
     mixed_precision=False,
+)
+PREPARING_FILES = dataclasses.replace(
+    PREPARING,
+    work="The same with a file of 38 MB for each core, in a process each",
+    sides={"ours": partial(our_cache, True), "tokenizer": bare_tokenizer},
 )
 
 

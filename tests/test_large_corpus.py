@@ -1,6 +1,7 @@
 """A corpus that no disk holds: its order, and what reading it costs."""
 
 import collections
+import gc
 import re
 import shutil
 import time
@@ -145,7 +146,8 @@ def test_100_billion_tokens_on_a_bucket(rounds, on_bucket, tmp_path):
         return count, size
 
     requests()
-    began, mapped_before = time.monotonic(), mapped_bytes()
+    gc.collect()  # the copies of earlier tests
+    began = time.monotonic()
     data = gb.dataset(asked)
     data.batch(500_000)
     seconds, (at_start, first_bytes) = time.monotonic() - began, requests()
@@ -165,7 +167,7 @@ def test_100_billion_tokens_on_a_bucket(rounds, on_bucket, tmp_path):
         for future, _ in list(copy._held.values()):
             future.result()  # as it would have in the 1.5 s that 50 steps take
         count, size = requests()
-        counts, sizes, disk = [*counts, count], [*sizes, size], max(disk, mapped_bytes() - mapped_before)
+        counts, sizes, disk = [*counts, count], [*sizes, size], max(disk, mapped_bytes())
     memory = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     rates = np.array(counts) / (50 * 256 * 125 / V5E_8)
