@@ -161,12 +161,12 @@ def test_elmo_tiny_warns_of_its_initial_scale(pieces, corpus, tmp_path, capsys):
 def test_a_tiny_recurrent_model_learns_more_than_word_frequencies(name, changes, real_data, tmp_path):
     text = {"data": real_data / "tinyshakespeare/input.txt", "tokenizer": "wordpiece", "validation_tokens": 4096}
     arch = gb.preset(name, vocab_size=2048, **changes)
-    settings = gb.Pretrain(arch=arch, **text, steps=200, batch_size=16, seq_len=32, out=tmp_path)
+    settings = gb.Pretrain(arch=arch, **text, steps=200, batch_size=16, seq_len=32, log_every=1, out=tmp_path)
     batches = map(gb.dataset(settings).batch, range(40))
     targets = [each["targets"][each["scored"]] if "scored" in each else each["tokens"].ravel() for each in batches]
     counts = np.unique_counts(np.concatenate(targets)).counts
     unigram_entropy = -(counts * np.log(counts / counts.sum())).sum() / counts.sum()
-    assert gb.pretrain(settings).loss < unigram_entropy - 0.3
+    assert np.mean(tiny.losses(gb.pretrain(settings).out)[-20:]) < unigram_entropy - 0.3  # one batch varies by 0.14
 
 
 def test_elmo_answers_with_whole_words(pieces):
