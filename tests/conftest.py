@@ -25,6 +25,15 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 
 @pytest.fixture
+def file(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_bytes(content.encode())
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
 def own_compilation_cache():
     """For a test that names another cache, which would otherwise stay in force."""
     import jax

@@ -14,15 +14,6 @@ from gptbert.data.io.source import Source
 from gptbert.recipes.dev_sets import dev_sources
 
 
-@pytest.fixture
-def file(tmp_path):
-    def write(name, content):
-        (tmp_path / name).write_bytes(content.encode())
-        return tmp_path / name
-
-    return write
-
-
 @pytest.mark.parametrize(("ending", "gap"), [("csv", ","), ("csv", ";"), ("tsv", "\t")])
 @pytest.mark.parametrize("labels", [("0", "1"), ("up", "down"), ("a", "b", "c"), ("0.5", "12", "3.25", "7", "1")])
 @pytest.mark.parametrize("order", [1, -1])

@@ -14,15 +14,6 @@ from gptbert.recipes.corpora import training_corpora
 from gptbert.recipes.dev_sets import dev_sources, training_source
 
 
-@pytest.fixture
-def file(tmp_path):
-    def write(name, content):
-        (tmp_path / name).write_bytes(content.encode())
-        return tmp_path / name
-
-    return write
-
-
 def read(data, **options):
     return [(*each.texts, each.label) for each in gb.Classify().read(Source.of(data, **options))]
 

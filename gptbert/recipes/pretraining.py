@@ -13,9 +13,8 @@ import numpy as np
 from gptbert.builtin import usual_objective
 from gptbert.console import note
 from gptbert.data.tokens.order import Windows, interleave, window_count
-from gptbert.data.tokens.prepared import prepared_folder
+from gptbert.data.tokens.prepared import is_tokenised
 from gptbert.data.tokens.stream import Stream
-from gptbert.data.tokens.token_files import holds_ids
 from gptbert.data.tokens.vocabulary import vocabulary_for
 from gptbert.devices import hosts, stopping
 from gptbert.devices.connecting import connect
@@ -111,7 +110,7 @@ def _starting_model(
     def train(kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:
         for corpus in corpora.all:
             require(
-                not (holds_ids(corpus) or prepared_folder(corpus)),
+                not is_tokenised(corpus),
                 f"{corpus.name} holds token ids, not text; give the --tokenizer that made it.",
             )
         share = 0 if folder and folder.has_earlier_data_rules else corpora.holdout

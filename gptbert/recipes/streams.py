@@ -11,9 +11,8 @@ from gptbert.data.tokens.building import cache_for, reading_options
 from gptbert.data.tokens.cache import TokenCache
 from gptbert.data.tokens.corpus import Corpus
 from gptbert.data.tokens.holdout import hold_out
-from gptbert.data.tokens.prepared import prepared_folder
+from gptbert.data.tokens.prepared import is_tokenised, prepared_folder
 from gptbert.data.tokens.stream import Stream
-from gptbert.data.tokens.token_files import holds_ids
 from gptbert.errors import UsageError, require
 from gptbert.recipes.corpora import Corpora
 from gptbert.recipes.earlier_rules import Streams, as_the_run_began
@@ -42,13 +41,13 @@ def open_streams(
     root, segmenter = token_root(settings), settings.segmenter
     if not (segmenter is None or callable(segmenter)):
         segmenter = WordList.read(segmenter)
-    has_text = not all(prepared_folder(corpus) or holds_ids(corpus) for corpus in corpora.all)
+    has_text = not all(map(is_tokenised, corpora.all))
 
     def cache_of(corpus: Corpus, annotator: Annotator) -> TokenCache:
         cache = cache_for(corpus, annotator, root, one_group=bool(earlier))
         if earlier:
             cache.shuffle_whole()
-        if prepared_folder(corpus) or holds_ids(corpus):
+        if is_tokenised(corpus):
             _refuse_other_reading(corpus, annotator, cache, has_text)
         return cache
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gptbert.data.tokens.cache import TokenCache
 from gptbert.data.tokens.corpus import Corpus, Prepared
+from gptbert.data.tokens.token_files import holds_ids
 from gptbert.errors import UsageError, require
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, read_saved_tokenizer
 
@@ -15,6 +16,11 @@ def prepared_folder(corpus: Corpus) -> Path | None:
         f"A token cache cannot be joined to other data, as in {corpus.name}; give the sources --weights.",
     )
     return folders[0] if folders else None
+
+
+def is_tokenised(corpus: Corpus) -> bool:
+    """Whether it is a token cache or token files, and not text."""
+    return bool(prepared_folder(corpus)) or holds_ids(corpus)
 
 
 def vocabulary_of(folder: Path) -> Tokenizer | None:
