@@ -133,7 +133,8 @@ def _described(folder: Path, own: dict[str, Any], allow_changed_code: bool) -> t
     config, recorded, kind = description["config"], description["task"], own["config"]
     strict = description.get("python") == _PYTHON and not allow_changed_code
     config.setdefault("origin", config["name"] if config["name"] in (*PRESETS, "released") else None)  # format 1
-    if lacking := _CONFIG_FIELDS - config.keys() - {"block_options"}:  # any other field is a subclass's
+    later = {each.name for each in dataclasses.fields(Config) if each.metadata.get("later")}
+    if lacking := _CONFIG_FIELDS - config.keys() - later:  # any other field is a subclass's
         raise KeyError(f"its configuration lacks {sorted(lacking)}, and adds {sorted(config.keys() - _CONFIG_FIELDS)}")
     config |= {role: _own_code(folder, role, config[role], own[role], strict) for role in ("block", "backbone")}
     if description.get("config_class"):

@@ -71,7 +71,7 @@ def test_a_pooled_head_skips_the_last_layers_other_positions_and_gets_the_same_g
     tokens, lengths = np.arange(24).reshape(2, 12), np.array([12, 5])
 
     def first_state(network, for_summary):
-        states = network._states(tokens, lengths, None, for_summary=for_summary)
+        states = network(tokens, lengths, None, for_summary=for_summary)
         assert states.shape[1] == (1 if for_summary else 12)
         return jnp.sin(states[:, 0]).sum()
 

@@ -60,6 +60,9 @@ class Config:
     pair_separators: int = setting(1, python="Separator tokens between the texts of a pair. RoBERTa has 2.", low=1)
 
     mean_pooled: bool = setting(False, "Use mean pooling for heads that read a whole text.")
+    masks_from_previous: bool = setting(
+        False, python="A masked token is predicted from the position before it. Pretraining sets this.", later=True
+    )
 
     cells: int | None = setting(
         None, "The cell size of each LSTM layer, whose output is then projected to the width.", low=1

@@ -90,26 +90,13 @@ class Network(nn.Module):
         attention: Direction | None = None,
         causal_B: Array | None = None,
         kept: list[Array] | None = None,
+        for_summary: bool = False,
     ) -> Array:
         """The last layer's states. Rows are padded on the right.
 
         `attention` overrides the configured direction. The rows that `causal_B` marks see nothing to their right.
+        If the states are only `for_summary`, positions that `summary` does not read may be left out.
         """
-        return self._states(tokens_BT, lengths_B, segments_BT, documents_BT, positions_BT, attention, causal_B, kept)
-
-    def _states(
-        self,
-        tokens_BT: Array,
-        lengths_B: Array | None,
-        segments_BT: Array | None,
-        documents_BT: Array | None = None,
-        positions_BT: Array | None = None,
-        attention: Direction | None = None,
-        causal_B: Array | None = None,
-        kept: list[Array] | None = None,
-        for_summary: bool = False,
-    ) -> Array:
-        """If they are only `for_summary`, positions that it does not read may be left out."""
         config, length = self.config, tokens_BT.shape[1]
         require(
             length <= self.config.context,

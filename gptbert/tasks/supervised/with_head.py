@@ -91,7 +91,7 @@ class TaskWithHead(Supervised):
         tokens_NT, lengths_N, segments_NT = _sequences(batch)
         if self.head_layers == (-1,):
             pooled = not (self.reads_positions or self.lm_weight)
-            layers = [network._states(tokens_NT, lengths_N, segments_NT, for_summary=pooled)]
+            layers = [network(tokens_NT, lengths_N, segments_NT, for_summary=pooled)]
         else:
             layers = network.layers(tokens_NT, lengths_N, segments_NT)
         chosen = chosen_layers(layers, self.head_layers)
