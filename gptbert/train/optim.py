@@ -16,7 +16,8 @@ from gptbert.nn.config import Execution
 from gptbert.store.weights import Params, flatten
 from gptbert.train.muon import muon
 
-ScheduleName = Literal["cosine", "linear", "constant", "bert", "gpt1"]
+ScheduleName = Literal["cosine", "linear", "constant", "wsd", "bert", "gpt1"]
+DecayShape = Literal["linear", "sqrt"]
 OptimizerName = Literal["adamw", "bert-adam", "lamb", "muon"]
 # A finished transformation, or a function from the step's learning rate to one.
 OwnOptimizer: TypeAlias = optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]
@@ -32,6 +33,8 @@ class Schedule:
     warmup: float  # steps
     steps: int  # where the decay ends
     floor: float = 0.0  # the learning rate from there on, as a fraction of the peak
+    decay_from: int = 0  # wsd only: the number of updates before the decay, which never begins during warmup
+    decay_shape: DecayShape = "linear"  # wsd only: 1 - t, or 1 - √t (Hägele et al. 2024)
 
     def __call__(self, done: int) -> float:
         """The learning rate of the update that follows `done` others."""
@@ -43,8 +46,14 @@ class Schedule:
             return self.peak * (done / warmup if done < warmup else left)
         if done < warmup:
             return self.peak * (done + 1) / warmup
-        gone = min(1, (done - warmup) / max(1, self.steps - warmup))
-        height = {"cosine": (1 + math.cos(math.pi * gone)) / 2, "linear": 1 - gone, "constant": 1}[self.shape]
+        start, curve = (max(warmup, self.decay_from), self.decay_shape) if self.shape == "wsd" else (warmup, self.shape)
+        gone = min(1, max(0, done - start) / max(1, self.steps - start))
+        height = {
+            "cosine": (1 + math.cos(math.pi * gone)) / 2,
+            "linear": 1 - gone,
+            "sqrt": 1 - math.sqrt(gone),
+            "constant": 1,
+        }[curve]
         return self.peak * (self.floor + (1 - self.floor) * height)
 
 
