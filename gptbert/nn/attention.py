@@ -82,11 +82,15 @@ def plain(
     drop: Callable[[Array], Array],
     bias_BHQK: Array | None = None,
 ) -> Array:
-    """`drop` is handed the weights."""
-    scores_BHQK = product("bqhe,bkhe->bhqk", q_BQHE, k_BKHE, jnp.float32)
-    scores_BHQK *= q_BQHE.shape[-1] ** -0.5
+    """`drop` is handed the weights. Keys and values may have fewer heads, J, each of which serves G of the H."""
+    (rows, queries, heads, size), (_, keys, shared, _) = q_BQHE.shape, k_BKHE.shape
+    # A group's heads count as more queries, so that no key is copied.
+    q_BGQJE = jnp.moveaxis(q_BQHE.reshape(rows, queries, shared, -1, size), 3, 1)
+    scores = product("bqhe,bkhe->bhqk", q_BGQJE.reshape(rows, -1, shared, size), k_BKHE, jnp.float32)
+    scores_BHQK = scores.reshape(rows, heads, queries, keys) * size**-0.5
     weights_BHQK = attention_weights(scores_BHQK if bias_BHQK is None else scores_BHQK + bias_BHQK, mask_B1QK)
-    return product("bhqk,bkhe->bqhe", drop(weights_BHQK.astype(v_BKHE.dtype)), v_BKHE)
+    mixed = product("bhqk,bkhe->bqhe", drop(weights_BHQK.astype(v_BKHE.dtype)).reshape(scores.shape), v_BKHE)
+    return jnp.moveaxis(mixed.reshape(q_BGQJE.shape), 1, 3).reshape(q_BQHE.shape)
 
 
 def recomputed(
@@ -104,7 +108,7 @@ def recomputed(
     q_NBQHE = q_BTHE.reshape(rows, chunks, -1, *q_BTHE.shape[2:]).swapaxes(0, 1)
     one_chunk = jax.checkpoint(lambda x: attend(x[0], k_BTHE, v_BTHE, x[1]), prevent_cse=False)
     mixed_NBQHE = jax.lax.map(one_chunk, (q_NBQHE, jnp.arange(q_BTHE.shape[1]).reshape(chunks, -1)))
-    return mixed_NBQHE.swapaxes(0, 1).reshape(rows, -1, *v_BTHE.shape[2:])[:, :length]
+    return mixed_NBQHE.swapaxes(0, 1).reshape(q_BTHE.shape)[:, :length]
 
 
 def fused(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, execution: Execution) -> Array:
@@ -125,7 +129,7 @@ def fused(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, exec
             padded_BT = jnp.pad(visible.documents_BT, ((0, 0), (0, extra)))
             visible = visible.replace(documents_BT=padded_BT)  # type: ignore[attr-defined]
     if mesh is not None and mesh.size > 1:  # XLA cannot divide a kernel, so each device runs it on its own part
-        heads = PartitionSpec(*BY_ROWS, None, heads_axis(q_BTHE.shape[2], mesh))
+        heads = PartitionSpec(*BY_ROWS, None, heads_axis(k_BTHE.shape[2], mesh))
         specs = (heads, heads, heads, BY_ROWS)
         kernel = jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
     return kernel(q_BTHE, k_BTHE, v_BTHE, visible)[:, :length]
@@ -187,5 +191,5 @@ def obstacle_to(kernel: Kernel, config: Config, execution: Execution) -> str | N
     if kernel == "cudnn" and execution.dtype == jnp.float32:
         return "it has no float32 form; set precision to bfloat16"
     if kernel == "cudnn" and (config.head_size % 8 or config.head_size > 128):
-        return "it needs width / heads to be a multiple of 8, and at most 128"
+        return "it needs the head size (width / heads) to be a multiple of 8, and at most 128"
     return None

@@ -1,7 +1,7 @@
 """What a model is (`Config`), and how it is computed (`Execution`)."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -14,6 +14,14 @@ Precision = Literal["bfloat16", "float32"]
 Kernel = Literal["plain", "cudnn", "splash"]
 
 _LARGEST = 2**31 - 1  # JAX indexes an axis with 32-bit integers
+
+
+class Layer(NamedTuple):
+    """What may differ between the layers of one model."""
+
+    window: int | None = None
+    rope_base: float | None = None  # None is the configuration's `rope_base`
+    attention_norm: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,12 +37,15 @@ class Config:
     layers: int = setting(12, "The number of Transformer blocks, or of LSTM layers.", low=1, high=1000)
     width: int = setting(768, "The hidden size.", low=1, high=_LARGEST)
     heads: int = setting(12, "The number of attention heads.", low=1)
+    kv_heads: int | None = setting(None, "Fewer heads for keys and values: grouped-query attention.", low=1, later=True)
+    head_width: int | None = setting(None, "The size of each head, if not width / heads.", low=1, later=True)
     mlp_width: int | None = setting(
-        None, "The MLP's intermediate size: 4 x width, or 8/3 x width for SwiGLU.", low=1, high=_LARGEST
+        None, "The MLP's intermediate size: 4 x width, or 8/3 x width if it is gated.", low=1, high=_LARGEST
     )
 
     attention: Direction = setting("causal", "The attention mask.")
-    window: int | None = setting(None, "Every second layer uses local attention, with this window.", low=1)
+    window: int | None = setting(None, "Layers that are not global use local attention, with this window.", low=1)
+    global_every: int = setting(2, "With a window, layers 0, N, 2N and so on stay global.", low=2, later=True)
     positions: Literal["learned", "rope", "none"] = setting(
         "learned", "Position embeddings, rotary attention, or neither."
     )
@@ -42,21 +53,31 @@ class Config:
         default=0, metadata={"python": "Unused rows at the start of the position embeddings. RoBERTa has 2."}
     )
     rope_base: float = setting(10_000.0, "Base of RoPE's wavelengths.", low=1)
+    local_rope_base: float | None = setting(None, "Another base for the local layers.", low=1, later=True)
+    rope_fraction: float = setting(1.0, "The part of each head that RoPE rotates.", low=0, high=1, later=True)
     segments: int = setting(0, "The number of segment (token type) embeddings.", low=0)
     norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm.")
     norm_position: Literal["pre", "post"] = setting("pre", "Pre-norm (GPT-2) or post-norm (GPT-1, BERT).")
     norm_eps: float = setting(1e-5, "The norms' epsilon.", low=0)
     embedding_norm: bool = setting(False, "Normalise the sum of the embeddings.")
-    activation: Literal["gelu", "gelu-tanh", "swiglu", "relu"] = setting(
-        "gelu-tanh", "Exact GELU, its tanh form, SwiGLU or ReLU."
+    first_attention_norm: bool = setting(True, "Layer 0 has an attention norm. ModernBERT's has none.", later=True)
+    qk_norm: bool = setting(False, "Normalise each head's queries and keys.", later=True)
+    parallel_block: bool = setting(False, "Attention and the MLP read the same input, as in GPT-NeoX.", later=True)
+    activation: Literal["gelu", "gelu-tanh", "relu", "silu", "swiglu"] = setting(
+        "gelu-tanh", "Exact GELU, its tanh form, ReLU or SiLU. swiglu is short for a gated SiLU."
     )
+    gated: bool | None = setting(None, "The MLP is a gated linear unit: with GELU, this is GeGLU.", later=True)
     bias: bool = setting(True, "Biases in dense layers and norms.")
 
     tied_output: bool = setting(True, "The output layer shares the token embeddings.")
     output_bias: bool = setting(False, "A bias on the logits.")
     output_transform: bool = setting(False, "BERT's dense layer, GELU and norm before the output layer.")
+    head_transform: bool = setting(False, "Task heads read through that transform too, as in ModernBERT.", later=True)
+    head_bias: bool = setting(True, "A bias in a task's head. Llama's classifiers have none.", later=True)
     pooler: bool = setting(False, "BERT's dense layer and tanh on the pooled position.")
-    pooler_activation: Literal["tanh", "relu"] = setting("tanh", python="DistilBERT's classifiers have ReLU.")
+    pooler_activation: Literal["tanh", "relu", "gelu"] = setting(
+        "tanh", python="DistilBERT's classifiers have ReLU, and EuroBERT's GELU."
+    )
     pair_separators: int = setting(1, python="Separator tokens between the texts of a pair. RoBERTa has 2.", low=1)
 
     mean_pooled: bool = setting(False, "Use mean pooling for heads that read a whole text.")
@@ -101,8 +122,15 @@ class Config:
             "block_options are saved with the model, so give only numbers, texts, None and tuples of those.",
         )
         require(self.width % self.heads == 0, f"width {self.width} must be a multiple of heads {self.heads}.")
-        require(self.positions != "rope" or self.head_size % 2 == 0, "RoPE needs an even width / heads.")
-        require(self.window is None or self.layers > 1, "window applies to every second layer: it needs two or more.")
+        require(self.heads % self.key_heads == 0, f"heads {self.heads} must be a multiple of kv_heads {self.kv_heads}.")
+        require(
+            self.positions != "rope" or (self.rope_size and self.rope_size % 2 == 0),
+            f"RoPE needs an even width / heads (or head_width), times rope_fraction; that is {self.rope_size}.",
+        )
+        require(self.window is None or self.layers > 1, "Layer 0 is global, so window needs two or more layers.")
+        require(self.norm_position == "pre" or not self.parallel_block, "parallel_block needs norm_position pre.")
+        require(self.gated is not False or self.activation != "swiglu", "swiglu is gated; set activation to silu.")
+        require(self.output_transform or not self.head_transform, "head_transform needs output_transform.")
         require(self.width % self._parts == 0, f"width {self.width} must be a multiple of {self._parts}.")
         require(
             len(self.filters) <= self.word_bytes, f"word_bytes must be at least {len(self.filters)}, the widest filter."
@@ -130,12 +158,30 @@ class Config:
 
     @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.head_width or self.width // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def rope_size(self) -> int:
+        return int(self.head_size * self.rope_fraction)
+
+    @property
+    def is_gated(self) -> bool:
+        return self.gated or self.activation == "swiglu"
 
     @property
     def inner_width(self) -> int:
         gated = -(-8 * self.width // (3 * 64)) * 64  # three matrices of this size weigh as much as GELU's two
-        return self.mlp_width or (gated if self.activation == "swiglu" else 4 * self.width)
+        return self.mlp_width or (gated if self.is_gated else 4 * self.width)
+
+    def layer(self, index: int) -> Layer:
+        """The Transformer, the FLOP count and export all ask here."""
+        if self.window and index % self.global_every:
+            return Layer(self.window, self.local_rope_base)
+        return Layer(attention_norm=self.first_attention_norm or index > 0)
 
 
 def as_tuples(value: Any) -> Any:

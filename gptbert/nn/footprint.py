@@ -30,9 +30,10 @@ def _axes(execution: Execution) -> tuple[int, int]:
 
 def _layer_bytes(config: Config, execution: Execution) -> float:
     """What a block keeps of one token for the backward pass, apart from attention matrices."""
-    inner = config.inner_width * (3 if config.activation == "swiglu" else 2)
+    inner = config.inner_width * (3 if config.is_gated else 2)
     whole = 4 * config.width + 16 * (config.cells or 0)  # each norm's input and output; an LSTM's gates
-    return execution.dtype.itemsize * (whole + (4 * config.width + inner) / _axes(execution)[1])
+    heads = (2 + config.qk_norm) * (config.heads + config.key_heads) * config.head_size  # Q, K, V and their mix
+    return execution.dtype.itemsize * (whole + (heads + inner) / _axes(execution)[1])
 
 
 def _matrix_bytes(config: Config, execution: Execution, keys: int) -> float:
@@ -86,6 +87,7 @@ def inference(config: Config, execution: Execution, length: int, cached: bool = 
     token = _layer_bytes(config, execution) + size * config.width * (config.layers + 1)
     token += 2 * _matrix_bytes(config, execution, length) * (cached or not execution.is_fused)
     token += size * config.word_bytes * sum(config.filters)
-    token += cached * 2 * config.layers * size * config.width / tensor
+    cache_parts = 1 if config.key_heads % tensor else tensor
+    token += cached * 2 * config.layers * size * config.key_heads * config.head_size / cache_parts
     weights = (4 + size * (size < 4)) * count_parameters(config) / (fsdp * tensor)
     return Footprint(weights + size * config.vocab_size * config.token_width, token * length + 16 * config.vocab_size)

@@ -21,7 +21,7 @@ class Head(nn.Module):
     lstm_width: int = 0  # of each direction
 
     def setup(self) -> None:
-        self.linear = nn.Dense(self.outputs, kernel_init=initializer(self.config))
+        self.linear = nn.Dense(self.outputs, self.config.head_bias, kernel_init=initializer(self.config))
         if self.mixed_layers:  # the scalar mix of Peters et al. (2018)
             self.mix = self.param("mix", nn.initializers.zeros, (self.mixed_layers,))
             self.scale = self.param("scale", nn.initializers.ones, ())

@@ -53,20 +53,24 @@ def norm(config: Config, x: Array, name: str) -> Array:
     return nn.LayerNorm(config.norm_eps, x.dtype, use_bias=config.bias, use_fast_variance=one_pass, name=name)(x)
 
 
+def activate(activation: str, x: Array) -> Array:
+    plain = {"silu": jax.nn.silu, "swiglu": jax.nn.silu, "relu": jax.nn.relu, "tanh": jnp.tanh}
+    return plain[activation](x) if activation in plain else _gelu(activation, x)
+
+
 # Computed again in the backward pass, so that its float32 intermediates are not stored.
 @functools.partial(jax.checkpoint, static_argnums=0)
-def gelu(config: Config, x: Array) -> Array:
-    """Or ReLU, for the released models that have it in GELU's place."""
-    if config.activation == "relu":
-        return jax.nn.relu(x)
+def _gelu(activation: str, x: Array) -> Array:
     wide = x.astype(jnp.float32)
-    if config.activation == "gelu-tanh":
+    if activation == "gelu-tanh":
         return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)  # erf is cheaper than JAX's erfc
 
 
-def rotate(x_BTHE: Array, positions_BT: Array, base: float) -> Array:
-    """RoPE (Su et al. 2021), pairing feature i with feature i + E/2."""
+def rotate(x_BTHE: Array, positions_BT: Array, base: float, size: int | None = None) -> Array:
+    """RoPE (Su et al. 2021), pairing feature i with feature i + E/2. With `size`, only that many features turn."""
+    if size and size < x_BTHE.shape[-1]:
+        return jnp.concatenate([rotate(x_BTHE[..., :size], positions_BT, base), x_BTHE[..., size:]], axis=-1)
     angles_BT1F = _angles(positions_BT, x_BTHE.shape[-1] // 2, base)[:, :, None]
     cos, sin = jnp.cos(angles_BT1F), jnp.sin(angles_BT1F)
     first, second = jnp.split(x_BTHE, 2, axis=-1)

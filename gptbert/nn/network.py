@@ -15,12 +15,13 @@ from gptbert.devices.sharding import by_rows, with_whole_tables
 from gptbert.errors import require
 from gptbert.nn.attention import Tree, Visibility, obstacle_to
 from gptbert.nn.config import Config, Direction, Execution
-from gptbert.nn.layers import dense, gelu, initializer, norm
+from gptbert.nn.context import Context
+from gptbert.nn.layers import activate, dense, initializer, norm
 from gptbert.nn.logits import all_logits, token_losses
 from gptbert.nn.products import traced_for
 from gptbert.nn.randomness import Randomness, uniform
 from gptbert.nn.terms import Term, summed_terms, weighted_loss
-from gptbert.nn.transformer import Context, Transformer
+from gptbert.nn.transformer import Transformer
 from gptbert.settings import setting
 from gptbert.store.traces import compilation_key
 from gptbert.store.weights import Params, flatten
@@ -40,6 +41,22 @@ class AuxiliaryNetwork:
     tie_embeddings: bool
 
 
+def _transformed(config: Config, x_D: Array, name: str) -> Array:
+    """BERT's dense layer, activation and norm. It has GELU where the blocks have SiLU."""
+    activation = "gelu" if config.activation in ("silu", "swiglu") else config.activation
+    return norm(config, activate(activation, dense(config, x_D, config.width, name)), "norm")
+
+
+class Transform(nn.Module):
+    """A part of its own, where task heads share it with the language-model head."""
+
+    config: Config
+
+    @nn.compact
+    def __call__(self, x_D: Array) -> Array:
+        return _transformed(self.config, x_D, "dense")
+
+
 class Output(nn.Module):
     """All of the language-model head but the product with the vocabulary."""
 
@@ -48,8 +65,8 @@ class Output(nn.Module):
     @nn.compact
     def __call__(self, x_BTD: Array) -> tuple[Array, Array | None, Array | None]:
         config, table_VD, bias_V = self.config, None, None
-        if config.output_transform:
-            x_BTD = norm(config, gelu(config, dense(config, x_BTD, config.width, "transform")), "norm")
+        if config.output_transform and not config.head_transform:
+            x_BTD = _transformed(config, x_BTD, "transform")
         if not config.tied_output:
             table_VD = self.param("table", initializer(config), (config.vocab_size, config.token_width))
         if config.output_bias:
@@ -58,7 +75,7 @@ class Output(nn.Module):
 
 
 class Network(nn.Module):
-    """Its parameters come in parts (tokens, backbone, lm, pooler, order, head); a part exists once it is used."""
+    """Its parameters come in parts (tokens, backbone, transform, lm, pooler, order, head), each made on first use."""
 
     config: Config
     head: nn.Module | None = None  # a task's own layers
@@ -72,6 +89,7 @@ class Network(nn.Module):
         table = functools.partial(nn.Embed, config.vocab_size, config.token_width, embedding_init=initializer(config))
         self.tokens: Any = config.backbone.reader(config) if config._reads_spellings else table()  # type: ignore[union-attr]
         self.backbone = (config.backbone or Transformer)(config)
+        self.transform = Transform(config)
         self.lm = Output(config)
         self.pooler = linear(config.width)
         self.order = linear(2)  # next-sentence prediction and sentence order
@@ -107,9 +125,11 @@ class Network(nn.Module):
         visible = Visibility(attention or self.config.attention, None, lengths_B, documents_BT, causal_B=causal_B)
         require(causal_B is None or visible.direction == "bidirectional", "causal_B needs bidirectional attention.")
         x_BTE, starts_BT = self._embedded(tokens_BT, lengths_B)
-        first = for_summary and not (config.attention == "causal" or config.mean_pooled or config.backbone)
+        reads_first = for_summary and not (config.attention == "causal" or config.mean_pooled)
+        shortened = reads_first and not (config.backbone or config.block or self._execution.is_fused)
+        last = config.layers - 1 if shortened else None
         context = Context(
-            positions_BT, visible, self._randomness(), self._execution, kept, starts_BT, _first_only=first
+            positions_BT, visible, self._randomness(), self._execution, kept, starts_BT, _summary_layer=last
         )
         mesh = self._execution.mesh
         return by_rows(self.backbone(by_rows(x_BTE, mesh), segments_BT, context), mesh)
@@ -155,9 +175,12 @@ class Network(nn.Module):
         return jnp.take_along_axis(states_BTD, last_B11, axis=1)[:, 0].astype(jnp.float32)
 
     def pooled(self, summary_BD: Array) -> Array:
-        activation = {"tanh": jnp.tanh, "relu": jax.nn.relu}[self.config.pooler_activation]
-        summary_BD = by_rows(summary_BD, self._execution.mesh)
-        return activation(self.pooler(summary_BD)) if self.config.pooler else summary_BD  # type: ignore[operator]
+        summary_BD = self.transformed(by_rows(summary_BD, self._execution.mesh))
+        return activate(self.config.pooler_activation, self.pooler(summary_BD)) if self.config.pooler else summary_BD
+
+    def transformed(self, states_D: Array) -> Array:
+        """What a head reads of the last layer's states: with `head_transform`, they pass through that first."""
+        return self.transform(states_D) if self.config.head_transform else states_D
 
     def dropout(self, x: Array, rate: float, site: str) -> Array:
         return self._randomness().dropout(x, rate, site)
@@ -191,7 +214,7 @@ class Network(nn.Module):
             states_BTD.shape[-1] == self.config.token_width,
             "This model's hidden states do not predict tokens. Use its own task: two-way, or translate.",
         )
-        states_BTD, table_VD, bias_V = self.lm(states_BTD)
+        states_BTD, table_VD, bias_V = self.lm(self.transformed(states_BTD))
         return states_BTD, self._tokens.embedding if table_VD is None else table_VD, bias_V
 
     @property
@@ -282,7 +305,7 @@ def _parameter_shapes(config: Config, code: str | None) -> Params:
 
 def count_parameters(config: Config, heads: bool = False) -> int:
     """Counts parameters as the papers do: BERT's include the pooler and, with `heads`, the MLM and NSP heads."""
-    left_out = {"order"} if config.family == "gpt" else set() if heads else {"lm", "order"}
+    left_out = {"order"} if config.family == "gpt" else set() if heads else {"transform", "lm", "order"}
     parts = [part for name, part in parameter_shapes(config).items() if name not in left_out]
     return sum(leaf.size for leaf in jax.tree.leaves(parts))
 
@@ -296,21 +319,22 @@ def training_flops(config: Config, length: int, predicted: int) -> float:
     """Of one row, forward and backward, with `predicted` positions scored over the vocabulary.
 
     6 for each weight of the backbone's matrices and each position; 6 x width x vocabulary for each predicted one; and
-    12 x width for each query and each key that it may see. Recomputation and masked-out scores do not count.
+    12 x heads x head size for each query and each key that it may see. Recomputation and masked scores do not count.
     """
     shapes = parameter_shapes(config)
-    reader, body, head = (
+    reader, body, transform, head = (
         sum(leaf.size for name, leaf in flatten(shapes.get(part, {})).items() if name.endswith("kernel"))
-        for part in ("tokens", "backbone", "lm")
+        for part in ("tokens", "backbone", "transform", "lm")
     )
     # A character filter is applied at each place in a word, and is already counted for one.
     reader += sum(
         shapes["tokens"][f"filters_{width}"]["kernel"].size * (config.word_bytes - width)
         for width in range(1, len(config.filters) + 1)
     )
-    bands = [min(length, (config.window if layer % 2 else None) or length) for layer in range(config.layers)]
+    bands = [min(length, config.layer(layer).window or length) for layer in range(config.layers)]
     pairs = sum(band * length - band * (band - 1) // 2 for band in bands)
     if config.attention == "bidirectional":
         pairs = 2 * pairs - config.layers * length
-    output, attention = head + config.token_width * config.vocab_size, 2 * config.width * pairs * config.attends
+    output = transform + head + config.token_width * config.vocab_size
+    attention = 2 * config.heads * config.head_size * pairs * config.attends
     return 6.0 * ((reader + body) * length + output * predicted + attention)

@@ -1,4 +1,4 @@
-"""The Transformer that GPT-1, GPT-2, GPT-3 and BERT are configurations of.
+"""The Transformer that every family is a configuration of, from GPT-1 and BERT to Llama and ModernBERT.
 
 Names end in their axes: B sequences, T positions, Q queries, K keys, D hidden size, H heads, E head size,
 F the MLP's inner size.
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
-import flax.struct
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -17,44 +16,10 @@ from jax import Array
 from gptbert.console import note_once
 from gptbert.devices.sharding import by_rows
 from gptbert.nn import attention
-from gptbert.nn.attention import Visibility
-from gptbert.nn.config import Config, Execution
-from gptbert.nn.layers import dense, gelu, initializer, norm, position_initializer, rotate
-from gptbert.nn.randomness import Randomness
+from gptbert.nn.config import Config
+from gptbert.nn.context import Context
+from gptbert.nn.layers import activate, dense, initializer, norm, position_initializer, rotate
 from gptbert.nn.terms import summed_terms
-
-
-@flax.struct.dataclass
-class Context:
-    """What a block needs to know beside its input."""
-
-    positions_BT: Array
-    visible: Visibility
-    noise: Randomness
-    execution: Execution = flax.struct.field(pytree_node=False)
-    kept: list[Array] | None = flax.struct.field(pytree_node=False, default=None)
-    word_starts_BT: Array | None = None  # for a model that reads characters
-    _layer: int | None = flax.struct.field(pytree_node=False, default=None)
-    _scanned_layer: Array | None = None
-    _first_only: bool = flax.struct.field(pytree_node=False, default=False)  # no other position's output is read
-
-    @property
-    def layer(self) -> Any:
-        """The block's index, from 0. It is an array if the layers are scanned."""
-        return self._scanned_layer if self._layer is None else self._layer
-
-    def keep(self, x_BTD: Array) -> None:
-        """A backbone offers the states below its last, lowest first, to heads and to `embed`."""
-        if self.kept is not None:
-            self.kept.append(x_BTD)
-
-    def dropout(self, x: Array, rate: float, site: str) -> Array:
-        return self.noise.dropout(x, rate, site)
-
-    def for_layer(self, layer: int | Array, window: int | None) -> "Context":
-        visible = self.visible.replace(window=window)  # type: ignore[attr-defined]
-        index: dict[str, Any] = {"_layer" if isinstance(layer, int) else "_scanned_layer": layer}
-        return Context(self.positions_BT, visible, self.noise.fork(layer), self.execution, **index)
 
 
 class Attention(nn.Module):
@@ -64,15 +29,9 @@ class Attention(nn.Module):
     def __call__(self, x_BTD: Array, context: Context, bias: Callable[[Array, Array], Array] | None = None) -> Array:
         """`bias(query positions [B, Q], key positions [B, K])` is added to the scores, [B, H, Q, K]; B may be 1."""
         config, length = self.config, x_BTD.shape[1]
-        asking_BQD = x_BTD[:, :1] if context._first_only else x_BTD
-        q_BTHE, k_BTHE, v_BTHE = (
-            dense(config, x, config.width, name).reshape(*x.shape[:2], config.heads, config.head_size)
-            for name, x in (("query", asking_BQD), ("key", x_BTD), ("value", x_BTD))
-        )
-        if config.positions == "rope":
-            q_BTHE, k_BTHE = (
-                rotate(x, context.positions_BT[:, : x.shape[1]], config.rope_base) for x in (q_BTHE, k_BTHE)
-            )
+        q_BTHE = self._heads("query", context._needed(x_BTD), config.heads, context)
+        k_BTHE = self._heads("key", x_BTD, config.key_heads, context)
+        v_BTHE = self._heads("value", x_BTD, config.key_heads, context)
 
         visible, execution, showing = context.visible, context.execution, self.is_mutable_collection("attention")
         cached, positions_BK = visible.places_BT is not None, context.positions_BT
@@ -101,17 +60,25 @@ class Attention(nn.Module):
             note_once(
                 f"The {execution.kernel} kernel takes no bias, so attention with one takes the plain, slower path."
             )
-        if context._first_only:
-            mixed_BTHE = attend(q_BTHE, k_BTHE, v_BTHE, jnp.arange(1))
+        if q_BTHE.shape[1] < length:
+            mixed_BTHE = attend(q_BTHE, k_BTHE, v_BTHE, jnp.arange(q_BTHE.shape[1]))
         elif execution.is_fused and not (showing or cached or bias):
             mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, visible, execution)
         elif execution.query_chunk and not (showing or cached):
             mixed_BTHE = attention.recomputed(q_BTHE, k_BTHE, v_BTHE, attend, execution.query_chunk)
         else:
             mixed_BTHE = attend(q_BTHE, k_BTHE, v_BTHE)
-        return dense(
-            config, mixed_BTHE.reshape(asking_BQD.shape[0], -1, config.width), config.width, "output", residual=True
-        )
+        return dense(config, mixed_BTHE.reshape(*q_BTHE.shape[:2], -1), config.width, "output", residual=True)
+
+    def _heads(self, name: str, x_BTD: Array, heads: int, context: Context) -> Array:
+        config = self.config
+        x_BTHE = dense(config, x_BTD, heads * config.head_size, name).reshape(*x_BTD.shape[:2], heads, -1)
+        if config.qk_norm and name != "value":
+            x_BTHE = norm(config, x_BTHE, f"{name}_norm")
+        if config.positions == "rope" and name != "value":
+            base = context._kind.rope_base or config.rope_base
+            x_BTHE = rotate(x_BTHE, context.positions_BT[:, : x_BTD.shape[1]], base, config.rope_size)
+        return x_BTHE
 
     def _update_cache(self, name: str, new_BTHE: Array, indices_BT: Array, context: Context) -> Array:
         """Without a KV cache the new entries become one. It has heads before positions, as the products read it."""
@@ -131,10 +98,10 @@ class MLP(nn.Module):
     def __call__(self, x_BTD: Array) -> Array:
         config = self.config
         inner_BTF = dense(config, x_BTD, config.inner_width, "up")
-        if config.activation == "swiglu":
-            inner_BTF *= jax.nn.silu(dense(config, x_BTD, config.inner_width, "gate"))
+        if config.is_gated:
+            inner_BTF *= activate(config.activation, dense(config, x_BTD, config.inner_width, "gate"))
         else:
-            inner_BTF = gelu(config, inner_BTF)
+            inner_BTF = activate(config.activation, inner_BTF)
         return dense(config, inner_BTF, config.width, "down", residual=True)
 
 
@@ -143,19 +110,19 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x_BTD: Array, context: Context) -> Array:
-        config = self.config
-        sublayers: dict[str, Any] = {
-            "attention": functools.partial(Attention(config, name="attention"), context=context),
-            "mlp": MLP(config, name="mlp"),
-        }
-        for name, sublayer in sublayers.items():
-            residual_BTD = x_BTD[:, :1] if context._first_only else x_BTD
-            if config.norm_position == "pre":
-                x_BTD = norm(config, x_BTD, f"{name}_norm")
-            x_BTD = residual_BTD + context.dropout(sublayer(x_BTD), config.dropout, name)
-            if config.norm_position == "post":
-                x_BTD = norm(config, x_BTD, f"{name}_norm")
-        return x_BTD
+        config, input_BTD = self.config, context._needed(x_BTD)
+
+        def normed(x_BTD: Array, name: str, position: str) -> Array:
+            has_norm = config.norm_position == position and (name == "mlp" or context._kind.attention_norm)
+            return norm(config, x_BTD, f"{name}_norm") if has_norm else x_BTD
+
+        def added(x_BTD: Array, branch_BTD: Array, name: str) -> Array:
+            return normed(x_BTD + context.dropout(branch_BTD, config.dropout, name), name, "post")
+
+        mixed_BTD = Attention(config, name="attention")(normed(x_BTD, "attention", "pre"), context)
+        x_BTD = added(input_BTD, mixed_BTD, "attention")
+        fed_BTD = MLP(config, name="mlp")(normed(input_BTD if config.parallel_block else x_BTD, "mlp", "pre"))
+        return added(x_BTD, fed_BTD, "mlp")
 
 
 class Transformer(nn.Module):
@@ -185,36 +152,35 @@ class Transformer(nn.Module):
         if execution.remat and as_in_training:
             block = nn.remat(block, prevent_cse=not execution.scan)
         block = functools.partial(block, config, **dict(config.block_options))
-        windows = (None, config.window) if config.window else (None,)  # GPT-3 alternates dense and banded layers
-        scanned = 0
-        if execution.scan and as_in_training and not self.is_initializing():
-            scanned = config.layers - config.layers % len(windows)
-            x_BTD = self._scan(block(parent=None), scanned, windows, x_BTD, context)
-        for layer in range(scanned, config.layers):
-            context.keep(x_BTD)
-            layer_context = context.for_layer(layer, windows[layer % len(windows)])
-            if context._first_only and layer == config.layers - 1 and not (config.block or execution.is_fused):
-                layer_context = layer_context.replace(_first_only=True)  # type: ignore[attr-defined]
-            x_BTD = block(name=f"layer_{layer}")(by_rows(x_BTD, execution.mesh), layer_context)
+        # A scan repeats whole periods of global and local layers. The layers before and after those run one by one.
+        period, first = config.global_every if config.window else 1, int(not config.first_attention_norm)
+        scanned = range(first, config.layers - (config.layers - first) % period)
+        for layer in range(config.layers):
+            if not (execution.scan and as_in_training and layer in scanned) or self.is_initializing():
+                context.keep(x_BTD)
+                own = context.for_layer(layer, config.layer(layer))
+                x_BTD = block(name=f"layer_{layer}")(by_rows(x_BTD, execution.mesh), own)
+            elif layer == first:
+                x_BTD = self._scan(block(parent=None), scanned, period, x_BTD, context)
         return norm(config, x_BTD, "final_norm") if config.norm_position == "pre" else x_BTD
 
     @nn.nowrap
-    def _scan(self, block: nn.Module, layers: int, windows: tuple[Any, ...], x_BTD: Array, context: Context) -> Array:
+    def _scan(self, block: nn.Module, layers: range, period: int, x_BTD: Array, context: Context) -> Array:
         """Stacks the layers only here, so that optimisers and files always see them one by one."""
-        params, period = [self.variables["params"][f"layer_{layer}"] for layer in range(layers)], len(windows)
+        params = [self.variables["params"][f"layer_{layer}"] for layer in layers]
         stacks = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *params[turn::period]) for turn in range(period)]
 
         def run_period(x_BTD: Any, inputs: tuple[Array, list[Any]]) -> tuple[Array, Any]:
             (first, weights), entering, sown = inputs, [], {}
-            for turn, window in enumerate(windows):
+            for turn in range(period):
                 entering.append(x_BTD := by_rows(x_BTD, context.execution.mesh))
-                own = context.for_layer(first + turn, window)
+                own = context.for_layer(first + turn, self.config.layer(layers[turn]))
                 x_BTD, sown[str(turn)] = block.apply({"params": weights[turn]}, x_BTD, own, mutable="losses")
             return x_BTD, ([] if context.kept is None else entering, sown)
 
-        x_BTD, (entered, sown) = jax.lax.scan(run_period, x_BTD, (jnp.arange(0, layers, period), stacks))
+        x_BTD, (entered, sown) = jax.lax.scan(run_period, x_BTD, (jnp.array(layers[::period]), stacks))
         for name, term in summed_terms(sown).items():
             self.sow("losses", name, term)
-        for layer in range(layers if entered else 0):
+        for layer in range(len(layers) if entered else 0):
             context.keep(entered[layer % period][layer // period])
         return x_BTD
