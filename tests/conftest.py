@@ -1,5 +1,7 @@
 """Keeps tests off the network and out of the user's caches."""
 
+import gc
+import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
@@ -21,7 +23,11 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _compiled.mkdir(parents=True, exist_ok=True)
     Path(_cache.name, "compiled").symlink_to(_compiled)
     if not ON_ACCELERATOR:  # compiling is most of the suite's time, and its models are too small to gain from it
-        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+        _flags = ["--xla_backend_optimization_level=0"]
+        if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts at a flag that it no longer has
+            _flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+        os.environ["XLA_FLAGS"] = " ".join([*_flags, os.environ.get("XLA_FLAGS", "")])
+gc.set_threshold(50_000, 20, 100)  # importing and tracing make millions of objects that stay alive
 
 
 @pytest.fixture
