@@ -14,7 +14,7 @@ from jax import Array
 from gptbert.errors import require
 from gptbert.nn.config import Execution
 from gptbert.store.weights import Params, flatten
-from gptbert.train.muon import muon
+from gptbert.train.muon import is_matrix, muon
 
 ScheduleName = Literal["cosine", "linear", "constant", "wsd", "bert", "gpt1"]
 DecayShape = Literal["linear", "sqrt"]
@@ -68,6 +68,7 @@ class Optimizer:
     execution: Execution = Execution()
     lr_multipliers: ByPattern = ()
     weight_decays: ByPattern = ()
+    muon_matrices: str | None = None  # a pattern for the 2-D parameters that Muon takes, in place of `is_matrix`
 
     def build(self, lr: Array | float, weight_decay: Array | float) -> optax.GradientTransformation:
         """Checkpoints name the state by its place in these chains, so their order is part of the format."""
@@ -81,7 +82,28 @@ class Optimizer:
         adamw = optax.chain(adam, decay, *trust, optax.scale_by_learning_rate(lr))
         if self.kind != "muon":
             return adamw
-        return optax.partition({"muon": muon(lr, decay, self.execution), "adamw": adamw}, _by_muon)
+        return optax.partition(
+            {"muon": muon(lr, decay, self.execution), "adamw": adamw},
+            lambda params: _map_with_path(self._taker, params),
+        )
+
+    def _taker(self, path: str, param: Array) -> str:
+        if self.muon_matrices is None:
+            return "muon" if is_matrix(path, param.shape) else "adamw"
+        return "muon" if param.ndim == 2 and re.search(self.muon_matrices, path) else "adamw"
+
+    def shares(self, params: Params) -> str:
+        """Says what Muon and AdamW each take of these trained parameters. It is empty for other optimisers."""
+
+        def share(taker: str) -> str:
+            own = {path: leaf for path, leaf in flatten(params).items() if self._taker(path, leaf) == taker}
+            names = {
+                re.sub(r"^backbone/(layer_\d+/)?|layer_\d+/|/kernel$", "", path) if leaf.ndim > 1 else "vectors"
+                for path, leaf in own.items()
+            }
+            return f"{sum(leaf.size for leaf in own.values()):,} parameters ({', '.join(sorted(names)) or 'none'})"
+
+        return f"Muon updates {share('muon')}, and AdamW {share('adamw')}." if self.kind == "muon" else ""
 
     def multiplied(self, updates: Params) -> Params:
         def multiply(path: str, update: Array) -> Array:
@@ -118,12 +140,6 @@ def _first_match(values: ByPattern, path: str) -> float | None:
 def _map_with_path(function: Callable[..., Any], *trees: Any) -> Any:
     return jax.tree.map_with_path(
         lambda path, *leaves: function(jax.tree_util.keystr(path, simple=True, separator="/"), *leaves), *trees
-    )
-
-
-def _by_muon(params: Params) -> Params:
-    return _map_with_path(
-        lambda path, leaf: "muon" if leaf.ndim == 2 and re.search(r"^backbone/.*kernel$", path) else "adamw", params
     )
 
 
