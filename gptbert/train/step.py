@@ -25,7 +25,7 @@ from gptbert.store.traces import compilation_key
 from gptbert.store.weights import Params, check_shapes, flatten, on_host, unflatten
 from gptbert.tasks.base import Batch, Task
 from gptbert.tasks.batching import fill_rows
-from gptbert.train.flops import batch_counts, is_countable
+from gptbert.train.flops import count_flops
 from gptbert.train.optim import Optimizer, require_matches
 
 State = dict[str, Any]  # params, and the optimizer's state
@@ -104,7 +104,7 @@ class StepConfig:
 
 def train_step(
     config: StepConfig, state: State, frozen_models: Params, batch: Batch, scalars: StepScalars
-) -> tuple[State, dict[str, Array]]:
+) -> tuple[State, dict[str, Any]]:
     """A step whose loss or gradient is not finite leaves the state as it was; its metrics show it."""
     trained, frozen = config.split(state["params"])
     gradients, terms = _gradients(config, trained, frozen | frozen_models, batch, scalars)
@@ -116,10 +116,9 @@ def train_step(
     trained = optax.apply_updates(trained, config.optimizer.multiplied(updates))  # type: ignore[arg-type, assignment]
     updated = {"params": _joined(trained, frozen), "optimizer": moments}
     state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(norm), updated, state)
-    metrics = {name: term.total / term.count for name, term in terms.items()}
+    metrics: dict[str, Any] = {name: term.total / term.count for name, term in terms.items()}
     metrics |= {"loss": loss, "gradient_norm": norm, "tokens": batch["lengths"].sum()}
-    if is_countable(config.network, config.task, config.freeze, batch):
-        metrics[FLOP_COUNTS] = batch_counts(config.task, batch)
+    metrics[FLOP_COUNTS] = count_flops(config.network, config.task, trained, frozen | frozen_models, batch)
     return jax.lax.with_sharding_constraint(state, config.shardings(state)), metrics
 
 

@@ -32,7 +32,6 @@ from gptbert.tasks.parts import auxiliary_params, for_task, frozen_models, keeps
 from gptbert.train import hooks as built_in
 from gptbert.train.dataset import Dataset
 from gptbert.train.execution import make_step_config
-from gptbert.train.flops import FlopCounter
 from gptbert.train.hooks import Hook, Speedometer
 from gptbert.train.hyperparameters import defaults_for
 from gptbert.train.result import Progress, Result, Validation, as_validation
@@ -140,7 +139,6 @@ class Trainer:
         execution, microbatches = self._config.network.execution, self._config.microbatches
         self._demand = Demand(settings, start.config, self.task, execution, data.batch_size, shape, microbatches)
         self._programs, self._frozen_models = programs_for(self._config), frozen_models(self._start, self._config.mesh)
-        self._flops = FlopCounter(start.config)
         self._layout: dict[str, Any] = {"mesh": dict(self._config.mesh.shape), "microbatches": microbatches}
         return configuration
 
@@ -242,8 +240,8 @@ class Trainer:
     def _after_step(self, running: _Running, hooks: list[Hook]) -> None:
         progress = self.progress
         fetched = on_host(running.metrics)
-        counts = fetched.pop(FLOP_COUNTS, None)
-        progress.flops = None if counts is None or progress.flops is None else progress.flops + self._flops(counts)
+        counts = fetched.pop(FLOP_COUNTS)
+        progress.flops = None if counts is None or progress.flops is None else progress.flops + counts.total()
         metrics = {name: float(value) for name, value in fetched.items()}
         self._speed.count(tokens := int(metrics.pop("tokens")), running.padded_tokens)
         progress.step, progress.tokens, progress.loss = progress.step + 1, progress.tokens + tokens, metrics["loss"]
