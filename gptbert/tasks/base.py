@@ -86,6 +86,13 @@ class Objective(Task):
         """Override it if some settings can do without them, and so can train on token files."""
         return self.uses_boundaries
 
+    def adapt(self, model: "ModelParts") -> "ModelParts":
+        """The starting model as the objective trains it, made with `with_config` and `add_special_tokens`.
+
+        It is called before the text is tokenised, and again on its own result, which it must leave as it is.
+        """
+        return model
+
     def check(self, layout: Layout, stream: Stream) -> None:
         """Refuses a model, vocabulary or corpus that the objective cannot serve."""
         return

@@ -112,8 +112,8 @@ class TaskWithHead(Supervised):
         if self.head_kind == "bilstm":
             x = head.recur(network.dropout(x, rate, "lstm"), lengths_N)
             x = x if self.per_token else head.ends(x, lengths_N)
-        elif not self.per_token and self.is_plain(network.config):
-            x = network.pooled(x)
+        elif self.is_plain(network.config):
+            x = network.transformed(x) if self.per_token else network.pooled(x)
         if not self.per_token:
             x = self.joined(x.reshape(*features.shape[:2], -1))
         return head(self.dropped(network, x))
