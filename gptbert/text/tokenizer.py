@@ -182,7 +182,8 @@ class Tokenizer:
         """Returns the id of the special token with this role, such as `mask` or `end`."""
         require(
             role in self.specials,
-            f"The vocabulary has no {role} token; use another, or add one: with_specials({role}='[{role.upper()}]').",
+            f"The vocabulary has no {role} token. Use another, or add one and train it: "
+            f"model.add_special_tokens({role}='[{role.upper()}]').",
         )
         return self.specials[role]
 
@@ -279,8 +280,9 @@ def prompt_opening(tokenizer: Tokenizer) -> tuple[int, ...]:
     return tokenizer.usage.frame.opening if tokenizer.usage.frame else ()
 
 
-def with_usage(tokenizer: Tokenizer, usage: Usage) -> Tokenizer:
-    return Tokenizer(tokenizer._backend, tokenizer._spellings, usage)
+def with_usage(tokenizer: Tokenizer, usage: Usage, without_roles: Sequence[str] = ()) -> Tokenizer:
+    spellings = {role: token for role, token in tokenizer._spellings.items() if role not in without_roles}
+    return Tokenizer(tokenizer._backend, spellings, usage)
 
 
 def for_fresh_weights(tokenizer: Tokenizer) -> Tokenizer:
