@@ -92,7 +92,8 @@ def main(data: Path, out: Path, seeds: int) -> None:
         score = ours(data, seed, out) if library == "gptbert" else peer(data, seed)
         return {"f1": score, "minutes": (time.process_time() - began) / 60}
 
-    table = gb.sweep(trial, {"library": ["gptbert", "transformers"]}, seeds=seeds, out=out, keep_checkpoints=False)
+    grid = {"library": ["gptbert", "transformers"]}
+    table = gb.sweep(trial, grid, seeds=seeds, out=out, keep_checkpoints=False, skip_finished=True)
     minutes = sum(cell.metrics["minutes"] for cell in table.cells)
     table = table.show("f1", title="MiniLM on WNUT-17: entity F1 on dev").noting(
         f"gptbert minus transformers: {table.difference('gptbert', 'transformers', 'f1')}.",

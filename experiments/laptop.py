@@ -152,7 +152,8 @@ def _renamed(result: Any, **names: str) -> Any:
         {new: own[old] for new, old in names.items()} for own in (result.metrics, result.standard_errors)
     )
     collapsed = result.details.get("test", {}).get("collapsed", False)
-    return dataclasses.replace(result, metrics=metrics, standard_errors=errors, details={"collapsed": collapsed})
+    changes = {"metrics": metrics, "standard_errors": errors, "details": {"collapsed": collapsed}}
+    return dataclasses.replace(result, **changes | ({"records": []} if isinstance(result, gb.Evaluation) else {}))
 
 
 def _measured(scale: Scale, arm: Arm, measure: str) -> gb.Table | None:

@@ -46,11 +46,6 @@ class Scale:
     given: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of FLAGS
 
     @property
-    def fingerprint(self) -> list[Any]:
-        """What a cell's result depends on. The other flags only choose cells, so commands can share them."""
-        return [self.name, self.data, self.out, self.given.get("precision")]
-
-    @property
     def is_full(self) -> bool:
         """Whether the data and the recipe are the paper's."""
         return self.name in ("paper", "released")

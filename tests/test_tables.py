@@ -142,7 +142,7 @@ def test_a_report_holds_the_table_the_curves_and_only_the_settings_that_differ(c
     page = Page((tmp_path / "r.html").read_text())
     assert "script" not in page.tags and {NASTY[1], "rate slow, seed 0", "lone", "lr", "seed"} < set(page.texts)
     assert "batch_size" not in page.texts and f"{table.cells[1].metrics['loss']:.4f}" in page.texts
-    assert any("wrong, seed 0 failed. UsageError: lr is -1" in text for text in page.texts)
+    assert any("wrong, seed 0 failed. UsageError at line" in text for text in page.texts)
     pictures = [
         base64.b64decode(each.removeprefix("data:image/svg+xml;base64,"), validate=True) for each in page.sources
     ]

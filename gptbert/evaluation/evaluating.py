@@ -1,6 +1,8 @@
 """`evaluate`, for fine-tuned tasks and benchmarks."""
 
 import dataclasses
+import functools
+from pathlib import Path
 from typing import Any
 
 from gptbert.builtin import OBJECTIVES, TASKS
@@ -10,6 +12,7 @@ from gptbert.data.io.tfds import held_out_source
 from gptbert.devices import hosts
 from gptbert.devices.connecting import connect
 from gptbert.errors import UsageError, require
+from gptbert.evaluation.keeping import kept_or_scored
 from gptbert.evaluation.objectives import score_objective
 from gptbert.evaluation.settings import Evaluate, Evaluation, refuse_unused
 from gptbert.inference.caching import require_causal
@@ -21,7 +24,7 @@ from gptbert.prompting import BENCHMARKS
 from gptbert.prompting.engine import Benchmark, BenchmarkRun, Engine, ScoredItems
 from gptbert.recipes.dev_sets import counted_overlap
 from gptbert.recipes.trained_on import kept_hashes
-from gptbert.store import dependencies
+from gptbert.runs.cell import running_cell
 from gptbert.store.files import output_file, write_json_lines
 from gptbert.tasks.base import Objective, Supervised, changed_fields
 from gptbert.tasks.parts import require_task_layers
@@ -52,6 +55,15 @@ def _evaluate(settings: Evaluate) -> Evaluation:
         (settings.seq_len or 1) <= model.config.context,
         f"seq_len {settings.seq_len} is longer than the model's context of {model.config.context}; shorten it.",
     )
+    score = functools.partial(_score, settings, model, task, out)
+    if not (cell := running_cell()):
+        return score()
+    sources = [_source(settings, settings.data, getattr(task, "split", "validation"), settings.limit)]
+    sources += [] if settings.train is None else [_source(settings, settings.train, "train", None)]
+    return kept_or_scored(cell, settings, model, sources, score)
+
+
+def _score(settings: Evaluate, model: Model, task: Any, out: Path | None) -> Evaluation:
     if isinstance(task, Benchmark):
         outcome = _run_benchmark(settings, model, task)
     elif isinstance(task, Objective):
@@ -60,7 +72,6 @@ def _evaluate(settings: Evaluate) -> Evaluation:
         outcome = _score_task(settings, with_task(model, task))
     if out:
         hosts.by_leader(write_json_lines, out, outcome.records)
-    dependencies.saw_scores(outcome.scores.metrics, outcome.scores.details)
     protocol = outcome.scores.protocol + "; computed in bfloat16" * (model.execution.dtype != "float32")
     return Evaluation(**vars(outcome.scores) | {"protocol": protocol}, count=outcome.count, records=outcome.records)
 

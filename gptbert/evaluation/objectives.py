@@ -106,7 +106,12 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> S
         loss = sum(term.weight * means[name] for name, term in terms.items() if term.weight and term.count.any())
         return {"loss": loss, **means} | ({"perplexity": np.exp(means["token_loss"])} if "token_loss" in means else {})
 
-    chosen = ", ".join(f"{name} {value}" for name, value in vars(objective).items() if value not in (None, ()))
+    # Only what its repr shows, since another attribute may be a secret.
+    fields = dataclasses.fields(objective) if dataclasses.is_dataclass(objective) else ()
+    shown = {field.name: getattr(objective, field.name) for field in fields if field.repr}
+    chosen = ", ".join(
+        f"{name} {getattr(value, '__name__', value)}" for name, value in shown.items() if value not in (None, ())
+    )
     protocol = (
         f"losses in nats, and perplexity per scored token, on {rows:,} rows of {layout.seq_len} tokens of "
         f"{corpus.name}; {type(objective).__name__} with {chosen}; seed {settings.seed}"

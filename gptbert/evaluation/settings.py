@@ -83,4 +83,4 @@ class Evaluation:
 
     def summary(self) -> dict[str, Any]:
         """Everything but the records, as plain JSON."""
-        return {name: value for name, value in vars(self).items() if name != "records"}
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "records"}

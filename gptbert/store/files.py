@@ -19,7 +19,7 @@ from filelock import FileLock
 from gptbert.errors import UsageError, require
 from gptbert.store.hub_data import is_on_hub
 
-FORMATS = {"run": 3, "model": 3, "tokenizer": 2, "token cache": 2, "sweep": 3}
+FORMATS = {"run": 3, "model": 3, "tokenizer": 2, "token cache": 2, "sweep": 4}
 
 JSON_DEPTH = 100  # of lists and objects inside each other
 

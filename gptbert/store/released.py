@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from gptbert.errors import UsageError, require
-from gptbert.store import dependencies
 from gptbert.store.files import NO_ROOM, READ_ONLY, PathLike, as_path
 
 
@@ -13,10 +12,6 @@ def locate(name: PathLike, patterns: list[str]) -> Path:
     """`name` itself if it is on disk; otherwise a folder holding the hub model's files that match `patterns`."""
     path = as_path(name)
     if path.exists():
-        dependencies.saw_files(
-            [file for pattern in (*patterns, "model.json", "result.json") for file in path.glob(pattern)]
-        )
-        dependencies.saw_files([path])
         return path
     require(
         isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name),

@@ -12,9 +12,9 @@ from gptbert.evaluation.evaluating import evaluate
 from gptbert.evaluation.settings import Evaluate
 from gptbert.model import load
 from gptbert.runs.logs import read_log
-from gptbert.store.dependencies import collapsed_metrics
 from gptbert.store.files import as_folder
-from gptbert.study.cells import Cell, beside_metrics
+from gptbert.study.cells import Cell
+from gptbert.study.outcomes import beside_metrics, collapsed_metrics
 from gptbert.study.table import Table
 
 
@@ -47,7 +47,7 @@ def evaluate_checkpoints(settings: Evaluate, steps: Sequence[int] | None = None,
                 seed=settings.seed,
                 state="done",
                 metrics=found.metrics,
-                collapsed=collapsed_metrics(found.metrics, found.details),
+                collapsed=collapsed_metrics(found),
                 protocols=[found.protocol],
                 runs=[str(run)],
                 **beside_metrics(found) | {"costs": costs},  # type: ignore[arg-type]

@@ -14,6 +14,7 @@ from gptbert.study.rendering import Entry, Sheet, one_line
 
 Curve = tuple[Sequence[float], Sequence[float]]
 
+_NO_ENTRY = Entry({}, set(), "mean")
 _MOST_POINTS, _PER_ROW = 400, 3
 # Labels stay text: no mathematics is read in them, and the viewer's fonts draw them.
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
@@ -53,7 +54,7 @@ def of_sheet(sheet: Sheet, kind: str) -> bytes:
         for panel, name in zip(panels, columns, strict=True):
             handles, collapsed = [], []
             for index, line in enumerate(lines):
-                entries = [sheet.rows[(*line, label)][name] for label in labels]
+                entries = [sheet.rows.get((*line, label), {}).get(name, _NO_ENTRY) for label in labels]
                 handles += panel.plot([entry.centre for entry in entries], "o-", color=colour(index))
                 for place, entry in enumerate(entries):
                     panel.plot([place] * len(entry.values), entry.values, ".", color=colour(index), alpha=0.4)

@@ -67,7 +67,8 @@ class Sheet:
     statistic: str
     digits: int
     each_seed: bool
-    intervals: bool = False
+    intervals: bool
+    remarks: list[str]
 
     def lines(self) -> list[list[str]]:
         """The heading, the arms and the references."""
@@ -121,7 +122,7 @@ class Sheet:
                 "In square brackets: a 95% interval over the examples that were scored"
                 + (", where the result gives a standard error." if lacking else ".")
             )
-        return [method, *marks, *map(one_line, [*self._overlaps(), *self.notes])]
+        return [method, *marks, *map(one_line, [*self.remarks, *self._overlaps(), *self.notes])]
 
     def _overlaps(self) -> list[str]:
         """A sentence for each count, which names its rows unless it holds for all."""
@@ -216,6 +217,8 @@ def csv_text(sheet: Sheet) -> str:
             [label, *[""] * (len(axes) - 1), name, value, *[""] * (2 + len(ends + seeds + overlap))]
             for name, value in figures.items()
         ]
+    if sheet.remarks:  # in a column, so that every line keeps the same fields
+        lines = [[*line, "remarks" if not number else " ".join(sheet.remarks)] for number, line in enumerate(lines)]
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(inert, line) for line in lines)
     return text.getvalue()
 

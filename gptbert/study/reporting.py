@@ -6,7 +6,7 @@ import html
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from gptbert.runs.logs import read_log
 from gptbert.store.files import PathLike, as_folder, as_path, output_file, read_versioned, write_whole
 from gptbert.study import plotting
 from gptbert.study.cells import GRID
+from gptbert.study.outcomes import run_settings
 from gptbert.study.rendering import html_table
 from gptbert.study.table import Table, sheet_of
 
@@ -46,18 +47,11 @@ class _Run:
         if result and (test := RunFolder(folder).test_scores()):
             result["metrics"] |= test["metrics"]
             result["protocol"] += f". Test: {test['protocol']}"
-        settings = dict(_leaves(read_versioned(folder / "run.json", "run")["configuration"]))
+        settings = {
+            name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for name, value in run_settings(folder)[0].items()
+        }
         return cls(name, arm, settings, result, read_log(folder))
-
-
-def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _leaves(item, f"{name}.{key}".lstrip("."))
-    elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        yield from _leaves(dict(enumerate(value, 1)), name)
-    else:
-        yield name, (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 def report(folders: PathLike | Sequence[PathLike], out: PathLike) -> Path:
@@ -73,7 +67,7 @@ def report(folders: PathLike | Sequence[PathLike], out: PathLike) -> Path:
     parts = []
     for folder, table in sweeps.items():
         parts += _sweep_section(names[folder], table)
-        for cell in table.cells:
+        for cell in (cell for cell in table.cells if cell.folder):
             arm = (
                 ", ".join([names[folder]] * (len(sweeps) > 1) + list(map(" ".join, cell.arm.items()))) or names[folder]
             )

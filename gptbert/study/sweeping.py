@@ -1,6 +1,7 @@
-"""Running a function over a grid and seeds, each cell once."""
+"""Calling a function over a grid and seeds. It is called every time: the runs in it answer from their folders."""
 
 import dataclasses
+import datetime
 import inspect
 import itertools
 import numbers
@@ -12,22 +13,24 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 
-from gptbert.console import note
+from gptbert.console import note, recorded_notes
 from gptbert.devices import hosts
 from gptbert.devices.connecting import connect
-from gptbert.errors import ChangedRunError, require
+from gptbert.errors import ChangedRunError, UsageError, require
 from gptbert.evaluation.settings import Evaluation
-from gptbert.store.code import as_first_release, examine, fingerprint, library_source, package_of
-from gptbert.store.dependencies import Dependencies, collapsed_metrics, tracking
-from gptbert.store.files import PathLike, as_folder, as_path, finite_or_none, is_read_only, is_remote
-from gptbert.study.cells import GRID, Cell, Slot, beside_metrics, changed_files, overlaps_by_score, write_grid
+from gptbert.runs.cell import RunningCell, running
+from gptbert.runs.folder import versions
+from gptbert.store.files import PathLike, as_folder, as_path, is_read_only, is_remote
+from gptbert.study.cells import LATEST, Record, Slot, cells_of, read_grid, write_grid
+from gptbert.study.outcomes import scores_of, settings_of
 from gptbert.study.table import Table
 from gptbert.train.result import Result
 
 Outcome = Result | Evaluation | float
 Trial = Callable[..., Outcome | Mapping[str, Outcome]]
+
+_CALLS_KEPT = 8
 
 
 def sweep(
@@ -38,11 +41,13 @@ def sweep(
     out: PathLike,
     keep_checkpoints: bool = True,
     part: tuple[int, int] | None = None,
+    skip_finished: bool = False,
 ) -> Table:
-    """Calls `trial(**arm, seed=seed, out=folder)` for each arm of the grid and each seed that has no result yet.
+    """Calls `trial(**arm, seed=seed, out=folder)` for each arm of the grid and each seed. Finished runs are reused.
 
     An axis lists plain values, or maps names to any values. `trial` returns a `Result`, an `Evaluation`, or a
     dictionary of those or of numbers. `part=(i, n)` takes every n-th cell from the i-th, counting from 0.
+    With `skip_finished`, a cell that has a result is not called, so a change to it is not noticed.
     """
     axes = {name: _labelled(name, values) for name, values in (grid or {}).items()}
     seeds = list(range(seeds) if isinstance(seeds, int) else map(int, seeds))
@@ -60,61 +65,25 @@ def sweep(
         f"The hosts do not share {folder}; give a folder on gs:// or on a common disk.",
     )
     arms = [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
-    values = [{name: axes[name][label] for name, label in sorted(arm.items())} for arm in arms]
-    slots = _slots(trial, folder, arms, values, seeds)
+    keys = hosts.by_leader(lambda: {slot.name: slot.key for slot in read_grid(folder)})
+    slots = [Slot(folder, arm, seed, keys.get(Slot(folder, arm, seed).name, "")) for arm in arms for seed in seeds]
     # Seed by seed, so that every arm has a result before any has two.
-    cells = [cell for alike in zip(*slots, strict=True) for cell in zip(alike, values, strict=True)]
-    own = cells[part[0] :: part[1]] if part else cells
+    own = [slot for seed in seeds for slot in slots if slot.seed == seed]
+    own = own[part[0] :: part[1]] if part else own
     if read_only:
-        left = hosts.by_leader(lambda: sum(slot.cell().state != "done" for slot, _ in own))
+        left = hosts.by_leader(lambda: sum(not slot.finished(slot.record()) for slot in own))
         require(not left, f"Cannot write to {folder}, which is read-only, and {left} cell(s) must be run; use a copy.")
     else:
-        hosts.by_leader(_begin, folder, list(itertools.chain(*slots)))
-        older = hosts.by_leader(lambda: [arm[0].arm for arm in slots if any(map(Slot.chooses_defaults_by_name, arm))])
-        worker = _Worker(trial, keep_checkpoints, older)
-        for slot, each in [cell for cell in own if not worker.attempt(*cell, wait=False)]:
-            note(f"{_title(slot)}: waiting for another machine.")
-            worker.attempt(slot, each, wait=True)
-    found = hosts.by_leader(lambda: [vars(slot.cell()) for slot in itertools.chain(*slots)])
-    if edited := sum(cell["library"] not in (None, library_source()) for cell in found):
-        note(f"Warning: gptbert's own source has been edited or upgraded since {edited} of the cells were computed.")
-    if failed := [cell for cell in found if cell["state"] == "failed"]:
-        note(f"{len(failed)} of {len(found)} cells failed; the same sweep tries them again.")
-    return Table(cells=tuple(Cell(**cell) for cell in found))
-
-
-def _slots(
-    trial: Trial, folder: Path, arms: list[dict[str, str]], values: list[dict[str, Any]], seeds: list[int]
-) -> list[list[Slot]]:
-    """For each arm, its cells. One that the first release finished keeps the identity that it had then."""
-
-    def identified(package: str) -> list[list[Slot]]:
-        code = fingerprint(trial, package)
-        identities = hosts.exchange([fingerprint([code, each], package) for each in values])[
-            0
-        ]  # a trial may hold a host's rank
-        return [[Slot(folder, arm, seed, each) for seed in seeds] for arm, each in zip(arms, identities, strict=True)]
-
-    package = package_of(trial) if inspect.isfunction(trial) else ""  # the user's own project may be installed
-    if unreadable := examine([trial, values], package)[1]:
-        note(
-            f"The trial refers to what cannot be compared ({', '.join(unreadable)}), so every cell is called again. "
-            "A `fingerprint` property on its holder's class can say what counts."
-        )
-    slots = identified(package)
-    if not hosts.by_leader((folder / GRID).exists):
-        return slots
-    with as_first_release():
-        pairs = [list(zip(*each, strict=True)) for each in zip(slots, identified(""), strict=True)]
-    older = hosts.by_leader(
-        lambda: [[old.cell().state == "done" != new.cell().state for new, old in arm] for arm in pairs]
-    )
-    if count := sum(map(sum, older)):
-        note(
-            f"Warning: {count} cell(s) were stored by gptbert 0.1, so your code is compared as it was then: "
-            "a change to an attribute that begins with _ is not noticed. If you made one, use another folder."
-        )
-    return [[pair[is_old] for pair, is_old in zip(*each, strict=True)] for each in zip(pairs, older, strict=True)]
+        hosts.by_leader(_begin, folder, slots)
+    worker = _Worker(trial, axes, keep_checkpoints, skip_finished, read_only, *hosts.by_leader(_start_of_call, folder))
+    for slot in [slot for slot in own if not worker.attempt(slot, wait=False)]:
+        note(f"{_title(slot)}: waiting for another machine.")
+        worker.attempt(slot, wait=True)
+    others = hosts.by_leader(lambda: {slot.name: slot.record() for slot in slots if slot.name not in worker.records})
+    cells = cells_of(slots, others | worker.records, worker.call)
+    if failed := sum(cell.state == "failed" for cell in cells):
+        note(f"{failed} of {len(cells)} cells failed; the same sweep tries them again.")
+    return Table(cells=cells)
 
 
 def _labelled(name: str, values: Any) -> dict[str, Any]:
@@ -138,77 +107,130 @@ def _is_plain(value: Any) -> bool:
 
 
 def _begin(folder: Path, slots: list[Slot]) -> None:
+    """The cells of earlier grids stay listed if they have a result."""
     require(
         not (folder / "run.json").exists() and not (folder / "model.json").exists(),
         f"{folder} holds a run or a model; give the sweep a folder of its own.",
     )
-    write_grid(folder, slots)
+    with ExitStack() as held:
+        _claim(folder / "grid", held, wait=True)
+        names = {slot.name for slot in slots}
+        earlier = [slot for slot in read_grid(folder) if slot.name not in names and slot.record()["results"]]
+        write_grid(folder, slots + earlier)
+
+
+def _start_of_call(folder: Path) -> tuple[str, dict[str, int]]:
+    """The time that names this call of the sweep, and the highest revision in each arm's folder."""
+    revisions: dict[str, int] = {}
+    for slot in read_grid(folder):
+        if result := slot.result(slot.record()):
+            arm = str(slot.folder(1).parent)
+            revisions[arm] = max(revisions.get(arm, 0), result["revision"])
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds"), revisions
 
 
 def _title(slot: Slot) -> str:
     return ", ".join(f"{name} {label}" for name, label in (slot.arm | {"seed": slot.seed}).items())
 
 
+class _Everything(frozenset[str]):
+    def __contains__(self, item: object) -> bool:
+        return True
+
+
 @dataclasses.dataclass
 class _Worker:
     trial: Trial
+    axes: dict[str, dict[str, Any]]
     keep_checkpoints: bool
-    first_release_arms: list[dict[str, str]]
-    earlier: Dependencies = dataclasses.field(
-        default_factory=Dependencies
-    )  # a trial may have cached what earlier cells read
+    skip_finished: bool
+    read_only: bool
+    call: str
+    revisions: dict[str, int]
+    records: dict[str, Record] = dataclasses.field(default_factory=dict)  # as this call left them
 
-    def attempt(self, slot: Slot, values: dict[str, Any], wait: bool) -> bool:
+    def attempt(self, slot: Slot, wait: bool) -> bool:
         """Returns False if another machine is at it."""
         with ExitStack() as held:
-            if not hosts.by_leader(_claim, slot, held, wait):
+            if not (self.read_only or hosts.by_leader(_claim, slot.folder(1), held, wait)):
                 return False
-            state, record = hosts.by_leader(lambda: (slot.cell().state, slot.record()))
-            if state == "outdated":
-                result = record["results"].get(slot.identity)
-                changed = [*(changed_files(result) if result else []), "the trial, or what it refers to,"][0]
-                note(f"{_title(slot)}: {changed} has changed. Runs that are the same are reused.")
-            if state != "done":
-                note(f"Cell: {_title(slot)}")
-                if slot.arm in self.first_release_arms:
-                    note("gptbert 0.1 began this arm, so the model's name still chooses its default hyperparameters.")
-                    record |= {"defaults_by_name": True}
-                self._run(slot, values, record | {"failure": None})
-            if not self.keep_checkpoints:
-                hosts.by_leader(_drop_checkpoints, slot)
+            record = self.records[slot.name] = hosts.by_leader(slot.record)
+            result = None if record["outdated"] else slot.result(record)
+            if result and (self.skip_finished or hosts.by_leader(_must_stand, slot, record)):
+                self._update(slot, failure=None)
+            else:
+                self._run(slot)
+            if not (self.keep_checkpoints or self.read_only):
+                hosts.by_leader(_drop_checkpoints, slot, self.records[slot.name])
         return True
 
-    def _run(self, slot: Slot, values: dict[str, Any], record: dict[str, Any]) -> None:
-        hosts.by_leader(slot.write, record)
-        used = hosts.by_leader((folder := slot.folder(record["start"])).exists)
-        try:
-            with tracking(record.get("defaults_by_name", False)) as dependencies, hosts.together():
-                scores = _scores(self.trial(**values, seed=slot.seed, out=folder), dependencies)
-        except Exception as error:
-            if hosts.is_stranded(error):
-                raise
-            if hosts.exchange(used and isinstance(error, ChangedRunError) and str(folder) in str(error))[0]:
-                note(f"{_title(slot)}: its runs had other settings. They stay in {folder}, and the cell starts afresh.")
-                return self._run(slot, values, record | {"start": record["start"] + 1})
-            failure = {"identity": slot.identity, "error": f"{type(error).__name__}: {error}"}
-            note(f"{_title(slot)} failed, and the sweep goes on. {failure['error']}")
-            return hosts.by_leader(slot.write, record | {"failure": failure | {"traceback": traceback.format_exc()}})
-        finally:
-            self.earlier.sources |= dependencies.sources
-            self.earlier.files |= {
-                name: each for name, each in dependencies.files.items() if not _within(name, slot.sweep)
-            }
-        read = {"files": self.earlier.files | dependencies.files, "sources": self.earlier.sources}
-        result = (
-            scores
-            | read
-            | {"library": library_source(), "start": record["start"], "runs": list(map(slot.stored, dependencies.runs))}
+    def _update(self, slot: Slot, **changes: Any) -> None:
+        before, self.records[slot.name] = self.records[slot.name], self.records[slot.name] | changes
+        if self.records[slot.name] != before and not self.read_only:
+            hosts.by_leader(slot.write, self.records[slot.name])
+
+    def _run(self, slot: Slot) -> None:
+        """In the first folder whose runs the trial accepts: that of its result, another of its own, or a new one."""
+        record = self.records[slot.name]
+        before, used = slot.result(record), hosts.by_leader(_used_folders, slot, record["start"])
+        starts = list(dict.fromkeys([before["start"], *used] if before else used))
+        starts.append(max(starts, default=0) + 1)
+        if not (is_check := bool(slot.finished(record))):
+            note(f"Cell: {_title(slot)}")
+        for start in starts:
+            self._update(slot, start=max(start, record["start"]))
+            folder = slot.folder(start)
+            is_quiet = is_check and start in used  # progress bars still show, in case that there is work to do
+            try:
+                with recorded_notes(unprinted=_Everything() if is_quiet else ()) as notes:
+                    result = self._call(slot, start)
+            except Exception as error:
+                if hosts.is_stranded(error):
+                    raise
+                is_own = start in used and isinstance(error, UsageError) and str(folder) in str(error)
+                lacks_checkpoints = is_own and "checkpoints" in str(error).replace(str(folder), "")
+                if is_check and before and before.get("outlives_runs") and hosts.exchange(lacks_checkpoints)[0]:
+                    return None
+                if hosts.exchange(is_own and isinstance(error, ChangedRunError))[0]:
+                    note(f"Cell: {_title(slot)}. The runs in {folder} differ, and stay as they are.\n{error}")
+                    self._update(slot, outdated=True, failure=None)
+                    continue
+                return self._fail(slot, error)
+            return self._finish(slot, result, before, notes if is_quiet else [])
+
+    def _call(self, slot: Slot, start: int) -> Record:
+        values, cell = (
+            {name: self.axes[name][label] for name, label in slot.arm.items()},
+            RunningCell(slot.folder(start)),
         )
-        hosts.by_leader(slot.write, record | {"results": record["results"] | {slot.identity: result}})
+        with running(cell), hosts.together():
+            scores = scores_of(self.trial(**values, seed=slot.seed, out=cell.folder), cell.seen)
+        runs = list(dict.fromkeys(slot.stored(each.run) for each in cell.seen if each.run))
+        rest: Record = {"start": start, "runs": runs, "library": versions()["gptbert source"]}
+        rest["needed"] = sorted(set(map(slot.stored, cell.checkpoints_read)))
+        return hosts.by_leader(lambda: scores | settings_of(cell.seen) | rest)
+
+    def _finish(self, slot: Slot, result: Record, before: Record | None, notes: list[str]) -> None:
+        calls, revision = [self.call], self.revisions.get(str(slot.folder(1).parent), 0)
+        if before and (before["metrics"], before["start"]) == (result["metrics"], result["start"]):
+            calls = [*before["calls"], self.call][-_CALLS_KEPT:]
+        elif before:
+            revision = max(revision, before["revision"] + 1)
+            note("\n".join([*notes, f"{_title(slot)}: the result has changed from {before['metrics']}."]))
+        result |= {"calls": calls, "revision": revision}
+        self._update(slot, results={LATEST: result}, failure=None, outdated=False)
+
+    def _fail(self, slot: Slot, error: Exception) -> None:
+        """A message may quote the data or a secret, so the record has only the error's type and place."""
+        note(f"{_title(slot)} failed, and the sweep goes on.\n{''.join(traceback.format_exception(error))}")
+        frames, kind = traceback.extract_tb(error.__traceback__), type(error).__name__
+        place = next((each for each in frames if each.filename != __file__), frames[-1])
+        self._update(slot, failure=f"{kind} at line {place.lineno} of {Path(place.filename).name}")
+        self.records[slot.name] |= {"failure": hosts.exchange(f"{kind}: {error}")[0]}
 
 
-def _claim(slot: Slot, held: ExitStack, wait: bool) -> bool:
-    if not is_remote(folder := slot.folder(1)):
+def _claim(folder: Path, held: ExitStack, wait: bool) -> bool:
+    if not is_remote(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         try:
             held.enter_context(filelock.FileLock(folder.with_name(f".{folder.name}")).acquire(blocking=wait))
@@ -217,41 +239,22 @@ def _claim(slot: Slot, held: ExitStack, wait: bool) -> bool:
     return True
 
 
-def _within(path: str, folder: PathLike) -> bool:
-    return f"{path}/".startswith(f"{folder}/")
+def _used_folders(slot: Slot, known: int) -> list[int]:
+    starts = itertools.takewhile(lambda start: start <= known or slot.folder(start).exists(), itertools.count(1))
+    return [start for start in starts if slot.folder(start).exists()]
 
 
-def _drop_checkpoints(slot: Slot) -> None:
-    """Of a finished cell's own runs. Shared ones, elsewhere, stay whole."""
-    for run in (cell := slot.cell()).runs:
-        if _within(run, cell.folder) and (folder := as_path(run) / "checkpoints").exists():
-            folder.rmtree() if is_remote(folder) else shutil.rmtree(folder)  # type: ignore[attr-defined]
+def _must_stand(slot: Slot, record: Record) -> bool:
+    """Whether the result outlives its runs and one of them is gone, so that a call would train it again."""
+    result = slot.finished(record) or {}
+    runs = [as_path(slot.found(run)) for run in result["runs"]] if result.get("outlives_runs") else []
+    return not all((run / name).exists() for run in runs for name in ("run.json", "result.json", "model/model.json"))
 
 
-def _scores(returned: Any, dependencies: Dependencies) -> dict[str, Any]:
-    """A result inside a dictionary gives its metrics under its key: `sst2 accuracy`."""
-    metrics: dict[str, float] = {}
-    beside: dict[str, dict[str, Any]] = {}
-    collapsed, protocols, bare = [], [], []
-    for key, each in (returned if isinstance(returned, Mapping) else {"": returned}).items():
-        if isinstance(each, Result | Evaluation):
-            metrics |= {f"{key} {name}".strip(): float(value) for name, value in each.metrics.items()}
-            collapsed += [f"{key} {name}".strip() for name in collapsed_metrics(each.metrics, each.details)]
-            protocols.append(each.protocol)
-            for field, values in beside_metrics(each).items():
-                beside.setdefault(field, {}).update({f"{key} {name}".strip(): value for name, value in values.items()})
-        else:
-            require(
-                np.ndim(each) == 0 and np.asarray(each).dtype.kind in "biufV",
-                f"The trial returned {each!r:.60}; return a result, a number or a dictionary of those.",
-            )
-            bare.append(str(key) or "value")
-            metrics[bare[-1]] = float(each)
-    require(metrics, "The trial returned no metric; give its run validation data.")
-    # A bare number does not say which model it is from: those that a collapsed one has are marked, or else all.
-    collapsed += [name for name in bare if metrics[name] in dependencies.collapsed]
-    collapsed = collapsed or bare * bool(dependencies.collapsed)
-    known = overlaps_by_score(dependencies.runs) if bare else {}
-    shared = {name: known[metrics[name]] for name in bare if metrics[name] in known}
-    beside["overlaps"] = beside.get("overlaps", {}) | shared
-    return {"metrics": finite_or_none(metrics), "collapsed": collapsed, "protocols": protocols} | beside
+def _drop_checkpoints(slot: Slot, record: Record) -> None:
+    """Of a finished cell's own runs. Shared ones, elsewhere, stay whole, and so do those that the trial needs."""
+    if result := slot.finished(record):
+        for run in map(slot.found, set(result["runs"]) - set(result["needed"])):
+            folder = as_path(run) / "checkpoints"
+            if f"{run}/".startswith(f"{slot.folder(result['start'])}/") and folder.exists():
+                folder.rmtree() if is_remote(folder) else shutil.rmtree(folder)  # type: ignore[attr-defined]

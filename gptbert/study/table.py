@@ -12,7 +12,7 @@ from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.store.files import PathLike, as_folder, output_file, write_whole
 from gptbert.study import plotting, rendering
-from gptbert.study.cells import GRID, Cell, read_grid
+from gptbert.study.cells import GRID, Cell, read_cells
 from gptbert.study.rendering import Entry, Sheet
 
 Arm = str | float | Mapping[str, object]  # each axis's label; with one axis, the label alone
@@ -53,9 +53,9 @@ class Table:
 
     @classmethod
     def read(cls, folder: PathLike) -> Self:
-        """A sweep's table as its folder stands, without running anything."""
+        """A sweep's table as its folder stands, with the results of earlier grids too. It runs nothing."""
         require((path := as_folder(folder) / GRID).exists(), f"{folder} is not a sweep's folder: it has no {GRID}.")
-        return cls(cells=tuple(slot.cell() for slot in read_grid(path.parent)))
+        return cls(cells=read_cells(path.parent))
 
     def show(
         self,
@@ -233,9 +233,34 @@ class Table:
             )
         if self._chosen and not all(map(_is_test, metrics)):
             notes.append("The dev sets made that choice, so their scores are optimistic.")
-        if (versions := len({cell.library for cell in self.cells if cell.state == "done"})) > 1:
-            notes.append(f"The cells come from {versions} versions of gptbert, whose defaults may differ.")
-        return Sheet(self.title, axes, headings, rows, references, notes, *style)
+        return Sheet(self.title, axes, headings, rows, references, notes, *style, self._remarks())
+
+    def _remarks(self) -> list[str]:
+        """What a reader must know before comparing the numbers. Every format shows them, CSV too."""
+        excluded: dict[str, list[str]] = {}
+        defaults: dict[str, dict[str, list[dict[str, str]]]] = {}  # for each setting and each value, the arms
+        for cell in self.cells:
+            if cell.reason:
+                excluded.setdefault(cell.reason, []).append(" ".join([*cell.arm.values(), f"seed {cell.seed}"]))
+            for name, value in cell.defaults.items():
+                defaults.setdefault(name, {}).setdefault(str(value), []).append(cell.arm)
+        remarks = [f"Not averaged: {', '.join(cells)}, as {reason}." for reason, cells in excluded.items()]
+        for name, arms in defaults.items():
+            if len(arms) > 1:
+                remarks.append(f"The default {name} differs between the arms: {self._by_arm(arms)}.")
+        if unchecked := sum(cell.state == "done" and not cell.checked for cell in self.cells):
+            remarks.append(f"The last call of the sweep did not check {unchecked} of the results.")
+        return remarks
+
+    def _by_arm(self, arms: Mapping[str, list[dict[str, str]]]) -> str:
+        """Each value with its arms, named by a single axis if that tells them apart."""
+        for axes in [*([name] for name in self._axes), self._axes]:
+            labels = {
+                value: dict.fromkeys(" ".join(arm[name] for name in axes) for arm in own) for value, own in arms.items()
+            }
+            if sum(map(len, labels.values())) == len(set().union(*labels.values())):
+                break
+        return "; ".join(f"{value} for {', '.join(own)}" for value, own in labels.items())
 
     @property
     def _axes(self) -> list[str]:
@@ -243,7 +268,7 @@ class Table:
 
     @property
     def _known_metrics(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for cell in self.cells for name in cell.metrics))
+        return tuple(dict.fromkeys(name for cell in self.cells for name in cell.metrics | cell.excluded))
 
     def _check_metric(self, metric: str) -> None:
         known = tuple(dict.fromkeys(name for cell in self.cells for name in _figures(cell)))
@@ -256,11 +281,16 @@ class Table:
         return arms
 
     def _entry(self, cells: list[Cell], metric: str) -> Entry:
-        found = {cell.seed: _figures(cell).get(metric, "" if cell.state == "done" else cell.state) for cell in cells}
+        found = {cell.seed: _figures(cell).get(metric, self._instead(cell, metric)) for cell in cells}
         errors = tuple(cell.standard_errors[metric] for cell in cells if metric in cell.standard_errors)
         overlaps = tuple(cell.overlaps[metric] for cell in cells if metric in cell.overlaps)
         collapsed = {cell.seed for cell in cells if metric in cell.collapsed}
         return Entry(found, collapsed, self.statistic, errors, overlaps)
+
+    def _instead(self, cell: Cell, metric: str) -> str:
+        if metric in cell.excluded:
+            return f"{cell.state}: {cell.excluded[metric]:.{self.digits}f}"
+        return "" if cell.state == "done" else cell.state
 
 
 def _figures(cell: Cell) -> dict[str, float]:

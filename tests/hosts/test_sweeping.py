@@ -35,7 +35,7 @@ def apart(corpus, folder):
             time.sleep(0.01)
         return gb.pretrain(tiny.settings("gpt", corpus, folder / "shared")).loss + number
 
-    return gb.sweep(trial, {"number": range(5)}, seeds=1, out=folder / "sweep").cells
+    return gb.sweep(trial, {"number": range(5)}, seeds=1, out=folder / "sweep", skip_finished=True).cells
 
 
 def test_separate_machines_split_the_cells_and_share_a_pretraining_run(corpus, tmp_path):

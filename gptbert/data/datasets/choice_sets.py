@@ -1,7 +1,7 @@
 """A reader for each known multiple-choice data set. Each gives records in the usual layout, which choices.py reads."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -62,11 +62,16 @@ def first_label(record: Record) -> int | None:
     return 0 if record.find("sol1") else None  # PIQA
 
 
+def labels_beside(files: Iterable[Path]) -> list[Path]:
+    """PIQA keeps the labels of valid.jsonl in valid-labels.lst. No other file is read without being named."""
+    named = (path.with_name(f"{path.name.split('.')[0]}-labels.lst") for path in files)
+    return [path for path in named if path.exists()]
+
+
 def _with_piqa_labels(path: Path, records: Iterator[Record], source: Source) -> Iterator[Record]:
-    """PIQA keeps the labels of valid.jsonl in valid-labels.lst."""
-    beside = path.with_name(f"{path.name.split('.')[0]}-labels.lst")
-    if not (source.labelled and beside.exists()):
+    if not (source.labelled and (found := labels_beside([path]))):
         return records
+    (beside,) = found
     dependencies.saw_files([beside])
     rows, labels = list(records), [line for line in read_lines(beside, source.encoding) if line.strip()]
     require(len(rows) == len(labels), f"{path} has {len(rows):,} rows and {beside} {len(labels):,} labels; fix one.")

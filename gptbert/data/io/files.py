@@ -21,7 +21,7 @@ import pyarrow
 
 from gptbert.console import note
 from gptbert.errors import UsageError, require
-from gptbert.store import dependencies, remote
+from gptbert.store import remote
 from gptbert.store.files import PathLike, as_path, is_remote, size_and_version
 from gptbert.store.hub_data import is_on_hub
 
@@ -72,11 +72,9 @@ def find_versions(source: PathLike, any_format: bool = False) -> dict[Path, tupl
     """The same files, each with its size and version. In a bucket that takes one listing, and not a request each."""
     path = as_path(source)
     if (kind := kind_of(path)) == "file":
-        dependencies.saw_files([path])
         return {path: size_and_version(path)}
     found = _matching(f"{glob.escape(str(path).rstrip('/'))}/**" if kind else str(path))
     require(found or kind, f"{source} does not exist; give a file, a folder, a glob, hf://datasets/... or tfds:NAME.")
-    dependencies.saw_source(path, list(found))
     return {file: found[file] for file in _data_in_folder(source, path, list(found), any_format)} if kind else found
 
 

@@ -1,0 +1,1 @@
+"""The rules of earlier formats. Nothing else knows that they existed."""
