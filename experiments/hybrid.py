@@ -5,8 +5,8 @@
 The worked example of an objective of your own. elmo_comparison.py sets the model beside the others.
 smoke: seconds. small: two cores, about 9 minutes. paper: a v5e-8, about an hour, on DATA/books and DATA/wikipedia.
 The masking rate falls from 30% to 15%, as in the paper. It masks spans of tokens in LTG-BERT; this, spans of words.
-A state predicts the next token, so `fill_mask` and `score`, which assume BERT's way, are wrong for this model:
-evaluate it with `task=Hybrid()`.
+A state predicts the next token, and the model records that for `fill_mask`, `score` and the benchmarks.
+To use it left to right, call `model.with_config(attention="causal")`.
 """
 
 import dataclasses
@@ -24,7 +24,9 @@ class Falling(gb.Masked):
         return self.rate * (1 - windows.progress / 2)
 
 
-SPANS = Falling(unit="span", lengths=(1, 2, 3), length_weights=(1, 1, 1), rate=0.3, sentence_task="none")
+SPANS = Falling(
+    unit="span", lengths=(1, 2, 3), length_weights=(1, 1, 1), rate=0.3, sentence_task="none", next_token=True
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Hybrid(gb.Objective):
 
     causal_share: float = 1 / 16
     masked: gb.Masked = SPANS
+
+    def adapt(self, model: Any) -> Any:
+        return self.masked.adapt(model)
 
     def check(self, layout: gb.Layout, stream: Any) -> None:
         self.masked.check(layout, stream)

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from gptbert import saved
 from gptbert.console import note
+from gptbert.data.datasets.examples import Example
 from gptbert.devices.connecting import all_devices
 from gptbert.devices.mesh import MeshShape, make_mesh
 from gptbert.devices.process import prepare_compiling
@@ -33,7 +34,7 @@ from gptbert.tasks.parts import (
     executed,
     require_fits,
     require_output_layer,
-    with_config,
+    with_backbone,
     with_vocabulary,
     without_task,
 )
@@ -149,16 +150,18 @@ class Model(ModelParts):
         pooling: embedding.Pooling | None = None,
         *,
         attention: bool = False,
+        truncate: bool = False,
         batch_size: int | None = None,
     ) -> embedding.Embeddings:
         """Returns the hidden states of `layers`, concatenated, for each text or pair. Layer 0 is the embeddings.
 
         The default `pooling` is the one that the model declares, or else the mean. A single string counts as a list
-        of one text.
+        of one text. A text that is longer than the context is refused, unless `truncate` cuts it.
         """
-        features = embedding.Features(layers=layers, pooling=pooling, attention=attention)  # type: ignore[arg-type]
+        features = embedding.Features(layers=layers, pooling=pooling, attention=attention, truncate=truncate)  # type: ignore[arg-type]
         listed = [[each] if isinstance(each, str) else _texts(each) for each in _listed(texts)]
-        return embedding.embed(Runner(self, batch_size), listed, features)
+        examples = [Example(tuple(each), None, f"Text {number}") for number, each in enumerate(listed, 1)]
+        return embedding.embed(Runner(self, batch_size), examples, features)
 
     def predict(self, inputs: str | Sequence[Any], *, batch_size: int | None = None) -> Any:
         """Returns the fine-tuned task's prediction for each input. Give a text pair as a tuple inside the list."""
@@ -186,7 +189,7 @@ class Model(ModelParts):
 
     def with_block(self, block: type | None, seed: int = 0, **options: Any) -> Self:
         """Returns a copy with the same weights and another block, built with `options`. New parameters are listed."""
-        return with_config(self, dataclasses.replace(self.config, block=block, block_options=options), seed)
+        return with_backbone(self, dataclasses.replace(self.config, block=block, block_options=options), seed)
 
     def save(self, folder: PathLike) -> None:
         """Saves the model and its tokenizer in gptbert's own format, which can hold any model."""
@@ -264,10 +267,6 @@ def load(
     shapes = parameter_shapes(parts.config)
     present = [part for part in shapes if part in parts.params or part in ("tokens", "backbone")]
     check_shapes(without_task(parts.params), {part: shapes[part] for part in present}, str(name))
-    require(
-        len(parts.tokenizer) <= parts.config.vocab_size,
-        f"The tokenizer of {name} has {len(parts.tokenizer)} tokens and its weights only {parts.config.vocab_size}.",
-    )
     return Model(**vars(parts)).on(mesh, precision)
 
 

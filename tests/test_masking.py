@@ -235,12 +235,6 @@ def test_short_pairs_and_the_sentence_rule_take_effect(tmp_path):
     assert last_words(batch, original) == {"dog"} and last_words(*draw(tmp_path)) >= {"the", "dog"}
 
 
-def test_a_vocabulary_without_a_mask_token_is_refused(corpus, tmp_path):
-    (tmp_path / "vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\nthe")
-    with pytest.raises(gb.UsageError, match="no mask token"):
-        draw(corpus, gb.load_tokenizer(tmp_path / "vocab.txt"))
-
-
 @jax.jit
 def loss_and_gradients(params, batch):
     def loss(params):

@@ -8,7 +8,7 @@ from gptbert import glue
 from gptbert.builtin import TASKS
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
 from gptbert.cli.inputs import add_inputs, take_inputs, take_model
-from gptbert.cli.opening import chosen_step, own_code, with_opened_model
+from gptbert.cli.opening import chosen_changes, chosen_step, own_code, with_opened_model
 from gptbert.cli.printing import prediction_line, score_lines
 from gptbert.cli.streaming import chunks, with_neighbours, write_records
 from gptbert.console import note, quiet
@@ -53,6 +53,8 @@ def _curve(settings: Evaluate, path: str) -> tuple[dict[str, Any], str]:
     from gptbert.study.curves import evaluate_checkpoints
 
     require(chosen_step() is None, "--curve evaluates every checkpoint, and --step only one; give one of them.")
+    changed = ", ".join(map(spelt, chosen_changes()))
+    require(not changed, f"{changed}: --curve evaluates the checkpoints as they were trained; leave it out.")
     plots = [".svg", ".png", ".pdf"]
     file = output_file(path, [*plots, ".md", ".tex", ".csv"], settings.data)
     table = evaluate_checkpoints(settings, **own_code())

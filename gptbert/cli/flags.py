@@ -26,10 +26,9 @@ def spelt(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_flags(
-    parser: argparse.ArgumentParser, title: str, cls: type, only: Collection[str] | None = None, defaults: bool = True
-) -> None:
-    group, tables = parser.add_argument_group(title), parser.add_argument_group("format of a table file")
+def flag_options(cls: type, only: Collection[str] | None = None, defaults: bool = True) -> dict[str, dict[str, Any]]:
+    """What argparse is told about each flag."""
+    found = {}
     for name, field in _flagged(cls).items():
         if only is not None and name not in only:
             continue
@@ -53,8 +52,17 @@ def add_flags(
             options["choices"] = typing.get_args(hint)
         else:
             options |= {"type": hint, "metavar": {int: "N", float: "X"}.get(hint, "TEXT")}
+        found[name] = options
+    return found
+
+
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, cls: type, only: Collection[str] | None = None, defaults: bool = True
+) -> None:
+    group, tables = parser.add_argument_group(title), parser.add_argument_group("format of a table file")
+    for name, options in flag_options(cls, only, defaults).items():
         section = tables if issubclass(cls, TableSettings) and name in TABLE_FIELDS else group
-        setattr(section.add_argument(spelt(name), **options), FIELD, field.name)
+        setattr(section.add_argument(spelt(name), **options), FIELD, _flagged(cls)[name].name)
 
 
 def add_task_flags(

@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 
 from gptbert import saved
 from gptbert.cli import user_code
-from gptbert.cli.flags import Flags
+from gptbert.cli.flags import Flags, flag_options, spelt
 from gptbert.errors import require
 from gptbert.hub.trust import trusting
 from gptbert.model import Model, load
+from gptbert.nn.config import Config
 from gptbert.store.files import as_path
+from gptbert.tasks.parts import CHANGEABLE
 
 
 class _Opening(NamedTuple):
     step: int | None = None
     code: dict[str, Any] = {}  # noqa: RUF012 - never changed
+    changes: dict[str, Any] = {}  # noqa: RUF012 - never changed
 
 
 _NO_FLAGS = _Opening()
@@ -56,6 +59,12 @@ def add_opening_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="Ignore an unknown option in config.json, or a layer, that changes no result. In Python: ignore.",
     )
+    if "--arch" not in parser._option_string_actions:  # the commands that train have all of Config's flags
+        group = parser.add_argument_group("changes to --model (in Python, Model.with_config)")
+        for name, options in flag_options(Config, CHANGEABLE, defaults=False).items():
+            # In `score` and `embed`, --context and --attention mean something else.
+            flag = spelt(f"model_{name}" if spelt(name) in parser._option_string_actions else name)
+            group.add_argument(flag, dest=f"model_{name}", **options)
 
 
 @contextmanager
@@ -74,6 +83,7 @@ def opening(command: str, flags: Flags) -> Iterator[None]:
     )
     allowed = {"allow_changed_code": True} if flags.pop("allow_changed_code", False) else {}
     require(file or not allowed, "--allow-changed-code has no effect without --code; leave it out.")
+    changes = {each: flags.pop(f"model_{each}") for each in CHANGEABLE if f"model_{each}" in flags}
     with ExitStack() as stack:
         stack.enter_context(trusting(flags.pop("allow_pickle", False), flags.pop("ignore_option", ())))
         code = {}
@@ -81,7 +91,7 @@ def opening(command: str, flags: Flags) -> Iterator[None]:
             wanted = saved.user_code_of(as_path(str(name)))
             require(wanted, f"{name} is not a run or a saved model that needs code of your own; leave --code out.")
             code = user_code.load_arguments(stack.enter_context(user_code.imported(file)), wanted)
-        stack.callback(_opening.reset, _opening.set(_Opening(step, code | allowed)))
+        stack.callback(_opening.reset, _opening.set(_Opening(step, code | allowed, changes)))
         yield
 
 
@@ -93,14 +103,18 @@ def own_code() -> dict[str, Any]:
     return _opening.get().code
 
 
+def chosen_changes() -> dict[str, Any]:
+    return _opening.get().changes
+
+
 def open_model(name: str, **computing: Any) -> Model:
-    step, code = _opening.get()
-    return load(name, step=step, **code, **computing)
+    step, code, changes = _opening.get()
+    return load(name, step=step, **code, **computing).with_config(**changes)
 
 
-def with_opened_model(settings: dict[str, Any], mesh: str | None = None) -> dict[str, Any]:
-    """Settings can only name a final model that needs no code, so any other model is opened here."""
-    if _opening.get() == _NO_FLAGS:
+def with_opened_model(settings: dict[str, Any], mesh: str | None = None, **changes: Any) -> dict[str, Any]:
+    """Settings can only name a final model that needs no code and no changes, so any other model is opened here."""
+    if _opening.get() == _NO_FLAGS and not changes:
         return settings
     name, step = settings["model"], chosen_step()
 
@@ -108,4 +122,4 @@ def with_opened_model(settings: dict[str, Any], mesh: str | None = None) -> dict
         def __str__(self) -> str:  # a new run records this as the model that it started from
             return name if step is None else f"{name.rstrip('/')} (step {step})"
 
-    return settings | {"model": Opened(**vars(open_model(name, mesh=mesh)))}
+    return settings | {"model": Opened(**vars(open_model(name, mesh=mesh).with_config(**changes)))}

@@ -5,7 +5,7 @@ import statistics
 from typing import Any
 
 from gptbert.builtin import OBJECTIVES, TASKS, usual_objective
-from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, spelt, take
+from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, flag_options, spelt, take
 from gptbert.cli.opening import with_opened_model
 from gptbert.cli.printing import score_lines
 from gptbert.errors import require
@@ -13,6 +13,7 @@ from gptbert.model import as_model
 from gptbert.nn.config import Config
 from gptbert.presets import PRESETS, preset
 from gptbert.recipes import finetuning, pretraining
+from gptbert.tasks.parts import CHANGEABLE
 from gptbert.train.result import Result
 from gptbert.train.settings import Finetune, Pretrain
 
@@ -25,7 +26,8 @@ def add_pretraining_flags(parser: argparse.ArgumentParser) -> None:
         help="The pretraining objective. [masked language modelling (MLM) for BERT, causal for GPT]",
     )
     for name, objective in OBJECTIVES.items():
-        add_flags(parser, f"--objective {name} (in Python, {objective.__name__})", objective)
+        own = [flag for flag in flag_options(objective) if spelt(flag) not in parser._option_string_actions]
+        add_flags(parser, f"--objective {name} (in Python, {objective.__name__})", objective, own)
     _add_architecture_flags(parser)
 
 
@@ -43,18 +45,19 @@ def pretraining_settings(flags: Flags) -> Pretrain:
 
 
 def _add_architecture_flags(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, "changes to --arch (in Python, gptbert.preset)", Config, defaults=False)
+    add_flags(
+        parser, "changes to --arch or --model (in Python, gptbert.preset or Model.with_config)", Config, defaults=False
+    )
     parser.epilog = f"Presets for --arch: {', '.join(PRESETS)}. {parser.epilog or ''}"
 
 
 def _with_architecture(flags: Flags, cls: type) -> dict[str, Any]:
     settings, changes = take(flags, cls), take(flags, Config)
-    require(
-        "arch" in settings or not changes,
-        f"{', '.join(map(spelt, changes))}: only an --arch can be changed; a trained --model keeps its architecture.",
-    )
-    settings = with_opened_model(settings)
-    return settings | ({"arch": preset(settings["arch"], **changes)} if "arch" in settings else {})
+    if "arch" in settings:
+        return settings | {"arch": preset(settings["arch"], **changes)}
+    fixed = [name for name in changes if name not in CHANGEABLE or "model" not in settings]
+    require(not fixed, f"{', '.join(map(spelt, fixed))}: only an --arch can change this; a --model keeps its weights.")
+    return with_opened_model(settings, **changes)
 
 
 def _report(result: Result) -> tuple[dict[str, Any], str]:

@@ -16,7 +16,9 @@ from gptbert.data.io.source import Source
 from gptbert.errors import require
 from gptbert.hub.exporting import DTYPES, export_model
 from gptbert.hub.run_records import read_run
+from gptbert.inference import embedding
 from gptbert.inference.embedding import Embeddings, Features
+from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.store.files import as_path, output_file
 from gptbert.tasks.prompts import SPECIAL_TOKENS_HELP
@@ -91,9 +93,12 @@ def embed(parser: argparse.ArgumentParser) -> Action:
         )
         require(as_json or not flags.get("attention"), "Attention weights are printed only with --json; add it.")
         given = take_inputs(flags)
-        examples = read_examples(given) if isinstance(given, Source) else [Example((text,)) for text in given]
-        model = take_model(flags)
-        parts = (model.embed([example.texts for example in chunk], **flags) for chunk in chunks(examples))
+        if isinstance(given, Source):
+            examples = read_examples(given)
+        else:
+            examples = [Example((text,), None, f"Text {number}") for number, text in enumerate(given, 1)]
+        runner, features = Runner(take_model(flags), flags.pop("batch_size", None)), Features(**flags)
+        parts = (embedding.embed(runner, chunk, features) for chunk in chunks(examples))
         result: dict[str, Any] = {}
 
         def gathered(part: Embeddings) -> Any:

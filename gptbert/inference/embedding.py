@@ -5,11 +5,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
+import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gptbert.console import note_once
+from gptbert.console import note, note_once
+from gptbert.data.datasets.examples import Example
 from gptbert.errors import require
 from gptbert.inference.packing import packed_states, worth_packing
 from gptbert.inference.runner import Runner
@@ -19,7 +21,6 @@ from gptbert.settings import check_fields, setting
 from gptbert.store.weights import flatten
 from gptbert.tasks.base import Batch, Layout, Row
 from gptbert.tasks.formats import Format
-from gptbert.tasks.parts import require_fits
 from gptbert.tasks.supervised.with_head import chosen_layers
 from gptbert.text.tokenizer import Tokenizer
 
@@ -33,7 +34,7 @@ class Embeddings:
     vectors: Any  # [texts, features] if pooled; otherwise a list of [tokens or words, features]
     tokens: list[list[str]]  # with the special tokens
     words: list[list[str]] | None = None
-    attention: list[np.ndarray] | None = None  # for each text, [layers, heads, query, key]
+    attention: list[np.ndarray] | None = None  # for each text, [attention calls in their order, heads, query, key]
 
     def __repr__(self) -> str:
         pooled = isinstance(self.vectors, np.ndarray)
@@ -52,6 +53,7 @@ class Features:
         "token and word give a vector for each of those.",
     )
     attention: bool = setting(False, "Also return the attention weights of every layer.")
+    truncate: bool = setting(False, "Cut a text that is longer than the context, instead of refusing it.")
 
     def __post_init__(self) -> None:
         if isinstance(self.layers, int):
@@ -61,11 +63,7 @@ class Features:
     def compute(self, network: Network, batch: Batch) -> tuple[Array, Array | None]:
         inputs, weights_BLHQK = (batch["tokens"], batch["lengths"], batch.get("segments")), None
         if self.attention:
-            module, variables = network.unbind()
-            layers, sown = module.apply(variables, *inputs, method=Network.layers, mutable="attention")
-            require(sown, "This model's backbone has no attention weights to show.")
-            found = flatten(dict(sown))
-            weights_BLHQK = jnp.stack([found[name][0] for name in sorted(found, key=lambda name: (len(name), name))], 1)
+            layers, weights_BLHQK = _with_attention(network, inputs)
         else:
             layers = network.layers(*inputs)
         states_BTF, lengths_B = jnp.concatenate(chosen_layers(layers, self.layers), axis=-1), batch["lengths"]
@@ -79,9 +77,28 @@ class Features:
         return states_BTF, weights_BLHQK
 
 
-def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) -> Embeddings:
-    """Each of `texts` is one text or a pair."""
-    model, tokenizer = runner.model, runner.model.tokenizer
+def _with_attention(network: Network, inputs: tuple[Any, ...]) -> tuple[list[Array], Array]:
+    """The layers' states, and the weights of each call to attention. Shared blocks are called several times."""
+    calls: dict[tuple[str, int], None] = {}
+
+    def watch(method: Any, args: Any, options: Any, context: Any) -> Any:
+        output, module = method(*args, **options), context.module
+        if module.scope and module.has_variable("attention", "weights"):
+            name = "/".join([*module.path, "weights"])
+            calls.update({(name, call): None for call in range(len(module.get_variable("attention", "weights")))})
+        return output
+
+    module, variables = network.unbind()
+    with nn.intercept_methods(watch):
+        layers, sown = module.apply(variables, *inputs, method=Network.layers, mutable="attention")
+    require(calls, "This model's backbone has no attention weights to show.")
+    found = flatten(sown["attention"])
+    return layers, jnp.stack([found[name][call] for name, call in calls], axis=1)
+
+
+def embed(runner: Runner, examples: Sequence[Example], features: Features) -> Embeddings:
+    """Each example is one text or a pair."""
+    model, tokenizer, texts = runner.model, runner.model.tokenizer, [example.texts for example in examples]
     pooling = features.pooling or ("sentence-transformers" if model.sentence_files else "mean")
     require(
         all(len(each) == 1 or (len(each) == 2 and pooling != "word") for each in texts),
@@ -98,13 +115,18 @@ def embed(runner: Runner, texts: Sequence[Sequence[str]], features: Features) ->
         pooling != "pooler" or "pooler" in model.params,
         "This model has no pooler, or it was never trained or not saved; pool by cls or mean.",
     )
-    form = Format(Layout(model.config, tokenizer, 2**31))
+    form = Format(Layout(model.config, tokenizer, context := model.config.context))
     rows = _rows(form, tokenizer, texts)
-    require_fits(model, max(len(row.arrays["tokens"]) for row in rows))
+    if cut := [example.where for example, row in zip(examples, rows, strict=True) if row.truncated]:
+        require(
+            features.truncate,
+            f"{cut[0]} is longer than the context of {context:,}; shorten it, or give --truncate (truncate=True).",
+        )
+        note(f"{len(cut):,} of {len(rows):,} texts are cut to {context:,} tokens.")
     found = _embedded(runner, rows, dataclasses.replace(features, pooling=pooling))
     if pooling == "word":
         by_word = [
-            _by_word(text, tokenizer, states_TF[len(form.opening) :])
+            _by_word(text, tokenizer, states_TF[len(form.opening) : len(states_TF) - len(form.closing)])
             for (text,), states_TF in zip(texts, found.vectors, strict=True)
         ]
         return dataclasses.replace(found, words=[each for each, _ in by_word], vectors=[each for _, each in by_word])
@@ -129,10 +151,13 @@ def _embedded(runner: Runner, rows: Sequence[Row], features: Features, kept: Ste
 
 
 def _by_word(text: str, tokenizer: Tokenizer, states_TF: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """Of a text that was cut, only the words that are whole."""
     encoding = tokenizer.encode_words(text)
+    kept = tokenizer.usage.cut(np.arange(len(encoding.ids)), len(states_TF))
     pieces = np.split(np.arange(len(encoding.ids)), np.flatnonzero(encoding.word_starts))[1:]
+    pieces = [own for own in pieces if kept[0] <= own[0] and own[-1] <= kept[-1]]
     spelt = [text[encoding.offsets[own[0], 0] : encoding.offsets[own[-1], 1]].strip() for own in pieces]
-    means = [states_TF[own].mean(axis=0) for own, word in zip(pieces, spelt, strict=True) if word]
+    means = [states_TF[own - kept[0]].mean(axis=0) for own, word in zip(pieces, spelt, strict=True) if word]
     return list(filter(None, spelt)), np.array(means).reshape(-1, states_TF.shape[-1])
 
 

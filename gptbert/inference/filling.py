@@ -19,6 +19,7 @@ from gptbert.nn.network import Network
 from gptbert.tasks.base import Batch, Row
 from gptbert.tasks.batching import power_of_two
 from gptbert.tasks.formats import frame_of
+from gptbert.tasks.objectives.masked import predicting_states
 from gptbert.tasks.parts import ModelParts, require_fits, require_output_layer
 from gptbert.tasks.prompts import for_prompts
 from gptbert.text.tokenizer import matching
@@ -31,17 +32,22 @@ class _Guesser:
     top_k: int = 0
 
     def likeliest(self, network: Network, batch: Batch) -> tuple[Array, Array]:
-        states_BPD = jnp.take_along_axis(network(batch["tokens"], batch["lengths"]), batch["masks"][..., None], axis=1)
+        states_BPD = predicting_states(network.config, network(batch["tokens"], batch["lengths"]), batch["masks"])
         return jax.lax.top_k(jax.nn.softmax(network.logits(states_BPD)[..., : self.known]), self.top_k)  # type: ignore[return-value]
 
     def hiding_one(self, network: Network, batch: Batch) -> tuple[Array, Array]:
         tokens_BT, hidden = batch["tokens"], (jnp.arange(len(batch["tokens"])), batch["hidden"])
         states_BTD = network(tokens_BT.at[hidden].set(self.mask), batch["lengths"])
-        return judge(network, states_BTD[hidden], tokens_BT[hidden], self.known)
+        states_B1D = predicting_states(network.config, states_BTD, batch["hidden"][:, None])
+        return judge(network, states_B1D[:, 0], tokens_BT[hidden], self.known)
 
 
 def _arrays(model: ModelParts, ids: Sequence[int]) -> dict[str, Any]:
     frame = frame_of(model.tokenizer, model.config)
+    require(
+        frame.opening or not model.config.masks_from_previous,
+        "This model predicts from the position before, and no token opens its texts; use with_config(family='bert').",
+    )
     tokens_T = np.array([*frame.opening, *ids, *frame.closing], np.int32)
     require_fits(model, len(tokens_T))
     return {"tokens": tokens_T, "lengths": np.int32(len(tokens_T))}

@@ -8,6 +8,7 @@ from gptbert.data.datasets.examples import LABELS
 from gptbert.data.datasets.templates import Template, unescaped
 from gptbert.data.io.source import Source
 from gptbert.errors import require
+from gptbert.inference.caching import require_causal
 from gptbert.metrics.generated import TextMetric
 from gptbert.prompting.engine import Benchmark, BenchmarkRun, ScoredItems
 from gptbert.prompting.generation import Writing
@@ -38,6 +39,8 @@ class Prompt(Benchmark):
     length_penalty: float | None = setting(None, "The length penalty of beam search.")
     special_tokens: bool | None = setting(None, SPECIAL_TOKENS_HELP, later=True)
 
+    needs_causal_attention = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         unused = [
@@ -56,6 +59,7 @@ class Prompt(Benchmark):
         trial = dataclasses.replace(trial, engine=dataclasses.replace(engine, runner=runner))
         own: dict[str, Any] = {"own": self, "plain": model.tokenizer}
         if not self.choices:
+            require_causal(model, "A prompt without choices")
             own |= {"max_new_tokens": self.max_new_tokens, "length_penalty": self.length_penalty}
             return _Written(**own, beams=self.beams or 1).run(trial)
         return _Ranked(**own, normalization=self.normalization).run(trial)

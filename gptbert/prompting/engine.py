@@ -8,13 +8,15 @@ from typing import Any, ClassVar
 
 from gptbert.data.io.source import Source
 from gptbert.errors import require
-from gptbert.inference import generating, scoring
-from gptbert.inference.caching import Ids
+from gptbert.inference import filling, generating, scoring
+from gptbert.inference.caching import Ids, require_causal
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.inference.scoring import Likelihood
 from gptbert.metrics.scores import Scores
 from gptbert.settings import check_fields
+from gptbert.tasks.formats import frame_of
+from gptbert.tasks.prompts import Request, encode_pair
 from gptbert.text.tokenizer import Tokenizer, document_opening
 
 _WINDOWS_AT_ONCE = 2048
@@ -31,7 +33,12 @@ class Engine:
 
     @property
     def opening(self) -> Ids:
-        return document_opening(self.tokenizer)
+        return () if self.is_encoder else document_opening(self.tokenizer)
+
+    @property
+    def given(self) -> int:
+        """How many tokens of a text with its opening are not scored."""
+        return len(self.opening) or int(not self.is_encoder)
 
     @property
     def opening_name(self) -> str:
@@ -39,7 +46,30 @@ class Engine:
         is_end = self.opening == (self.tokenizer.specials.get("end"),)
         return "the end token" if is_end else "".join(self.tokenizer.tokens(self.opening))
 
+    @property
+    def is_encoder(self) -> bool:
+        return self.runner.model.config.attention == "bidirectional"
+
+    @property
+    def measure(self) -> str:
+        """What `score` gives, for a protocol."""
+        return "pseudo-log-likelihood" if self.is_encoder else "log-probability"
+
+    @property
+    def room(self) -> int:
+        """For a context and its continuation. An encoder adds special tokens, and a decoder never reads the last."""
+        if not self.is_encoder:
+            return self.context + 1
+        frame = frame_of(self.tokenizer, self.runner.model.config)
+        return self.context - len(frame.opening + frame.closing)
+
+    def encode(self, context: str, continuation: str, room: int, cut: int = 0) -> Request:
+        return encode_pair(self.tokenizer, context, continuation, room, cut, opened=not self.is_encoder)
+
     def score(self, requests: Sequence[tuple[Ids, Ids]]) -> list[Likelihood]:
+        if self.is_encoder:
+            return filling.pseudo_likelihoods(self.runner, requests)
+        require_causal(self.runner.model, "Scoring a text")
         return scoring.score(self.runner, requests)
 
     def score_texts(self, texts: Sequence[str], stride: int | None = None) -> list[list[Likelihood]]:
@@ -48,10 +78,11 @@ class Engine:
         require(
             stride <= self.context, f"stride {stride} is over the context of {self.context}, so it would skip text."
         )
+        require((room := self.room) > 0, f"seq_len {self.context} leaves no room for text; raise it.")
         windows = (
             (number, window)
             for number, ids in enumerate(self.tokenizer.encode_batch(texts))
-            for window in _windows((*self.opening, *ids.tolist()), len(self.opening) or 1, self.context, stride)
+            for window in _windows((*self.opening, *ids.tolist()), self.given, room - 1, min(stride, room))
         )
         found: list[list[Likelihood]] = [[] for _ in texts]
         while part := list(itertools.islice(windows, _WINDOWS_AT_ONCE)):  # a short stride makes very many

@@ -5,6 +5,7 @@ from typing import Any
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 
+from gptbert.console import note
 from gptbert.errors import require
 from gptbert.inference.caching import require_causal
 from gptbert.inference.runner import Runner
@@ -49,12 +50,16 @@ class HarnessModel(TemplateLM):
         return [*(() if add_special_tokens is False else prompt_opening(tokenizer)), *tokenizer.encode(string)]
 
     def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> list[tuple[float, bool]]:
-        room, pairs = self._engine.context + 1, []
+        room, pairs = self._engine.room, []
         for _, context, continuation in requests:
-            require(
-                0 < len(continuation) < room, f"A continuation has {len(continuation)} tokens; 1 to {room - 1} fit."
+            require(continuation, "A continuation has no tokens; fix the task.")
+            ids, scored = (
+                (*(context or [self.prefix_token_id]), *continuation)[-room:],
+                min(len(continuation), room - 1),
             )
-            pairs.append((tuple((context or [self.prefix_token_id])[len(continuation) - room :]), tuple(continuation)))
+            pairs.append((ids[:-scored], ids[-scored:]))
+        if cut := sum(len(continuation) >= room for _, _, continuation in requests):
+            note(f"{cut:,} continuation(s) were longer than the context, so only their last tokens are scored.")
         return [(each.total, bool(each.likeliest.all())) for each in self._engine.score(pairs)] if pairs else []
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:

@@ -45,7 +45,7 @@ class Lambada(FewShot):
     def run(self, trial: BenchmarkRun) -> ScoredItems:
         if self.form is None:
             return dataclasses.replace(self, form="blank" if trial.shots else "plain").run(trial)
-        posed, protocol = self.pose(trial, Item.pairs, trial.engine.context + 1)
+        posed, protocol = self.pose(trial, Item.pairs, trial.engine.room)
         found = trial.engine.score([each.encoded[0][:2] for each in posed])
         records = [
             {

@@ -9,8 +9,7 @@ import numpy as np
 
 from gptbert.data.datasets.sentence_pairs import MinimalPair, read_minimal_pairs
 from gptbert.errors import require
-from gptbert.inference import filling
-from gptbert.inference.caching import Ids, require_causal
+from gptbert.inference.caching import Ids
 from gptbert.metrics.scores import Scores, means
 from gptbert.prompting.engine import Benchmark, BenchmarkRun, Engine, ScoredItems
 from gptbert.settings import setting
@@ -102,29 +101,19 @@ def _mean_over_paradigms(records: Sequence[dict[str, Any]]) -> tuple[float, floa
 
 def _log_probabilities(engine: Engine, pairs: Sequence[MinimalPair]) -> tuple[np.ndarray, str]:
     """Sentences with the same tokens are scored once, so that they tie exactly."""
-    model = engine.runner.model
-    is_masked = model.config.attention == "bidirectional"
-    if not is_masked:
-        require_causal(model, "Scoring a sentence")
-    opening, given = engine.opening, len(engine.opening) or 1
-    # Two special tokens surround a masked sentence. A causal model never reads its last token.
-    shortest, longest = (1, engine.context - 2) if is_masked else (1 + (not opening), engine.context + 1 - len(opening))
+    opening, given = engine.opening, engine.given
+    shortest, longest = given + 1 - len(opening), engine.room - len(opening)
     encoded = [tuple(ids.tolist()) for ids in engine.tokenizer.encode_batch([s for pair in pairs for s in pair[:2]])]
     for number, ids in enumerate(encoded):
         require(
             shortest <= len(ids) <= longest,
             f"{pairs[number // 2].where} has a sentence of {len(ids)} tokens; give {shortest} to {longest}.",
         )
-
-    def score(sentences: list[Ids]) -> list[Any]:
-        if is_masked:
-            return filling.pseudo_likelihoods(engine.runner, [((), ids) for ids in sentences])
-        return engine.score([((opening + ids)[:given], (opening + ids)[given:]) for ids in sentences])
-
     distinct = sorted(set(encoded))
     totals: dict[Ids, float] = {}
     for start in range(0, len(distinct), _SENTENCES_AT_ONCE):
         part = distinct[start : start + _SENTENCES_AT_ONCE]
-        totals |= {ids: found.total for ids, found in zip(part, score(part), strict=True)}
+        found = engine.score([((opening + ids)[:given], (opening + ids)[given:]) for ids in part])
+        totals |= {ids: each.total for ids, each in zip(part, found, strict=True)}
     causal = f"log-probability after {engine.opening_name}" if opening else "log-probability, without its first token"
-    return np.reshape([totals[ids] for ids in encoded], (-1, 2)), "pseudo-log-likelihood" if is_masked else causal
+    return np.reshape([totals[ids] for ids in encoded], (-1, 2)), engine.measure if engine.is_encoder else causal

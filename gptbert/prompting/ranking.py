@@ -14,15 +14,14 @@ from gptbert.metrics.scores import means, of_sums
 from gptbert.prompting.engine import Benchmark, BenchmarkRun, ScoredItems
 from gptbert.prompting.shots import FewShot, Item
 from gptbert.settings import setting
-from gptbert.tasks.prompts import encode_pair
 from gptbert.tasks.supervised.labels import Classes
 
 Normalization = Literal["plain", "token", "character", "unconditional"]
 _RULES = {
-    "plain": ("accuracy_plain", "log-probability"),
-    "token": ("accuracy_per_token", "log-probability per token"),
-    "character": ("accuracy_per_character", "log-probability per character"),
-    "unconditional": ("accuracy_unconditional", "log-probability less that after the answer's cue alone"),
+    "plain": ("accuracy_plain", ""),
+    "token": ("accuracy_per_token", " per token"),
+    "character": ("accuracy_per_character", " per character"),
+    "unconditional": ("accuracy_unconditional", " less that after the answer's cue alone"),
 }
 
 
@@ -35,24 +34,29 @@ class Ranking(FewShot):
     usual: ClassVar[Normalization] = "plain"
     cue: ClassVar[str] = "Answer:"
     form: ClassVar[str]
+    needs_causal_attention = False
 
     def wording(self) -> str:
         return self.form
 
     def run(self, trial: BenchmarkRun) -> ScoredItems:
         engine, rule = trial.engine, self.normalization or self.usual
-        posed, protocol = self.pose(trial, Item.pairs, engine.context + 1)
+        posed, protocol = self.pose(trial, Item.pairs, engine.room)
         pairs = [pair for each in posed for pair in each.encoded]
         require(all(pair.continuation for pair in pairs), f"{trial.source.name} has an empty choice; fix it.")
         answers = [answer for each in posed for _, answer in each.item.pairs()]
         totals = np.array([each.total for each in engine.score([pair[:2] for pair in pairs])])
+        scored = [
+            engine.tokenizer.decode(pair.continuation) if pair.partial else answer
+            for pair, answer in zip(pairs, answers, strict=True)
+        ]
         ranks = {
             "plain": totals,
             "token": totals / [len(pair.continuation) for pair in pairs],
-            "character": totals / [len(answer.removeprefix(" ")) or 1 for answer in answers],
+            "character": totals / [len(text.removeprefix(" ")) or 1 for text in scored],
         }
         if rule == "unconditional":
-            alone = [encode_pair(engine.tokenizer, self.cue, answer, engine.context + 1)[:2] for answer in answers]
+            alone = [engine.encode(self.cue, answer, engine.room)[:2] for answer in answers]
             ranks[rule] = totals - [each.total for each in engine.score(alone)]
         cuts, gold = np.cumsum([len(each.encoded) for each in posed])[:-1], [each.item.gold for each in posed]
         chosen = {name: [int(own.argmax()) for own in np.split(values, cuts)] for name, values in ranks.items()}
@@ -71,7 +75,7 @@ class Ranking(FewShot):
         columns = {"accuracy": right[rule]} | {
             _RULES[name][0]: values for name, values in right.items() if len(posed[0].item.prompts) == 1
         }
-        scores = means(columns, f"{self.wording()}; {protocol}; accuracy ranks by {_RULES[rule][1]}")
+        scores = means(columns, f"{self.wording()}; {protocol}; accuracy ranks by {engine.measure}{_RULES[rule][1]}")
         scores.details["baseline"] = dict.fromkeys(columns, float(np.mean([1 / len(each.encoded) for each in posed])))
         return ScoredItems(
             checked_for_collapse(scores, [f"choice {pick}" for pick in chosen[rule]]), len(posed), records
@@ -158,6 +162,8 @@ class Cola(Benchmark):
         None, "The decision threshold; by default the best on --train or, without it, the median score."
     )
 
+    needs_causal_attention = False
+
     def run(self, trial: BenchmarkRun) -> ScoredItems:
         trial.refuse_shots("cola", train=self.threshold is not None)
         texts, values, gold = self._scored(trial, trial.source)
@@ -172,7 +178,8 @@ class Cola(Benchmark):
         def metrics(*cells: float) -> dict[str, float]:
             return {"matthews": matthews(*cells), "accuracy": (cells[0] + cells[3]) / sum(cells)}
 
-        protocol = f"GPT-1's heuristic: acceptable if the log-probability per token is above {threshold:.4f}, {origin}"
+        rule = f"the {trial.engine.measure} per token is above {threshold:.4f}"
+        protocol = f"GPT-1's heuristic: acceptable if {rule}, {origin}"
         fields: dict[str, Any] = {
             "text": texts,
             "score": values.tolist(),

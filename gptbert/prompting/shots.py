@@ -14,7 +14,7 @@ from gptbert.data.io.source import Source
 from gptbert.data.tokens.order import hashed, shuffled
 from gptbert.errors import require
 from gptbert.prompting.engine import Benchmark, BenchmarkRun
-from gptbert.tasks.prompts import Request, encode_pair, spaced
+from gptbert.tasks.prompts import Request, spaced
 from gptbert.text.tokenizer import Tokenizer
 
 _TFDS_POOL = 10_000  # its examples are shuffled, and may be millions
@@ -83,6 +83,9 @@ class FewShot(Benchmark):
         if cut := sum(any(pair.truncated for pair in each.encoded) for each in posed):
             note(shortened := f"{cut:,} prompt(s) were cut to fit the context")
             protocol += f"; {shortened}"
+        if cut := sum(pair.partial for each in posed for pair in each.encoded):
+            note(shortened := f"{cut:,} answer(s) were longer than the context, so only their last tokens are scored")
+            protocol += f"; {shortened}"
         return posed, protocol
 
 
@@ -98,7 +101,7 @@ def _fitted(trial: BenchmarkRun, item: Item, pairs: list[tuple[str, str]], shown
     def with_shots(shots: int) -> Posed:
         before = "".join(shown[:shots])
         cut = item.cut and len(before) + item.cut
-        encoded = [encode_pair(trial.engine.tokenizer, before + prompt, answer, room, cut) for prompt, answer in pairs]
+        encoded = [trial.engine.encode(before + prompt, answer, room, cut) for prompt, answer in pairs]
         return Posed(item, before, shots, encoded)
 
     def too_long(posed: Posed) -> bool:

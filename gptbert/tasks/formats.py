@@ -1,5 +1,6 @@
 """How each family lays out one text or a pair."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from gptbert.nn.config import Config
 from gptbert.tasks.base import Layout, Row
 from gptbert.tasks.objectives.pairs import fit_pair
 from gptbert.text.padding import kept_lengths
-from gptbert.text.tokenizer import Tokenizer, document_opening, gpt1_frame
+from gptbert.text.tokenizer import Tokenizer, document_opening, gpt1_frame, prompt_opening, with_usage
 from gptbert.text.usage import Frame
 
 
@@ -38,6 +39,33 @@ def frame_of(tokenizer: Tokenizer, config: Config) -> Frame:
         return tokenizer.usage.frame
     end = tokenizer.special("end")
     return Frame((tokenizer.special("cls"),), (end,) * config.pair_separators, (end,))
+
+
+def for_encoder(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+    """The tokenizer of a model of `config`, with one special token on each side of a text, as masked LM has them."""
+    frame = tokenizer.usage.frame
+    if config.family == "bert" and frame and len(frame.opening) == len(frame.closing) == 1:
+        return tokenizer
+    first = [*tokenizer.tokens(prompt_opening(tokenizer)), "[CLS]"][0]  # a decoder may lean on its own first token
+    tokenizer = tokenizer.with_specials(cls=first, end="[SEP]")
+    if config.family == "bert" and not frame:
+        return tokenizer
+    cls, end = tokenizer.special("cls"), tokenizer.special("end")
+    return _framed(tokenizer, Frame((cls,), (end,), (end,), int(config.segments > 1)))
+
+
+def for_decoder(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+    """The tokenizer of a model of `config`, with no special tokens around a text."""
+    if config.family == "gpt":
+        return tokenizer
+    # An encoder that predicts from the position before has learned to begin a text after its opening.
+    return _framed(tokenizer, Frame(frame_of(tokenizer, config).opening if config.masks_from_previous else ()))
+
+
+def _framed(tokenizer: Tokenizer, frame: Frame) -> Tokenizer:
+    """What was declared for the other format, such as padding on the left, no longer holds."""
+    usage = dataclasses.replace(tokenizer.usage, frame=frame, bos=None, stops=(), options={})
+    return with_usage(tokenizer, usage)
 
 
 class Format:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -19,10 +19,15 @@ from gptbert.nn.network import AUXILIARY, AuxiliaryNetwork, Network, parameter_s
 from gptbert.store.records import describe, digest
 from gptbert.store.traces import compilation_key
 from gptbert.store.weights import Params, check_shapes, checksums, flatten, on_host, unflatten
-from gptbert.tasks.base import Auxiliary, Supervised, Task
-from gptbert.text.tokenizer import Tokenizer, spellings_of
+from gptbert.tasks.base import Auxiliary, Objective, Supervised, Task
+from gptbert.tasks.formats import for_decoder, for_encoder
+from gptbert.text.tokenizer import Tokenizer, spellings_of, with_usage
 
 _BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")
+_POSITIONS = "backbone/positions/embedding"
+_READING = ("attention", "family", "mean_pooled")  # a head is trained on the states that these give
+_ROPE_BASES = [field.name for field in dataclasses.fields(Config) if "rope_base" in field.name]
+CHANGEABLE = (*_READING, "masks_from_previous", "context", *_ROPE_BASES, "dropout", "attention_dropout")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +49,43 @@ class ModelParts:
     )
     # The folder of the run that trained it, which knows the examples that it has seen. It is not saved.
     _run: Path | None = dataclasses.field(default=None, repr=False, kw_only=True, metadata={"described": False})
+
+    def __post_init__(self) -> None:
+        require(
+            not self.params or len(self.tokenizer) <= self.config.vocab_size,
+            f"The tokenizer has {len(self.tokenizer)} tokens and the weights only {self.config.vocab_size}. Use the "
+            "model's own tokenizer; Model.add_tokens and Model.add_special_tokens add tokens with their embeddings.",
+        )
+
+    def with_config(self, **changes: Any) -> Self:
+        """Returns a copy with other values for the fields of `Config` that need no new weights.
+
+        They are `attention`, `context`, the RoPE bases, `dropout`, `attention_dropout`, `mean_pooled`, `family` and
+        `masks_from_previous`. Bidirectional attention makes an encoder, with any special tokens that it lacks, and
+        one-way attention makes a decoder. Either loses a fine-tuned head, and needs training in its new form.
+        """
+        old, tokenizer = self.config, self.tokenizer
+        _require_changeable(old, changes)
+        if "attention" in changes:
+            is_encoder = changes["attention"] == "bidirectional"
+            shifts = old.masks_from_previous and changes["attention"] == old.attention
+            changes = {"family": "bert" if is_encoder else "gpt", "masks_from_previous": shifts} | changes
+        config = dataclasses.replace(old, **changes)
+        if "family" in changes:
+            tokenizer = (for_encoder if config.family == "bert" else for_decoder)(tokenizer, old)
+        if config.attention == "bidirectional" != old.attention:
+            tokenizer = tokenizer.with_specials(mask="[MASK]")
+        model = with_vocabulary(_with_context(self, config), _for_context(tokenizer, old, config))
+        if any(getattr(old, name) != getattr(config, name) for name in _READING):
+            if "head" in model.params:
+                note("The fine-tuned head is left out, because it was trained on other hidden states.")
+            plain: dict[str, Any] = {"task": None, "missing_task": None, "seq_len": None, "sentence_files": {}}
+            model = dataclasses.replace(model, params=without_task(model.params), columns=Columns(), **plain)
+        return model
+
+    def add_special_tokens(self, seed: int = 0, **spellings: str) -> Self:
+        """Returns a copy with a token and an embedding for each role that has none, as in `mask="[MASK]"`."""
+        return with_vocabulary(self, self.tokenizer.with_specials(**spellings), seed)
 
     def network(self, execution: Execution | None = None) -> Network:
         """The Flax module that `params` belong to."""
@@ -71,6 +113,43 @@ class ModelParts:
 
 
 M = TypeVar("M", bound=ModelParts)
+
+
+def _require_changeable(config: Config, changes: Mapping[str, Any]) -> None:
+    fixed = [name for name in changes if name not in CHANGEABLE]
+    require(not fixed, f"{', '.join(fixed)}: a trained model can change only {', '.join(CHANGEABLE)}; leave it out.")
+    for name in changes:
+        require(
+            name not in _ROPE_BASES or config.positions == "rope",
+            f"{name} has no effect with {config.positions} positions; leave it out.",
+        )
+        require(name != "local_rope_base" or config.window, f"This model has no local layers; leave {name} out.")
+        require(config.attends or "attention" not in name, f"This backbone has no attention; leave {name} out.")
+
+
+def _with_context(model: M, config: Config) -> M:
+    """A table of positions can lose its last rows. No other weights may depend on the context."""
+    flat, old = flatten(model.params), model.config.context
+    if flat and config.context != old:
+        if _POSITIONS in flat:
+            require(
+                config.context < old,
+                f"context is {config.context:,}, but this model has learned embeddings for only {old:,} positions. "
+                "Only a model with RoPE, or with no positions, can take a longer context.",
+            )
+            flat[_POSITIONS] = on_host(flat[_POSITIONS])[: config.context + config.position_offset]
+        backbone = unflatten(flat)["backbone"]
+        check_shapes(backbone, parameter_shapes(config)["backbone"], "the model, with the new context,")
+        model = _placed(dataclasses.replace(model, params=model.params | {"backbone": backbone}))
+    return dataclasses.replace(model, config=config, seq_len=model.seq_len and min(model.seq_len, config.context))
+
+
+def _for_context(tokenizer: Tokenizer, old: Config, new: Config) -> Tokenizer:
+    """An export would otherwise tell transformers to cut texts at the old length."""
+    if new.context <= old.context or "model_max_length" not in tokenizer.usage.options:
+        return tokenizer
+    options = {**tokenizer.usage.options, "model_max_length": new.context}
+    return with_usage(tokenizer, dataclasses.replace(tokenizer.usage, options=options))
 
 
 def _auxiliary_parts(model: ModelParts) -> dict[str, Auxiliary]:
@@ -117,6 +196,8 @@ def keeps_task(task: Task, config: Config) -> bool:
 
 def for_task(model: M, task: Task) -> M:
     """Ready to be trained on the task. It keeps a head only if that is the task's own."""
+    if isinstance(task, Objective):
+        model = task.adapt(model)  # type: ignore[assignment]
     same = model.task is task or (type(model.task) is type(task) and describe(model.task) == describe(task))
     return dataclasses.replace(
         model, params=model.params if same else without_task(model.params), task=task, missing_task=None
@@ -127,6 +208,10 @@ def executed(model: M, execution: Execution) -> M:
     """A copy that is computed so, with its parameters on that mesh."""
     assert execution.mesh is not None
     return dataclasses.replace(model, params=on_mesh(model.params, execution.mesh, model.config), execution=execution)
+
+
+def _placed(model: M) -> M:
+    return executed(model, model.execution) if model.execution.mesh else model
 
 
 def without_task(params: Params) -> Params:
@@ -164,6 +249,8 @@ def without_spare_rows(model: M) -> M:
 
 def with_vocabulary(model: M, tokenizer: Tokenizer, seed: int = 0) -> M:
     """For a tokenizer that extends this model's. Old rows are kept, and so are old tokens' logits."""
+    if len(tokenizer) == len(model.tokenizer) <= model.config.vocab_size:
+        return dataclasses.replace(model, tokenizer=tokenizer)
     flat, draws, known = flatten(model.params), np.random.default_rng(seed), len(model.tokenizer)
     size = max(len(tokenizer), model.config.vocab_size)
     for name in filter(flat.__contains__, _BY_TOKEN):
@@ -173,10 +260,10 @@ def with_vocabulary(model: M, tokenizer: Tokenizer, seed: int = 0) -> M:
         new = (old[:known].mean(axis=0) + noise).astype(old.dtype)
         flat[name] = np.concatenate([old[:known], new, old[len(tokenizer) :]])
     config = dataclasses.replace(model.config, vocab_size=size)
-    return dataclasses.replace(model, config=config, params=unflatten(flat), tokenizer=tokenizer)
+    return _placed(dataclasses.replace(model, config=config, params=unflatten(flat), tokenizer=tokenizer))
 
 
-def with_config(model: M, config: Config, seed: int) -> M:
+def with_backbone(model: M, config: Config, seed: int) -> M:
     """Every trained parameter of the backbone must find its place in the new one."""
     changed = dataclasses.replace(model, config=config)
     if not model.params:
@@ -193,5 +280,5 @@ def with_config(model: M, config: Config, seed: int) -> M:
         params = Network(config).initial_params(seed, Network.__call__, np.zeros((1, 1), np.int32))
         return {name: flatten(params["backbone"])[name] for name in new}
 
-    changed = dataclasses.replace(changed, params=model.params | {"backbone": unflatten(trained | on_host(fresh()))})
-    return executed(changed, model.execution) if model.execution.mesh else changed
+    backbone = unflatten(trained | on_host(fresh()))
+    return _placed(dataclasses.replace(changed, params=model.params | {"backbone": backbone}))

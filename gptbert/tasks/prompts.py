@@ -17,6 +17,7 @@ class Request(NamedTuple):
     context: tuple[int, ...]
     continuation: tuple[int, ...]
     truncated: bool = False
+    partial: bool = False  # the continuation is cut too
 
 
 def spaced(prompt: str, answer: str) -> str:
@@ -60,7 +61,8 @@ def encode_pair(
 ) -> Request:
     """The two are tokenised as one text, and a token that spans the join goes to the continuation.
 
-    Past `room` tokens, the context loses those before character `cut`, and then its first.
+    Past `room` tokens, the context loses those before character `cut`, and then its first. Last, the
+    continuation loses its first.
     If `opened`, the context begins as the model's texts do, and an empty one is what opens a document.
     """
     ids, offsets, _ = tokenizer.encode_flat([context + continuation])
@@ -73,7 +75,9 @@ def encode_pair(
     before, after = [*opening, *ids[:join].tolist()], tuple(ids[join:].tolist())
     if room is None or (over := len(before) + len(after) - room) <= 0:
         return Request(tuple(before), after)
-    require(over < len(before), f"{continuation!r:.50} leaves no room for its context in {room:,} tokens; shorten it.")
+    require(room > (opened and bool(after)), "The context length leaves no room for a prompt and its answer; raise it.")
+    if len(after) >= room:
+        return Request(after[-room:][:opened], after[-room:][opened:], True, len(after) + opened > room)
     stop = len(opening) + int(np.sum(offsets[:join, 1] <= cut)) if cut else 0
     del before[max(len(opening), stop - over) : stop]
     return Request(tuple(before[len(after) - room :]), after, True)

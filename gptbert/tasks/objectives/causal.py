@@ -9,32 +9,32 @@ from gptbert.data.tokens.layout import END
 from gptbert.data.tokens.order import Windows
 from gptbert.data.tokens.stream import Stream
 from gptbert.errors import require
+from gptbert.nn.config import Config
 from gptbert.nn.network import Network
 from gptbert.settings import check_fields, setting
 from gptbert.tasks.base import Batch, Layout, Objective, Term
+from gptbert.tasks.objectives.documents import ISOLATION_HELP, isolated, require_documents
+from gptbert.tasks.parts import ModelParts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Causal(Objective):
     """Predicts each token from those before it, or from those after it if attention runs right to left."""
 
-    isolate_documents: bool = setting(False, "Mask attention across packed documents, and restart positions in each.")
+    isolate_documents: bool = setting(False, ISOLATION_HELP)
     uses_boundaries = False
 
     def __post_init__(self) -> None:
         check_fields(self)
 
+    def adapt(self, model: ModelParts) -> ModelParts:
+        _require_one_way(model.config)
+        return model.with_config(family="gpt", masks_from_previous=False)
+
     def check(self, layout: Layout, stream: Stream) -> None:
-        require(
-            layout.config.attention != "bidirectional",
-            "With bidirectional attention a position sees the token it predicts; use causal attention, or masked LM.",
-        )
-        cache = stream.cache
-        require(
-            not self.isolate_documents or cache.reading is not None or cache.documents > 1,
-            f"isolate_documents has no effect, as the tokenizer's end token divides nothing in {cache.source}; "
-            "leave it out, or give the text.",
-        )
+        _require_one_way(layout.config)
+        if self.isolate_documents:
+            require_documents(stream)
 
     def batch(self, windows: Windows, layout: Layout) -> Batch:
         ids, flags, lengths_B = windows.read(layout.seq_len + 1)
@@ -43,10 +43,7 @@ class Causal(Objective):
         batch = {"tokens": ids[inputs], "targets": ids[targets], "lengths": lengths_B - 1}
         if self.isolate_documents:
             # An end token goes with the document that it predicts into, so both settings score the same targets.
-            opens_BT = flags[:, :-1] & END > 0
-            index_T = np.arange(layout.seq_len, dtype=np.int32)
-            batch["documents"] = np.cumsum(opens_BT, axis=1, dtype=np.int32)
-            batch["positions"] = index_T - np.maximum.accumulate(opens_BT * index_T, axis=1)
+            batch |= isolated(flags[:, :-1] & END > 0)
         return batch
 
     def loss(self, network: Network, batch: Batch) -> dict[str, Term]:
@@ -57,3 +54,11 @@ class Causal(Objective):
         real_BT = jnp.arange(tokens_BT.shape[1]) < lengths_B[:, None]
         total, _ = network.token_losses(states_BTD, batch["targets"], real_BT)
         return {"token_loss": Term(total, real_BT.sum())}
+
+
+def _require_one_way(config: Config) -> None:
+    require(
+        config.attention != "bidirectional",
+        "With bidirectional attention a position sees the token it predicts. Use masked LM, or make the model a "
+        "decoder with --attention causal. In Python, give attention='causal' to with_config or preset.",
+    )

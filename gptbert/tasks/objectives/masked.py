@@ -11,16 +11,20 @@ from typing import Literal
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 from gptbert.data.tokens.layout import WORD
 from gptbert.data.tokens.order import Windows
 from gptbert.data.tokens.stream import Stream
 from gptbert.errors import require
+from gptbert.nn.config import Config
 from gptbert.nn.network import Network
 from gptbert.settings import check_fields, setting
 from gptbert.tasks.base import Batch, Layout, Objective, Term
 from gptbert.tasks.objectives import masking
+from gptbert.tasks.objectives.documents import ISOLATION_HELP, framed_documents, require_documents
 from gptbert.tasks.objectives.pairs import draw_pairs
+from gptbert.tasks.parts import ModelParts
 
 Unit = Literal["token", "word", "ngram", "span"]
 # From token ids and word numbers to unit numbers, all [B, T]. A run of one number is a unit; -1 is never chosen.
@@ -68,6 +72,14 @@ class Masked(Objective):
     short_pairs: float | None = setting(
         None, "The fraction of sentence pairs that are shortened, as in BERT; by default 0.1.", low=0, high=1
     )
+    next_token: bool | None = setting(
+        None,
+        "Predict each mask from the position before it (masked next-token prediction). By default the model goes on "
+        "as it was trained, and a new encoder predicts at the mask.",
+        later=True,
+    )
+    isolate_documents: bool = setting(False, ISOLATION_HELP, later=True)
+    one_way: bool = setting(False, "Train under causal or right-to-left attention, as an ablation.", later=True)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -85,6 +97,10 @@ class Masked(Objective):
             f"Give a positive weight for each of the unit lengths {self._lengths}.",
         )
         require(self.sentence_task != "none" or self.short_pairs is None, "short_pairs needs a sentence task.")
+        require(
+            self.sentence_task == "none" or not self.isolate_documents,
+            "isolate_documents packs whole documents, and no sentence pairs; set sentence_task to none.",
+        )
 
     @property
     def _lengths(self) -> tuple[int, ...]:
@@ -93,9 +109,31 @@ class Masked(Objective):
     def needs_boundaries(self) -> bool:
         return self.unit != "token" or self.sentence_task != "none"
 
+    def adapt(self, model: ModelParts) -> ModelParts:
+        self._check_attention(model.config)
+        shifts = model.config.masks_from_previous if self.next_token is None else self.next_token
+        return model.with_config(family="bert", masks_from_previous=shifts).add_special_tokens(mask="[MASK]")
+
+    def _check_attention(self, config: Config) -> None:
+        if config.attention == "bidirectional":
+            require(not self.one_way, "one_way has no effect with bidirectional attention; leave it out.")
+        else:
+            require(
+                self.one_way,
+                f"Masked LM needs bidirectional attention, and this model's is {config.attention}. Make it an encoder "
+                "with --attention bidirectional. In Python, give attention='bidirectional' to with_config or preset. "
+                "To keep the attention mask on purpose, give --one-way.",
+            )
+
     def check(self, layout: Layout, stream: Stream) -> None:
+        self._check_attention(layout.config)
         layout.tokenizer.special("mask")
-        layout.tokenizer.special("cls")
+        require(
+            self.next_token in (None, layout.config.masks_from_previous),
+            f"next_token is {self.next_token}, but the model was trained the other way; leave it out.",
+        )
+        if self.isolate_documents:
+            require_documents(stream)
         require(layout.seq_len >= 5, f"seq_len is {layout.seq_len}; masked LM needs at least 5.")
         require(
             self.sentence_task != "nsp" or stream.documents > 1,
@@ -147,6 +185,10 @@ class Masked(Objective):
 
     def _lay_out(self, windows: Windows, layout: Layout) -> tuple[Batch, np.ndarray]:
         """[CLS] text [SEP], or [CLS] a [SEP] b [SEP]; and where words start."""
+        marks = layout.row("").arrays["tokens"].tolist() if layout.config.family == "bert" else []
+        opening, closing = marks if len(marks) == 2 else map(layout.tokenizer.special, ("cls", "end"))
+        if self.isolate_documents:
+            return framed_documents(windows, layout.seq_len, opening, closing)
         index_T, budget, batch = np.arange(layout.seq_len), self.stride(layout.seq_len), {}
         if self.sentence_task == "none":
             ids_BT, flags_BT, first_B = windows.read(budget)
@@ -159,8 +201,8 @@ class Masked(Objective):
         real_BT, second_BT = index_T < lengths_B[:, None], index_T > first_B[:, None] + 1
         sources_BT = np.clip(index_T - 1 - second_BT, 0, budget - 1)
         tokens_BT = np.take_along_axis(ids_BT, sources_BT, axis=1) * real_BT
-        tokens_BT[:, 0] = layout.tokenizer.special("cls")
-        np.put_along_axis(tokens_BT, np.stack([first_B + 1, lengths_B - 1], 1), layout.tokenizer.special("end"), axis=1)
+        tokens_BT[:, 0] = opening
+        np.put_along_axis(tokens_BT, np.stack([first_B + 1, lengths_B - 1], 1), closing, axis=1)
         batch |= {"tokens": tokens_BT, "lengths": lengths_B.astype(np.int32)}
         if layout.config.segments > 1:
             batch["segments"] = (second_BT & real_BT).astype(np.int32)
@@ -190,8 +232,9 @@ class Masked(Objective):
         return tokens_BT, chosen_BT
 
     def loss(self, network: Network, batch: Batch) -> dict[str, Term]:
-        states_BTD = network(batch["tokens"], batch["lengths"], batch.get("segments"))
-        chosen_BPD = jnp.take_along_axis(states_BTD, batch["chosen"][..., None], axis=1, mode="promise_in_bounds")
+        packing = {"documents_BT": batch.get("documents"), "positions_BT": batch.get("positions")}
+        states_BTD = network(batch["tokens"], batch["lengths"], batch.get("segments"), **packing)
+        chosen_BPD = predicting_states(network.config, states_BTD, batch["chosen"])
         total, losses_BP = network.token_losses(chosen_BPD, batch["targets"], batch["scored"])
         terms = {
             "token_loss": Term(total, batch["scored"].sum()),
@@ -207,3 +250,10 @@ class Masked(Objective):
             terms["sentence_loss"] = Term((losses_B * counted_B).sum(), counted_B.sum())
             terms["sentence_accuracy"] = Term((right_B * counted_B).sum(), counted_B.sum(), weight=0)
         return terms
+
+
+def predicting_states(config: Config, states_BTD: Array, masks_BP: Array) -> Array:
+    """The states from which a model predicts the tokens at these positions."""
+    if config.masks_from_previous:
+        masks_BP = jnp.maximum(masks_BP - 1, 0)  # an unused slot holds position 0
+    return jnp.take_along_axis(states_BTD, masks_BP[..., None], axis=1, mode="promise_in_bounds")
