@@ -25,6 +25,7 @@ from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.nn.config import Config, Execution, Precision
 from gptbert.nn.network import count_parameters, parameter_shapes
+from gptbert.runs.cell import saw_checkpoint
 from gptbert.store.files import PathLike
 from gptbert.store.released import locate
 from gptbert.store.weights import check_shapes
@@ -254,6 +255,8 @@ def load(
     path = locate(name, MODEL_FILES)
     is_run = (path / "run.json").exists()
     require(step is None or is_run, f"{name} is not a run, so it has no steps; leave step out.")
+    if step is not None:
+        saw_checkpoint(path)
     if is_run or (path / saved.DESCRIPTION).exists():
         own = {"block": block, "backbone": backbone, "task": task, "config": config}
         folder = path / "model" if is_run else path

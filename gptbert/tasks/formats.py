@@ -65,7 +65,7 @@ def for_decoder(tokenizer: Tokenizer, config: Config) -> Tokenizer:
 def _framed(tokenizer: Tokenizer, frame: Frame) -> Tokenizer:
     """What was declared for the other format, such as padding on the left, no longer holds."""
     usage = dataclasses.replace(tokenizer.usage, frame=frame, bos=None, stops=(), options={})
-    return with_usage(tokenizer, usage)
+    return with_usage(tokenizer, usage, without_roles=("start", "delimiter", "extract"))
 
 
 class Format:
