@@ -2,11 +2,14 @@
 
 import numpy as np
 import torch
+import transformers
 
 from gptbert.hub.configs import read_config
+from gptbert.hub.families import FAMILIES
 from gptbert.hub.heads import PARTS, read_ending
 from gptbert.hub.importing import read_params
 from gptbert.hub.tensors import Naming
+from gptbert.inference.predicting import Encoded, Predictor
 
 TEXT = "The  naïve café-owner's 3 dogs\tbarked!\n\n北京是中国的首都。🙂 don't"
 
@@ -25,9 +28,24 @@ def arrays(tensors):
 
 def converted(peer, tensors):
     source = peer.config.to_dict() | {"architectures": [type(peer).__name__]}
-    ending = read_ending(source, "the peer")
-    naming = Naming(source["model_type"], ending)
-    return read_params(arrays(tensors), read_config(source, "the peer"), naming, PARTS[ending], None, "the peer")
+    family, config = FAMILIES[source["model_type"]], read_config(source, "the peer")
+    ending = read_ending(source, family, "the peer")
+    renamed = {name.replace("lm_head", "embed_out") if family.by_head else name: each for name, each in tensors}
+    naming = Naming(family, ending, config.heads)
+    return read_params(arrays(renamed.items()), config, naming, PARTS[ending], None, "the peer")
+
+
+def opened(folder):
+    cls = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    peer, report = cls.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    return transformers.AutoTokenizer.from_pretrained(folder), peer
+
+
+def head_logits(model, given):
+    rows = Encoded.of(model, [model.task.example(given, "")], "inputs").rows
+    logits = Predictor(model).outputs(model.task.logits, rows)[0]
+    return logits[: rows[0].arrays["lengths"]] if model.task.per_token else logits.ravel()
 
 
 def assert_close(found, expected):

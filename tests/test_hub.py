@@ -86,7 +86,7 @@ def without(ending):
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"model_type": "llama"}, None, "model_type llama"),
+        ({"model_type": "t5"}, None, "model_type t5"),
         ({"architectures": ["BertForSomething"]}, None, "is a BertForSomething"),
         ({"position_embedding_type": "relative_key"}, None, "position_embedding_type to relative_key"),
         ({"hidden_act": "silu"}, None, "activation silu"),
@@ -181,7 +181,7 @@ def test_an_unknown_option_can_be_vouched_for_and_a_pickle_is_not_opened_unasked
 @pytest.mark.parametrize(
     ("family", "change"),
     [
-        ("gpt", {"positions": "rope"}),
+        ("gpt", {"positions": "none"}),
         ("gpt", {"window": 4}),
         ("gpt", {"norm": "rms"}),
         ("gpt", {"activation": "swiglu"}),

@@ -11,6 +11,7 @@ from gptbert.tasks.parts import ModelParts
 
 _PIPELINES = {
     "LMHeadModel": "text-generation",
+    "ForCausalLM": "text-generation",
     "ForMaskedLM": "fill-mask",
     "ForPreTraining": "fill-mask",
     "ForSequenceClassification": "text-classification",

@@ -1,99 +1,27 @@
 """Converting between transformers' config.json and our configuration."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 from gptbert.errors import UsageError, require
-from gptbert.hub.options import check_options
+from gptbert.hub.families import FAMILIES
+from gptbert.hub.family import Coded, Options
+from gptbert.hub.options import checked_options
 from gptbert.nn.config import Config
-from gptbert.presets import preset
+
+# They matter only in training, or only to a head, which is checked where there is one.
+_NOT_THE_BACKBONE = re.compile(r"name|origin|init_\w+|\w*dropout|pooler\w*|mean_pooled|head_bias|masks_from_previous")
 
 
-class Family(NamedTuple):
-    classes: str  # what the names of its classes begin with
-    prefix: str  # of its backbone's tensors
-    base: Config
-    options: dict[str, str]  # our field for each of theirs
-
-
-_GPT_OPTIONS = {
-    "n_positions": "context",
-    "n_layer": "layers",
-    "n_embd": "width",
-    "n_head": "heads",
-    "layer_norm_epsilon": "norm_eps",
-    "resid_pdrop": "dropout",
-    "attn_pdrop": "attention_dropout",
-}
-_BERT_OPTIONS = {
-    "max_position_embeddings": "context",
-    "num_hidden_layers": "layers",
-    "hidden_size": "width",
-    "num_attention_heads": "heads",
-    "intermediate_size": "mlp_width",
-    "type_vocab_size": "segments",
-    "layer_norm_eps": "norm_eps",
-    "hidden_act": "activation",
-    "hidden_dropout_prob": "dropout",
-    "attention_probs_dropout_prob": "attention_dropout",
-}
-_DISTILBERT_OPTIONS = {
-    "max_position_embeddings": "context",
-    "n_layers": "layers",
-    "dim": "width",
-    "n_heads": "heads",
-    "hidden_dim": "mlp_width",
-    "activation": "activation",
-    "dropout": "dropout",
-    "attention_dropout": "attention_dropout",
-}
-_SHARED_OPTIONS = {"vocab_size": "vocab_size", "tie_word_embeddings": "tied_output", "initializer_range": "init_std"}
-_ROBERTA = preset("bert-base", vocab_size=50265, mlp_width=3072, pair_separators=2)
-FAMILIES = {
-    "gpt2": Family(
-        "GPT2",
-        "transformer",
-        preset("gpt2-small"),
-        _GPT_OPTIONS | {"n_inner": "mlp_width", "activation_function": "activation"},
-    ),
-    "openai-gpt": Family("OpenAIGPT", "transformer", preset("gpt1"), _GPT_OPTIONS),
-    "bert": Family("Bert", "bert", preset("bert-base", mlp_width=3072), _BERT_OPTIONS),
-    "roberta": Family("Roberta", "roberta", _ROBERTA, _BERT_OPTIONS),
-    "xlm-roberta": Family("XLMRoberta", "roberta", _ROBERTA, _BERT_OPTIONS),
-    "camembert": Family("Camembert", "roberta", _ROBERTA, _BERT_OPTIONS),
-    "distilbert": Family(
-        "DistilBert",
-        "distilbert",
-        preset("bert-base", layers=6, mlp_width=3072, segments=0, pooler_activation="relu"),
-        _DISTILBERT_OPTIONS,
-    ),
-}
-
-_ACTIVATIONS = {
-    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
-    **dict.fromkeys(["gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"], "gelu-tanh"),
-    "relu": "relu",
-}
-_NOT_MATHS = (
-    "name",
-    "origin",
-    "bias",
-    "init_truncated",
-    "init_depth_scaled",
-    "init_positions",
-    "rope_base",
-    "mlp_width",
-)
-
-
-def model_type_of(source: dict[str, Any], name: str) -> str:
+def model_type_of(source: Options, name: str) -> str:
     """Older uploads have no model_type. It then follows from their class, or else from the names of their options."""
     kind, architectures = source.get("model_type"), source.get("architectures")
     if kind is None and architectures and isinstance(architectures, list):
         begins = re.match(r"(?:Flax|TF)?(\w*?)(?:For|LMHead|Model|$)", str(architectures[0]))
-        kind = next((each for each, family in FAMILIES.items() if begins and family.classes == begins[1]), None)
+        kind = next((each for each, family in FAMILIES.items() if begins and family.name == begins[1]), None)
     elif kind is None and "n_embd" in source:
         kind = "openai-gpt" if "afn" in source else "gpt2"
     elif kind is None and "hidden_dim" in source:
@@ -110,49 +38,64 @@ def has_other_output_layer(config: Config) -> bool:
     return bool(config.position_offset) and config.activation == "relu"
 
 
-def read_config(source: dict[str, Any], name: str, ignore: Collection[str] = ()) -> Config:
+def read_config(source: Options, name: str, ignore: Collection[str] = ()) -> Config:
     family = FAMILIES[model_type_of(source, name)]
-    options = family.options | _SHARED_OPTIONS
-    check_options(source, options, ignore, name)
-    fields = {ours: source[theirs] for theirs, ours in options.items() if theirs in source}
-    if "activation" in fields:
-        require(
-            fields["activation"] in list(_ACTIVATIONS),
-            f"{name} uses the activation {fields['activation']}, which is not supported.",
-        )
-        fields["activation"] = _ACTIVATIONS[fields["activation"]]
+    defaults = {
+        theirs: ours.write(family.base) if isinstance(ours, Coded) else getattr(family.base, ours)
+        for theirs, ours in family.options.items()
+    }
+    options = defaults | family.defaults | checked_options(source, family, ignore, name)
+    fields: dict[str, Any] = {}
+    first: dict[str, str] = {}  # the option that gave each field
     try:
+        for theirs, ours in family.options.items():
+            value = options[theirs]
+            field, value = (ours.field, ours.read(value, options)) if isinstance(ours, Coded) else (ours, value)
+            other = first.setdefault(field, theirs)
+            require(fields.setdefault(field, value) == value, f"{theirs} must be the same as {other}.")
         config = dataclasses.replace(family.base, name="released", origin="released", **fields)
-        if family.prefix == "roberta":  # it numbers real tokens from its padding id + 1
-            offset = source.get("pad_token_id", 1) + 1
-            config = dataclasses.replace(config, position_offset=offset, context=config.context - offset)
     except (UsageError, TypeError) as error:
-        raise UsageError(f"The config.json of {name} is not valid: {error}") from error
+        raise UsageError(f"The config.json of {name} is not valid for gptbert: {error}") from error
+    types = ["sliding_attention" if config.layer(i).window else "full_attention" for i in range(config.layers)]
+    require(options.get("layer_types") in (None, types), f"{name} has a pattern of layer_types that is not supported.")
     return config
 
 
-def write_config(config: Config) -> dict[str, Any]:
-    """Refuses any field that would have another value after reading the config.json back."""
-    kind = "roberta" if config.position_offset else "bert" if config.segments else "distilbert"
-    if config.family == "gpt":
-        kind = "gpt2" if config.norm_position == "pre" else "openai-gpt"
+def write_config(config: Config) -> Options:
+    """For the first family in which no field would have another value after reading the config.json back."""
+    values, lost = _computed(config), {}
+    explicit = dataclasses.replace(config, activation=values["activation"], gated=config.is_gated)
+    for kind, family in FAMILIES.items():
+        written = {"model_type": kind} | {
+            theirs: ours.write(explicit) if isinstance(ours, Coded) else values[ours]
+            for theirs, ours in family.options.items()
+        }
+        with contextlib.suppress(UsageError):  # the family's own sizes do not go with this model's
+            read = _computed(read_config(written, "The model"))
+            read["bias"] &= config.bias  # missing biases are written as zeros
+            differing = [field for field, value in values.items() if value != read.get(field)]
+            if not (fields := [field for field in differing if not _NOT_THE_BACKBONE.fullmatch(field)]):
+                return written
+            lost[family.name] = fields
+    shown = values | {field: getattr(each, "__name__", each) for field, each in vars(config).items() if each}
+    reasons = [
+        f"{name} cannot express {', '.join(f'{field}={shown[field]}' for field in fields)}"
+        for name, fields in lost.items()
+        if len(fields) == min(map(len, lost.values()))
+    ]
+    raise UsageError(f"No class of transformers computes this model: {'; '.join(reasons[:2])}. Use Model.save instead.")
+
+
+def _computed(config: Config) -> dict[str, Any]:
+    """The fields, with one spelling for each meaning."""
     values = vars(config) | {
+        "kv_heads": config.key_heads,
+        "head_width": config.head_size,
         "mlp_width": config.inner_width,
-        "context": config.context + config.position_offset,
-        "activation": config.activation if config.activation in ("gelu", "relu") else "gelu_new",
+        "activation": "silu" if config.activation == "swiglu" else config.activation,
+        "gated": config.is_gated,
+        "global_every": min(config.global_every, config.layers) if config.window else None,
+        "local_rope_base": (config.window and config.local_rope_base) or config.rope_base,
     }
-    written = {"model_type": kind} | {
-        theirs: values[ours] for theirs, ours in (FAMILIES[kind].options | _SHARED_OPTIONS).items()
-    }
-    written |= {"embd_pdrop": config.dropout} if config.family == "gpt" else {}
-    written |= {"pad_token_id": config.position_offset - 1} if kind == "roberta" else {}
-    read = read_config(written, "The model")
-    lost = [
-        f"{field}={getattr(value, '__name__', value)}"
-        for field, value in vars(config).items()
-        if field not in _NOT_MATHS and not field.startswith("pooler") and value != getattr(read, field)
-    ] + [f"mlp_width={config.inner_width}"] * (config.inner_width != read.inner_width)
-    require(
-        not lost, f"transformers' {FAMILIES[kind].classes} cannot express {', '.join(lost)}; use Model.save instead."
-    )
-    return written
+    unused = {"rope_base": 10_000.0, "local_rope_base": 10_000.0, "rope_fraction": 1.0}
+    return values if config.positions == "rope" else values | unused

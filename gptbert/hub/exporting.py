@@ -4,7 +4,6 @@ import dataclasses
 import json
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +13,14 @@ from gptbert.console import note
 from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.hub.card import model_card
-from gptbert.hub.configs import FAMILIES, has_other_output_layer, write_config
-from gptbert.hub.heads import in_label_units, write_task
+from gptbert.hub.configs import has_other_output_layer, read_config, write_config
+from gptbert.hub.families import FAMILIES
+from gptbert.hub.family import Family, Options
+from gptbert.hub.heads import pretraining_ending, write_task
 from gptbert.hub.run_records import RunRecord
 from gptbert.hub.tensors import Naming
-from gptbert.hub.vocabularies import declared_length, tokenizer_files
+from gptbert.hub.vocabularies import declared_length, padding_id, tokenizer_files
+from gptbert.nn.config import Config
 from gptbert.nn.network import parameter_shapes
 from gptbert.store.files import PathLike, as_folder, is_partial, remove_partial_files, require_writable, whole_file
 from gptbert.store.weights import Params, flatten, on_host, unflatten
@@ -40,27 +42,28 @@ def export_model(
             model, " On the command line, use --code FILE. Or leave the head out (--no-head, or head=False)."
         )
     model = without_spare_rows(dataclasses.replace(model, params=on_host(_exported_params(model, head))))
-    config = model.config
-    written, specials = write_config(config), tokenizer.specials
+    config, tuned = model.config, "head" in model.params
+    written = write_config(config)
     require(
-        written.get("pad_token_id", specials.get("pad")) == specials.get("pad"),
+        written.get("pad_token_id", tokenizer.specials.get("pad")) == tokenizer.specials.get("pad"),
         "RoBERTa's positions begin after its padding id, and this model's do not; use Model.save instead.",
     )
-    ending, of_head = write_task(model, written)
-    kind = written["model_type"]
-    tensors, left_out = Naming(kind, ending).write(in_label_units(model), config.tied_output)
+    family, theirs = FAMILIES[written["model_type"]], read_config(written, "The model")
+    model = dataclasses.replace(model, params=_with_biases(model.params, config) if theirs.bias else model.params)
+    ending, of_head, params = (
+        write_task(model, family, theirs) if tuned else (pretraining_ending(model, family), {}, model.params)
+    )
+    if _shifts_masks(config):  # untied, so that no class finds an output layer in the embeddings
+        ending, written["tie_word_embeddings"] = ending if tuned else "Model", False
+    tensors, left_out = Naming(family, ending, config.heads).write(params, config.tied_output)
     if left_out:
         note(f"The class in transformers has no {' and '.join(left_out)} layers, so they are left out.")
-    end, usage = specials.get("end"), tokenizer.usage
-    ids: dict[str, Any] = {"pad_token_id": specials.get("pad")}
-    ids["eos_token_id"] = [each for each in (end, *usage.stops) if each is not None] if usage.stops else end
-    ids["bos_token_id"] = specials.get("cls") if config.family == "bert" else end if usage.bos is None else usage.bos
-    written |= {"architectures": [FAMILIES[kind].classes + ending], "dtype": dtype, **ids, **of_head}
+    written |= {"architectures": [family.name + ending], "dtype": dtype, **_token_ids(model, family), **of_head}
     stored = {name: np.ascontiguousarray(tensor, jnp.dtype(dtype)) for name, tensor in tensors.items()}
     require(all(np.isfinite(each).all() for each in stored.values()), f"Some weights are not finite in {dtype}.")
     length = model.seq_len if of_head and model.seq_len else declared_length(tokenizer, config.context)
     tags_words = bool(of_head) and isinstance(model.task, Tag) and model.task.unit != "character"
-    files = tokenizer_files(tokenizer, config, length, tags_words)
+    files = tokenizer_files(tokenizer, config, length, tags_words, bool(of_head))
     files["model.safetensors"] = safetensors.numpy.save(stored, {"format": "pt"})
     files |= model.sentence_files
     files["README.md"] = model_card(model, written["architectures"][0], dtype, run)
@@ -91,16 +94,40 @@ def _is_left_by_export(path: Path, name: str, files: dict[str, bytes]) -> bool:
     return is_partial(path) or (name in files.keys() - {"config.json"} and path.read_bytes() == files[name])
 
 
+def _token_ids(model: ModelParts, family: Family) -> Options:
+    specials, usage = model.tokenizer.specials, model.tokenizer.usage
+    end = specials.get("end")
+    start = end if usage.bos is None else usage.bos
+    return {
+        "pad_token_id": padding_id(model.tokenizer, model.config, "head" in model.params),
+        "eos_token_id": [each for each in (end, *usage.stops) if each is not None] if usage.stops else end,
+        "bos_token_id": specials.get("cls") if model.config.family == "bert" else start,
+    } | {option: specials.get(role, end) for option, role in family.token_ids.items()}
+
+
+def _shifts_masks(config: Config) -> bool:
+    return config.masks_from_previous and config.attention == "bidirectional"
+
+
 def _exported_params(model: ModelParts, head: bool) -> Params:
-    """After fine-tuning, the pretraining heads no longer match the backbone. Missing biases are written as zeros."""
-    dropped: tuple[str, ...] = ("lm", "order") if head and "head" in model.params else ("head",)
-    dropped += tuple(model.params.keys() - without_task(model.params).keys() - {"head"})  # auxiliary models
-    if has_other_output_layer(model.config) and "lm" in model.params and "lm" not in dropped:
+    """After fine-tuning, the pretraining heads no longer match the backbone."""
+    tuned = head and "head" in model.params
+    require(
+        tuned or not head or not _shifts_masks(model.config),
+        "This model predicts a mask from the position before it, and transformers' masked LMs would read the mask's "
+        "own. Leave the head out (--no-head, or head=False) to export the backbone, or export it after fine-tuning.",
+    )
+    dropped = {"lm", "order"} if tuned else {"head", *["transform", "lm", "order"] * _shifts_masks(model.config)}
+    dropped |= model.params.keys() - without_task(model.params).keys() - {"head"}  # auxiliary models
+    if has_other_output_layer(model.config) and "lm" in model.params.keys() - dropped:
         note("transformers' RoBERTa has no language-model head with ReLU, so that head is left out.")
-        dropped += ("lm",)
-    flat = flatten({part: tree for part, tree in model.params.items() if part not in dropped})
-    if not model.config.bias:
-        biased = parameter_shapes(dataclasses.replace(model.config, bias=True))
-        wanted = flatten({part: tree for part, tree in biased.items() if part in model.params and part not in dropped})
-        flat = {name: np.zeros(leaf.shape, np.float32) for name, leaf in wanted.items()} | flat
-    return unflatten(flat)
+        dropped.add("lm")
+    return {part: tree for part, tree in model.params.items() if part not in dropped}
+
+
+def _with_biases(params: Params, config: Config) -> Params:
+    """Missing biases are written as zeros."""
+    biased = parameter_shapes(dataclasses.replace(config, bias=True))
+    wanted = flatten({part: tree for part, tree in biased.items() if part in params})
+    zeros = {name: np.zeros(leaf.shape, np.float32) for name, leaf in wanted.items() if name.endswith("/bias")}
+    return unflatten(zeros | flatten(params))

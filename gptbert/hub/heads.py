@@ -6,8 +6,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from gptbert.errors import UsageError, require
-from gptbert.hub.configs import FAMILIES, read_config
+from gptbert.hub.family import Family
+from gptbert.nn.config import Config
+from gptbert.nn.network import parameter_shapes
 from gptbert.store.weights import Params
 from gptbert.tasks.parts import ModelParts
 from gptbert.tasks.supervised.choice import Choice
@@ -26,29 +30,28 @@ _ENDINGS: dict[type, str] = {
     Span: "ForQuestionAnswering",
     Tag: "ForTokenClassification",
 }
-# The parts that each class needs in addition to the backbone.
+# The parts that each class needs in addition to the backbone, if the configuration has them.
 PARTS = {
     "Model": set(),
-    "LMHeadModel": {"lm"},
-    "ForMaskedLM": {"lm"},
+    "LMHeadModel": {"transform", "lm"},
+    "ForCausalLM": {"transform", "lm"},
+    "ForMaskedLM": {"transform", "lm"},
     "ForPreTraining": {"lm", "pooler", "order"},
     "ForNextSentencePrediction": {"pooler", "order"},
-    "ForSequenceClassification": {"pooler", "head"},
-    "ForMultipleChoice": {"pooler", "head"},
-    "ForQuestionAnswering": {"head"},
-    "ForTokenClassification": {"head"},
+    "ForSequenceClassification": {"transform", "pooler", "head"},
+    "ForMultipleChoice": {"transform", "pooler", "head"},
+    "ForQuestionAnswering": {"transform", "head"},
+    "ForTokenClassification": {"transform", "head"},
 }
+_REMEDY = "Leave the head out (--no-head, or head=False) to export the rest."
 _ACTIVATION_OPTIONS = ("sentence_transformers", "sbert_ce_default_activation_function")  # the second is older
 _TORCH_ACTIVATIONS = {None: "linear.Identity", "sigmoid": "activation.Sigmoid", "tanh": "activation.Tanh"}
 
 
-def read_ending(source: dict[str, Any], name: str) -> str:
-    classes = FAMILIES[source["model_type"]].classes
-    architecture = str((source.get("architectures") or [f"{classes}Model"])[0])
-    ending = re.sub(f"^(Flax|TF)?{classes}", "", architecture)
-    require(
-        ending in PARTS, f"{name} is a {architecture}; gptbert reads {', '.join(classes + each for each in PARTS)}."
-    )
+def read_ending(source: dict[str, Any], family: Family, name: str) -> str:
+    architecture = str((source.get("architectures") or [f"{family.name}Model"])[0])
+    ending, known = re.sub(f"^(Flax|TF)?{family.name}", "", architecture), ["Model", *family.classes]
+    require(ending in known, f"{name} is a {architecture}; gptbert reads {', '.join(family.name + e for e in known)}.")
     return ending
 
 
@@ -114,32 +117,31 @@ def _predicts_as(task: object) -> type | None:
     return None
 
 
-def write_task(model: ModelParts, written: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The ending of the class's name, and what config.json says of the head."""
-    task, config = model.task, model.config
-    if "head" not in model.params:
-        has = set(model.params) if written["model_type"] == "bert" else {"lm"} & set(model.params)
-        return (
-            "LMHeadModel"
-            if config.family == "gpt"
-            else next(e for e in ("ForPreTraining", "ForMaskedLM", "Model") if PARTS[e] <= has)
-        ), {}
-    remedy = "Leave the head out (--no-head, or head=False) to export the rest."
-    kind = _predicts_as(task)
-    if kind is None or not isinstance(task, TaskWithHead):
-        raise UsageError(f"transformers has no class for the head of {type(task).__name__}. {remedy}")
-    ending, theirs = _ENDINGS[kind], read_config(written, "The model")
+def pretraining_ending(model: ModelParts, family: Family) -> str:
+    """Of the class with the most pretraining heads that the model has, or else of the bare backbone."""
+    missing = (parameter_shapes(model.config).keys() - model.params.keys()) | ({"pooler"} - model.params.keys())
+    return next((each for each in family.classes if "lm" in PARTS[each] and not PARTS[each] & missing), "Model")
+
+
+def write_task(model: ModelParts, family: Family, theirs: Config) -> tuple[str, dict[str, Any], Params]:
+    """The ending of the class's name, what config.json says of the head, and the parameters as that class has them."""
+    task, config, kind = model.task, model.config, _predicts_as(model.task)
+    if kind is None or not isinstance(task, TaskWithHead) or _ENDINGS[kind] not in family.classes:
+        raise UsageError(f"transformers has no class for the head of {type(task).__name__} on {family.name}. {_REMEDY}")
+    ending, pools = _ENDINGS[kind], not task.per_token
+    poolers = [each.pooler and each.pooler_activation for each in (config, theirs)]
+    fakes_pooler = pools and poolers == [False, "gelu"] and 2 * task.width <= config.width
     obstacles = {
-        "GPT-1's input format and head": config.family == "gpt"
-        and {"start", "extract"} & set(model.tokenizer.specials),
         "a BiLSTM head, or one on other layers than the last": not task.is_plain(config),
         "a pair read in both orders": getattr(task, "both_orders", False),
         "tags on each word's last token": getattr(task, "piece", None) == "last",
-        f"a head with pooler={config.pooler} and {config.pooler_activation}": not task.per_token
-        and (config.pooler, config.pooler_activation) != (theirs.pooler, theirs.pooler_activation),
+        f"a head with pooler={config.pooler} and {config.pooler_activation}": pools
+        and not (poolers[0] == poolers[1] or fakes_pooler),
+        "a head with mean_pooled=True": pools and config.mean_pooled != theirs.mean_pooled,
     }
     for obstacle in filter(obstacles.get, obstacles):
-        raise UsageError(f"transformers cannot express {obstacle}. {remedy}")
+        raise UsageError(f"transformers' {family.name} cannot express {obstacle}. {_REMEDY}")
+    linear = {"bias": np.zeros(task.width, np.float32)} | model.params["head"]["linear"]
     fields = {field.name: getattr(task, field.name) for field in dataclasses.fields(kind)}
     labels = fields.pop("labels", None) or [f"LABEL_{index}" for index in range(task.width)]
     of_head: dict[str, Any] = {
@@ -152,21 +154,29 @@ def write_task(model: ModelParts, written: dict[str, Any]) -> tuple[str, dict[st
     if isinstance(task, Regress):
         require(
             not task.activation or task.units == (0, 1),
-            f"transformers cannot express a label_mean or label_scale after a {task.activation}. {remedy}",
+            f"transformers cannot express a label_mean or label_scale after a {task.activation}. {_REMEDY}",
         )
+        mean, scale = task.units
+        linear = {"kernel": scale * linear["kernel"], "bias": scale * linear["bias"] + mean}
         del fields["label_mean"], fields["label_scale"], fields["activation"]  # the weights and options hold them
         path = f"torch.nn.modules.{_TORCH_ACTIVATIONS[task.activation]}"
         of_head |= dict(zip(_ACTIVATION_OPTIONS, [{"activation_fn": path}, path], strict=True))
         # Without this option, transformers' pipeline applies a sigmoid to a single output.
         of_head |= {} if task.activation == "sigmoid" else {"problem_type": "regression"}
-    return ending, of_head
+    if ending in family.unbiased:
+        require(
+            not linear.pop("bias").any(),
+            f"transformers' {family.name}{ending} cannot express the bias of this head, which comes from "
+            f"head_bias=True or from a label_mean. {_REMEDY}",
+        )
+    return ending, of_head, model.params | (_after_gelu(**linear) if fakes_pooler else {"head": {"linear": linear}})
 
 
-def in_label_units(model: ModelParts) -> Params:
-    """The parameters, with a regression head that gives the labels' units by itself."""
-    if not ("head" in model.params and isinstance(model.task, Regress)) or model.task.units == (0, 1):
-        return model.params
-    (mean, scale), linear = model.task.units, model.params["head"]["linear"]
-    return model.params | {
-        "head": {"linear": {"kernel": scale * linear["kernel"], "bias": scale * linear["bias"] + mean}}
+def _after_gelu(kernel: np.ndarray, bias: np.ndarray) -> Params:
+    """A linear head, for a class that has a dense layer and GELU before its own: GELU(z) - GELU(-z) is exactly z."""
+    width, outputs = kernel.shape
+    signs_DC = np.eye(width, outputs) - np.eye(width, outputs, -outputs)
+    return {
+        "pooler": {"kernel": kernel @ signs_DC.T, "bias": np.zeros(width)},
+        "head": {"linear": {"kernel": signs_DC, "bias": bias}},
     }

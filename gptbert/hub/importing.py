@@ -11,12 +11,13 @@ import numpy as np
 from gptbert.console import note
 from gptbert.errors import require
 from gptbert.hub.configs import has_other_output_layer, model_type_of, read_config
+from gptbert.hub.families import FAMILIES
 from gptbert.hub.heads import PARTS, read_ending, read_task
 from gptbert.hub.sentence_files import cross_encoder_options, read_sentence_files
 from gptbert.hub.tensors import Naming
 from gptbert.hub.trust import ignored_options
 from gptbert.hub.vocabularies import declared_length
-from gptbert.hub.weight_files import SAFETENSORS, read_weights
+from gptbert.hub.weight_files import read_weights
 from gptbert.nn.config import Config
 from gptbert.nn.network import parameter_shapes
 from gptbert.store.files import PathLike, read_json
@@ -26,7 +27,7 @@ from gptbert.tasks.supervised.span import Span
 from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.text.loading import TOKENIZER_FILES, read_tokenizer
 
-MODEL_FILES = [*SAFETENSORS, *TOKENIZER_FILES]
+MODEL_FILES = TOKENIZER_FILES  # config.json is among them. The weights are fetched once it is accepted.
 _OF_PRETRAINING = re.compile(r"(^|\.)(pooler|cls|lm_head|vocab_\w+)\.")
 
 
@@ -36,12 +37,14 @@ def import_model(folder: Path, name: PathLike, ignore: Collection[str] = ()) -> 
     require(isinstance(source, dict), f"The config.json of {name} is not a JSON object; restore it from a copy.")
     source["model_type"] = model_type_of(source, str(name))
     ignore = (*ignore, *ignored_options())
-    config, ending = read_config(source, str(name), ignore), read_ending(source, str(name))
+    family = FAMILIES[source["model_type"]]
+    config, ending = read_config(source, str(name), ignore), read_ending(source, family, str(name))
     tokenizer = read_tokenizer(folder, config.family == "gpt")
-    sentence_files = read_sentence_files(name, declared_length(tokenizer, config.context))
+    sentence_files = read_sentence_files(folder, name, declared_length(tokenizer, config.context))
     general = cross_encoder_options(sentence_files, name)
-    tensors, task = read_weights(folder, name), read_task(source, general, ending, str(name), ignore)
-    naming = Naming(source["model_type"], ending)
+    if task := read_task(source, general, ending, str(name), ignore):
+        config = dataclasses.replace(config, head_bias=ending not in family.unbiased)
+    tensors, naming = read_weights(folder, name), Naming(family, ending, config.heads)
     config, params = read_params(tensors, config, naming, PARTS[ending], task, str(name), ignore)
     if has_other_output_layer(config) and params.pop("lm", None):
         note(f"The language-model head of {name} is left out, since its activation is not that of the blocks.")
@@ -85,7 +88,7 @@ def read_params(
         tensors[naming.place("tokens/embedding").names[0]] = tensors.pop(table)  # type: ignore[union-attr]
     shapes = dict(parameter_shapes(config))
     if task:
-        sizes = {"kernel": (config.width, task.width), "bias": (task.width,)}
+        sizes = {"kernel": (config.width, task.width)} | ({"bias": (task.width,)} if config.head_bias else {})
         shapes["head"] = {"linear": {leaf: jax.ShapeDtypeStruct(size, np.float32) for leaf, size in sizes.items()}}
     params, unused = naming.read(tensors, shapes, {"tokens", "backbone", *parts}, name)
     # A layer such as a CRF takes part in the predictions, so without it they would be wrong.

@@ -1,11 +1,12 @@
-"""Deciding which unknown options in a config.json are safe to ignore."""
+"""Refusing the options in a config.json that we do not compute, and deciding which unknown ones are safe to ignore."""
 
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from gptbert.errors import require
+from gptbert.hub.family import Family, Options
 
 # Options that change the maths, with the only value that we compute.
 _FIXED = {
@@ -20,7 +21,7 @@ _FIXED = {
     "n_special": 0,
 }
 # Options of heads, of generation, of training and of transformers' internals.
-_HARMLESS = """architectures model_type gptbert id2label label2id num_labels problem_type finetuning_task
+_HARMLESS = """architectures model_type gptbert id2label label2id num_labels problem_type finetuning_task layer_types
 n_ctx sinusoidal_pos_embds tie_weights_ reorder_and_upcast_attn predict_special_tokens directionality
 gradient_checkpointing vocab_size_or_config_json_file do_lower_case
 dtype torch_dtype use_bfloat16 torchscript tf_legacy_loss use_cache return_dict return_tuple
@@ -42,18 +43,31 @@ _ABOUT_TRAINING = re.compile(
 )
 
 
-def check_options(source: dict[str, Any], read: Collection[str], ignore: Collection[str], name: str) -> None:
-    for option, value in _FIXED.items():
-        require(
-            source.get(option, value) == value, f"{name} sets {option} to {source.get(option)}, which is not supported."
-        )
-    unknown = [each for each in source if each not in (*read, *_FIXED, *ignore) and not _is_harmless(each, source)]
+def checked_options(source: Options, family: Family, ignore: Collection[str], name: str) -> Options:
+    """Returns the options in the spelling that `family.options` has."""
+    source = dict(_unnested(source))
+    fixed = _FIXED | family.fixed | {"is_causal": family.base.attention == "causal"}
+    fixed |= {option: "default" for option in source if re.fullmatch(r"rope_.*\.(rope_)?type", option)}
+    for option in sorted(fixed.keys() & source.keys() - {*family.unread}):
+        require(source[option] == fixed[option], f"{name} sets {option} to {source[option]}, which is not supported.")
+    known = {*family.options, *family.aliases, *family.unread, *fixed, *ignore}
+    unknown = [each for each in source if each not in known and not _is_harmless(each, source)]
     flags = " ".join(f"--ignore-option {shlex.quote(each)}" for each in unknown)
     require(
         not unknown,
         f"{name} sets the unknown option{'s' * (len(unknown) > 1)} {', '.join(unknown)}. "
         f"If that changes no result, give {flags}, or pass ignore={unknown} to load.",
     )
+    return source | {option: source[newer] for newer, option in family.aliases.items() if newer in source}
+
+
+def _unnested(options: Options, path: str = "") -> Iterator[tuple[str, Any]]:
+    """RoPE's options are dictionaries. Their entries get names such as rope_scaling.factor."""
+    for option, value in options.items():
+        if isinstance(value, dict) and (path or option in ("rope_parameters", "rope_scaling")):
+            yield from _unnested(value, f"{path}{option}.")
+        else:
+            yield path + option, value
 
 
 def _is_harmless(option: str, source: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """The files in which sentence-transformers describes how it pools hidden states into one embedding."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from gptbert.errors import require
 from gptbert.hub.trust import allows_pickles
 from gptbert.hub.weight_files import read_pickle
 from gptbert.store.files import PathLike, as_described, as_path, parse_json
-from gptbert.store.released import locate
+from gptbert.store.released import more_files
 
 _READING, _GENERAL = "sentence_bert_config.json", "config_sentence_transformers.json"
 _FILES = ["modules.json", _READING, _GENERAL]
@@ -18,9 +19,9 @@ _MODULE_FILES = ["[1-9]*_*/config.json", "[1-9]*_*/model.safetensors"]
 _PICKLES = "[1-9]*_*/pytorch_model.bin"
 
 
-def read_sentence_files(name: PathLike, length: int) -> dict[str, bytes]:
+def read_sentence_files(folder: Path, name: PathLike, length: int) -> dict[str, bytes]:
     """By their relative paths. `length` is the tokenizer's, where newer releases store the maximum length."""
-    folder = locate(name, ["config.json", *_FILES, *_MODULE_FILES, *[_PICKLES] * allows_pickles()])
+    more_files(folder, name, [*_FILES, *_MODULE_FILES, *[_PICKLES] * allows_pickles()])
     if not (folder / "modules.json").exists():
         return {}
     paths = [path for pattern in (*_FILES, *_MODULE_FILES) for path in folder.glob(pattern)]

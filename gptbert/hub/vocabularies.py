@@ -16,19 +16,23 @@ from gptbert.text.usage import Frame
 _PROBE = "The  naïve café-owner's 3 dogs\tbarked!\n\n北京是中国的首都。🙂 ﬁne Ａ don't "
 
 
-def tokenizer_files(tokenizer: Tokenizer, config: Config, length: int, tags_words: bool = False) -> dict[str, bytes]:
+def tokenizer_files(
+    tokenizer: Tokenizer, config: Config, length: int, tags_words: bool, has_head: bool
+) -> dict[str, bytes]:
     """They give the ids that the model reads here, in transformers' general class."""
     inner, usage, is_encoder = _converted(tokenizer), tokenizer.usage, config.family == "bert"
     spelt = {role: tokenizer.tokens([token_id])[0] for role, token_id in tokenizer.specials.items()}
     named = {f"{role}_token": spelt[role] for role in ("unk", "pad", "cls", "mask") if role in spelt}
     named |= {"eos_token": spelt["end"]} if "end" in spelt else {}
     named |= {"sep_token": spelt["end"], "pad_token": spelt.get("pad", spelt["end"])} if is_encoder else {}
+    if (pad := padding_id(tokenizer, config, has_head)) is not None:
+        named["pad_token"] = tokenizer.tokens([pad])[0]
     added = {token.content: token for token in inner.get_added_tokens_decoder().values()}
     if (mask := added.get(spelt.get("mask", ""))) and not (mask.lstrip or usage.mask_keeps_space):
         matched = {"single_word": mask.single_word, "rstrip": mask.rstrip, "normalized": mask.normalized}
         inner.add_special_tokens([tokenizers.AddedToken(mask.content, lstrip=True, **matched)])
 
-    frame = frame_of(tokenizer, config) if is_encoder else usage.frame or Frame()  # not GPT-1's, which needs its head
+    frame = frame_of(tokenizer, config) if is_encoder or has_head else usage.frame or Frame()  # GPT-1's needs its head
     if Tokenizers(inner.to_str().encode()).frame() != frame or len(inner.encode("", "").ids) != sum(
         map(len, frame[:3])
     ):
@@ -49,6 +53,13 @@ def tokenizer_files(tokenizer: Tokenizer, config: Config, length: int, tags_word
         ],
     }
     return {"tokenizer.json": inner.to_str().encode(), "tokenizer_config.json": json.dumps(options, indent=1).encode()}
+
+
+def padding_id(tokenizer: Tokenizer, config: Config, has_head: bool) -> int | None:
+    """A decoder's classifier finds its last token by this id, so it must have one that does not close a text."""
+    end = tokenizer.specials.get("end")
+    serves = has_head and config.family == "gpt" and end not in frame_of(tokenizer, config).closing
+    return tokenizer.specials.get("pad", end if serves else None)
 
 
 def declared_length(tokenizer: Tokenizer, context: int) -> int:

@@ -11,18 +11,18 @@ from flax import traverse_util
 from gptbert.errors import UsageError, require
 from gptbert.hub.trust import allows_pickles
 from gptbert.store.files import PathLike, read_json
-from gptbert.store.released import locate
+from gptbert.store.released import more_files
 from gptbert.store.weights import read_tensors
 
-SAFETENSORS = ["model.safetensors*", "model-*.safetensors"]
+_SAFETENSORS = ["model.safetensors*", "model-*.safetensors"]
 
 
 def read_weights(folder: Path, name: PathLike) -> dict[str, np.ndarray]:
-    """`folder` has the safetensors, if there are any. Other files are fetched only now, since many models have all."""
-    formats = [("model.safetensors", read_tensors, []), ("flax_model.msgpack", _read_flax, ["flax_model*"])]
+    """Each format is fetched only if those before it are missing, since many models have all."""
+    formats = [("model.safetensors", read_tensors, _SAFETENSORS), ("flax_model.msgpack", _read_flax, ["flax_model*"])]
     formats += [("pytorch_model.bin", read_pickle, ["pytorch_model*"])] * allows_pickles()
     for file, read, patterns in formats:
-        folder = locate(name, ["config.json", *patterns]) if patterns else folder
+        more_files(folder, name, patterns)
         if files := _shards(folder / file):
             tensors = {key: tensor for each in files for key, tensor in read(each).items()}
             rounded = [key for key, tensor in tensors.items() if key.endswith("weight") and tensor.dtype.itemsize < 2]

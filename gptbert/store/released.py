@@ -2,10 +2,38 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptbert.errors import UsageError, require
 from gptbert.store.files import NO_ROOM, READ_ONLY, PathLike, as_path
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?")
+
+
+class Source(NamedTuple):
+    """Where on the hub a model's files came from."""
+
+    name: str
+    commit: str
+
+
+def at_revision(name: PathLike, revision: str | None) -> PathLike:
+    """A hub name with a branch, tag or commit is written NAME@REVISION."""
+    if revision is None:
+        return name
+    require(not as_path(name).exists(), f"{name} is a folder, and only a model on the hub has revisions; leave it out.")
+    require("@" not in str(name), f"{name} already names a revision; leave revision out.")
+    return f"{name}@{revision}"
+
+
+def source_of(name: PathLike, folder: Path) -> Source | None:
+    """`folder` is where `locate` found it. The hub's cache names such a folder after its commit."""
+    return None if as_path(name).exists() else Source(str(name).partition("@")[0], folder.name)
+
+
+def more_files(folder: Path, name: PathLike, patterns: list[str]) -> None:
+    """Adds files to the folder that `locate` gave, which must all be of one commit."""
+    require(locate(name, ["config.json", *patterns]) == folder, f"{name} changed while it was fetched; load it again.")
 
 
 def locate(name: PathLike, patterns: list[str]) -> Path:
@@ -14,16 +42,17 @@ def locate(name: PathLike, patterns: list[str]) -> Path:
     if path.exists():
         return path
     require(
-        isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name),
+        isinstance(name, str) and _HUB_NAME.fullmatch(name),
         f"{name} does not exist; give a folder, or a hub name such as openai-community/gpt2.",
     )
     try:
-        return _download(str(name), patterns)
+        repository, _, revision = str(name).partition("@")
+        return _download(repository, revision or None, patterns)
     except Exception as error:  # the hub's client raises many unrelated types
         raise UsageError(f"{name} is not on disk, and {_cause_and_remedy(error)}.") from error
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     import huggingface_hub as hub
     from huggingface_hub import errors, utils
 
@@ -34,14 +63,14 @@ def _download(name: str, patterns: list[str]) -> Path:
             super().__init__(*args, **options | {"delay": 2})
 
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=PatientBar))
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=PatientBar))
     except errors.LocalEntryNotFoundError as error:
         if not (isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404):
             raise
         # A mirror may serve the main branch file by file, as transformers asks for it, but not by its commit.
-        listed = [each.rfilename for each in hub.model_info(name).siblings or ()]
+        listed = [each.rfilename for each in hub.model_info(name, revision=revision).siblings or ()]
         wanted = utils.filter_repo_objects(listed, allow_patterns=patterns)
-        folders = {Path(hub.hf_hub_download(name, file)).parents[file.count("/")] for file in wanted}
+        folders = {Path(hub.hf_hub_download(name, file, revision=revision)).parents[file.count("/")] for file in wanted}
         if len(folders) != 1:  # no file, or files of two commits
             raise
         return folders.pop()
@@ -57,6 +86,8 @@ def _cause_and_remedy(error: Exception) -> str:
         )
     if isinstance(error, errors.GatedRepoError):
         return "the hub serves it only to approved users; ask for access on its page, and sign in with `hf auth login`"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "that model has no such branch, tag or commit; check the spelling"
     if isinstance(error, errors.RepositoryNotFoundError):
         return "the hub has no public model of that name; check the spelling, or sign in with `hf auth login`"
     if isinstance(error, OSError) and error.errno in NO_ROOM + READ_ONLY:

@@ -12,10 +12,9 @@ import tiny
 import torch
 import transformers
 from flax import traverse_util
-from peer_models import TEXT, assert_close, randomised
+from peer_models import TEXT, assert_close, head_logits, opened, randomised
 
 import gptbert as gb
-from gptbert.inference.predicting import Encoded, Predictor
 
 KINDS = {
     "bert": {},
@@ -27,13 +26,6 @@ KINDS = {
 def own_model(family, tokenizer, **changes):
     config = tiny.arch(family, vocab_size=len(tokenizer), context=128, **changes)
     return gb.Model(config, tiny.random_params(config), tokenizer)
-
-
-def opened(folder):
-    cls = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
-    peer, report = cls.from_pretrained(folder, output_loading_info=True)
-    assert not report["missing_keys"]
-    return transformers.AutoTokenizer.from_pretrained(folder), peer
 
 
 @pytest.mark.parametrize(
@@ -72,12 +64,6 @@ HEADS = {
     "span": (gb.Span(), ("the dog", "a fox jumps over")),
     "tag": (gb.Tag(labels=("O", "B-X", "I-X")), ["the", "lazier", "dog"]),
 }
-
-
-def head_logits(model, given):
-    rows = Encoded.of(model, [model.task.example(given, "")], "inputs").rows
-    logits = Predictor(model).outputs(model.task.logits, rows)[0]
-    return logits[: rows[0].arrays["lengths"]] if model.task.per_token else logits.ravel()
 
 
 @pytest.mark.parametrize(

@@ -125,35 +125,3 @@ def test_banded_attention_alternates_as_in_gpt_neo():
     top |= {"backbone/final_norm/scale": body.ln_f.weight, "backbone/final_norm/bias": body.ln_f.bias}
     config = gb.preset("gpt3-small", vocab_size=50, context=20, width=24, layers=4, heads=4, window=3)
     np.testing.assert_allclose(by_hand(config, layer, top), peer(torch.tensor(TOKENS)).logits.detach(), atol=1e-4)
-
-
-def test_rope_rmsnorm_and_swiglu_as_in_llama():
-    sizes = {
-        "vocab_size": 50,
-        "hidden_size": 24,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "intermediate_size": 40,
-    }
-    peer = randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, rms_norm_eps=1e-5)))
-
-    def layer(index):
-        block = peer.model.layers[index]
-        flat = {
-            f"attention/{name}/kernel": getattr(block.self_attn, f"{name[0]}_proj").weight.T
-            for name in ("query", "key", "value", "output")
-        }
-        flat |= {f"mlp/{name}/kernel": getattr(block.mlp, f"{name}_proj").weight.T for name in ("up", "gate", "down")}
-        return flat | {
-            "attention_norm/scale": block.input_layernorm.weight,
-            "mlp_norm/scale": block.post_attention_layernorm.weight,
-        }
-
-    top = {
-        "tokens/embedding": peer.model.embed_tokens.weight,
-        "lm/table": peer.lm_head.weight,
-        "backbone/final_norm/scale": peer.model.norm.weight,
-    }
-    modern = {"positions": "rope", "norm": "rms", "activation": "swiglu", "bias": False, "tied_output": False}
-    config = gb.Config(vocab_size=50, width=24, layers=2, heads=4, mlp_width=40, **modern)
-    np.testing.assert_allclose(by_hand(config, layer, top), peer(torch.tensor(TOKENS)).logits.detach(), atol=3e-5)
