@@ -146,7 +146,7 @@ class Supervised(Task):
     adjustable: ClassVar[tuple[str, ...]] = ()  # fields that may be changed after training, if not at their default
     extra_columns: ClassVar[tuple[str, ...]] = ()  # numbers in the training set, such as weights, that reach the batch
     reads_aligned_files: ClassVar[bool] = False  # so several files are one set, and not a set each
-    bert_recipe: ClassVar[tuple[tuple[str, Any], ...]] = ()  # where the paper's differs from its recipe for GLUE
+    bert_recipe: ClassVar[tuple[tuple[str, Any], ...]] = ()  # default settings for BERT, where they differ from GLUE's
 
     @property
     def main_metric(self) -> str:
@@ -154,6 +154,7 @@ class Supervised(Task):
         return "accuracy"
 
     def read(self, source: Source) -> list[Example]:
+        """The examples of a training, dev or test set. By default each is one or two texts and a label."""
         return read_examples(source)
 
     def example(self, given: Any, where: str) -> Example:
@@ -168,15 +169,19 @@ class Supervised(Task):
         """The task with whatever it learns from the training set, such as the names of the labels."""
         return self
 
-    def _strata(self, examples: Sequence[Example]) -> Sequence[Hashable] | None:
+    def strata(self, examples: Sequence[Example]) -> Sequence[Hashable] | None:
         """Each example's class, if a sample should keep the classes' shares."""
         return None
 
-    def _for_a_sample_of(self, examples: Sequence[Example]) -> Self:
-        """The task with what a sample may lack and a dev set needs, such as a rare label."""
+    def before_sampling(self, examples: Sequence[Example]) -> Self:
+        """The task with what it must learn from the whole training set, since a sample may lack a rare label."""
         return self
 
+    _strata = property(lambda self: self.strata)
+    _for_a_sample_of = property(lambda self: self.before_sampling)
+
     def default_length(self, config: Config) -> int:
+        """The `seq_len` of a run that gives none."""
         return 128 if config.family == "bert" else 512
 
     def vocabulary(self, tokenizer: Tokenizer, config: Config) -> Tokenizer:

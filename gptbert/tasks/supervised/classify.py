@@ -1,7 +1,6 @@
 """Classifying one text or a pair."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any, Self
@@ -19,13 +18,13 @@ from gptbert.metrics.scores import Scores, means
 from gptbert.nn.config import Config
 from gptbert.settings import setting
 from gptbert.tasks.base import Batch, Row, Term
-from gptbert.tasks.supervised.labels import Classes, classes_in, refuse_several
+from gptbert.tasks.supervised.labels import Classes, WithClasses, classes_in, listed, refuse_several
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
 from gptbert.tasks.supervised.with_head import mean_over
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Classify(SequenceLevelTask):
+class Classify(WithClasses, SequenceLevelTask):
     """Classification of a text or a text pair, with one label for each example."""
 
     labels: tuple[str, ...] = setting((), "The classes, in order; by default those of the training set, sorted.")
@@ -41,14 +40,6 @@ class Classify(SequenceLevelTask):
             f"positive is {self.positive!r}; it must be among {', '.join(self.labels)}.",
         )
 
-    @functools.cached_property
-    def _classes(self) -> Classes:
-        return Classes(self.labels)
-
-    @property
-    def width(self) -> int:
-        return len(self.labels)
-
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
         declared, positive = self.labels or examples[0].classes, self.positive
         if not declared:
@@ -58,11 +49,11 @@ class Classify(SequenceLevelTask):
             positive = "1" if set(labels) == {"0", "1"} else labels[1] if declared else None
         task = dataclasses.replace(super().fitted(examples, config), labels=labels, positive=positive)
         counts = np.bincount([task.target(example) for example in examples], minlength=len(labels))
-        shown = ", ".join(f"{label} ({count:,})" for label, count in zip(labels[:20], counts, strict=False))
-        note(f"{len(labels)} classes: {shown}{', ...' * (len(labels) > 20)}")
+        shown = listed([f"{label} ({count:,})" for label, count in zip(labels, counts, strict=True)])
+        note(f"{len(labels)} classes: {shown}")
         return task
 
-    def _strata(self, examples: Sequence[Example]) -> list[str]:
+    def strata(self, examples: Sequence[Example]) -> list[str]:
         classes = Classes(self.labels or examples[0].classes)
         return [classes.key(example.label) for example in examples]
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,9 +69,27 @@ class Classes:
         if name in numbered and not any(map(str.isdecimal, self._indices)):
             return int(name)
         raise UsageError(
-            f"{where} has the label {name!r}, which is not among {', '.join(self.names[:20])}; "
+            f"{where} has the label {name!r}, which is not among {listed(self.names)}; "
             "fix it or, for training, list every class with --labels."
         )
+
+
+class WithClasses:
+    """For a task whose head has an output for each of its `labels`."""
+
+    labels: tuple[str, ...]
+
+    @functools.cached_property
+    def _classes(self) -> Classes:
+        return Classes(self.labels)
+
+    @property
+    def width(self) -> int:
+        return len(self.labels)
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:20]) + ", ..." * (len(names) > 20)
 
 
 def _bare(label: Any) -> str:
@@ -80,15 +98,15 @@ def _bare(label: Any) -> str:
 
 def refuse_indices(task: Any, examples: Iterable[Example]) -> None:
     """For classes that were only sorted by name. Their order does not say which of them a number means."""
-    classes = getattr(task, "_classes", None)
-    if not isinstance(classes, Classes) or any(_bare(name).isdecimal() for name in classes.names):
+    if not isinstance(task, WithClasses) or any(_bare(name).isdecimal() for name in task.labels):
         return
+    classes = Classes(task.labels)
     for example in examples:
         for label in example.label if isinstance(example.label, tuple) else [example.label]:
             if label_name(label).isdecimal() and label not in classes:
                 raise UsageError(
                     f"{example.where} has the label {label}, but the classes have names "
-                    f"({', '.join(classes.names[:20])}) and no declared order. Write the names in the file, or "
+                    f"({listed(classes.names)}) and no declared order. Write the names in the file, or "
                     "fine-tune with --labels, listing the classes in the order of their numbers."
                 )
 

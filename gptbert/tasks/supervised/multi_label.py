@@ -3,7 +3,6 @@
 import ast
 import collections
 import dataclasses
-import functools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,14 +22,14 @@ from gptbert.metrics.classes import checked_for_collapse
 from gptbert.metrics.scores import Scores, of_sums
 from gptbert.nn.config import Config
 from gptbert.settings import setting
-from gptbert.tasks.base import Batch, Layout, Row, Term
-from gptbert.tasks.supervised.labels import LABEL_SEPARATORS, Classes, classes_in, label_name
+from gptbert.tasks.base import Batch, Row, Term
+from gptbert.tasks.supervised.labels import LABEL_SEPARATORS, Classes, WithClasses, classes_in, label_name, listed
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
 from gptbert.tasks.supervised.with_head import mean_over
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MultiLabel(SequenceLevelTask):
+class MultiLabel(WithClasses, SequenceLevelTask):
     """Multi-label classification: an example has any number of labels."""
 
     labels: tuple[str, ...] = setting((), "The labels, in order; by default those of the training set, sorted.")
@@ -40,17 +39,9 @@ class MultiLabel(SequenceLevelTask):
 
     adjustable = ("threshold",)
 
-    @functools.cached_property
-    def _classes(self) -> Classes:
-        return Classes(self.labels)
-
     @property
     def main_metric(self) -> str:
         return "micro_f1"
-
-    @property
-    def width(self) -> int:
-        return len(self.labels)
 
     def read(self, source: Source) -> list[Example]:
         return read_examples(source, ("labels", "label"), _labels_in)
@@ -59,8 +50,8 @@ class MultiLabel(SequenceLevelTask):
         labels = self._labels_of(examples)
         task = dataclasses.replace(super().fitted(examples, config), labels=labels)
         counts = np.sum([task.target(example) for example in examples], axis=0)
-        shown = ", ".join(f"{label} ({count:,.0f})" for label, count in zip(labels[:20], counts, strict=False))
-        note(f"{len(labels)} labels: {shown}{', ...' * (len(labels) > 20)}")
+        shown = listed([f"{label} ({count:,.0f})" for label, count in zip(labels, counts, strict=True)])
+        note(f"{len(labels)} labels: {shown}")
         return task
 
     def _labels_of(self, examples: Sequence[Example]) -> tuple[str, ...]:
@@ -68,29 +59,20 @@ class MultiLabel(SequenceLevelTask):
         require(named, "No training example has a label; is --label the right column?")
         return self.labels or examples[0].classes or classes_in(named)
 
-    def _strata(self, examples: Sequence[Example]) -> list[str]:
+    def strata(self, examples: Sequence[Example]) -> list[str]:
         """An example's rarest label."""
         classes = Classes(self.labels or examples[0].classes)
         labels = [sorted(map(classes.key, example.label)) for example in examples]
         counts = collections.Counter(label for own in labels for label in own)
         return [min(own, key=counts.__getitem__, default="") for own in labels]
 
-    def _for_a_sample_of(self, examples: Sequence[Example]) -> Self:
+    def before_sampling(self, examples: Sequence[Example]) -> Self:
         return dataclasses.replace(self, labels=self._labels_of(examples))
 
     def target(self, example: Example) -> np.ndarray:
         present_C = np.zeros(self.width, np.float32)
         present_C[[self._classes.index(label, example.where, example.classes) for label in example.label]] = 1
         return present_C
-
-    def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
-        rows = super().encode(examples, layout, training)
-        # The labels' axis is not the sequence's, so it must not be padded.
-        return (
-            [row._replace(fixed={**row.fixed, "labels": row.arrays.pop("labels")}) for row in rows]
-            if training
-            else rows
-        )
 
     def terms(self, logits: Array, batch: Batch) -> dict[str, Term]:
         return mean_over(

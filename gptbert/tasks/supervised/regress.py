@@ -87,12 +87,12 @@ class Regress(SequenceLevelTask):
         return True
 
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
-        mean, scale = self._for_a_sample_of(examples).units
-        # The defaults stand for 0 and 1 afterwards, so that records without these fields still match.
+        mean, scale = self.before_sampling(examples).units
+        # In a fitted task, None stands for a mean of 0 and a scale of 1.
         units: dict[str, Any] = {"label_mean": mean or None, "label_scale": None if scale == 1 else scale}
         return dataclasses.replace(super().fitted(examples, config), **units)
 
-    def _for_a_sample_of(self, examples: Sequence[Example]) -> Self:
+    def before_sampling(self, examples: Sequence[Example]) -> Self:
         """A new head's outputs are near 0, and fine-tuning is too short to move them far."""
         labels = np.array([self.target(example) for example in examples], np.float64)
         mean, scale = self.units

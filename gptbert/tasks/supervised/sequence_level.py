@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from gptbert.data.datasets.examples import Example
 from gptbert.errors import UsageError, require
 from gptbert.nn.config import Config
@@ -45,8 +47,10 @@ class SequenceLevelTask(TaskWithHead):
                 advice = " In Python, give a list of pairs, as in [(first, second)]." * (self.texts == 2)
                 raise UsageError(f"{example.where} has {len(texts)} text(s); the model takes {takes}.{advice}")
             row = stacked([form.row(*texts), form.row(*texts[::-1])], 2) if self.both_orders else form.row(*texts)
-            target = None if example.label is None else self.target(example)  # a bad label is refused before any work
-            if training:
+            target: Any = None if example.label is None else self.target(example)  # refuses a bad label early
+            if training and np.ndim(target):  # its axis is not the sequence's, so it must not be padded
+                row = row._replace(fixed={**row.fixed, "labels": target})
+            elif training:
                 row.arrays["labels"] = target
             rows.append(row._replace(example=number))
         return rows

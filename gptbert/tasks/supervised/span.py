@@ -270,7 +270,7 @@ def _encoded_passages(examples: Sequence[Example], layout: Layout) -> dict[str, 
     """A passage that several questions share is tokenised once."""
     texts, passages = list(dict.fromkeys(example.texts[1] for example in examples)), {}
     for text, (ids_N, offsets_N2) in zip(texts, encode_with_offsets(layout.tokenizer, texts), strict=True):
-        if layout.config._reads_spellings:  # a word's pieces share one state, so each stands for all of it
+        if layout.config.filters:  # it reads characters: a word's pieces share one state, so each stands for all of it
             begins_N = ~spellings_of(layout.tokenizer).continues_V[ids_N]
             words = np.column_stack([offsets_N2[begins_N, 0], offsets_N2[np.roll(begins_N, -1), 1]])
             offsets_N2 = words[np.cumsum(begins_N) - 1]

@@ -24,7 +24,7 @@ from gptbert.nn.config import Config
 from gptbert.settings import setting
 from gptbert.tasks.base import Batch, Layout, Row, Term
 from gptbert.tasks.formats import Format
-from gptbert.tasks.supervised.labels import Classes, classes_in
+from gptbert.tasks.supervised.labels import WithClasses, classes_in, listed
 from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
 from gptbert.text.characters import character_slices
 from gptbert.text.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ from gptbert.text.words import UNSPACED, word_slices
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Tag(TaskWithHead):
+class Tag(WithClasses, TaskWithHead):
     """Token classification, such as named-entity recognition (NER) or part-of-speech tagging."""
 
     labels: tuple[str, ...] = setting((), "The tags, in order; by default those of the training set, sorted.")
@@ -46,10 +46,6 @@ class Tag(TaskWithHead):
 
     per_token = True
     adjustable = ("unit", "document_context")
-
-    @functools.cached_property
-    def _classes(self) -> Classes:
-        return Classes(self.labels)
 
     @functools.cached_property
     def _indices(self) -> dict[str, int]:
@@ -67,10 +63,6 @@ class Tag(TaskWithHead):
     def main_metric(self) -> str:
         return "f1" if self._marks_entities else "accuracy"
 
-    @property
-    def width(self) -> int:
-        return len(self.labels)
-
     def read(self, source: Source) -> list[Example]:
         return read_tagged(source)
 
@@ -87,7 +79,7 @@ class Tag(TaskWithHead):
         )
         return labels
 
-    def _for_a_sample_of(self, examples: Sequence[Example]) -> Self:
+    def before_sampling(self, examples: Sequence[Example]) -> Self:
         require(not self.document_context, "A sample's sentences have no neighbours; leave document_context out.")
         return dataclasses.replace(self, labels=self._labels_of(examples))
 
@@ -106,8 +98,7 @@ class Tag(TaskWithHead):
         by_character = len(unspaced) > 0.2 * len(words) and all(len(character_slices(word)) == 1 for word in unspaced)
         unit = self.unit or ("character" if by_character else "word")
         scoring = "as entities" if not strays else f"one by one, since {strays[0]!r} is no tag like I-PER"
-        shown = f"{', '.join(labels[:20])}{', ...' * (len(labels) > 20)}"
-        note(f"{len(labels)} tags, one for each {unit}: {shown}. They are scored {scoring}.")
+        note(f"{len(labels)} tags, one for each {unit}: {listed(labels)}. They are scored {scoring}.")
         piece = self.piece or ("last" if config.attention == "causal" else "first")
         return dataclasses.replace(super().fitted(examples, config), labels=labels, unit=unit, piece=piece)  # type: ignore[arg-type]
 
@@ -169,14 +160,23 @@ class Tag(TaskWithHead):
         return mean_over(optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]), batch["scored"] > 0)
 
     def decode(self, logits: Sequence[Any], rows: Sequence[Row], examples: Sequence[Example]) -> list[dict[str, Any]]:
+        shares = (softmax(logits_WC, axis=1) for logits_WC in self.word_logits(logits, rows, examples))
+        return [
+            self.prediction(example, shares_WC.argmax(axis=1), shares_WC)
+            for example, shares_WC in zip(examples, shares, strict=True)
+        ]
+
+    def word_logits(self, logits: Sequence[Any], rows: Sequence[Row], examples: Sequence[Example]) -> list[np.ndarray]:
+        """From each row's [positions, tags] to each example's [words, tags], joined over its windows."""
         parts: list[list[np.ndarray]] = [[np.zeros((0, self.width))] for _ in examples]
         for logits_TC, row in zip(logits, rows, strict=True):
-            parts[row.example].append(softmax(logits_TC[row.origin].astype(np.float64), axis=1))
-        return [self._prediction(np.concatenate(own), example) for own, example in zip(parts, examples, strict=True)]
+            parts[row.example].append(logits_TC[row.origin])
+        return [np.concatenate(own) for own in parts]
 
-    def _prediction(self, shares_WC: np.ndarray, example: Example) -> dict[str, Any]:
-        text, words, sure = example.texts[0], self._words(example), shares_WC.max(axis=1)
-        tags = [self.labels[index] for index in shares_WC.argmax(axis=1)]
+    def prediction(self, example: Example, chosen_W: np.ndarray, probabilities_WC: np.ndarray) -> dict[str, Any]:
+        """What `predict` returns, entities included, given each word's index into `labels`."""
+        text, words, sure = example.texts[0], self._words(example), probabilities_WC[np.arange(len(chosen_W)), chosen_W]
+        tags = [self.labels[index] for index in chosen_W]
         prediction: dict[str, Any] = {
             "words": [text[start:end] for start, end in words],
             "tags": tags,

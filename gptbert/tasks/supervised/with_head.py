@@ -22,6 +22,11 @@ from gptbert.tasks.base import Batch, Inference, Row, Supervised, Term
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TaskWithHead(Supervised):
+    """The base of the built-in tasks with a head. It gives them the choice of layers, frozen features and the LM loss.
+
+    A subclass defines `width`, `encode`, `terms`, `decode` and `score`.
+    """
+
     head_kind: Literal["linear", "bilstm"] = setting(
         "linear", "The head: a linear layer, or a 2-layer BiLSTM and then a linear layer.", flag="head"
     )
@@ -45,11 +50,11 @@ class TaskWithHead(Supervised):
     @property
     @abc.abstractmethod
     def width(self) -> int:
-        """Of the head's output."""
+        """The number of the head's outputs."""
 
     @abc.abstractmethod
-    def terms(self, logits: Array, batch: Batch) -> dict[str, Term]:
-        """The task's own loss."""
+    def terms(self, logits: Any, batch: Batch) -> dict[str, Term]:
+        """The task's own loss, from what its head returns."""
 
     @abc.abstractmethod
     def decode(self, logits: Sequence[Any], rows: Sequence[Row], examples: Sequence[Example]) -> list[Any]:
@@ -70,6 +75,7 @@ class TaskWithHead(Supervised):
         return dataclasses.replace(self, lm_weight=lm_weight)
 
     def head(self, config: Config) -> Head:
+        """A subclass may return a subclass of `gptbert.nn.Head`, whose outputs must have the rows first."""
         lstm_width = (self.lstm_width or max(1, config.width // 2)) * (self.head_kind == "bilstm")
         return Head(config, self.width, len(self.head_layers) * (self.combine == "mix"), lstm_width, parent=None)
 
