@@ -15,6 +15,8 @@ _LSTM_LAYERS = 2  # as in BERT's feature-based experiments
 
 
 class Head(nn.Module):
+    """The head of a `TaskWithHead`: a linear layer, after a mix of layers or a BiLSTM if the task asks for them."""
+
     config: Config
     outputs: int
     mixed_layers: int = 0  # 0 to concatenate them
