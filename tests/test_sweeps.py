@@ -195,6 +195,12 @@ def test_cells_that_were_not_called_since_an_edit_are_not_averaged(tmp_path):
     assert gb.Table.read(tmp_path).values({}, "value") == {0: 1, 1: 2, 2: 3}  # without the seed that was dropped
 
 
+def test_a_seed_that_an_edit_leaves_alone_does_not_vouch_for_the_others(tmp_path):
+    gb.sweep(lambda seed, out: seed, seeds=3, out=tmp_path)
+    gb.sweep(lambda seed, out: 10 * seed, seeds=2, out=tmp_path)
+    assert states(gb.Table.read(tmp_path)) == ["done", "done", "outdated"]
+
+
 def test_a_new_seed_joins_unchecked_ones_only_if_its_settings_and_gptbert_are_the_same(corpus, tmp_path, monkeypatch):
     def swept(seeds, lr=0.01, **options):
         def trial(seed, out):
@@ -299,6 +305,15 @@ def test_the_message_of_an_error_is_printed_and_not_stored(tmp_path, capsys):
     page = gb.report(tmp_path / "s", tmp_path / "report.html").read_text()
     assert "hunter2" in capsys.readouterr().err and "hunter2" not in page + (tmp_path / "s/seed-0.json").read_text()
     assert f"KeyError at line {trial.__code__.co_firstlineno + 1} of test_sweeps.py" in page
+
+
+def test_the_checkpoints_that_a_trial_reads_are_not_deleted(corpus, tmp_path):
+    def trial(seed, out):
+        run = gb.pretrain(tiny.settings("gpt", corpus, out, keep_steps=(2,)))
+        return float(gb.load(run.out, step=2).params["tokens"]["embedding"].sum())
+
+    first, again = (gb.sweep(trial, seeds=1, out=tmp_path, keep_checkpoints=False) for _ in range(2))
+    assert first.cells == again.cells and states(again) == ["done"]
 
 
 @pytest.mark.parametrize("version", "123")

@@ -49,9 +49,10 @@ def kept_or_scored(
 ) -> Evaluation:
     """Scores again unless all is the same. A user's code may read anything, so with it nothing is kept."""
     own_code: list[type] = []
-    parts = [model.config, model.task, model.seq_len, model.columns, str(model.execution.dtype), type(model)]
+    parts = {name: value for name, value in vars(model).items() if name not in ("params", "execution", "_run")}
+    parts["tokenizer"] = [type(model.tokenizer), model.tokenizer.fingerprint, model.tokenizer.usage]
     inputs = {name: getattr(settings, name) for name in ("task", "seq_len", "seed", "shots", "shared_shots")} | {
-        "model": [*parts, model.tokenizer.fingerprint, type(model.tokenizer)],
+        "model": [type(model), parts, str(model.execution.dtype)],
         "weights": checksums(model.params),
         "data": list(map(_contents, sources)),
     }
@@ -66,7 +67,7 @@ def kept_or_scored(
         found = score()
         hosts.by_leader(lambda: None if own_code else _keep(file, found))
     if any(each.run for each in cell.seen):  # they differ by seed, and the runs' settings stand for them
-        asked["weights"] = None
+        asked["weights"] = "of a run"
     cell.seen.append(Seen(found.metrics, found.details, settings=asked))
     return found
 
@@ -81,6 +82,8 @@ def _plain(value: Any, own_code: list[type]) -> Any:
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, bytes):
+        return value.hex()
     if isinstance(value, np.ndarray | np.generic):
         return _plain(value.tolist(), own_code)
     kind = value if isinstance(value, type) else type(value)

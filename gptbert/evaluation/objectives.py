@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -107,7 +108,7 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> S
         return {"loss": loss, **means} | ({"perplexity": np.exp(means["token_loss"])} if "token_loss" in means else {})
 
     # Only what its repr shows, since another attribute may be a secret.
-    fields = dataclasses.fields(objective) if dataclasses.is_dataclass(objective) else ()
+    fields: tuple[Any, ...] = dataclasses.fields(objective) if dataclasses.is_dataclass(objective) else ()
     shown = {field.name: getattr(objective, field.name) for field in fields if field.repr}
     chosen = ", ".join(
         f"{name} {getattr(value, '__name__', value)}" for name, value in shown.items() if value not in (None, ())

@@ -26,7 +26,7 @@ def _without_fingerprints(stored: Json) -> Json:
 
 def _result(fingerprint: str, stored: Json) -> Json:
     """Results with one fingerprint and one gptbert are of one computation, as if one call had made them."""
-    later = {"standard_errors": {}, "baselines": {}, "costs": {}, "overlaps": {}, "library": None}
+    later: Json = {"standard_errors": {}, "baselines": {}, "costs": {}, "overlaps": {}, "library": None}
     result = later | {name: value for name, value in stored.items() if name not in ("files", "sources")}
     return result | {
         "calls": [f"0 {fingerprint} {result['library']}"],  # sorts before any date

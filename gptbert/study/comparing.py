@@ -21,27 +21,23 @@ def exclusions(results: Mapping[str, Result]) -> dict[str, Exclusion]:
     # What differs between the seeds of one call is meant to, such as each seed's sample of the data.
     together = [each for each in results.values() if max(newest["calls"]) in each["calls"]]
     by_seed = {name for each in together for name in _other_settings(each, newest)}
-    apart = {name: _differences(each, newest, by_seed) for name, each in results.items()}
-    calls: set[str] = set()
-    for _ in results:  # results that one call gave vouch for each other
-        apart = {name: found for name, found in apart.items() if found and calls.isdisjoint(results[name]["calls"])}
-        calls.update(call for name, each in results.items() if name not in apart for call in each["calls"])
-    excluded = {
-        name: Exclusion("outdated", f"{_listed(found)} changed since; sweep over it again to check it")
-        for name, found in apart.items()
-    }
+    excluded = {}
+    for name, result in results.items():
+        if found := dict.fromkeys(each for other in together for each in _differences(result, other, by_seed)):
+            excluded[name] = Exclusion("outdated", f"{_listed(found)} changed since; sweep over it again to check it")
     # A run keeps the defaults that it began with, so one trial can give a new seed other settings.
-    first, *others = (name for name in results if name not in apart)
+    first, *others = (name for name in results if name not in excluded)
     for name in others:
         ours, theirs = results[name]["defaults"], results[first]["defaults"]
-        if found := [
+        if taken := [
             f"{key} {ours[key]} (not {theirs[key]})" for key in ours if theirs.get(key, ours[key]) != ours[key]
         ]:
-            excluded[name] = Exclusion("different", f"it took the default {_listed(found)}; set that in the trial")
+            excluded[name] = Exclusion("different", f"it took the default {_listed(taken)}; set that in the trial")
     return excluded
 
 
 def _differences(one: Result, other: Result, by_seed: set[str]) -> list[str]:
+    """None if one call gave both."""
     if not set(one["calls"]).isdisjoint(other["calls"]):
         return []
     found = [name for name in _other_settings(one, other) if name not in by_seed]

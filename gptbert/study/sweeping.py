@@ -190,7 +190,7 @@ class _Worker:
                 is_own = start in used and isinstance(error, UsageError) and str(folder) in str(error)
                 lacks_checkpoints = is_own and "checkpoints" in str(error).replace(str(folder), "")
                 if is_check and before and before.get("outlives_runs") and hosts.exchange(lacks_checkpoints)[0]:
-                    return None
+                    return None  # it reads a checkpoint that is gone, and its result stands unchecked
                 if hosts.exchange(is_own and isinstance(error, ChangedRunError))[0]:
                     note(f"Cell: {_title(slot)}. The runs in {folder} differ, and stay as they are.\n{error}")
                     self._update(slot, outdated=True, failure=None)
@@ -199,10 +199,8 @@ class _Worker:
             return self._finish(slot, result, before, notes if is_quiet else [])
 
     def _call(self, slot: Slot, start: int) -> Record:
-        values, cell = (
-            {name: self.axes[name][label] for name, label in slot.arm.items()},
-            RunningCell(slot.folder(start)),
-        )
+        values = {name: self.axes[name][label] for name, label in slot.arm.items()}
+        cell = RunningCell(slot.folder(start))
         with running(cell), hosts.together():
             scores = scores_of(self.trial(**values, seed=slot.seed, out=cell.folder), cell.seen)
         runs = list(dict.fromkeys(slot.stored(each.run) for each in cell.seen if each.run))
@@ -211,13 +209,14 @@ class _Worker:
         return hosts.by_leader(lambda: scores | settings_of(cell.seen) | rest)
 
     def _finish(self, slot: Slot, result: Record, before: Record | None, notes: list[str]) -> None:
-        calls, revision = [self.call], self.revisions.get(str(slot.folder(1).parent), 0)
-        if before and (before["metrics"], before["start"]) == (result["metrics"], result["start"]):
+        arm, calls = str(slot.folder(1).parent), [self.call]
+        if before and all(before[name] in (None, result[name]) for name in ("metrics", "start", "settings")):
             calls = [*before["calls"], self.call][-_CALLS_KEPT:]
         elif before:
-            revision = max(revision, before["revision"] + 1)
-            note("\n".join([*notes, f"{_title(slot)}: the result has changed from {before['metrics']}."]))
-        result |= {"calls": calls, "revision": revision}
+            self.revisions[arm] = max(self.revisions.get(arm, 0), before["revision"] + 1)
+        if before and before["metrics"] != result["metrics"]:
+            note("\n".join([*notes, f"{_title(slot)}: the result has changed. It was {before['metrics']}."]))
+        result |= {"calls": calls, "revision": self.revisions.get(arm, 0)}
         self._update(slot, results={LATEST: result}, failure=None, outdated=False)
 
     def _fail(self, slot: Slot, error: Exception) -> None:
