@@ -51,6 +51,7 @@ def experiment(scale: Scale) -> gb.Table:
         run, lstm, _ = method.partition(" + BiLSTM")
         head, metric = {"head_kind": "bilstm" if lstm else "linear"}, "accuracy" if task == "MRPC" else None
         recipe, model = SQUAD_RECIPE if "SQuAD" in task else RECIPE, pretrained(scale, **RUNS[run]).model
+        model = model.with_config(family="bert")  # the paper fine-tunes every row in BERT's input format
         result = gb.finetune(labelled.settings(scale, task, recipe, head, model=model, **cell))
         return labelled.scores(result, task, metric)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gptbert.cli.flags import Action, Flags, add_flags
 from gptbert.cli.inputs import MODEL_HELP, add_inputs, take_inputs, take_model
-from gptbert.cli.opening import chosen_step
+from gptbert.cli.opening import chosen_changes, chosen_step
 from gptbert.cli.streaming import chunks, write_vectors
 from gptbert.data.datasets.examples import Example, read_examples
 from gptbert.data.datasets.templates import unescaped
@@ -135,7 +135,8 @@ def export(parser: argparse.ArgumentParser) -> Action:
     def act(flags: Flags) -> tuple[dict[str, Any], str]:
         out, source = flags["out"], as_path(flags["model"])
         model = take_model(flags)
-        export_model(model, out, flags.get("head", True), flags.get("dtype"), read_run(source, chosen_step()))
+        run = None if chosen_changes() else read_run(source, chosen_step())  # its scores are not a changed model's
+        export_model(model, out, flags.get("head", True), flags.get("dtype"), run)
         return {"out": out}, f"transformers can load the model from {out}. Its model card is README.md."
 
     return act

@@ -130,7 +130,8 @@ class Masked(Objective):
         layout.tokenizer.special("mask")
         require(
             self.next_token in (None, layout.config.masks_from_previous),
-            f"next_token is {self.next_token}, but the model was trained the other way; leave it out.",
+            f"next_token is {self.next_token}, but the model was trained the other way; leave it out. "
+            "An objective that wraps Masked must call its `adapt` method.",
         )
         if self.isolate_documents:
             require_documents(stream)
