@@ -27,7 +27,7 @@ from gptbert.nn.config import Config, Execution, Precision
 from gptbert.nn.network import count_parameters, parameter_shapes
 from gptbert.runs.cell import saw_checkpoint
 from gptbert.store.files import PathLike
-from gptbert.store.released import locate
+from gptbert.store.released import at_revision, locate, source_of
 from gptbert.store.weights import check_shapes
 from gptbert.tasks.base import Task
 from gptbert.tasks.parts import (
@@ -232,6 +232,7 @@ def _texts(inputs: Any) -> list[str]:
 def load(
     name: PathLike,
     *,
+    revision: str | None = None,
     step: int | None = None,
     block: type | None = None,
     backbone: type | None = None,
@@ -244,6 +245,7 @@ def load(
 ) -> Model:
     """Opens a run, a saved model, a folder in the Hugging Face layout or a hub name.
 
+    `revision` is a branch, tag or commit on the hub, which the name can also carry, as NAME@REVISION.
     `step` loads a run's checkpoint instead of its final model. Code of your own that the model was trained with
     is never imported: pass it as `block`, `backbone`, `task` or, for a subclass of `Config` with methods, `config`.
     Without its `task` a model opens with no head. Code that was edited since is refused unless `allow_changed_code`.
@@ -252,6 +254,7 @@ def load(
     """
     all_devices()  # joins the other hosts before anything starts JAX
     prepare_compiling()
+    name = at_revision(name, revision)
     path = locate(name, MODEL_FILES)
     is_run = (path / "run.json").exists()
     require(step is None or is_run, f"{name} is not a run, so it has no steps; leave step out.")
@@ -266,7 +269,7 @@ def load(
             not (block or backbone or task or config),
             f"{name} holds no code of yours; leave block, backbone, task and config out.",
         )
-        parts = import_model(path, name, ignore)
+        parts = dataclasses.replace(import_model(path, name, ignore), source=source_of(name, path))
     shapes = parameter_shapes(parts.config)
     present = [part for part in shapes if part in parts.params or part in ("tokens", "backbone")]
     check_shapes(without_task(parts.params), {part: shapes[part] for part in present}, str(name))

@@ -14,6 +14,7 @@ from gptbert.hub.trust import trusting
 from gptbert.model import Model, load
 from gptbert.nn.config import Config
 from gptbert.store.files import as_path
+from gptbert.store.released import at_revision
 from gptbert.tasks.parts import CHANGEABLE
 
 
@@ -36,6 +37,11 @@ def add_opening_flags(parser: argparse.ArgumentParser) -> None:
         type=int,
         metavar="N",
         help="Open the run's checkpoint of this step instead of its final model. In Python: step.",
+    )
+    group.add_argument(
+        "--revision",
+        metavar="NAME",
+        help="A branch, tag or commit of a model on the hub; or give --model NAME@REVISION.",
     )
     group.add_argument(
         "--code",
@@ -70,6 +76,9 @@ def add_opening_flags(parser: argparse.ArgumentParser) -> None:
 @contextmanager
 def opening(command: str, flags: Flags) -> Iterator[None]:
     """Removes those flags from `flags`, and applies them to the model that the command opens."""
+    if revision := flags.pop("revision", None):
+        require(flags.get("model"), "--revision chooses a version of --model; give one, or leave --revision out.")
+        flags["model"] = at_revision(flags["model"], revision)
     step, file, name = flags.pop("model_step", None), flags.pop("code", None), flags.get("model")
     require(  # one missing letter must not silently give the default number of steps
         step is None or command != "pretrain" or "steps" in flags,

@@ -17,6 +17,7 @@ from gptbert.errors import require
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import AUXILIARY, AuxiliaryNetwork, Network, parameter_shapes
 from gptbert.store.records import describe, digest
+from gptbert.store.released import Source
 from gptbert.store.traces import compilation_key
 from gptbert.store.weights import Params, check_shapes, checksums, flatten, on_host, unflatten
 from gptbert.tasks.base import Auxiliary, Objective, Supervised, Task
@@ -47,6 +48,8 @@ class ModelParts:
     sentence_files: Mapping[str, bytes] = dataclasses.field(
         default_factory=dict, repr=False, kw_only=True, metadata={"described": False}
     )
+    # The hub name and commit that `load` fetched these weights from, before any training here. It is not saved.
+    source: Source | None = dataclasses.field(default=None, repr=False, kw_only=True, metadata={"described": False})
     # The folder of the run that trained it, which knows the examples that it has seen. It is not saved.
     _run: Path | None = dataclasses.field(default=None, repr=False, kw_only=True, metadata={"described": False})
 
@@ -228,7 +231,7 @@ def require_task_layers(model: ModelParts, remedy: str = "") -> None:
 
 def require_output_layer(model: ModelParts) -> None:
     require(
-        "lm" in model.params or "lm" not in parameter_shapes(model.config),
+        {"transform", "lm"} & parameter_shapes(model.config).keys() <= model.params.keys(),
         "This model's language-model head was never trained or was not saved; continue pretraining it first.",
     )
 
