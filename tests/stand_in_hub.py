@@ -1,4 +1,4 @@
-"""The Hub's data sets, on loopback: paged listings, commits, rate limits and dropped connections."""
+"""The Hub's data sets and models, on loopback: paged listings, commits, rate limits and dropped connections."""
 
 import collections
 import contextlib
@@ -9,8 +9,8 @@ import threading
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-_API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.+))?)?")
-_FILE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
+_API = re.compile(r"/api/(?:datasets|models)/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.+))?)?")
+_FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
 
 class Hub(ThreadingHTTPServer):
@@ -70,7 +70,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
         sha, files = hub.commits[name][revision or "main"]
         if kind == "info":
-            return self.answer(json.dumps({"id": name, "sha": sha}).encode())
+            return self.answer(
+                json.dumps({"id": name, "sha": sha, "siblings": [{"rfilename": each} for each in files]}).encode()
+            )
         if kind == "tree":
             return self.listing(files, path, url)
         start, stop = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "bytes=0-").groups()
@@ -78,7 +80,10 @@ class _Handler(BaseHTTPRequestHandler):
             file.seek(int(start))
             content = file.read(int(stop) + 1 - int(start) if stop else -1)
         hub.served.append((path, len(content)))
-        return self.answer(content, 206 if self.headers["Range"] else 200)
+        headers = {"X-Repo-Commit": sha, "ETag": files[path][1]}
+        return self.answer(content, 206 if self.headers["Range"] else 200, headers)
+
+    do_HEAD = do_GET
 
     def listing(self, files, folder, url):
         query, entries = dict(urllib.parse.parse_qsl(url.query)), {}
@@ -105,4 +110,5 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(content), **dict(headers)}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(content[: len(content) // 2] if self.fault == "drop" else content)
+        if self.command == "GET":
+            self.wfile.write(content[: len(content) // 2] if self.fault == "drop" else content)
