@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from gptbert.tasks.supervised.regress import Regress
     from gptbert.tasks.supervised.span import Span
     from gptbert.tasks.supervised.tag import Tag
+    from gptbert.tasks.supervised.with_head import TaskWithHead
     from gptbert.text.loading import load_tokenizer
     from gptbert.text.tokenizer import Tokenizer
     from gptbert.train.dataset import Dataset, Mixture
@@ -86,6 +87,7 @@ _HOMES = {
     "tasks.supervised.regress": ["Regress"],
     "tasks.supervised.span": ["Span"],
     "tasks.supervised.tag": ["Tag"],
+    "tasks.supervised.with_head": ["TaskWithHead"],
     "text.loading": ["load_tokenizer"],
     "text.tokenizer": ["Tokenizer"],
     "train.dataset": ["Dataset", "Mixture"],
@@ -99,10 +101,10 @@ __all__ = [
     "Auxiliary", "Causal", "Check", "Choice", "Classify", "Complete", "Config", "Dataset", "DivergedError", "Evaluate",
     "Evaluation", "Example", "Finetune", "Hook", "Interrupted", "Layout", "Logger", "Masked", "Mixture", "Model",
     "MultiLabel", "Objective", "Plan", "Pretrain", "Regress", "Result", "Row", "RunInfo", "Span", "Supervised", "Table",
-    "Tag", "Task", "Term", "Tokenizer", "Trainer", "Training", "Translate", "TwoWay", "UsageError", "Wandb", "Windows",
-    "check", "connect", "count_parameters", "dataset", "evaluate", "evaluate_checkpoints", "finetune", "glue",
-    "inspect", "load", "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain", "prompting", "report", "sweep",
-    "train_tokenizer",
+    "Tag", "Task", "TaskWithHead", "Term", "Tokenizer", "Trainer", "Training", "Translate", "TwoWay", "UsageError",
+    "Wandb", "Windows", "check", "connect", "count_parameters", "dataset", "evaluate", "evaluate_checkpoints",
+    "finetune", "glue", "inspect", "load", "load_tokenizer", "nn", "plan", "prepare", "preset", "pretrain", "prompting",
+    "report", "sweep", "train_tokenizer",
 ]  # fmt: skip
 
 

@@ -24,11 +24,10 @@ from gptbert.inference.predicting import Encoded, Predictor, task_of
 from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding
 from gptbert.nn.config import Config, Execution, Precision
-from gptbert.nn.network import count_parameters, parameter_shapes
+from gptbert.nn.network import count_parameters
 from gptbert.runs.cell import saw_checkpoint
 from gptbert.store.files import PathLike
 from gptbert.store.released import at_revision, locate, source_of
-from gptbert.store.weights import check_shapes
 from gptbert.tasks.base import Task
 from gptbert.tasks.parts import (
     ModelParts,
@@ -37,7 +36,6 @@ from gptbert.tasks.parts import (
     require_output_layer,
     with_backbone,
     with_vocabulary,
-    without_task,
 )
 from gptbert.tasks.prompts import encode_pair, for_prompts
 
@@ -192,8 +190,13 @@ class Model(ModelParts):
         """Returns a copy with the same weights and another block, built with `options`. New parameters are listed."""
         return with_backbone(self, dataclasses.replace(self.config, block=block, block_options=options), seed)
 
-    def save(self, folder: PathLike) -> None:
-        """Saves the model and its tokenizer in gptbert's own format, which can hold any model."""
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
+        """Saves the model and its tokenizer in gptbert's own format, which can hold any model.
+
+        A folder that holds another model is refused, unless `overwrite` is true.
+        """
+        if not overwrite:
+            saved.require_replaceable(self, folder)
         saved.save(self, folder)
 
     def export(
@@ -270,9 +273,7 @@ def load(
             f"{name} holds no code of yours; leave block, backbone, task and config out.",
         )
         parts = dataclasses.replace(import_model(path, name, ignore), source=source_of(name, path))
-    shapes = parameter_shapes(parts.config)
-    present = [part for part in shapes if part in parts.params or part in ("tokens", "backbone")]
-    check_shapes(without_task(parts.params), {part: shapes[part] for part in present}, str(name))
+        saved.require_fitting_weights(parts, str(name))
     return Model(**vars(parts)).on(mesh, precision)
 
 

@@ -1,12 +1,35 @@
-"""Named architectures: the papers', as published, and small ones of our own."""
+"""Named architectures, each with its recipe: the papers', as published, and small ones of our own."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from gptbert.baselines.recurrent import LSTM, CoVe, ELMo
 from gptbert.errors import require
 from gptbert.nn.config import Config
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The default hyperparameters of an architecture. A configuration carries them, into a saved model too.
+
+    Warmup is a fraction of the run, so that a short run with a paper's model is not all warmup.
+    """
+
+    pretraining: Mapping[str, Any]  # `seq_len` is an upper limit; by default it is the context, and 128 for BERT
+    finetuning: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # by default, those of the family's paper
+    masking: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # fields of `Masked`
+    width: int | None = None  # at which the learning rates were tuned; a wider model gets lower ones in proportion
+    # Set by `preset`, and not saved: the preset's name, and its value of each field that the user did not give.
+    preset: str | None = None
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("preset", "fields")}
+
+
+RELEASED = Recipe(pretraining={"lr": 1e-4})
 
 _GPT2 = Config()
 _GPT1 = Config(vocab_size=40478, context=512, norm_position="post", init_depth_scaled=False, init_positions="normal")
@@ -48,7 +71,6 @@ _ELMO = replace(
 _COVE = replace(_BOTH_WAYS, backbone=CoVe, vocab_size=16384, width=900, dropout=0.2, init_std=0.3)
 _SIZES = (
     "name",
-    "origin",
     "vocab_size",
     "context",
     "layers",
@@ -66,7 +88,7 @@ def _sized(base: Config, layers: int, width: int, heads: int) -> Config:
 
 def _laptop(base: Config, layers: int, width: int, heads: int, vocab_size: int, context: int) -> Config:
     """At the papers' initial scale a narrow model spends its whole budget knowing only word frequencies."""
-    return replace(
+    config = replace(
         _sized(base, layers, width, heads),
         vocab_size=vocab_size,
         context=context,
@@ -75,49 +97,84 @@ def _laptop(base: Config, layers: int, width: int, heads: int, vocab_size: int, 
         init_std=round(0.9 * width**-0.5, 3),
         init_positions="sinusoid",
     )
+    return replace(config, recipe=_small_recipe(config))
 
 
-def _modern(base: Config) -> Config:
+def _small_recipe(config: Config) -> Recipe:
+    width = max(config.width, 128)
+    lr = {"gpt": 0.4, "bert": 0.25}[config.family] / width
+    pretraining = {"lr": lr, "seq_len": width // 2, "betas": (0.9, 0.98), "warmup": 0.05}
+    return Recipe(pretraining=pretraining, finetuning={"lr": 0.064 / width}, width=width)
+
+
+def _trained(config: Config, **pretraining: Any) -> Config:
+    return replace(config, recipe=replace(config.recipe or RELEASED, pretraining=pretraining))
+
+
+def _like_gpt3(config: Config, lr: float, batch_size: int = 512) -> Config:
+    """GPT-3's Table 2.1. GPT-2's learning rates are unpublished, so it takes those of GPT-3 at its size."""
+    decay = {"schedule": "cosine", "warmup": 0.01, "final_lr_ratio": 0.1, "weight_decay": 0.1}
+    return _trained(config, lr=lr, batch_size=batch_size, betas=(0.9, 0.95), **decay)
+
+
+def _like_bert(config: Config) -> Config:
+    return _trained(config, lr=1e-4, batch_size=256, optimizer="bert-adam", eps=1e-6, warmup=0.01)
+
+
+def _recurrent(config: Config, tiny_lr: float | None = None) -> Config:
+    if tiny_lr is None:
+        pretraining = {"lr": 1e-3, "batch_size": 64, "warmup": 0.01}
+        return replace(config, recipe=Recipe(pretraining=pretraining, finetuning={"lr": 5e-4}))
+    pretraining = {"lr": tiny_lr, "seq_len": 64, "warmup": 0.05}
+    return replace(config, recipe=Recipe(pretraining=pretraining, finetuning={"lr": 2e-3}, width=config.width))
+
+
+def _modern(base: Config, **pretraining: Any) -> Config:
     """What has been found since the papers. Without dropout, the fused kernels serve."""
     block: dict[str, Any] = {"norm": "rms", "norm_position": "pre", "norm_eps": 1e-6, "activation": "swiglu"}
-    return replace(
+    config = replace(
         base, **block, positions="rope", bias=False, init_depth_scaled=True, dropout=0.0, attention_dropout=0.0
     )
+    return _trained(config, optimizer="muon", betas=(0.9, 0.95), weight_decay=0.1, warmup=0.02, **pretraining)
 
 
+_TINY_ELMO = replace(
+    _ELMO, vocab_size=8192, context=128, width=128, cells=128, filters=(16, 16, 32, 64), word_bytes=16, dropout=0.0
+)
 PRESETS = {
     "gpt-tiny": _laptop(_GPT2, 2, 128, 4, 4096, 128),
     "gpt-small": _laptop(_GPT2, 4, 256, 4, 8192, 256),
-    "gpt-modern-tiny": _modern(_laptop(_GPT2, 2, 128, 4, 4096, 128)),
-    "gpt-modern-mini": _modern(_laptop(_GPT2, 4, 192, 4, 4096, 128)),
-    "gpt-modern": _modern(_GPT2),
-    "gpt1": _GPT1,
-    "gpt2-small": _GPT2,
-    "gpt2-medium": _sized(_GPT2, 24, 1024, 16),
-    "gpt2-large": _sized(_GPT2, 36, 1280, 20),
-    "gpt2-xl": _sized(_GPT2, 48, 1600, 25),
-    "gpt3-small": _GPT3,
-    "gpt3-medium": _sized(_GPT3, 24, 1024, 16),
-    "gpt3-large": _sized(_GPT3, 24, 1536, 16),
-    "gpt3-xl": _sized(_GPT3, 24, 2048, 16),  # the paper's 24 heads of 128 do not make 2048
-    "gpt3-2.7b": _sized(_GPT3, 32, 2560, 32),
-    "gpt3-6.7b": _sized(_GPT3, 32, 4096, 32),
-    "gpt3-13b": _sized(_GPT3, 40, 5120, 40),  # the paper's 5140 is not 40 x 128
-    "gpt3-175b": _sized(_GPT3, 96, 12288, 96),
+    "gpt-modern-tiny": _modern(_laptop(_GPT2, 2, 128, 4, 4096, 128), lr=1.4e-2, seq_len=64),
+    "gpt-modern-mini": _modern(_laptop(_GPT2, 4, 192, 4, 4096, 128), lr=7e-3, batch_size=64, seq_len=64),
+    "gpt-modern": _modern(_GPT2, lr=1.5e-3, batch_size=256),
+    "gpt1": _trained(_GPT1, lr=2.5e-4, batch_size=64, schedule="cosine", warmup=0.01),
+    "gpt2-small": _like_gpt3(_GPT2, 6e-4),
+    "gpt2-medium": _like_gpt3(_sized(_GPT2, 24, 1024, 16), 3e-4),
+    "gpt2-large": _like_gpt3(_sized(_GPT2, 36, 1280, 20), 2.5e-4),
+    "gpt2-xl": _like_gpt3(_sized(_GPT2, 48, 1600, 25), 2.5e-4),
+    "gpt3-small": _like_gpt3(_GPT3, 6e-4, 256),
+    "gpt3-medium": _like_gpt3(_sized(_GPT3, 24, 1024, 16), 3e-4, 256),
+    "gpt3-large": _like_gpt3(_sized(_GPT3, 24, 1536, 16), 2.5e-4, 256),
+    "gpt3-xl": _like_gpt3(_sized(_GPT3, 24, 2048, 16), 2e-4),  # the paper's 24 heads of 128 do not make 2048
+    "gpt3-2.7b": _like_gpt3(_sized(_GPT3, 32, 2560, 32), 1.6e-4),
+    "gpt3-6.7b": _like_gpt3(_sized(_GPT3, 32, 4096, 32), 1.2e-4, 1024),
+    "gpt3-13b": _like_gpt3(_sized(_GPT3, 40, 5120, 40), 1e-4, 1024),  # the paper's 5140 is not 40 x 128
+    "gpt3-175b": _like_gpt3(_sized(_GPT3, 96, 12288, 96), 0.6e-4, 1638),
     "bert-tiny": _laptop(_BERT, 2, 128, 4, 8192, 128),
     "bert-small": _laptop(_BERT, 4, 256, 4, 16384, 256),
-    "bert-modern-tiny": _modern(_laptop(_BERT, 2, 128, 4, 8192, 128)),
-    "bert-modern": _modern(_BERT),
-    "bert-base": _BERT,
-    "bert-large": _sized(_BERT, 24, 1024, 16),
-    "lstm-tiny": replace(_LSTM, vocab_size=4096, context=128, width=128, cells=384, dropout=0.0, init_std=0.2),
-    "lstm": _LSTM,
-    "elmo-tiny": replace(
-        _ELMO, vocab_size=8192, context=128, width=128, cells=128, filters=(16, 16, 32, 64), word_bytes=16, dropout=0.0
+    "bert-modern-tiny": _modern(_laptop(_BERT, 2, 128, 4, 8192, 128), lr=7e-3, seq_len=64),
+    "bert-modern": _modern(_BERT, lr=1.5e-3, batch_size=256),
+    "bert-base": _like_bert(_BERT),
+    "bert-large": _like_bert(_sized(_BERT, 24, 1024, 16)),
+    "lstm-tiny": _recurrent(
+        replace(_LSTM, vocab_size=4096, context=128, width=128, cells=384, dropout=0.0, init_std=0.2), 1e-2
     ),
-    "elmo": _ELMO,
-    "cove-tiny": replace(_COVE, vocab_size=8192, context=128, width=288),
-    "cove": _COVE,
+    "lstm": _recurrent(_LSTM),
+    # At the LSTM's learning rate, or at the usual init_std, it learns little but word frequencies.
+    "elmo-tiny": _recurrent(replace(_TINY_ELMO, init_std=0.2), 4e-3),
+    "elmo": _recurrent(_ELMO),
+    "cove-tiny": _recurrent(replace(_COVE, vocab_size=8192, context=128, width=288), 1e-2),
+    "cove": _recurrent(_COVE),
 }
 
 
@@ -127,7 +184,9 @@ def preset(name: str, /, **changes: Any) -> Config:
     fields = [field.name for field in dataclasses.fields(Config)]
     for change in changes:
         require(change in fields, f"An architecture has no field {change!r}; its fields are {', '.join(fields)}.")
-    config = replace(PRESETS[name], **{"name": name, "origin": name, **changes})
+    base = PRESETS[name]
+    left = {field: getattr(base, field) for field in fields if field not in (*changes, "name", "recipe")}
+    config = replace(base, **{"name": name, "recipe": replace(base.recipe, preset=name, fields=left), **changes})
     if not config.attends:
         unread = changes.keys() - {*_SIZES, *getattr(config.backbone, "fields", ())}
         require(not unread, f"{', '.join(sorted(unread))}: no effect on {name}; leave it out.")
@@ -139,11 +198,16 @@ def preset(name: str, /, **changes: Any) -> Config:
     return config
 
 
-def pretraining_warning(config: Config) -> str | None:
-    """A preset keeps its defaults, so that its runs resume. Where one of them is known to fail, a run says so."""
-    if config.origin == "elmo-tiny" and config.init_std == PRESETS["elmo-tiny"].init_std:
-        return (
-            f"With init_std {config.init_std}, elmo-tiny tends to learn only word frequencies. "
-            "For a new run, give --init-std 0.2 (in Python, gb.preset('elmo-tiny', init_std=0.2))."
-        )
-    return None
+def recipe_of(config: Config) -> Recipe:
+    """A configuration that did not begin as a preset gets the recipe for its size."""
+    if config.recipe:
+        return config.recipe
+    is_small = config.token_width <= 256
+    if not config.attends:
+        return _recurrent(config, 4e-3 if is_small else None).recipe
+    return _small_recipe(config) if is_small else RELEASED
+
+
+def left_to_preset(config: Config) -> list[str]:
+    """The fields that the user has neither given nor changed since."""
+    return [name for name, value in recipe_of(config).fields.items() if getattr(config, name) == value]

@@ -21,21 +21,42 @@ def setting(
     high: float | None = None,
     flag: str | None = None,
     parse: Any = None,
-    later: bool = False,
     python: str = "",
-    affects_results: bool = True,
 ) -> Any:
     """A dataclass field.
 
     A field with `help` is also a flag. The flag is named `flag` or after the field, and has the type `parse` or the
     field's own. `python` is more text for Python's `help()` alone, and makes no flag.
-    `low` and `high` bound numbers, inclusively. A field that the first release lacked is marked `later`, and records
-    leave it out at its default, so that stored runs and sweeps still match. Without `affects_results`, records
-    leave the field out at any value.
+    `low` and `high` bound numbers, inclusively.
     """
-    metadata = {"help": help, "low": low, "high": high, "flag": flag, "parse": parse, "later": later}
-    unrecorded = {} if affects_results else {"affects_results": False, "described": False, "in first release": False}
-    return dataclasses.field(default=default, metadata=metadata | {"python": python} | unrecorded)
+    metadata = {"help": help, "low": low, "high": high, "flag": flag, "parse": parse, "python": python}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+class Usual:
+    """Marks a default, so that it can be told from the same value when a user gives that."""
+
+
+class _UsualInt(Usual, int): ...
+
+
+class _UsualFloat(Usual, float): ...
+
+
+class _UsualText(Usual, str): ...
+
+
+class _UsualTuple(Usual, tuple[Any, ...]): ...
+
+
+def usual(value: Any) -> Any:
+    """The default of a setting that a stored run or a trunk may replace. It survives `dataclasses.replace`."""
+    kind = {int: _UsualInt, float: _UsualFloat, str: _UsualText, tuple: _UsualTuple}.get(type(value))
+    return kind(value) if kind else value
+
+
+def is_given(settings: Any, name: str) -> bool:
+    return not isinstance(getattr(settings, name, None), Usual | None)
 
 
 _FIELDS = "Fields:"

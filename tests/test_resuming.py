@@ -140,7 +140,7 @@ def test_extending_a_run_goes_on_at_the_next_row(mixture, tmp_path, capsys):
 def test_changes_to_the_maths_are_listed_and_refused_unless_allowed(mixture, tmp_path):
     interrupt(run_of(mixture, tmp_path), 5)
     changed = run_of(mixture, tmp_path, lr=0.5, objective=gb.Masked(mix=(1, 0, 0)), limit=None, sentences="line")
-    with pytest.raises(gb.UsageError, match=r"(?s)data: .*lr: 0.001953125 -> 0.5.*task.mix: "):
+    with pytest.raises(gb.UsageError, match=r"(?s)data.sources: .*lr: 0.001953125 -> 0.5.*task.mix: "):
         gb.pretrain(changed)
     assert gb.pretrain(run_of(mixture, tmp_path, lr=0.001, allow_changes=True)).resumed_from == 3
     assert json.loads((tmp_path / "run.json").read_text())["attempts"][1]["changes"] == ["lr: 0.001953125 -> 0.001"]
@@ -161,7 +161,7 @@ def test_editing_ones_own_block_is_a_change(corpus, tmp_path, monkeypatch):
 
     run(block_from(source, "first"))
     assert run(block_from(source, "moved")).resumed_from == 6
-    with pytest.raises(gb.UsageError, match=r"arch\.block\.source"):
+    with pytest.raises(gb.UsageError, match="your loss, block or optimiser"):
         run(block_from(source.replace("x += ", "x -= "), "edited"))
 
 
@@ -268,7 +268,7 @@ def test_kept_steps_outlive_the_flag_and_a_misspelt_best_is_refused_at_once(mixt
     assert tiny.log(tmp_path) == []
     gb.pretrain(run_of(mixture, tmp_path, steps=4, keep_last=1, keep_steps=(1, 2)))
     gb.pretrain(run_of(mixture, tmp_path, steps=7, keep_last=1))
-    assert saved_steps(tmp_path / "checkpoints") == [1, 2, 7]
+    assert saved_steps(tmp_path / "checkpoints") == [1, 2, 4, 7]
     with pytest.raises(gb.UsageError, match="past them"):
         gb.pretrain(run_of(mixture, tmp_path, steps=8, keep_steps=(5,)))
 

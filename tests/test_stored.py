@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import freeze
@@ -16,7 +15,9 @@ import tiny
 import gptbert as gb
 from gptbert.data.tokens.cache import TokenCache
 from gptbert.data.tokens.stream import Stream
-from gptbert.store.files import FORMATS
+from gptbert.runs.folder import RunFolder
+from gptbert.store.files import FORMATS, read_versioned
+from gptbert.store.records import describe
 
 STORED = Path(__file__).with_name("stored")
 
@@ -73,30 +74,25 @@ def test_a_sweep_gives_its_table(expected):
     assert gb.Table.read("sweep").values(5, "score") == {0: 5, 1: 6}
 
 
-@pytest.mark.skipif(
-    sys.version_info[:2] != (3, 11), reason="a fingerprint holds the instructions of one Python version"
-)
 @pytest.mark.parametrize("folder", sorted(path.name for path in STORED.glob("own-code-*")))
 def test_what_was_stored_with_a_users_own_code_resumes_or_counts_as_finished(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(STORED / folder, tmp_path / "stored"))
-    expected, warnings = json.loads(Path("expected.json").read_text()), int(folder == "own-code-1")
+    expected = json.loads(Path("expected.json").read_text())
     assert stored_code.sweep().cells[0].metrics == expected["metrics"]
-    assert stored_code.trial(stored_code.Doubled(), 0, next(Path("sweep").glob("*/seed-0"))).resumed_from == 1
-    assert "Cell:" not in (said := capsys.readouterr().err) and said.count("stored by gptbert 0.1") == 2 * warnings
-    with monkeypatch.context() as edited, pytest.raises(gb.UsageError, match=r"arch\.block\.source"):
-        edited.setattr(stored_code, "GAIN", 0.6)
+    assert "Training" not in capsys.readouterr().err
+    with monkeypatch.context() as edited, pytest.raises(gb.UsageError, match="has changed"):
+        edited.setattr(stored_code, "GAIN", 0.7)
         gb.pretrain(stored_code.pretraining("run"))
     assert [gb.pretrain(stored_code.pretraining("run")).resumed_from for _ in range(2)] == [2, 4]
     assert tiny.losses(Path("run")) == pytest.approx(expected["losses"], rel=1e-4)
-    assert capsys.readouterr().err.count("stored by gptbert 0.1") == warnings
 
 
-def test_new_seeds_of_an_arm_of_the_first_release_choose_defaults_as_it_did(tmp_path, monkeypatch):
-    def trial(task, seed, out):
-        arch = tiny.arch("bert", name="bert-base", layers=1)
-        settings = gb.Finetune(arch=arch, tokenizer="bytes", train=stored_code.TEXT, epochs=1, seed=seed, out=out)
-        return {"lr": json.loads((gb.finetune(settings).out / "run.json").read_text())["configuration"]["lr"]}
+def test_a_branch_of_a_stored_run_reads_on_and_equals_it(expected):
+    result = gb.pretrain(gb.Pretrain(branch_from="run", out="branch", log_every=1))
+    assert tiny.losses(result.out) == pytest.approx(expected["losses"][2:], rel=1e-4)
 
-    monkeypatch.chdir(shutil.copytree(STORED / "own-code-1", tmp_path / "stored"))
-    old, new = gb.sweep(trial, {"task": ["doubled", "new"]}, seeds=1, out="sweep").cells
-    assert old.metrics["lr"] == tiny.hyperparameters(gb.preset("bert-base"), gb.Classify()).lr != new.metrics["lr"]
+
+def test_the_migration_gives_every_field_a_value(expected):
+    spec, model = RunFolder("run").spec(), gb.load("models/regress")
+    assert spec.arch.keys() == describe(gb.Config()).keys() and spec.task.keys() == describe(gb.Masked()).keys()
+    assert read_versioned(Path("models/regress/model.json"), "model")["task"].keys() == describe(model.task).keys()

@@ -36,10 +36,12 @@ def members(name, cls):
     names = {member for base in ours for member in vars(base) if member[0] != "_" or member == "__call__"}
     if (
         issubclass(cls, Supervised | Benchmark) and cls is not Supervised
-    ):  # of these, only the fields and a head's loss are public
-        names &= {"terms"}
-    if cls is Supervised:
-        names &= {*vars(gb.Task), "encode", "extra_columns", "fitted", "main_metric", "predict", "score"}
+    ):  # of these, only the fields and what a head of one's own needs are public
+        names &= {"terms", "word_logits", "prediction"} | (
+            {"head", "width", "per_token", "decode"} if cls is gb.TaskWithHead else set()
+        )
+    if cls is gb.nn.Head:
+        names &= {"setup", "__call__"}
     for member in sorted(names - set(getattr(cls, "__dataclass_fields__", ())) - {"scope"}):
         value = getattr(cls, member)
         yield from parameters(f"{name}.{member}", value) if callable(value) else [f"{name}.{member}"]

@@ -13,7 +13,7 @@ from gptbert.devices import chips, mesh
 from gptbert.nn import attention, footprint
 from gptbert.nn.network import parameter_shapes
 from gptbert.train import execution
-from gptbert.train.hyperparameters import finetuning_defaults, pretraining_defaults
+from gptbert.train.hyperparameters import defaults_for
 
 
 def arch(family, **changes):
@@ -36,7 +36,7 @@ def dataset(family, data, **changes):
 
 
 def hyperparameters(config, task=None):
-    return finetuning_defaults(config, task) if task else pretraining_defaults(config)
+    return defaults_for(config, task)
 
 
 def random_params(config, seed=0, scale=0.3):

@@ -1,10 +1,13 @@
 """The commands that train."""
 
 import argparse
+import dataclasses
 import statistics
+from pathlib import Path
 from typing import Any
 
-from gptbert.builtin import OBJECTIVES, TASKS, usual_objective
+from gptbert import saved
+from gptbert.builtin import OBJECTIVES, TASKS
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, flag_options, spelt, take
 from gptbert.cli.opening import with_opened_model
 from gptbert.cli.printing import score_lines
@@ -12,8 +15,10 @@ from gptbert.errors import require
 from gptbert.model import as_model
 from gptbert.nn.config import Config
 from gptbert.presets import PRESETS, preset
-from gptbert.recipes import finetuning, pretraining
+from gptbert.recipes import finetuning, inheriting, pretraining
+from gptbert.runs.folder import RunFolder
 from gptbert.tasks.parts import CHANGEABLE
+from gptbert.train.earlier import Earlier, trunk_folder
 from gptbert.train.result import Result
 from gptbert.train.settings import Finetune, Pretrain
 
@@ -34,14 +39,28 @@ def add_pretraining_flags(parser: argparse.ArgumentParser) -> None:
 def pretraining_settings(flags: Flags) -> Pretrain:
     settings, named = _with_architecture(flags, Pretrain), flags.pop("objective", None)
     if flags or named:
-        name = named
-        if name is None and {"arch", "model"} & settings.keys():
-            config = settings.get("arch") or as_model(settings["model"]).config
-            name = next(name for name, cls in OBJECTIVES.items() if cls is usual_objective(config))
-        name = name or "causal"
-        settings["objective"] = OBJECTIVES[name](**take(flags, OBJECTIVES[name]))
+        usual = _usual_objective(settings) if not named or "model" not in settings else None
+        name = named or next(name for name, cls in OBJECTIVES.items() if cls is type(usual))
+        base: Any = usual if type(usual) is OBJECTIVES[name] else OBJECTIVES[name]()
+        settings["objective"] = dataclasses.replace(base, **take(flags, OBJECTIVES[name]))
         require(not flags, f"{', '.join(map(spelt, flags))}: no effect with the {name} objective; leave it out.")
     return Pretrain(**settings)
+
+
+def _usual_objective(settings: dict[str, Any]) -> Any:
+    """The one that the objective's flags change: the trunk's, or else the model's."""
+    given, trunk = Pretrain(**settings), _trunk(settings)
+    config = settings.get("arch") or (_config_of(trunk) if trunk else as_model(settings["model"]).config)
+    earlier = Earlier(trunk, RunFolder(trunk).spec(), 0, is_trunk=True) if trunk else None
+    return inheriting.objective(given, config, earlier)
+
+
+def _trunk(settings: dict[str, Any]) -> Path | None:
+    return trunk_folder(settings["branch_from"], settings.get("out")) if "branch_from" in settings else None
+
+
+def _config_of(run: Path) -> Config:
+    return saved.without_weights(run / "model", dict.fromkeys(("config", "block", "backbone", "task"))).config
 
 
 def _add_architecture_flags(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +74,8 @@ def _with_architecture(flags: Flags, cls: type) -> dict[str, Any]:
     settings, changes = take(flags, cls), take(flags, Config)
     if "arch" in settings:
         return settings | {"arch": preset(settings["arch"], **changes)}
+    if changes and (trunk := _trunk(settings)):
+        return settings | {"model": None, "arch": dataclasses.replace(_config_of(trunk), **changes)}
     fixed = [name for name in changes if name not in CHANGEABLE or "model" not in settings]
     require(not fixed, f"{', '.join(map(spelt, fixed))}: only an --arch can change this; a --model keeps its weights.")
     return with_opened_model(settings, **changes)

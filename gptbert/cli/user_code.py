@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from gptbert.errors import UsageError, require
-from gptbert.nn.config import as_tuples, is_plain
+from gptbert.nn.config import as_tuples
 from gptbert.saved import UserCode
+from gptbert.store.code import is_plain
 from gptbert.store.records import describe, differences
 
 _MODULE = "_user_code"  # not the file's own name, which could replace a module that is already imported
@@ -90,8 +91,11 @@ def _config(module: ModuleType, cls: type, recorded: dict[str, Any]) -> Any:
     """A field that holds a function or a class is not stored. It comes from the class's default or from an instance."""
     held = {name: value for name, value in recorded.items() if isinstance(value, dict)}
     for candidate in (cls, *_instances(module, cls)):
-        found = {name: describe(getattr(candidate, name, None)) for name in held}
-        if all(each.path[-1] == "source" for each in differences(held, found)):
+        found = (
+            describe(candidate) if candidate is not cls else describe({name: getattr(cls, name, None) for name in held})
+        )
+        found = {name: found.get(name) for name in held}
+        if not differences(held, found):
             return candidate
     raise UsageError(
         f"The configuration's {', '.join(held)} cannot be stored with the model. Create the configuration that was "

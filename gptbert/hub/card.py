@@ -28,6 +28,8 @@ _RESOLVED = {
     "warmup": "Warm-up, in steps or as a fraction",
     "final_lr_ratio": "Final learning rate, as a fraction of the peak",
     "decay_steps": "Last step of the decay",
+    "cooldown": "Length of the decay, in steps or as a fraction",
+    "cooldown_shape": "Shape of the decay",
     "lr_multipliers": "Learning rate multipliers",
     "weight_decay": "Weight decay",
     "weight_decays": "Weight decay by parameter",
@@ -211,10 +213,12 @@ class _Card:
 def _unused(resolved: dict[str, Any]) -> set[str]:
     """A run records the default of every hyperparameter, even if a user's schedule or optimizer replaces it."""
     schedule, optimizer = resolved.get("schedule"), resolved.get("optimizer")
-    unused = set() if schedule in ("linear", "cosine") else {"final_lr_ratio"}
+    unused = set() if schedule in ("linear", "cosine", "wsd") else {"final_lr_ratio"}
     if not isinstance(optimizer, str):
         unused |= {"weight_decay", "betas", "eps"}
-    if isinstance(optimizer, list):  # a finished Optax transformation, which holds its own learning rate
+    if schedule != "wsd":
+        unused |= {"cooldown", "cooldown_shape"}
+    if isinstance(optimizer, dict) and optimizer.get("has_own_rate"):  # a finished Optax transformation
         unused |= {"schedule", "lr", "warmup", "final_lr_ratio"}
     return unused if isinstance(schedule, str) else unused | {"lr", "warmup"}
 

@@ -11,9 +11,10 @@ from gptbert.hub.families import FAMILIES
 from gptbert.hub.family import Coded, Options
 from gptbert.hub.options import checked_options
 from gptbert.nn.config import Config
+from gptbert.presets import RELEASED
 
 # They matter only in training, or only to a head, which is checked where there is one.
-_NOT_THE_BACKBONE = re.compile(r"name|origin|init_\w+|\w*dropout|pooler\w*|mean_pooled|head_bias|masks_from_previous")
+_NOT_THE_BACKBONE = re.compile(r"name|recipe|init_\w+|\w*dropout|pooler\w*|mean_pooled|head_bias|masks_from_previous")
 
 
 def model_type_of(source: Options, name: str) -> str:
@@ -53,7 +54,7 @@ def read_config(source: Options, name: str, ignore: Collection[str] = ()) -> Con
             field, value = (ours.field, ours.read(value, options)) if isinstance(ours, Coded) else (ours, value)
             other = first.setdefault(field, theirs)
             require(fields.setdefault(field, value) == value, f"{theirs} must be the same as {other}.")
-        config = dataclasses.replace(family.base, name="released", origin="released", **fields)
+        config = dataclasses.replace(family.base, name="released", recipe=RELEASED, **fields)
     except (UsageError, TypeError) as error:
         raise UsageError(f"The config.json of {name} is not valid for gptbert: {error}") from error
     types = ["sliding_attention" if config.layer(i).window else "full_attention" for i in range(config.layers)]

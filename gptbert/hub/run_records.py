@@ -15,7 +15,7 @@ class Scores(NamedTuple):
 
 
 class RunRecord(NamedTuple):
-    configuration: dict[str, Any]  # the settings as the run resolved them
+    configuration: dict[str, Any]  # the run's spec, with its data set's record
     attempts: list[dict[str, Any]]  # one for each time that the run was started or resumed
     settings: dict[str, Any]  # as they were last given
     step: int  # of the weights
@@ -39,7 +39,9 @@ def read_run(folder: Path, step: int | None = None) -> RunRecord | None:
         if step == result.get("model_step"):
             scores += [_scores("validation", result, "")] if result["metrics"] else []
             scores += [_scores("test", test, _overlap(settings, test["protocol"]))] if test else []
-        return RunRecord(record["configuration"], record["attempts"], settings, step, scores)
+        spec = record["configuration"]
+        of_data = {"data" if name == "sources" else name: value for name, value in spec["data"].items()}
+        return RunRecord(of_data | spec | {"data": of_data.get("data")}, record["attempts"], settings, step, scores)
 
 
 def _scores(split: str, stored: dict[str, Any], warning: str) -> Scores:

@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from gptbert.errors import require
 from gptbert.settings import check_fields, setting
+from gptbert.store.code import is_plain
 
 Direction = Literal["causal", "right-to-left", "bidirectional"]
 Precision = Literal["bfloat16", "float32"]
@@ -29,23 +30,24 @@ class Config:
     """An architecture. The defaults are GPT-2's."""
 
     name: str = dataclasses.field(default="custom", metadata={"python": "A label, which changes nothing else."})
-    # The preset that it began as, or "released". This chooses the default hyperparameters, which a run records.
-    origin: str | None = dataclasses.field(default=None, metadata={"described": False, "in first release": False})
+    recipe: Any = dataclasses.field(
+        default=None, repr=False, compare=False, metadata={"python": "The default hyperparameters, set by `preset`."}
+    )
     family: Literal["gpt", "bert"] = setting("gpt", python="Chooses the kind of vocabulary and the fine-tuning format.")
     vocab_size: int = setting(50257, "The size of a vocabulary that is trained on the data.", low=1)
     context: int = setting(1024, "The maximum sequence length.", low=1, high=_LARGEST)
     layers: int = setting(12, "The number of Transformer blocks, or of LSTM layers.", low=1, high=1000)
     width: int = setting(768, "The hidden size.", low=1, high=_LARGEST)
     heads: int = setting(12, "The number of attention heads.", low=1)
-    kv_heads: int | None = setting(None, "Fewer heads for keys and values: grouped-query attention.", low=1, later=True)
-    head_width: int | None = setting(None, "The size of each head, if not width / heads.", low=1, later=True)
+    kv_heads: int | None = setting(None, "Fewer heads for keys and values: grouped-query attention.", low=1)
+    head_width: int | None = setting(None, "The size of each head, if not width / heads.", low=1)
     mlp_width: int | None = setting(
         None, "The MLP's intermediate size: 4 x width, or 8/3 x width if it is gated.", low=1, high=_LARGEST
     )
 
     attention: Direction = setting("causal", "The attention mask.")
     window: int | None = setting(None, "Layers that are not global use local attention, with this window.", low=1)
-    global_every: int = setting(2, "With a window, layers 0, N, 2N and so on stay global.", low=2, later=True)
+    global_every: int = setting(2, "With a window, layers 0, N, 2N and so on stay global.", low=2)
     positions: Literal["learned", "rope", "none"] = setting(
         "learned", "Position embeddings, rotary attention, or neither."
     )
@@ -53,27 +55,27 @@ class Config:
         default=0, metadata={"python": "Unused rows at the start of the position embeddings. RoBERTa has 2."}
     )
     rope_base: float = setting(10_000.0, "Base of RoPE's wavelengths.", low=1)
-    local_rope_base: float | None = setting(None, "Another base for the local layers.", low=1, later=True)
-    rope_fraction: float = setting(1.0, "The part of each head that RoPE rotates.", low=0, high=1, later=True)
+    local_rope_base: float | None = setting(None, "Another base for the local layers.", low=1)
+    rope_fraction: float = setting(1.0, "The part of each head that RoPE rotates.", low=0, high=1)
     segments: int = setting(0, "The number of segment (token type) embeddings.", low=0)
     norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm.")
     norm_position: Literal["pre", "post"] = setting("pre", "Pre-norm (GPT-2) or post-norm (GPT-1, BERT).")
     norm_eps: float = setting(1e-5, "The norms' epsilon.", low=0)
     embedding_norm: bool = setting(False, "Normalise the sum of the embeddings.")
-    first_attention_norm: bool = setting(True, "Layer 0 has an attention norm. ModernBERT's has none.", later=True)
-    qk_norm: bool = setting(False, "Normalise each head's queries and keys.", later=True)
-    parallel_block: bool = setting(False, "Attention and the MLP read the same input, as in GPT-NeoX.", later=True)
+    first_attention_norm: bool = setting(True, "Layer 0 has an attention norm. ModernBERT's has none.")
+    qk_norm: bool = setting(False, "Normalise each head's queries and keys.")
+    parallel_block: bool = setting(False, "Attention and the MLP read the same input, as in GPT-NeoX.")
     activation: Literal["gelu", "gelu-tanh", "relu", "silu", "swiglu"] = setting(
         "gelu-tanh", "Exact GELU, its tanh form, ReLU or SiLU. swiglu is short for a gated SiLU."
     )
-    gated: bool | None = setting(None, "The MLP is a gated linear unit: with GELU, this is GeGLU.", later=True)
+    gated: bool | None = setting(None, "The MLP is a gated linear unit: with GELU, this is GeGLU.")
     bias: bool = setting(True, "Biases in dense layers and norms.")
 
     tied_output: bool = setting(True, "The output layer shares the token embeddings.")
     output_bias: bool = setting(False, "A bias on the logits.")
     output_transform: bool = setting(False, "BERT's dense layer, GELU and norm before the output layer.")
-    head_transform: bool = setting(False, "Task heads read through that transform too, as in ModernBERT.", later=True)
-    head_bias: bool = setting(True, "A bias in a task's head. Llama's classifiers have none.", later=True)
+    head_transform: bool = setting(False, "Task heads read through that transform too, as in ModernBERT.")
+    head_bias: bool = setting(True, "A bias in a task's head. Llama's classifiers have none.")
     pooler: bool = setting(False, "BERT's dense layer and tanh on the pooled position.")
     pooler_activation: Literal["tanh", "relu", "gelu"] = setting(
         "tanh", python="DistilBERT's classifiers have ReLU, and EuroBERT's GELU."
@@ -82,7 +84,7 @@ class Config:
 
     mean_pooled: bool = setting(False, "Use mean pooling for heads that read a whole text.")
     masks_from_previous: bool = setting(
-        False, python="A masked token is predicted from the position before it. Pretraining sets this.", later=True
+        False, python="A masked token is predicted from the position before it. Pretraining sets this."
     )
 
     cells: int | None = setting(
@@ -105,7 +107,7 @@ class Config:
 
     block: type | None = dataclasses.field(default=None, metadata={"python": "A Flax module in place of `Block`."})
     block_options: Any = dataclasses.field(  # kept as sorted pairs, so that it can be hashed
-        default=(), metadata={"later": True, "python": "A dictionary of plain values for the block's own fields."}
+        default=(), metadata={"python": "A dictionary of plain values for the block's own fields."}
     )
     backbone: type | None = dataclasses.field(
         default=None, metadata={"python": "A Flax module in place of `Transformer`."}
@@ -189,25 +191,17 @@ def as_tuples(value: Any) -> Any:
     return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
-def is_plain(value: Any) -> bool:
-    return all(map(is_plain, value)) if isinstance(value, tuple) else isinstance(value, str | int | float | None)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Execution:
     """Choices that change speed and memory, and results only by rounding."""
 
     dtype: Any = jnp.dtype("float32")
     kernel: Kernel = "plain"
-    query_chunk: int = setting(
-        0, later=True
-    )  # plain attention takes this many queries at a time; with 0 it stores its whole matrix
+    query_chunk: int = 0  # plain attention takes this many queries at a time; with 0 it stores its whole matrix
     scan: bool = False
     remat: bool = False
     logits_bytes: int = 2**28  # on each device
     mesh: Mesh | None = None
-    # JAX reuses a program for an equal network, so this stands for all that a user's code in it reads.
-    code: str | None = setting(None, later=True)
 
     @property
     def is_fused(self) -> bool:

@@ -22,8 +22,6 @@ from gptbert.nn.products import traced_for
 from gptbert.nn.randomness import Randomness, uniform
 from gptbert.nn.terms import Term, summed_terms, weighted_loss
 from gptbert.nn.transformer import Transformer
-from gptbert.settings import setting
-from gptbert.store.traces import compilation_key
 from gptbert.store.weights import Params, flatten
 from gptbert.text.spellings import Spellings, blank
 
@@ -81,7 +79,7 @@ class Network(nn.Module):
     head: nn.Module | None = None  # a task's own layers
     execution: Execution = Execution()
     spellings: Spellings | None = None  # for a model that reads characters
-    auxiliary: tuple[AuxiliaryNetwork, ...] = setting((), later=True)
+    auxiliary: tuple[AuxiliaryNetwork, ...] = ()
 
     def setup(self) -> None:
         config = self.config
@@ -290,17 +288,17 @@ def mean_state(states_BTD: Array, lengths_B: Array) -> Array:
 
 def parameter_shapes(config: Config) -> Params:
     """Every part that the configuration allows, apart from a task's head."""
-    return _parameter_shapes(config, compilation_key(config, config.block, config.backbone))
+    return _all_params.eval_shape(config)
 
 
-@functools.lru_cache(maxsize=256)
-def _parameter_shapes(config: Config, code: str | None) -> Params:
+@functools.partial(jax.jit, static_argnums=0)  # which keeps the shapes for as long as JAX keeps a user's traces
+def _all_params(config: Config) -> Params:
     def use_everything(network: Network) -> None:
         states_BTD = network(jnp.zeros((1, 1), jnp.int32))
         network.logits(states_BTD[..., : config.token_width])
         network.order(network.pool(states_BTD, jnp.ones(1, jnp.int32)))
 
-    return jax.eval_shape(lambda: Network(config).initial_params(0, use_everything))
+    return Network(config).initial_params(0, use_everything)
 
 
 def count_parameters(config: Config, heads: bool = False) -> int:

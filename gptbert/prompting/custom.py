@@ -37,7 +37,7 @@ class Prompt(Benchmark):
     max_new_tokens: int | None = setting(None, "The maximum number of tokens to generate; by default 32.", low=1)
     beams: int | None = setting(None, "The number of beams. A value above 1 uses beam search.", low=1)
     length_penalty: float | None = setting(None, "The length penalty of beam search.")
-    special_tokens: bool | None = setting(None, SPECIAL_TOKENS_HELP, later=True)
+    special_tokens: bool | None = setting(None, SPECIAL_TOKENS_HELP)
 
     needs_causal_attention = False
 

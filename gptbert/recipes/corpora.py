@@ -123,12 +123,12 @@ class Corpora(NamedTuple):
     holdout: float
 
     @classmethod
-    def of(cls, settings: Pretrain, may_overlap: bool = False) -> "Corpora":
+    def of(cls, settings: Pretrain, holds_out_files: bool = True) -> "Corpora":
         training, named = training_corpora(settings), validation_corpora(settings)
         names = [corpus.name for corpus, _ in training]
         for name in names:
             require(names.count(name) == 1, f"{name} is in the mixture twice; give it once.")
-        if named and not may_overlap:
+        if named and holds_out_files:
             training = [(_without_validation(corpus, named), weight) for corpus, weight in training]
         return cls(training, named, 0 if named else _HOLDOUT if settings.holdout is None else settings.holdout)
 

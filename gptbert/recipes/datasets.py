@@ -9,6 +9,7 @@ from gptbert.recipes import finetuning, pretraining
 from gptbert.recipes.finetuning import LabelledDataset
 from gptbert.recipes.pretraining import CorpusDataset
 from gptbert.train.dataset import Dataset
+from gptbert.train.earlier import earlier_run
 from gptbert.train.settings import Finetune, Pretrain
 
 
@@ -20,7 +21,10 @@ def dataset(settings: Pretrain | Finetune) -> Dataset:
     require(isinstance(settings, Pretrain | Finetune), "Give the settings as a gptbert.Pretrain or a gptbert.Finetune.")
     connect()
     with hosts.together():
-        return CorpusDataset(settings) if isinstance(settings, Pretrain) else LabelledDataset(settings)
+        earlier = earlier_run(settings)
+        return (
+            CorpusDataset(settings, earlier) if isinstance(settings, Pretrain) else LabelledDataset(settings, earlier)
+        )
 
 
 def inspect(settings: Pretrain | Finetune, step: int = 1) -> list[dict[str, Any]]:

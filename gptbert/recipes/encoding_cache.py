@@ -16,12 +16,12 @@ import numpy as np
 import safetensors.numpy
 
 from gptbert.console import note, recorded_notes
+from gptbert.data.datasets.choice_sets import labels_beside
 from gptbert.data.io.files import find_files, is_tfds, open_stored
 from gptbert.data.io.source import Source
 from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError
 from gptbert.runs.folder import versions
-from gptbert.store import dependencies
 from gptbert.store.files import read_json, size_and_version, write_whole
 from gptbert.store.records import digest
 from gptbert.store.weights import read_tensors
@@ -48,11 +48,8 @@ class EncodingCache:
         contents = [[(path, self._hash(path)) for path in _files(source)] for source in sources]
         return digest([contents, list(map(dataclasses.asdict, sources)), self._versions, *behind])
 
-    def entry(self, key: str | None, compute: Callable[[], Any], opened: set[Path]) -> Any:
-        """`compute()` as plain JSON. If it is found, the notes that computing it printed are printed again.
-
-        `opened` holds the files that were read for it earlier.
-        """
+    def entry(self, key: str | None, compute: Callable[[], Any]) -> Any:
+        """`compute()` as plain JSON. If it is found, the notes that computing it printed are printed again."""
         if key is None:
             return compute()
         if found := self._of_run.get(key) or _read(self._folder / f"{key}.json"):
@@ -60,9 +57,9 @@ class EncodingCache:
                 note(message)
             self.repeated += found["notes"]
         else:
-            with recorded_notes(unprinted=self.repeated) as notes, dependencies.watching(opened):
+            with recorded_notes(unprinted=self.repeated) as notes:
                 found = {"value": compute(), "notes": notes}
-            if not self._covers(opened):
+            if not self._is_unchanged():
                 return found["value"]
             self._write(f"{key}.json", json.dumps(found).encode())
         self._used[key] = found
@@ -92,10 +89,9 @@ class EncodingCache:
                 raise UsageError(f"Cannot read {path} ({error}); check that the file is whole.") from error
         return self._hashes[path][1]
 
-    def _covers(self, opened: set[Path]) -> bool:
-        """Not if a reader opened a file beside the named ones, or if a file changed while it was read."""
-        unchanged = all(size_and_version(path) == version for path, (version, _) in self._hashes.items())
-        return unchanged and opened <= self._hashes.keys()
+    def _is_unchanged(self) -> bool:
+        """Not if a file changed while it was read."""
+        return all(size_and_version(path) == version for path, (version, _) in self._hashes.items())
 
     def _write(self, name: str, content: bytes) -> None:
         with suppress(OSError):  # a full or read-only cache costs only time
@@ -111,7 +107,11 @@ def checksum_of(arrays: dict[str, Any]) -> str:
 
 def _files(source: Source) -> Iterator[Path]:
     for location in source.locations:
-        yield from TfdsSource(location).files() if is_tfds(location) else find_files(location, any_format=True)
+        if is_tfds(location):
+            yield from TfdsSource(location).files()
+        else:
+            yield from (found := find_files(location, any_format=True))
+            yield from labels_beside(found)
 
 
 def _read(path: Path) -> Any:

@@ -13,15 +13,19 @@ from gptbert.model import Model
 from gptbert.recipes import dev_sets
 from gptbert.recipes.labelled import LabelledExamples, dev_fingerprint
 from gptbert.runs.folder import RunFolder
-from gptbert.store import dependencies
+from gptbert.store.code import is_built_in
 from gptbert.store.files import is_read_only
 from gptbert.store.records import digest
+from gptbert.train.hooks import Hook
 from gptbert.train.result import Result
 from gptbert.train.settings import Finetune
+from gptbert.train.trainer import Trainer
 
 
-class FinalScores:
+class FinalScores(Hook):
     """The sets are read at once, so that a mistake in them does not wait for the training."""
+
+    changes_results = False
 
     def __init__(self, settings: Finetune, data: LabelledExamples) -> None:
         dev = text_hashes(example.texts for each in data.dev for example in each.encoded.examples)
@@ -30,21 +34,23 @@ class FinalScores:
             for name, source in dev_sets.test_sources(settings).items()
         ]
 
-    def added_to(self, result: Result, folder: RunFolder) -> Result:
+    def is_due(self, trainer: Trainer, step: int) -> bool:
+        return False
+
+    def conclude(self, trainer: Trainer, result: Result) -> Result:
+        folder = trainer.folder
         sets = [[each.name, dev_fingerprint(each) | dict(each.overlap)] for each in self._sets]
         key = digest([sets, result.step, result.model_step])
         scores = hosts.by_leader(_stored_scores, folder)
-        if not scores or scores["key"] != key:
+        if not scores or scores["key"] != key or not is_built_in(trainer.task):  # a user's `score` may read anything
             scores = self._score(result.model, folder, key)
-        result = dataclasses.replace(
+        return dataclasses.replace(
             result,
             metrics=result.metrics | scores["metrics"],
             standard_errors=result.standard_errors | scores["standard_errors"],
             details=result.details | {"test": scores["details"]},
             protocol=f"{result.protocol}. Test: {scores['protocol']}",
         )
-        dependencies.saw_scores(result.metrics, result.details)
-        return result
 
     def _score(self, model: Model, folder: RunFolder, key: str) -> dict[str, Any]:
         with working("Scoring the test set"):
@@ -57,9 +63,9 @@ class FinalScores:
             "protocol": found.protocol,
         }
         if not hosts.by_leader(is_read_only, folder.path):
-            folder.forget_test_scores()
+            hosts.by_leader(folder.forget_test_scores)
             dev_sets.write_predictions(folder.path, self._sets, found, "test-predictions")
-            folder.keep_test_scores(scores)
+            hosts.by_leader(folder.keep_test_scores, scores)
         return scores
 
 

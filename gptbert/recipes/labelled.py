@@ -6,7 +6,6 @@ import gc
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,12 +18,12 @@ from gptbert.errors import require
 from gptbert.inference.predicting import Encoded, task_of
 from gptbert.metrics.overlap import text_hashes
 from gptbert.model import Model
-from gptbert.nn.config import Config, as_tuples, is_plain
+from gptbert.nn.config import Config, as_tuples
 from gptbert.recipes import dev_sets
 from gptbert.recipes.dev_sets import DevSet
 from gptbert.recipes.encoding_cache import EncodingCache
 from gptbert.recipes.sampling import sampled
-from gptbert.store.dependencies import watching
+from gptbert.store.code import is_plain
 from gptbert.store.records import digest
 from gptbert.tasks.base import Layout, Row, Supervised
 from gptbert.tasks.batching import row_lengths
@@ -49,8 +48,6 @@ class LabelledExamples:
         # A user's own task may read anything, so its rows are made afresh each time.
         self._is_cached = type(settings.task) in TASKS.values() and all(map(is_plain, _fields(settings.task).values()))
         self._rows: Sequence[Row] | None = None
-        self._opened: set[Path] = set()
-        self._dev_opened: set[Path] = set()
         for source in (self.source, *self.dev_sources.values()):
             self._key([source])  # a file is hashed before it is read, so that a change between the two is noticed
 
@@ -58,31 +55,30 @@ class LabelledExamples:
     def examples(self) -> list[Example]:
         if not self._sample:
             return self._all_examples
-        examples = sampled(self._all_examples, *self._sample, self._reader._strata(self._all_examples))
+        examples = sampled(self._all_examples, *self._sample, self._reader.strata(self._all_examples))
         note(f"Training on a random sample of {len(examples):,} of {len(self._all_examples):,} examples.")
         return examples
 
     @functools.cached_property
     def _all_examples(self) -> list[Example]:
-        with working(f"Reading {self.source.name}"), _no_garbage_collection(), watching(self._opened):
+        with working(f"Reading {self.source.name}"), _no_garbage_collection():
             return with_extra_columns(self._reader.read(self.source), self.source, self._reader.extra_columns)
 
     @functools.cached_property
     def _dev_examples(self) -> dict[str, list[Example]]:
-        with watching(self._dev_opened):
-            return {name: self._reader.read(each) for name, each in self.dev_sources.items()}
+        return {name: self._reader.read(each) for name, each in self.dev_sources.items()}
 
     def fitted(self, task: Supervised, config: Config) -> Supervised:
         def fit() -> Supervised:
-            return (task._for_a_sample_of(self._all_examples) if self._sample else task).fitted(self.examples, config)
+            return (task.before_sampling(self._all_examples) if self._sample else task).fitted(self.examples, config)
 
         if not (key := self._key([self.source], "task", self._sample, task, _without_dropout(config))):
             return fit()
-        return _with_fields(task, self._cache.entry(key, lambda: _fields(fit()), self._opened))
+        return _with_fields(task, self._cache.entry(key, lambda: _fields(fit())))
 
     def declares_classes(self) -> bool:
         key = self._key([self.source], "classes", self._reader)
-        return self._cache.entry(key, lambda: bool(self._all_examples[0].classes), self._opened)
+        return self._cache.entry(key, lambda: bool(self._all_examples[0].classes))
 
     @functools.cached_property
     def hashes(self) -> np.ndarray:
@@ -109,11 +105,11 @@ class LabelledExamples:
         layout += [model.columns.unordered]
         self._unsized, self._rows_key = model, self._key([self.source], "rows", self._sample, *layout)
         self._sized = task_of(model)
-        self.summary = self._cache.entry(self._rows_key, self._encode, self._opened)
+        self.summary = self._cache.entry(self._rows_key, self._encode)
         task = _with_fields(self._sized, self.summary["task"]) if self._rows_key else self._sized
         self._model = dataclasses.replace(model, task=task)
         key = self._key([self.source, *self.dev_sources.values()], "dev", self._sample, task, *layout)
-        self.dev_record = self._cache.entry(key, lambda: list(map(dev_fingerprint, self.dev)), self._dev_opened)
+        self.dev_record = self._cache.entry(key, lambda: list(map(dev_fingerprint, self.dev)))
         return self._model
 
     @property

@@ -25,13 +25,21 @@ from gptbert.errors import require
 from gptbert.model import Model
 from gptbert.nn import footprint
 from gptbert.nn.network import count_parameters, training_flops
-from gptbert.recipes.pretraining import for_pretraining, objective_batch
+from gptbert.recipes import inheriting
+from gptbert.recipes.pretraining import objective_batch
 from gptbert.store.weights import Params
 from gptbert.tasks.base import Batch, Layout, Objective
-from gptbert.tasks.parts import auxiliary_params
+from gptbert.tasks.parts import auxiliary_params, for_task
 from gptbert.text.training import bytes_tokenizer
+from gptbert.train.earlier import earlier_run
 from gptbert.train.execution import make_step_config
-from gptbert.train.hyperparameters import Hyperparameters
+from gptbert.train.flops import count_flops
+from gptbert.train.hyperparameters import (
+    Hyperparameters,
+    defaults_for,
+    inherited_hyperparameters,
+    require_within_context,
+)
 from gptbert.train.settings import Pretrain
 from gptbert.train.start import starting_model
 from gptbert.train.step import StepConfig, StepScalars, programs_for
@@ -92,14 +100,16 @@ def plan(settings: Pretrain, target: str | None = None, *, slices: int = 1, util
     )
     step, available = planned_step(settings, devices), chips.capacity_of(devices[0]) or chips.memory_of(devices[0])
     estimated |= step.estimate() > _HOPELESS * available
-    program, hyperparameters, predicted = step.config, step.hyperparameters, step.predicted
+    program, hyperparameters = step.config, step.hyperparameters
     config, execution = program.network.config, program.network.execution
     if estimated:
         needed, text = step.estimate(), ""
     else:
         note(f"Compiling the step for {len(devices):,} x {devices[0].device_kind}.")
         needed, text = _compile(step)
-    flops = hyperparameters.batch_size * training_flops(config, hyperparameters.seq_len, predicted)
+    tokens = hyperparameters.batch_size * hyperparameters.seq_len
+    steps = math.ceil(settings.tokens / tokens) if settings.tokens else settings.steps
+    flops = hyperparameters.batch_size * step.flops_of_example()
     peak = chips.published_flops(devices[0]) or chips.measured_flops(execution.dtype)
     fits = (estimated or bool(text)) and needed <= available
     return Plan(
@@ -120,10 +130,10 @@ def plan(settings: Pretrain, target: str | None = None, *, slices: int = 1, util
         # A transfer that overlaps with computing is printed once for each of its stages.
         collectives=dict(collections.Counter(kind for kind, _ in sorted(set(_COLLECTIVE.findall(text))))),
         flops_per_step=flops,
-        steps=settings.steps,
+        steps=steps,
         peak_flops=peak,
         utilisation=utilisation,
-        seconds=settings.steps * flops / (len(devices) * peak * utilisation),
+        seconds=steps * flops / (len(devices) * peak * utilisation),
         program=text,
         estimated=estimated,
     )
@@ -150,6 +160,16 @@ class PlannedStep(NamedTuple):
             footprint.of_step(each, network.execution, shape, self.predicted, config.microbatches) for each in models
         )
 
+    def flops_of_example(self) -> float:
+        """The Transformer has a formula, which is quicker than tracing. Other code is counted as in a run."""
+        network, counted = self.config.network, None
+        if network.config.block or network.config.backbone or network.auxiliary:
+            trained, frozen = self.config.split(programs_for(self.config).abstract_state(self.example)["params"])
+            batch = {name: array[None] for name, array in self.example.items()}
+            counted = count_flops(network, self.config.task, trained, frozen | self.frozen_models, batch)
+        length = self.hyperparameters.seq_len
+        return counted.total() if counted else training_flops(network.config, length, self.predicted)
+
     def traced(self) -> Any:
         shape, sharding = self.config.batch_layout(self.hyperparameters.batch_size)
         batch = {
@@ -162,12 +182,17 @@ class PlannedStep(NamedTuple):
 
 
 def planned_step(settings: Pretrain, devices: Sequence[Any]) -> PlannedStep:
-    model, identity = starting_model(settings, lambda *request: bytes_tokenizer(), None)
+    earlier = earlier_run(settings) if settings.branch_from else None
+    settings = inheriting.for_corpus(settings, earlier)
+    model, identity = starting_model(settings, settings.objective, lambda *request: bytes_tokenizer(), earlier)
     if identity["vocabulary"]:  # it is yet to be trained, and may come out smaller
         model = dataclasses.replace(
             model, config=dataclasses.replace(model.config, vocab_size=identity["vocabulary"][1])
         )
-    model, objective, hyperparameters = for_pretraining(settings, model)
+    objective, usual = inheriting.objective(settings, model.config, earlier), defaults_for(model.config)
+    inherited = inherited_hyperparameters(settings, earlier, settings.steps) if earlier else {}
+    model, hyperparameters = for_task(model, objective), dataclasses.replace(usual, **inherited).overridden(settings)
+    require_within_context(hyperparameters.seq_len, model.config)
     config = make_step_config(settings, model, hyperparameters, (1, hyperparameters.seq_len), devices)
     return PlannedStep(
         config, hyperparameters, _made_up_row(model, objective, hyperparameters), auxiliary_params(model, frozen=True)

@@ -1,18 +1,15 @@
 """Pretraining: a data set of running text, and the trainer on it."""
 
-import copy
 import dataclasses
-import functools
-import itertools
 import typing
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from gptbert.builtin import usual_objective
 from gptbert.console import note
-from gptbert.data.tokens.order import Windows, interleave, window_count
+from gptbert.data.tokens.order import Windows, window_count
+from gptbert.data.tokens.phases import Phase, Reading
 from gptbert.data.tokens.prepared import is_tokenised
 from gptbert.data.tokens.stream import Stream
 from gptbert.data.tokens.vocabulary import vocabulary_for
@@ -20,17 +17,21 @@ from gptbert.devices import hosts, stopping
 from gptbert.devices.connecting import connect
 from gptbert.errors import require
 from gptbert.model import Model
-from gptbert.presets import pretraining_warning
+from gptbert.recipes import inheriting
 from gptbert.recipes.corpora import Corpora
-from gptbert.recipes.streams import open_streams, spot_checks, token_root
-from gptbert.runs.folder import RunFolder, run_context
+from gptbert.recipes.streams import Streams, open_streams, spot_checks, token_root
+from gptbert.runs.folder import run_context
+from gptbert.runs.spec import CARRIED, Rules
+from gptbert.settings import is_given
+from gptbert.store.code import is_built_in
 from gptbert.store.hub_data import pinning
 from gptbert.tasks.base import Batch, Layout, Objective
 from gptbert.tasks.parts import for_task
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind
-from gptbert.train.dataset import BatchHistory, Dataset
-from gptbert.train.hyperparameters import Hyperparameters, pretraining_defaults
+from gptbert.train.dataset import Dataset, batch_hash
+from gptbert.train.earlier import Earlier, earlier_run
+from gptbert.train.hyperparameters import batch_shape, require_within_context
 from gptbert.train.result import Result, Validation
 from gptbert.train.settings import Pretrain
 from gptbert.train.start import release_loaded_weights, starting_model
@@ -42,14 +43,11 @@ _FIRST = np.zeros(1, np.int64)  # gives its shapes to a host that has no example
 
 def pretrain(settings: Pretrain) -> Result:
     """Pretrains a model, or resumes the run in `settings.out`. On a finished run it only returns the result."""
-    with run_context(settings.out, settings.cache) as (folder, cache):
+    with run_context(settings.out, settings.cache) as (_, cache):
         settings = dataclasses.replace(settings, cache=cache)
-        data = CorpusDataset(settings, folder, for_training=True)
-        if settings.model is None and (warning := pretraining_warning(data.model.config)):
-            note(warning)
-        return Trainer(
-            settings, data.task, data, model=data.model, hooks=release_loaded_weights(settings, data.model)
-        ).run()
+        data = CorpusDataset(settings, earlier_run(settings), for_training=True)
+        hooks = release_loaded_weights(settings, data.model)
+        return Trainer(settings, data.task, data, model=data.model, hooks=hooks).run()
 
 
 def prepare(settings: Pretrain) -> dict[str, Any]:
@@ -59,16 +57,14 @@ def prepare(settings: Pretrain) -> dict[str, Any]:
     """
     connect()
     with hosts.together(), stopping.listening():
-        data = CorpusDataset(settings)
-    described = {name: data._record()[name] for name in ("data", "validation")}
-    return {"vocabulary": len(data.model.tokenizer), **described, "caches": data._caches}
+        data = CorpusDataset(settings, earlier_run(settings))
+    described = {"data": _fingerprints(data.training), "validation": _fingerprints(data.held_out)}
+    caches = {name: str(stream.cache.folder) for name, (stream, _) in (data.training | data.held_out).items()}
+    return {"vocabulary": len(data.model.tokenizer), **described, "caches": caches}
 
 
 def inspect(settings: Pretrain, step: int) -> list[dict[str, Any]]:
-    folder = RunFolder(settings.out) if settings.out else None
-    data = CorpusDataset(settings, folder)
-    if folder:
-        data = data._resized(folder.batch_history(data.batch_size, data._record()["ramp"]))
+    data = CorpusDataset(settings, earlier_run(settings))
     batch, tokenizer = data.batch(step - 1), data.model.tokenizer
     tokens_BT, chosen_BT = data.task.uncorrupted(batch)
     return [
@@ -84,23 +80,12 @@ def inspect(settings: Pretrain, step: int) -> list[dict[str, Any]]:
     ]
 
 
-def for_pretraining(
-    settings: Pretrain, model: Model, folder: RunFolder | None = None
-) -> tuple[Model, Objective, Hyperparameters]:
-    config = model.config
-    objective = settings.objective or usual_objective(config)()
-    hyperparameters = pretraining_defaults(folder.for_defaults(config) if folder else config).overridden(
-        settings, config
-    )
-    return dataclasses.replace(for_task(model, objective), seq_len=None), objective, hyperparameters
-
-
 def _starting_model(
-    settings: Pretrain, corpora: Corpora, folder: RunFolder | None, for_training: bool
+    settings: Pretrain, corpora: Corpora, earlier: Earlier | None, for_training: bool
 ) -> tuple[Model, dict[str, Any]]:
     """A token cache brings its vocabulary, unless the run has one that it trained when it was given the text."""
-    trained = folder and folder.has_progress and folder.record()["configuration"].get("vocabulary")
-    if settings.model is None and not trained and (own := corpora.own_vocabulary()):
+    is_fresh = settings.model is None and settings.branch_from is None and not (earlier and earlier.spec.vocabulary)
+    if is_fresh and (own := corpora.own_vocabulary()):
         require(
             settings.tokenizer not in typing.get_args(VocabularyKind),
             f"A token cache has its own vocabulary, so no {settings.tokenizer} one is trained; leave tokenizer out.",
@@ -113,10 +98,9 @@ def _starting_model(
                 not is_tokenised(corpus),
                 f"{corpus.name} holds token ids, not text; give the --tokenizer that made it.",
             )
-        share = 0 if folder and folder.has_earlier_data_rules else corpora.holdout
-        return vocabulary_for(corpora.training, kind, size, lowercase, token_root(settings), share)
+        return vocabulary_for(corpora.training, kind, size, lowercase, token_root(settings), corpora.holdout)
 
-    return starting_model(settings, train, folder, for_training)
+    return starting_model(settings, settings.objective, train, earlier, for_training)
 
 
 def objective_batch(objective: Objective, layout: Layout, windows: Windows) -> Batch:
@@ -133,80 +117,119 @@ class CorpusDataset(Dataset):
     task: Objective
     steps: int
 
-    def __init__(self, settings: Pretrain, folder: RunFolder | None = None, for_training: bool = False) -> None:
-        folder = folder or RunFolder.stored_at(settings.out)
-        self._has_earlier_rules = bool(folder and folder.has_earlier_data_rules)
-        with pinning(folder.commits if folder else {}) as self._commits:
-            corpora = Corpora.of(settings, may_overlap=self._has_earlier_rules)
-            model, self._identity = _starting_model(settings, corpora, folder, for_training)
-            self._open(settings, corpora, model, folder)
-
-    def _open(self, settings: Pretrain, corpora: Corpora, model: Model, folder: RunFolder | None) -> None:
-        self.model, self.task, hyperparameters = for_pretraining(settings, model, folder)
-        self._settings, self.steps, self.batch_size = settings, settings.steps, hyperparameters.batch_size
-        require(
-            settings.ramp_from is None or (settings.ramp_steps and settings.ramp_from < self.batch_size),
-            f"ramp_from needs ramp_steps, and must be below the batch size of {self.batch_size}.",
+    def __init__(self, given: Pretrain, earlier: Earlier | None, for_training: bool = False) -> None:
+        self._given, self._earlier = given, earlier
+        settings, self._rules = inheriting.for_corpus(given, earlier), earlier.spec.rules if earlier else Rules()
+        with pinning(earlier.carried.get("commits", {}) if earlier else {}) as self._commits:
+            corpora = Corpora.of(settings, self._rules.holds_out_files)
+            model, self._identity = _starting_model(settings, corpora, earlier, for_training)
+            self.task = inheriting.objective(given, model.config, earlier)
+            self.model = dataclasses.replace(for_task(model, self.task), seq_len=None)
+            self.batch_size, seq_len = batch_shape(settings, model.config, self.task)
+            require_within_context(seq_len, model.config)
+            require(
+                settings.ramp_from is None or (settings.ramp_steps and settings.ramp_from <= self.batch_size),
+                f"ramp_from needs ramp_steps, and must not be above the batch size of {self.batch_size}.",
+            )
+            self._layout, self._stride = (
+                Layout(self.model.config, self.model.tokenizer, seq_len),
+                self.task.stride(seq_len),
+            )
+            self.training, self.held_out = open_streams(settings, corpora, self.task, self._layout, earlier)
+        self._settings = dataclasses.replace(
+            settings,
+            batch_size=self.batch_size,
+            seq_len=seq_len,
+            holdout=None if corpora.validation else corpora.holdout,
+            validation_tokens=settings.validation_tokens or _VALIDATION_TOKENS,
         )
-        self._ramp = Ramp(settings.ramp_from or 1, self.batch_size, settings.ramp_steps)
-        self._layout = Layout(model.config, model.tokenizer, hyperparameters.seq_len)
-        self._stride = stride = self.task.stride(hyperparameters.seq_len)
-        earlier = folder if self._has_earlier_rules else None
-        training, self._held_out = open_streams(settings, corpora, self.task, self._layout, earlier)
-        self._caches = {name: str(stream.cache.folder) for name, (stream, _) in (training | self._held_out).items()}
-        self._mixture = list(training.values())
+        self.main_metric = "min:validation_loss" if self.held_out else None
+        self._streams = _by_content(self.training, seq_len)
+        self._plan_reading()
 
-        for name, (stream, weight) in training.items():
-            epochs = self._ramp.examples_before(settings.steps) * stride * weight / len(stream)
+    def _plan_reading(self) -> None:
+        """Adds a phase, if the settings differ from those that the run or its trunk has had so far."""
+        settings, earlier, carried = self._settings, self._earlier, self._earlier.carried if self._earlier else {}
+        weights = {name: weight for name, (_, weight) in self._streams.items()}
+        goes_on = earlier and "positions" in carried
+        self._positions = carried["positions"] if goes_on else dict(self.model.corpus_positions)
+        step = earlier.step if earlier and goes_on else 0
+        self._phases = [each for each in carried["phases"] if each["step"] < step] if goes_on else []
+        if earlier and earlier.is_trunk and not is_given(self._given, "data"):
+            stored = [each["fingerprint"] for each in earlier.spec.data["sources"]]
+            require(
+                stored == [stream.cache.fingerprint for stream, _ in self.training.values()]
+                or self.task.uses_boundaries != carried.get("boundaries"),
+                f"The data of {earlier.folder} has changed since it was trained; to branch on to it, give it as data.",
+            )
+        shape = {"batch_size": self.batch_size, "ramp_steps": settings.ramp_steps, "ramp_from": settings.ramp_from or 1}
+        phase = Phase(step=step, seed=settings.seed, weights=weights, length=self._mean_length(), **shape)
+        if not self._phases or self._phases[-1] != dataclasses.asdict(phase) | {"step": self._phases[-1]["step"]}:
+            self._phases = [*self._phases, dataclasses.asdict(phase)]
+        self._reading = Reading(self._positions, self._phases)
+        self.steps = self._reading.steps_for(settings.tokens) if settings.tokens else settings.steps
+        self.keep_steps = tuple(map(self._reading.steps_for, settings.keep_tokens))
+        reached = self._reading.positions(max(step, self.steps))
+        for (name, (stream, _)), content in zip(self.training.items(), weights, strict=True):
+            epochs = reached[content]["count"] / window_count(stream, self._stride)
             note(f"{name}: {len(stream):,} tokens in {stream.documents:,} document(s), for {epochs:.3g} epochs.")
-        short = self.task.uses_boundaries and any(len(each) < 8 * stride * each.documents for each, _ in self._mixture)
-        rows = np.arange(min(spot_checks(stream) for stream, _ in self._mixture))
-        if short and (filled := self._sequences(0, 0, rows)["lengths"].mean() / self._seq_len) < 0.75:
+
+    def _mean_length(self) -> float:
+        """Of a sequence without its padding, from a sample. Only the end of a corpus cuts packed text short."""
+        share, seq_len = 0.0, self._layout.seq_len
+        for stream, weight in self.training.values():
+            rows = np.arange(spot_checks(stream) if self.task.uses_boundaries else 1)
+            lengths = self._sample(stream, rows, 0, 0)["lengths"]
+            share += weight * (lengths.mean() / seq_len if self.task.uses_boundaries else 1)
+        if share < 0.75:
             note(
-                f"Documents are short, so sequences are {filled:.0%} full and an epoch reads about that much; "
+                f"Documents are short, so sequences are {share:.0%} full and an epoch reads about that much; "
                 "lower seq_len."
             )
+        return seq_len * (1 if share > 0.98 else round(float(share), 3))
+
+    def _sample(self, stream: Stream, rows: np.ndarray, step: int, progress: float) -> Batch:
+        windows = Windows.numbered(stream, self._stride, rows, 0, "sample", _few=True)
+        return objective_batch(self.task, self._layout, dataclasses.replace(windows, step=step, progress=progress))
 
     def batch(self, step: int) -> Batch:
-        return self.part(step, np.arange(self._ramp.size(step)))
+        return self.part(step, np.arange(self._reading.at(step).size(step)))
 
     def part(self, step: int, examples: np.ndarray) -> Batch:
-        examples = examples[examples < self._ramp.size(step)]
-        numbers = self._ramp.examples_before(step) + (examples if len(examples) else _FIRST)
-        return {
-            name: array[: len(examples)] for name, array in self._sequences(self._settings.seed, step, numbers).items()
-        }
+        examples, parts, order = examples[examples < self._reading.at(step).size(step)], [], []
+        for name, position, places, counts in self._reading.rows(step, examples if len(examples) else _FIRST):
+            require(
+                name in self._streams, f"Step {step + 1:,} read other data, or at another length, than these settings."
+            )
+            stream = self._streams[name][0]
+            counts = position.in_order(counts, window_count(stream, self._stride), self._stride)
+            windows = Windows.numbered(stream, self._stride, counts, position.seed, position.order)
+            windows = dataclasses.replace(windows, step=step, progress=min(1, step / self.steps))
+            parts.append(objective_batch(self.task, self._layout, windows))
+            order.append(places)
+        if len(parts) == 1:
+            return {name: array[: len(examples)] for name, array in parts[0].items()}
+        in_order = np.argsort(np.concatenate(order))
+        return {name: np.concatenate([part[name] for part in parts])[in_order] for name in parts[0]}
 
     def validate(self, trainer: Trainer) -> Validation:
-        if not self._held_out:
+        """`loss` is that of the tokens alone, and every source counts the same, so that all arms compare."""
+        if not self.held_out:
             return Validation()
         metrics: dict[str, float] = {}
         each: dict[str, float] = {}
-        count, named = 0, self._settings.validation is not None
-        for name, (stream, weight) in self._held_out.items():
-            size = min(window_count(stream, self._stride), -(-self._validation_tokens // self._stride))
+        count, named, as_trained = 0, self._settings.validation is not None, self._rules.validates_on_training_loss
+        for name, (stream, weight) in self.held_out.items():
+            size = min(window_count(stream, self._stride), -(-(self._settings.validation_tokens or 0) // self._stride))
             means, count = trainer.mean_losses(self._validation_batches(stream, size)), count + size
+            if not as_trained:
+                means["loss"], weight = means.get("token_loss", means["loss"]), 1 / len(self.held_out)
             metrics = {term: metrics.get(term, 0) + weight * mean for term, mean in means.items()}
-            each |= {f"{term}/{name}": mean for term, mean in means.items() if named or len(self._held_out) > 1}
-        held, trained = (sum(len(stream) for stream, _ in part) for part in (self._held_out.values(), self._mixture))
-        source = ", ".join(self._held_out) if named else f"a held-out {held / (held + trained):.1%} of the data"
-        return Validation(
-            metrics | each, count, f"losses in nats on {count:,} sequences of {self._seq_len} tokens of {source}"
-        )
-
-    def _sequences(self, seed: int, step: int, numbers: np.ndarray) -> Batch:
-        sources, counts = interleave(numbers, [weight for _, weight in self._mixture])
-        parts = []
-        for source in np.unique(sources):
-            windows = Windows.numbered(
-                self._mixture[source][0], self._stride, counts[sources == source], seed, f"training {source}"
-            )
-            windows = dataclasses.replace(windows, step=step, progress=min(1, step / self.steps))
-            parts.append(objective_batch(self.task, self._layout, windows))
-        if len(parts) == 1:
-            return parts[0]
-        in_order = np.argsort(np.argsort(sources, kind="stable"))
-        return {name: np.concatenate([part[name] for part in parts])[in_order] for name in parts[0]}
+            each |= {f"{term}/{name}": mean for term, mean in means.items() if named or len(self.held_out) > 1}
+        held, trained = (sum(len(stream) for stream, _ in part.values()) for part in (self.held_out, self.training))
+        source = ", ".join(self.held_out) if named else f"a held-out {held / (held + trained):.1%} of the data"
+        protocol = f"losses in nats on {count:,} sequences of {self._layout.seq_len} tokens of {source}"
+        return Validation(metrics | each, count, protocol)
 
     def _validation_batches(self, stream: Stream, size: int) -> Iterator[Batch]:
         """The same sequences and masks every time, whatever the run's seed and batch size."""
@@ -215,73 +238,42 @@ class CorpusDataset(Dataset):
             windows = Windows.numbered(stream, self._stride, numbers, 0, "validation", _few=True)
             yield objective_batch(self.task, self._layout, windows)
 
-    @property
-    def _validation_tokens(self) -> int:
-        return self._settings.validation_tokens or _VALIDATION_TOKENS
-
-    @property
-    def _example_shape(self) -> tuple[int, int]:
+    def example_shape(self) -> tuple[int, int]:
         return 1, self._layout.seq_len
 
-    def _record(self) -> dict[str, Any]:
+    def record(self, steps: int) -> dict[str, Any]:
+        settings, stream = self._settings, next(iter(self.training.values()))[0]
+        moments = {} if is_built_in(self.task) else {0: 0, 100: 0.25, 1000: 0.5, 100_000: 1}  # steps, and progress
+        samples = {str(at[0]): batch_hash(self._sample(stream, np.arange(32), *at)) for at in moments.items()}
+        carried = inheriting.carried(self._given, settings, self._given.objective, self.task, self._commits)
+        reading = {"positions": self._positions, "phases": self._phases, "boundaries": self.task.uses_boundaries}
         return self._identity | {
-            "data": _fingerprints(self._mixture),
-            "validation": _fingerprints(list(self._held_out.values())),
-            "validation_tokens": self._validation_tokens,
-            "ramp": [self._settings.ramp_steps, self._settings.ramp_from],
+            "seed": settings.seed,
+            "task": self.task,
+            "steps": self.steps,
+            "sources": _fingerprints(self.training),
+            "validation": _fingerprints(self.held_out),
+            "validation_tokens": settings.validation_tokens,
+            "ramp": [settings.ramp_steps, settings.ramp_from],
+            "samples": samples,
+            CARRIED: carried | reading,
         }
 
-    def _sources_of_batches(self) -> dict[str, Any]:
-        return {"seed": self._settings.seed, "task": self.task, "steps": self.steps}
-
-    def _for_run(self, folder: RunFolder) -> "CorpusDataset":
-        moved = any(self._commits.get(name, commit) != commit for name, commit in folder.commits.items())
-        if moved or folder.has_earlier_data_rules != self._has_earlier_rules:
-            return CorpusDataset(self._settings, folder)
-        folder.commits.update(self._commits)
-        return self
-
-    def _resized(self, history: BatchHistory) -> "CorpusDataset":
-        resized, ramp = copy.copy(self), None
-        for start, size, (steps, first) in history:
-            ramp = resized._ramp = Ramp(first or 1, size, steps, start, ramp)
-        return resized
+    def for_run(self, earlier: Earlier | None) -> "CorpusDataset":
+        require(earlier or not self._given.branch_from, "The data set is a branch's; give the Trainer branch_from too.")
+        return self if earlier == self._earlier else CorpusDataset(self._given, earlier)
 
 
-@dataclasses.dataclass(frozen=True)
-class Ramp:
-    """Batch size warmup. The batch's shape is fixed: missing examples are zeros, and do not count in the loss."""
-
-    first: int
-    full: int
-    steps: int
-    # If the run had another batch size before: the step at which this one took over, and that one.
-    start: int = 0
-    before: "Ramp | None" = None
-
-    def size(self, done: int) -> int:
-        if self.before and done < self.start:
-            return self.before.size(done)
-        return self._size(done)
-
-    def _size(self, done: int) -> int:
-        return self.full if done >= self.steps else self.first + (self.full - self.first) * done // self.steps
-
-    def examples_before(self, done: int) -> int:
-        if self.before and done < self.start:
-            return self.before.examples_before(done)
-        seen = self.before.examples_before(self.start) if self.before else 0
-        return seen + self._examples(done) - self._examples(self.start)
-
-    def _examples(self, done: int) -> int:
-        return self._totals[min(done, self.steps)] + max(0, done - self.steps) * self.full
-
-    @functools.cached_property
-    def _totals(self) -> list[int]:
-        return list(itertools.accumulate(map(self._size, range(self.steps)), initial=0))
+def _by_content(streams: Streams, seq_len: int) -> Streams:
+    """Under the names that their positions have, wherever their files are and whichever run reads them."""
+    named: Streams = {}
+    for stream, weight in streams.values():
+        name = f"{stream.cache.fingerprint}, {len(stream)} tokens, length {seq_len}"
+        named[name + "'" * sum(each.startswith(name) for each in named)] = stream, weight
+    return named
 
 
-def _fingerprints(streams: list[tuple[Stream, float]]) -> list[dict[str, Any]]:
+def _fingerprints(streams: Streams) -> list[dict[str, Any]]:
     return [
         {
             "fingerprint": stream.cache.fingerprint,
@@ -289,5 +281,5 @@ def _fingerprints(streams: list[tuple[Stream, float]]) -> list[dict[str, Any]]:
             "documents": int(stream.documents),
             "weight": weight,
         }
-        for stream, weight in streams
+        for stream, weight in streams.values()
     ]

@@ -1,6 +1,6 @@
 """From a run's corpora to its streams of tokens, checked against its objective."""
 
-import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +14,18 @@ from gptbert.data.tokens.holdout import hold_out
 from gptbert.data.tokens.prepared import is_tokenised, prepared_folder
 from gptbert.data.tokens.stream import Stream
 from gptbert.errors import UsageError, require
+from gptbert.migration.corpora import opened_as_stored
 from gptbert.recipes.corpora import Corpora
-from gptbert.recipes.earlier_rules import Streams, as_the_run_began
-from gptbert.runs.folder import RunFolder, lasting_cache
+from gptbert.runs.folder import lasting_cache
+from gptbert.settings import is_given
 from gptbert.store.files import as_folder, cache_root, is_remote
 from gptbert.tasks.base import Layout, Objective, check_objective
 from gptbert.text.words import WordList
+from gptbert.train.earlier import Earlier
 from gptbert.train.settings import Pretrain
 from gptbert.train.start import check_coverage
+
+Streams = dict[str, tuple[Stream, float]]  # by name, each with its weight
 
 
 def token_root(settings: Pretrain) -> Path:
@@ -34,27 +38,27 @@ def token_root(settings: Pretrain) -> Path:
 
 
 def open_streams(
-    settings: Pretrain, corpora: Corpora, objective: Objective, layout: Layout, earlier: RunFolder | None
+    settings: Pretrain, corpora: Corpora, objective: Objective, layout: Layout, earlier: Earlier | None
 ) -> tuple[Streams, Streams]:
-    """The training and the validation streams. `earlier` is the run's folder, if it began with earlier rules."""
+    """The training and the validation streams."""
     _refuse_unused(settings, objective, corpora)
     root, segmenter = token_root(settings), settings.segmenter
     if not (segmenter is None or callable(segmenter)):
         segmenter = WordList.read(segmenter)
     has_text = not all(map(is_tokenised, corpora.all))
 
-    def cache_of(corpus: Corpus, annotator: Annotator) -> TokenCache:
-        cache = cache_for(corpus, annotator, root, one_group=bool(earlier))
-        if earlier:
-            cache.shuffle_whole()
-        if is_tokenised(corpus):
-            _refuse_other_reading(corpus, annotator, cache, has_text)
-        return cache
+    annotator = Annotator(layout.tokenizer, settings.sentences, segmenter, objective.uses_boundaries)
 
-    def opened(annotator: Annotator) -> tuple[Streams, Streams]:
+    def opened(open_cache: Callable[[Corpus, Annotator, Path], TokenCache]) -> tuple[Streams, Streams]:
+        def cache_of(corpus: Corpus) -> TokenCache:
+            cache = open_cache(corpus, annotator, root)
+            if is_tokenised(corpus):
+                _refuse_other_reading(corpus, annotator, cache, has_text)
+            return cache
+
         training, held_out = {}, {}
         for corpus, weight in corpora.training:
-            stream = Stream(cache_of(corpus, annotator))
+            stream = Stream(cache_of(corpus))
             if prepared_folder(corpus):
                 _refuse_validation_inside(stream.cache, corpora)
             if corpora.holdout:
@@ -63,14 +67,13 @@ def open_streams(
             _check_training(stream, corpus.name, objective, layout)
             training[corpus.name] = (stream, weight)
         for name, corpus in corpora.validation.items():
-            held_out[name] = (Stream(cache_of(corpus, annotator)), 1 / len(corpora.validation))
+            held_out[name] = (Stream(cache_of(corpus)), 1 / len(corpora.validation))
         return training, held_out
 
-    annotator = Annotator(layout.tokenizer, settings.sentences, segmenter, objective.uses_boundaries)
-    if earlier:
-        training, held_out = as_the_run_began(earlier, dataclasses.replace(annotator, boundaries=True), opened)
+    if earlier and (rules := earlier.spec.rules.tokenised_by):
+        training, held_out = opened_as_stored(rules, earlier.spec.data, opened)
     else:
-        training, held_out = opened(annotator)
+        training, held_out = opened(cache_for)
     for name, (stream, _) in held_out.items():
         try:
             check_objective(objective, layout, stream)
@@ -97,15 +100,16 @@ def spot_checks(stream: Stream) -> int:
 
 def _refuse_unused(settings: Pretrain, objective: Objective, corpora: Corpora) -> None:
     require(
-        objective.uses_boundaries or (settings.segmenter is None and settings.sentences == "prose"),
+        objective.uses_boundaries
+        or not (is_given(settings, "segmenter") or (is_given(settings, "sentences") and settings.sentences != "prose")),
         "segmenter and sentences have no effect on this objective; leave them out.",
     )
     require(
-        settings.text is None or any(corpus.has_columns for corpus in corpora.all),
+        not is_given(settings, "text") or any(corpus.has_columns for corpus in corpora.all),
         f"text names the column {settings.text!r}, but the sources are plain text; leave it out.",
     )
     require(
-        corpora.holdout or corpora.validation or not settings.validation_tokens,
+        corpora.holdout or corpora.validation or not is_given(settings, "validation_tokens"),
         "validation_tokens has no effect with nothing held out.",
     )
 

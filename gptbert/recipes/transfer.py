@@ -15,7 +15,7 @@ from gptbert.data.io.files import find_files
 from gptbert.errors import require
 from gptbert.inference.runner import Runner
 from gptbert.model import Model
-from gptbert.nn.config import Config, Execution
+from gptbert.nn.config import Execution
 from gptbert.nn.network import Network
 from gptbert.store.files import local_cache_root
 from gptbert.store.weights import Params
@@ -24,6 +24,7 @@ from gptbert.tasks.parts import executed, without_task
 from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.text.tokenizer import with_vectors
 from gptbert.train.execution import choose_execution
+from gptbert.train.resolving import lowest_modules
 from gptbert.train.settings import Finetune
 
 
@@ -32,18 +33,11 @@ def _fresh_backbone(network: Network, seed: jax.Array) -> Params:
     return network.initial_params(seed, Network.__call__, jnp.zeros((1, 1), jnp.int32))
 
 
-def _lowest(config: Config, layers: int, name: str) -> list[str]:
-    """The backbone's modules up to and including that many layers."""
-    require(config.backbone is None or not layers, f"{name} counts a Transformer's layers; give 0, or leave it out.")
-    require(layers <= config.layers, f"{name} is {layers}, but the model has {config.layers} layers.")
-    return ["positions", "segments", "embedding_norm", *(f"layer_{layer}" for layer in range(layers))]
-
-
 def transferred(model: Model, settings: Finetune) -> Model:
     """The model's parameters as training takes them over."""
     params = dict(model.params) if settings.keep_head else without_task(model.params)
     if settings.transfer_layers is not None:
-        kept = _lowest(model.config, settings.transfer_layers, "transfer_layers")
+        kept = lowest_modules(model, settings.transfer_layers, "transfer_layers")
         if settings.transfer_layers < model.config.layers:
             fresh = _fresh_backbone(model.network(Execution()), np.uint32(settings.seed))["backbone"]
             params["backbone"] = {
@@ -71,13 +65,6 @@ def with_word_vectors(model: Model, settings: Finetune) -> Model:
     note(f"{len(vectors):,} words have vectors from {path}; {len(tokenizer) - len(vectors):,} tokens are zeros.")
     params = _fresh_backbone(model.network(Execution()), np.uint32(settings.seed)) | {"tokens": {"embedding": table_VE}}
     return Model(dataclasses.replace(config, vocab_size=len(tokenizer)), params, tokenizer)
-
-
-def frozen_patterns(config: Config, settings: Finetune) -> list[str]:
-    """Returns patterns for the parameters that freeze_layers and word_vectors freeze."""
-    if settings.freeze_layers is None:
-        return ["^tokens/"] if settings.word_vectors else []
-    return [f"^(tokens|backbone/({'|'.join(_lowest(config, settings.freeze_layers, 'freeze_layers'))}))/"]
 
 
 def with_features(model: Model, rows: Sequence[Row], settings: Finetune) -> list[Row]:

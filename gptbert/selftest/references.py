@@ -33,8 +33,8 @@ def steps_in_memory(
         whole["microbatches"] = math.ceil(data.batch_size / _AT_ONCE)
         settings = dataclasses.replace(settings, precision="float32", kernel="plain", mesh=None, **whole)
         devices = jax.local_devices()[:1]
-    chosen = defaults_for(data.model.config, data.task).overridden(settings, data.model.config)
-    config = make_step_config(settings, data.model, chosen, data._example_shape, devices)
+    chosen = defaults_for(data.model.config, data.task).overridden(settings)
+    config = make_step_config(settings, data.model, chosen, data.example_shape(), devices)
     if reference:
         stored = dataclasses.replace(config.network.execution, query_chunk=0)
         config = dataclasses.replace(config, network=data.model.network(stored))

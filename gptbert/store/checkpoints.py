@@ -1,6 +1,7 @@
 """Orbax checkpoints: saved in the background, whole or absent, and readable on any devices."""
 
 import dataclasses
+import json
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,7 +15,7 @@ from etils import epath
 
 from gptbert.errors import UsageError
 from gptbert.store.files import NO_ROOM
-from gptbert.store.weights import Params, check_shapes
+from gptbert.store.weights import Params
 
 Exchange = Callable[[Any, int], list[Any]]  # from one host's message and the seconds to wait, to every host's
 
@@ -74,14 +75,11 @@ class Checkpoints:
     def latest(self) -> int | None:
         return self._manager.latest_step()
 
-    def save(
-        self, step: int, params: Params, optimizer: Any, progress: dict[str, Any], kept: Collection[int | None]
-    ) -> None:
+    def save(self, step: int, trees: dict[str, Any], progress: dict[str, Any], kept: Collection[int | None]) -> None:
         """Returns once the arrays are copied off the devices. Raises if the previous save failed."""
         self._retention.kept = kept
-        items = {"params": ocp.args.StandardSave(params), "progress": ocp.args.JsonSave(progress)}
-        if moments := _by_path(optimizer):
-            items["optimizer"] = ocp.args.StandardSave(moments)
+        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items() if tree}
+        items["progress"] = ocp.args.JsonSave(progress)
         with _writable():
             self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
@@ -94,40 +92,33 @@ class Checkpoints:
             # Not check_for_errors, which clears the error: Orbax would then prune as if the save had succeeded.
             self._manager.wait_until_finished()
 
-    def restore(self, step: int, params: Params, optimizer: Any) -> tuple[Params, Any, dict[str, Any]]:
-        """`params` and `optimizer` give the shapes and shardings wanted."""
-        trees = {"params": params, "optimizer": _by_path(optimizer)}
-        with _readable(self._folder, step):
-            for name, tree in trees.items():
-                check_shapes(_shapes(self._folder / str(step) / name), tree, f"checkpoint {step}")
-            items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items() if tree}
-            found = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore(), **items))
-        moments = [found["optimizer"][path] for path in trees["optimizer"]]
-        return found["params"], jax.tree.unflatten(jax.tree.structure(optimizer), moments), found["progress"]
-
     def close(self) -> None:
         """Waits for the last save, and raises if it failed."""
         with _writable():
             self._manager.close()
 
 
-def read_params(folder: Path, step: int, shardings_of: Callable[[Params], Params]) -> Params:
-    """Each device reads its own part, whatever devices saved them."""
+def read_tree(folder: Path, step: int, name: str, shardings_of: Callable[[Params], Params]) -> Params:
+    """`params`, `optimizer` or `hooks`. Each device reads its own part, whatever devices saved them."""
     with _readable(folder, step):
-        path = folder / str(step) / "params"
-        wanted = jax.tree.map(lambda sharding: ocp.ArrayRestoreArgs(sharding=sharding), shardings_of(_shapes(path)))
-        return ocp.PyTreeCheckpointHandler().restore(orbax_path(path), args=ocp.args.PyTreeRestore(restore_args=wanted))
+        path, handler = orbax_path(folder / str(step) / name), ocp.PyTreeCheckpointHandler()
+        if name != "params" and not (folder / str(step) / name).exists():
+            return {}
+        shardings = shardings_of(handler.metadata(path).tree)
+        wanted = jax.tree.map(lambda sharding: ocp.ArrayRestoreArgs(sharding=sharding), shardings)
+        return handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=wanted))
 
 
-def _by_path(tree: Any) -> dict[str, Any]:
+def read_progress(folder: Path, step: int) -> dict[str, Any]:
+    with _readable(folder, step):
+        return json.loads((folder / str(step) / "progress" / "metadata").read_bytes())
+
+
+def by_path(tree: Any) -> dict[str, Any]:
     """Plain names, so that a checkpoint does not depend on Optax's classes."""
     return {
         jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
     }
-
-
-def _shapes(path: Path) -> Params:
-    return ocp.PyTreeCheckpointHandler().metadata(orbax_path(path)).tree if path.exists() else {}
 
 
 def _lack_of_room(message: str) -> int | None:

@@ -19,7 +19,7 @@ from filelock import FileLock
 from gptbert.errors import UsageError, require
 from gptbert.store.hub_data import is_on_hub
 
-FORMATS = {"run": 3, "model": 3, "tokenizer": 2, "token cache": 2, "sweep": 4}
+FORMATS = {"run": 4, "model": 4, "tokenizer": 2, "token cache": 2, "sweep": 4}
 
 JSON_DEPTH = 100  # of lists and objects inside each other
 
@@ -28,7 +28,6 @@ READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 _PARTIAL = f".{'[0-9a-f]' * 8}.partial"  # the pattern of what `whole_file` adds to a name
 _USUAL_CACHE = "~/.cache/gptbert"
-_SCORE_AGAIN = "run the same fine-tuning again, which only scores its test sets"
 
 PathLike = str | os.PathLike[str]
 
@@ -249,20 +248,19 @@ def write_versioned(path: Path, kind: str, content: dict[str, Any]) -> None:
     write_whole(path, json.dumps(stamped, indent=1).encode() + b"\n")
 
 
-def read_versioned(path: Path, kind: str) -> dict[str, Any]:
-    content = read_json(path, _SCORE_AGAIN) if (kind, path.name) == ("run", "test.json") else read_json(path)
+def read_versioned(path: Path, kind: str, remedy: str = "restore it from a copy") -> dict[str, Any]:
+    """In today's format, whatever the file's is."""
+    from gptbert.migration import migrated  # it builds on this module
+
+    content = read_json(path, remedy)
     require(isinstance(content, dict) and content.pop("format", None) == kind, f"{path} is not a gptbert {kind}.")
     require(isinstance(version := content.pop("version", None), int), f"{path} has no version; restore it from a copy.")
     require(
         version <= FORMATS[kind],
         f"{path} is a {kind} of format {version}, and this gptbert reads up to {FORMATS[kind]}; upgrade gptbert.",
     )
-    return content
-
-
-def stored_version(path: Path) -> int:
-    """Of a file that `read_versioned` accepts."""
-    return read_json(path)["version"]
+    with as_described(path):
+        return migrated(kind, version, content)
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def pinned(url: str) -> str:
 
 def without_commit(path: object) -> str:
     """A commit that leaves a file as it was must not look like a change to it."""
-    parts = _URL.fullmatch(str(path))
+    parts = is_on_hub(path) and _URL.fullmatch(str(path))
     return f"hf://datasets/{parts['name']}{parts['path'] or ''}" if parts else str(path)
 
 

@@ -1,90 +1,78 @@
-"""Describing settings as JSON, the user's own classes and functions included, so that a change is noticed."""
+"""Settings as plain JSON, and the differences between two such records."""
 
 import dataclasses
-import functools
 import hashlib
 import inspect
 import json
+import math
 import os
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gptbert.store.code import (
-    PLAIN,
-    declared_state,
-    declares_state,
-    examine,
-    extra_attributes,
-    is_first_release,
-    is_later_default,
-    package_of,
-)
+from gptbert.store.code import is_plain, package_of
 
-_LIBRARIES = ("gptbert", "optax", "jax", "flax", "numpy", "builtins")  # recorded by version, not by source
-_UNREADABLE = "unreadable"
+Json = dict[str, Any]
+
+UNKNOWN = {"recorded": False}  # stands for a value that a record does not have, and so differs from nothing
 
 
-def describe(value: Any, _within: tuple[int, ...] = ()) -> Any:
-    """Plain JSON for `value`. Code is recorded by qualified name and its `fingerprint`, and never imported back."""
+def describe(value: Any) -> Any:
+    """Code is recorded by its name alone, and is never imported back. What it does is compared by other means."""
     if value is None or isinstance(value, bool | int | float | str):
-        return value
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, type):
-        return _describe_code(value)
-    if hasattr(value, "__array__"):
-        array = np.asarray(value)
-        return array.tolist() if array.size <= 16 else {"array": hashlib.sha256(array.tobytes()).hexdigest()[:16]}
-    if id(value) in _within:
-        return "itself"
-    inner = functools.partial(describe, _within=(*_within, id(value)))
+    if isinstance(value, type) or inspect.isroutine(value):
+        return {"code": name_of(value)}
     if isinstance(value, Mapping):
-        return {str(key): inner(item) for key, item in value.items()}
+        return {str(key): describe(item) for key, item in value.items()}
     if isinstance(value, set | frozenset):
-        return sorted(map(inner, value), key=json.dumps)
+        return sorted(map(describe, value), key=json.dumps)
     if isinstance(value, list | tuple):
-        return [inner(item) for item in value]
-    if isinstance(value, functools.partial):
-        return inner({"function": value.func, "arguments": value.args, **value.keywords})
-    if inspect.ismethod(value):
-        return inner({"method": value.__func__, "of": value.__self__})
-    if inspect.isfunction(value):
-        # An Optax transformation keeps its hyperparameters in closures.
-        captured = inspect.getclosurevars(value).nonlocals
-        held = {"captured": captured, "defaults": value.__defaults__}
-        return _describe_code(value) | (inner(held) if is_first_release() or package_of(value) in _LIBRARIES else {})
-    if declares_state(value) and not is_first_release():
-        return _describe_code(type(value)) | inner(declared_state(value))
-    if dataclasses.is_dataclass(value):
-        counted = [field for field in dataclasses.fields(value) if field.metadata.get("described", True)]
-        fields = {field.name: getattr(value, field.name) for field in counted if not is_later_default(value, field)}
-        rest: Any = package_of(value) not in _LIBRARIES and extra_attributes(value)
-    else:  # the plain public attributes are shown, and the hash covers all
-        attributes = getattr(value, "__dict__", {}).items()
-        fields, rest = {name: item for name, item in attributes if name[0] != "_" and isinstance(item, PLAIN)}, [value]
-    state = _hashed("state", rest, "") if rest and not is_first_release() else {}
-    return _describe_code(type(value)) | inner(fields) | state
+        return [item if type(item) in (str, int) else describe(item) for item in value]  # a corpus lists many files
+    if hasattr(value, "__array__") and getattr(getattr(value, "dtype", None), "kind", "O") in "biuf":
+        value = np.asarray(value)
+        return describe(value.tolist()) if value.size <= 16 else {"array": _hash(value.tobytes())}
+    declared = isinstance(getattr(type(value), "fingerprint", None), property)  # a model, a tokenizer or a user's own
+    described = {"code": name_of(type(value))}
+    if declared and package_of(value) == "gptbert":
+        return described | {"fingerprint": value.fingerprint}
+    return described | _fields(value) | ({"fingerprint": digest(value.fingerprint)} if declared else {})
 
 
-def _describe_code(code: Any) -> dict[str, Any]:
-    if (package := package_of(code)) in _LIBRARIES:
-        return {"code": f"{package}.{code.__qualname__}"}
-    return {"code": code.__qualname__} | _hashed("source", code, package)
+def _fields(value: Any) -> Json:
+    """`load` restores the plain fields of a task or a configuration. Any other value of a user's may be a secret."""
+    if not dataclasses.is_dataclass(value):
+        return {}
+    found = {}
+    for field in dataclasses.fields(value):
+        if field.repr:
+            held = getattr(value, field.name, None)
+            if dataclasses.is_dataclass(held) and not isinstance(held, type) and package_of(held) != "gptbert":
+                found[field.name] = {"code": name_of(type(held)), "fields": digest(held)}
+            elif isinstance(held, list | set | Mapping) and package_of(value) != "gptbert":
+                found[field.name] = {"hash": digest(list(held.items()) if isinstance(held, Mapping) else held)}
+            else:
+                found[field.name] = describe(held)
+    return found
 
 
-def _hashed(name: str, value: Any, package: str) -> dict[str, Any]:
-    found, unreadable = examine(value, package)
-    return {name: found} | ({_UNREADABLE: unreadable} if unreadable else {})
+def name_of(code: Any) -> str:
+    return "gptbert." * (package_of(code) == "gptbert") + getattr(code, "__qualname__", type(code).__qualname__)
+
+
+def public_or_hashed(value: Any) -> Any:
+    return describe(value) if is_plain(value) and not isinstance(value, str | tuple) else {"hash": digest(value)}
 
 
 def digest(value: Any) -> str:
-    """A new one every time, if `value` cannot be read in full."""
-    if any(unreadable_parts(description := describe(value))):
-        return uuid.uuid4().hex[:16]
-    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:16]
+    return _hash(json.dumps(describe(value), sort_keys=True).encode())
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 class Difference(NamedTuple):
@@ -93,32 +81,19 @@ class Difference(NamedTuple):
     new: Any
 
     def __str__(self) -> str:
-        if self.path[-1:] == (_UNREADABLE,):
-            return (
-                f"{'.'.join(self.path[:-1])}: may have changed, since it holds what cannot be compared "
-                f"({', '.join(self.new or self.old)}); a `fingerprint` property on its holder can say what counts"
-            )
         return f"{'.'.join(self.path)}: {json.dumps(self.old)[:100]} -> {json.dumps(self.new)[:100]}"
 
 
 def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> list[Difference]:
     """One for each leaf at which two descriptions differ."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        keys = sorted(old.keys() | new.keys())
-        return [each for key in keys for each in differences(old.get(key), new.get(key), (*path, key))]
-    return [] if old == new else [Difference(path, old, new)]
-
-
-def unreadable_parts(description: Any, path: tuple[str, ...] = ()) -> Iterator[Difference]:
-    """Where two equal descriptions could still stand for different things."""
-    if isinstance(description, dict):
-        if "code" in description and _UNREADABLE in description:
-            yield Difference((*path, _UNREADABLE), None, description[_UNREADABLE])
-        for key, item in description.items():
-            yield from unreadable_parts(item, (*path, key))
-    elif isinstance(description, list):
-        for item in description:
-            yield from unreadable_parts(item, path) if isinstance(item, dict | list) else ()
+    if old == UNKNOWN:
+        return []
+    if not (isinstance(old, dict) and isinstance(new, dict)) or old.get("code") != new.get("code"):
+        return [] if old == new else [Difference(path, old, new)]
+    # A field that a user adds to a class counts once it changes what the code does.
+    is_users = not old.get("code", "gptbert.").startswith("gptbert.")
+    keys = sorted(old.keys() & new.keys() if is_users else old.keys() | new.keys())
+    return [each for key in keys for each in differences(old.get(key), new.get(key), (*path, key))]
 
 
 def listed(found: list[Difference]) -> str:

@@ -10,8 +10,7 @@ from typing import Any, Literal
 
 from gptbert.evaluation.keeping import hashed
 from gptbert.metrics.overlap import Overlap
-from gptbert.migration.sweeps import STEPS
-from gptbert.store.files import FORMATS, is_remote, read_versioned, stored_version, write_versioned
+from gptbert.store.files import is_remote, read_versioned, write_versioned
 from gptbert.study.comparing import Exclusion, exclusions
 
 GRID = "sweep.json"
@@ -62,7 +61,11 @@ class Slot:
     def record(self) -> Record:
         """`start` counts its folders, and `failure` is the last call's. `outdated` says that a run has changed."""
         path = self.sweep / f"{self.name}.json"
-        return _read(path) if path.exists() else {"start": 1, "results": {}, "failure": None, "outdated": False}
+        return (
+            read_versioned(path, "sweep")
+            if path.exists()
+            else {"start": 1, "results": {}, "failure": None, "outdated": False}
+        )
 
     def write(self, record: Record) -> None:
         write_versioned(self.sweep / f"{self.name}.json", "sweep", record)
@@ -119,7 +122,11 @@ def write_grid(folder: Path, slots: Sequence[Slot]) -> None:
 
 
 def read_grid(folder: Path) -> list[Slot]:
-    return [Slot(folder, *each) for each in _read(folder / GRID)["cells"]] if (folder / GRID).exists() else []
+    return (
+        [Slot(folder, *each) for each in read_versioned(folder / GRID, "sweep")["cells"]]
+        if (folder / GRID).exists()
+        else []
+    )
 
 
 def read_cells(folder: Path) -> tuple[Cell, ...]:
@@ -134,11 +141,3 @@ def read_cells(folder: Path) -> tuple[Cell, ...]:
         for labels, own in arms.items()
         for seed in dict.fromkeys(slot.seed for slot in slots)
     )
-
-
-def _read(path: Path) -> Record:
-    content = read_versioned(path, "sweep")
-    if "outdated" not in content:
-        for version in range(stored_version(path), FORMATS["sweep"]):
-            content = STEPS[version](content)
-    return content

@@ -18,12 +18,12 @@ from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import AUXILIARY, AuxiliaryNetwork, Network, parameter_shapes
 from gptbert.store.records import describe, digest
 from gptbert.store.released import Source
-from gptbert.store.traces import compilation_key
 from gptbert.store.weights import Params, check_shapes, checksums, flatten, on_host, unflatten
 from gptbert.tasks.base import Auxiliary, Objective, Supervised, Task
 from gptbert.tasks.formats import for_decoder, for_encoder
 from gptbert.text.tokenizer import Tokenizer, spellings_of, with_usage
 
+_USUAL_CONFIG = describe(Config())
 _BY_TOKEN = ("tokens/embedding", "lm/table", "lm/bias")
 _POSITIONS = "backbone/positions/embedding"
 _READING = ("attention", "family", "mean_pooled")  # a head is trained on the states that these give
@@ -40,18 +40,18 @@ class ModelParts:
     seq_len: int | None = None  # where fine-tuning cut its inputs, so that prediction does the same
     stored_as: str = "float32"  # the type that released weights came in, which `export` gives back
     execution: Execution = dataclasses.field(default=Execution(), repr=False)
-    # As fine-tuning was told them. They change nothing computed, so nor the identity of a run whose task holds a model.
-    columns: Columns = dataclasses.field(default=Columns(), repr=False, metadata={"described": False})
+    # As fine-tuning was told them.
+    columns: Columns = dataclasses.field(default=Columns(), repr=False)
     # The name of a user's task whose layers were left out, because `load` was not given it.
-    missing_task: str | None = dataclasses.field(default=None, repr=False, metadata={"described": False})
-    # The files by which sentence-transformers pools this model's states, if it came with them. Only `embed` reads them.
-    sentence_files: Mapping[str, bytes] = dataclasses.field(
-        default_factory=dict, repr=False, kw_only=True, metadata={"described": False}
-    )
+    missing_task: str | None = dataclasses.field(default=None, repr=False)
     # The hub name and commit that `load` fetched these weights from, before any training here. It is not saved.
-    source: Source | None = dataclasses.field(default=None, repr=False, kw_only=True, metadata={"described": False})
+    source: Source | None = dataclasses.field(default=None, repr=False, kw_only=True)
+    # The files by which sentence-transformers pools this model's states, if it came with them. Only `embed` reads them.
+    sentence_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, repr=False, kw_only=True)
+    # How far its pretraining has read each corpus, so that more pretraining reads on.
+    corpus_positions: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False, kw_only=True)
     # The folder of the run that trained it, which knows the examples that it has seen. It is not saved.
-    _run: Path | None = dataclasses.field(default=None, repr=False, kw_only=True, metadata={"described": False})
+    _run: Path | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require(
@@ -95,24 +95,15 @@ class ModelParts:
         head = self.task.head(self.config) if self.task else None
         spellings = spellings_of(self.tokenizer) if self.config._reads_spellings else None
         auxiliary = tuple(_auxiliary_network(*each, self) for each in _auxiliary_parts(self).items())
-        code = compilation_key(self.config, self.config.block, self.config.backbone, self.task)
-        return Network(
-            self.config, head, dataclasses.replace(execution or self.execution, code=code), spellings, auxiliary
-        )
+        return Network(self.config, head, execution or self.execution, spellings, auxiliary)
 
     @property
     def fingerprint(self) -> str:
         """Of all that decides what it computes."""
-        return digest(
-            [
-                self.config,
-                checksums(self.params),
-                self.tokenizer.fingerprint,
-                self.task,
-                self.seq_len,
-                str(self.execution.dtype),
-            ]
-        )
+        # Only the fields that are set count, so that a new field of Config changes no stored fingerprint.
+        config = {name: each for name, each in describe(self.config).items() if each != _USUAL_CONFIG.get(name)}
+        weights, dtype = checksums(self.params), str(self.execution.dtype)
+        return digest([config, weights, self.tokenizer.fingerprint, self.task, self.seq_len, dtype])
 
 
 M = TypeVar("M", bound=ModelParts)

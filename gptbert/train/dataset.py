@@ -1,25 +1,37 @@
 """What the trainer asks of a data set, and a mixture of several."""
 
 import abc
+import copy
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gptbert.errors import require
+from gptbert.errors import ChangedRunError, require
 from gptbert.model import Model
-from gptbert.runs.folder import RunFolder
+from gptbert.store.records import describe, digest
 from gptbert.tasks.base import Batch, Task
 from gptbert.tasks.batching import fill_rows
+from gptbert.train.earlier import Earlier
 from gptbert.train.result import Validation
 
 if TYPE_CHECKING:
     from gptbert.train.trainer import Trainer
 
-BatchHistory = list[list[Any]]  # each batch size that a run has had: [its first step, the size, its ramp]
-
 _SHARED = ("tokens", "lengths", "segments")
+
+
+def sampled_steps(steps: int) -> list[int]:
+    """The first ones, and then ever fewer. Those of a longer run begin with those of a shorter one."""
+    chosen = [0]
+    while (step := max(chosen[-1] + 1, int(chosen[-1] * 1.125))) < steps:
+        chosen.append(step)
+    return chosen
+
+
+def batch_hash(batch: Batch) -> str:
+    return digest({name: np.asarray(array) for name, array in batch.items()})
 
 
 class Dataset(abc.ABC):
@@ -29,7 +41,9 @@ class Dataset(abc.ABC):
     steps: int | None = None  # the length of a run, unless the trainer is told another
     model: Model | None = None  # the model to train, whose tokenizer made the batches
     task: Task | None = None  # the task that made the batches, with what it learned from them, such as the labels
-    _epoch_steps: int | None = None  # between validations, by default
+    epoch_steps: int | None = None  # between validations, by default
+    main_metric: str | None = None  # by which the best checkpoint is chosen, such as min:validation_loss
+    keep_steps: tuple[int, ...] = ()  # whose checkpoints are kept, beside those that the settings name
 
     @abc.abstractmethod
     def batch(self, step: int) -> Batch:
@@ -53,36 +67,35 @@ class Dataset(abc.ABC):
         """Returns the scores on the data set's own held-out examples, if it has any."""
         return Validation()
 
-    @property
-    def _example_shape(self) -> tuple[int, int]:
-        """An example's sequences, and the most tokens in one."""
-        shape = self.batch(0)["tokens"].shape
+    def example_shape(self) -> tuple[int, int]:
+        """Returns the number of sequences in an example, and the most tokens in one."""
+        shape = self.part(0, np.arange(1))["tokens"].shape
         return math.prod(shape[1:-1]), shape[-1]
 
-    @property
-    def _seq_len(self) -> int:
-        return self._example_shape[1]
+    def record(self, steps: int) -> dict[str, Any]:
+        """Returns plain JSON for all that decides the batches. A run is resumed or reused only if it is the same.
 
-    def _record(self) -> dict[str, Any]:
-        """What decides the batches, to be compared when a run is resumed."""
-        return {"data": self}
+        By default it has hashes of some batches, and of the class's `fingerprint` property if there is one.
+        What is under the key "carried" is not compared, and comes back in `for_run`.
+        """
+        own = {name: value for name, value in describe(self).items() if name in ("code", "fingerprint")}
+        return own | {"samples": {str(step): batch_hash(self.batch(step)) for step in sampled_steps(steps)}}
 
-    def _sources_of_batches(self) -> dict[str, Any]:
-        """Those of the trainer's `seed`, `task` and `steps` of which the data set has its own."""
-        return {}
-
-    def _for_run(self, folder: RunFolder) -> "Dataset":
-        """The data set as that run reads it, if the run has begun: by its rules, its defaults and its commits."""
-        return self
-
-    def _resized(self, history: BatchHistory) -> "Dataset":
-        """The data set, continuing after the examples that were seen with earlier batch sizes."""
+    def for_run(self, earlier: Earlier | None) -> "Dataset":
+        """Returns the data set that goes on from a stored run, or that starts a new one."""
+        stored = earlier.spec.data.get("batch_size") if earlier and earlier.step else None
         require(
-            len(history) == 1,
-            f"{type(self).__name__} cannot resume with another batch size, as it would repeat or skip examples; "
-            f"give {history[0][1]} again, or use another folder.",
+            stored in (None, self.batch_size),
+            f"{type(self).__name__} cannot resume {earlier and earlier.folder} with another batch size, as it would "
+            f"repeat or skip examples; give {stored} again, or use another folder.",
+            ChangedRunError,
         )
         return self
+
+
+def record_of(data: Dataset, steps: int) -> dict[str, Any]:
+    record = data.record(steps)
+    return {"batch_size": data.batch_size, "seq_len": record.get("seq_len") or data.example_shape()[1]} | record
 
 
 class Mixture(Dataset):
@@ -122,18 +135,16 @@ class Mixture(Dataset):
             first += size
         return mixed
 
-    @property
-    def _example_shape(self) -> tuple[int, int]:
-        return max(each._example_shape for each in self.datasets.values())
+    def example_shape(self) -> tuple[int, int]:
+        return max(each.example_shape() for each in self.datasets.values())
 
-    def _for_run(self, folder: RunFolder) -> "Mixture":
-        self.datasets = {name: each._for_run(folder) for name, each in self.datasets.items()}
-        return self
+    def record(self, steps: int) -> dict[str, Any]:
+        parts = {name: record_of(each, steps) for name, each in self.datasets.items()}
+        own = {} if type(self) is Mixture else {"samples": super().record(steps)["samples"]}
+        return own | {"order": list(parts), "parts": parts, "seq_len": max(each["seq_len"] for each in parts.values())}
 
-    def _record(self) -> dict[str, Any]:
-        return {
-            "data": [
-                [name, each.batch_size, each._seq_len, each._sources_of_batches(), each._record()]
-                for name, each in self.datasets.items()
-            ]
-        }
+    def for_run(self, earlier: Earlier | None) -> "Mixture":
+        mixed = copy.copy(self)
+        mixed.datasets = {name: each.for_run(earlier and earlier.part(name)) for name, each in self.datasets.items()}
+        mixed.batch_size += sum(mixed.datasets[name].batch_size - old.batch_size for name, old in self.datasets.items())
+        return mixed

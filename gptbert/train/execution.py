@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
 from gptbert.console import note, note_once
+from gptbert.devices import hosts
 from gptbert.devices.chips import has_fast_bfloat16, is_old_gpu
 from gptbert.devices.mesh import device_of, make_mesh, row_shards
 from gptbert.errors import require
@@ -17,9 +18,10 @@ from gptbert.nn.attention import choose_kernel
 from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import count_parameters
 from gptbert.store.code import is_built_in
-from gptbert.tasks.base import coupling_class
+from gptbert.tasks.base import Batch, coupling_class
 from gptbert.train.hyperparameters import Hyperparameters
 from gptbert.train.settings import Training
+from gptbert.train.splitting import obstacle_to_splitting
 from gptbert.train.step import StepConfig
 
 _LOGITS_MIB = {"cpu": 8, "gpu": 4096, "tpu": 1024}
@@ -34,21 +36,24 @@ def make_step_config(
     hyperparameters: Hyperparameters,
     example_shape: tuple[int, int],
     devices: Sequence[Any] | None = None,
+    batch: Callable[[], Batch] | None = None,
 ) -> StepConfig:
-    """For training on the model's task. `example_shape` is an example's sequences, and the most tokens in one."""
+    """For training on the model's task. `example_shape` is an example's sequences, and the most tokens in one.
+
+    A user's loss is split for gradient accumulation only if that is shown to be exact, on the `batch`.
+    """
     config, task, batch_size = model.config, model.task, hyperparameters.batch_size
     assert task is not None
     require(task.__hash__, f"Make {type(task).__name__} a frozen dataclass: compiled programs are kept under it.")
     execution = choose_execution(settings, config, example_shape[1], devices)
     rows = math.ceil(batch_size / row_shards(execution.mesh))
-    own = " or ".join(
-        kind.__name__ for kind in (type(task), config.block, config.backbone) if kind and not is_built_in(kind)
-    )
-    coupled = coupling_class(task, config)
+    coupled = (name := coupling_class(task, config)) and f"{name} couples the examples of a batch"
+    is_split = (settings.microbatches or 1 + (_examples_that_fit(config, execution, example_shape) < rows)) > 1
+    if is_split and batch and not coupled and not is_built_in(type(task), config):
+        coupled = obstacle_to_splitting(model.network(execution), task, batch())
     require(
         not coupled or settings.microbatches in (None, 1),
-        f"{coupled} couples the examples of a batch, so gradient accumulation would change its loss; "
-        "leave microbatches out.",
+        f"{coupled}, so gradient accumulation would change the loss; leave microbatches out.",
     )
     too_large = _examples_that_fit(config, execution, example_shape) < (rows if coupled else 1)
     if too_large and settings.remat is None and not config.backbone:
@@ -62,14 +67,22 @@ def make_step_config(
     # The fewest gradient accumulation steps that fit in memory and leave little of the last one empty.
     fewest = (k for k in range(math.ceil(rows / max(1, most)), rows) if -rows % k <= rows / 8)
     microbatches = settings.microbatches or (1 if coupled else next(fewest, rows))
-    if microbatches > 1 and own and not settings.microbatches:
-        note(
-            f"Each batch is computed in {microbatches} gradient accumulation steps. If {own} "
-            "compares examples with each other, that changes the loss: set couples_examples = True on the class."
-        )
-    return StepConfig(
-        model.network(execution), task, hyperparameters.make_optimizer(execution), microbatches, settings.freeze
-    )
+    optimizer = hyperparameters.make_optimizer(execution)
+    return StepConfig(model.network(execution), task, optimizer, microbatches, settings.freeze, settings.log_norms)
+
+
+def layout_of(config: StepConfig) -> dict[str, Any]:
+    execution = config.network.execution
+    return {
+        "mesh": dict(config.mesh.shape),
+        "microbatches": config.microbatches,
+        "devices": [device.device_kind for device in config.mesh.devices.flat],
+        "hosts": hosts.count(),
+        "scan": execution.scan,
+        "remat": execution.remat,
+        "compute": str(execution.dtype),
+        "kernel": execution.kernel,
+    }
 
 
 def choose_execution(

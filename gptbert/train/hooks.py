@@ -1,6 +1,7 @@
 """What happens between steps: validation, callbacks, logging, checkpoints, stopping and profiling."""
 
 import dataclasses
+import json
 import math
 import tempfile
 import time
@@ -15,12 +16,17 @@ import numpy as np
 
 from gptbert.console import note
 from gptbert.devices import hosts, stopping
-from gptbert.errors import DivergedError, Interrupted, require
+from gptbert.devices.sharding import on_mesh
+from gptbert.errors import DivergedError, Interrupted, UsageError, require
 from gptbert.runs.logs import Entry, Log
-from gptbert.store.checkpoints import Checkpoints
+from gptbert.saved import fixed_output
+from gptbert.store.checkpoints import Checkpoints, by_path
 from gptbert.store.files import write_whole
+from gptbert.store.weights import Params, flatten, on_host, unflatten
+from gptbert.train.step import in_model_order
 
 if TYPE_CHECKING:
+    from gptbert.train.result import Result
     from gptbert.train.tracking import Tracking
     from gptbert.train.trainer import Trainer
 
@@ -32,10 +38,11 @@ _UNTRACED, _TRACED = 5, 3  # the first steps warm up
 class Hook:
     """Code that a `Trainer` calls around each step, on every host. Steps count from 1 here, as in the log.
 
-    To send metrics to an experiment tracker, subclass `Logger` instead.
+    Whatever a hook must remember goes in `trainer.hook_state`, a dictionary that is saved in the checkpoints. Its
+    values are arrays, plain JSON, or dictionaries of those. To send metrics to a tracker, subclass `Logger` instead.
     """
 
-    # If true, `trainer.model` has this step's weights. If false, the devices may already run the next step.
+    # If true, `trainer.model` has this step's weights. If both are false, the devices may run the next step.
     reads_weights: ClassVar[bool] = True
     # If true, the run records the hook, and is not resumed or reused after the hook has changed.
     changes_results: ClassVar[bool] = True
@@ -47,7 +54,10 @@ class Hook:
         """Called before each step. The previous step may still be running; `trainer.wait()` waits for it."""
 
     def is_due(self, trainer: "Trainer", step: int) -> bool:
-        """Returns whether to call `after_step`. It must change nothing, and give the same answer on all hosts."""
+        """Returns whether to call `after_step`. It must change nothing, and give the same answer on all hosts.
+
+        It is first asked while the step is still running, so it cannot go by that step's loss.
+        """
         return True
 
     def after_step(self, trainer: "Trainer", entry: Entry) -> None:
@@ -56,24 +66,33 @@ class Hook:
     def finish(self, trainer: "Trainer") -> None:
         """Called after the last step and its checkpoint, before the model is saved."""
 
+    def conclude(self, trainer: "Trainer", result: "Result") -> "Result":
+        """Returns the result, perhaps with more scores. It is also called for a run that was already finished."""
+        return result
 
-def _every(interval: int, trainer: "Trainer", step: int) -> bool:
+
+def _every(interval: int | None, trainer: "Trainer", step: int) -> bool:
+    """None is every epoch, or else the usual interval. The last step always counts."""
+    interval = trainer.data.epoch_steps or _usual_interval(trainer.steps) if interval is None else interval
     return step == trainer.steps or bool(interval and step % interval == 0)
 
 
-@dataclasses.dataclass
 class Validate(Hook):
-    """Evaluates on the validation data, and tracks the best step by the `keep_best` setting."""
-
-    interval: int
+    """Evaluates on the validation data, tracks the best step by `keep_best`, and stops when `patience` runs out."""
 
     def start(self, trainer: "Trainer") -> None:
-        if keep_best := trainer.settings.keep_best:  # a misspelt name must not surface hours later
+        keep_best = trainer.settings.keep_best
+        if keep_best not in (None, trainer.data.main_metric):  # a misspelt name must not surface hours later
             names = ["loss", *(f"validation_{name}" for name in trainer.validate().metrics)]
-            require(keep_best[4:] in names, f"keep_best must name one of {', '.join(names)}.")
+            require(keep_best and keep_best[4:] in names, f"keep_best must name one of {', '.join(names)}.")
+        self._stop_if_impatient(trainer)
+
+    def _stop_if_impatient(self, trainer: "Trainer") -> None:
+        if trainer.progress.since_best >= (trainer.settings.patience or math.inf):
+            trainer.stop()
 
     def is_due(self, trainer: "Trainer", step: int) -> bool:
-        return _every(self.interval, trainer, step)
+        return _every(trainer.settings.validate_every, trainer, step)
 
     def after_step(self, trainer: "Trainer", entry: Entry) -> None:
         metrics, progress = trainer.validate().metrics, trainer.progress
@@ -91,35 +110,16 @@ class Validate(Hook):
             progress.since_best += 1
         else:
             progress.best_step, progress.best_value, progress.since_best = entry["step"], value, 0
+        self._stop_if_impatient(trainer)
 
 
-@dataclasses.dataclass
-class EarlyStopping(Hook):
-    patience: int  # validations in a row without a new best
-
-    reads_weights = changes_results = False  # the settings record it
-
-    def start(self, trainer: "Trainer") -> None:
-        if self.is_due(trainer, trainer.progress.step):
-            trainer.stop()
-
-    def is_due(self, trainer: "Trainer", step: int) -> bool:
-        return trainer.progress.since_best >= self.patience
-
-    def after_step(self, trainer: "Trainer", entry: Entry) -> None:
-        trainer.stop()
-
-
-@dataclasses.dataclass
 class Callback(Hook):
-    function: Any
-    interval: int
-
     def is_due(self, trainer: "Trainer", step: int) -> bool:
-        return _every(self.interval, trainer, step)
+        return _every(trainer.settings.callback_every, trainer, step)
 
     def after_step(self, trainer: "Trainer", entry: Entry) -> None:
-        returned: Mapping[str, Any] = self.function(trainer.copy_of_model(), entry["step"]) or {}
+        assert trainer.settings.callback is not None
+        returned: Mapping[str, Any] = trainer.settings.callback(trainer.copy_of_model(), entry["step"]) or {}
         taken = [name for name in (*entry, *_SPEEDS) if name != "flops"]  # a callback may give its own count
         require(not returned.keys() & set(taken), f"The callback must not return any of {', '.join(taken)}.")
         entry |= returned
@@ -158,10 +158,10 @@ class Logging(Hook):
     earlier: Sequence[Hook]
     status: str = ""
 
-    reads_weights = False
+    reads_weights = changes_results = False
 
     def is_due(self, trainer: "Trainer", step: int) -> bool:
-        special = step == 1 or step in trainer.progress.skipped_steps[-1:] or trainer.is_stopping
+        special = step == 1 or step in trainer.progress.skipped_steps[-1:] or trainer.progress.is_stopping
         return (
             special
             or step % trainer.settings.log_every == 0
@@ -181,13 +181,22 @@ class Checkpointing(Hook):
     def __init__(self, trainer: "Trainer", checkpoints: Checkpoints, log: Log, speed: Speedometer) -> None:
         every, minutes = trainer.settings.checkpoint_every, trainer.settings.checkpoint_minutes
         self._checkpoints, self._log, self._speed = checkpoints, log, speed
-        self._interval = usual_interval(trainer.steps) if every is None else every
+        self._interval = _usual_interval(trainer.steps) if every is None else every
         self._seconds = 60 * (30 * (every is None) if minutes is None else minutes)
         self._saved = self._voted = time.monotonic()
         self._next_vote, self._gap = 0, 1
 
     def start(self, trainer: "Trainer") -> None:
-        if self._checkpoints.latest() is None and 0 in trainer.progress.kept_steps:
+        if self._checkpoints.latest() is None and trainer.progress.step == 0 and 0 in trainer.progress.kept_steps:
+            self._save(trainer)
+
+    def save_unless_saved(self, trainer: "Trainer") -> None:
+        """At the end, since a hook may stop the run between two steps."""
+        progress = trainer.progress
+        first = trainer.spec.parent.step if trainer.spec.parent else 0
+        if first < progress.step == first + sum(step > first for step in progress.skipped_steps):
+            raise _diverged(f"No step of the {progress.step - first} has succeeded", self._checkpoints)
+        if progress.step != self._checkpoints.latest():
             self._save(trainer)
 
     def before_step(self, trainer: "Trainer", step: int) -> None:
@@ -210,7 +219,7 @@ class Checkpointing(Hook):
         if step == trainer.steps or step in progress.kept_steps:
             return True
         # The weights behind a bad step may be its cause: they must not push out the last good checkpoint.
-        wanted = _every(self._interval, trainer, step) or step == progress.best_step or trainer.is_stopping
+        wanted = _every(self._interval, trainer, step) or step == progress.best_step or trainer.progress.is_stopping
         return wanted and step not in progress.skipped_steps[-1:]
 
     def after_step(self, trainer: "Trainer", entry: Entry) -> None:
@@ -228,14 +237,21 @@ class Checkpointing(Hook):
         return any(signals), due[0], not any(saving)
 
     def _save(self, trainer: "Trainer") -> None:
-        progress = trainer.progress
-        if not _all_finite(trainer.state["params"]):
-            raise _diverged(f"After step {progress.step} the weights are not finite", self._checkpoints)
+        progress, model = trainer.progress, trainer.model
+        if path := _first_not_finite(trainer.state["params"]):
+            raise _diverged(f"After step {progress.step} the weights are not finite, first {path}", self._checkpoints)
         hosts.by_leader(self._log.flush)  # a checkpoint is never ahead of the log
+        held = flatten(trainer.hook_state)
+        arrays = {name: jnp.asarray(held.pop(name)) for name in list(held) if hasattr(held[name], "shape")}
+        try:
+            values = {"hook_values": json.loads(json.dumps(held)), "output": fixed_output(model)}
+        except TypeError as error:
+            raise UsageError(f"hook_state can hold arrays, plain JSON and dictionaries of those ({error}).") from error
+        trees = {"params": model.params, "optimizer": by_path(trainer.state["optimizer"])}
+        assert model.execution.mesh is not None
+        trees["hooks"] = on_mesh(unflatten(arrays), model.execution.mesh, model.config)
         kept = [*progress.kept_steps, progress.best_step]
-        self._checkpoints.save(
-            progress.step, trainer.model.params, trainer.state["optimizer"], dataclasses.asdict(progress), kept
-        )
+        self._checkpoints.save(progress.step, trees, dataclasses.asdict(progress) | values, kept)
         self._saved = time.monotonic()
 
 
@@ -245,7 +261,7 @@ class SkippedSteps(Hook):
 
     checkpoints: Checkpoints
 
-    reads_weights = False
+    reads_weights = changes_results = False
 
     def is_due(self, trainer: "Trainer", step: int) -> bool:
         return step in trainer.progress.skipped_steps[-1:]
@@ -253,6 +269,7 @@ class SkippedSteps(Hook):
     def after_step(self, trainer: "Trainer", entry: Entry) -> None:
         step, limit = entry["step"], trainer.settings.max_skipped
         fault = f"Step {step} has loss {entry['loss']:g} and gradient norm {entry['gradient_norm']:g}"
+        fault += f" (the first that is not finite is {entry['not_finite']})"
         if trainer.progress.skipped_steps[-limit - 1 :] == list(range(step - limit, step + 1)):
             raise _diverged(f"{fault}, and {limit} before it were skipped", self.checkpoints)
         note(f"{fault}; its update is skipped.")
@@ -261,7 +278,7 @@ class SkippedSteps(Hook):
 class Profiling(Hook):
     """A JAX trace of three steps. Each host writes its own."""
 
-    reads_weights = False
+    reads_weights = changes_results = False
 
     def __init__(self, folder: Path, remaining: range, speed: Speedometer) -> None:
         self._folder, self._steps, self._speed = folder / "profile", remaining[: _UNTRACED + _TRACED][-_TRACED:], speed
@@ -287,7 +304,7 @@ class Profiling(Hook):
         note(f"A trace from step {self._steps.start + 1} on is in {self._folder}; open it with XProf or Perfetto.")
 
 
-def usual_interval(steps: int) -> int:
+def _usual_interval(steps: int) -> int:
     return min(1000, max(100, steps // 10))
 
 
@@ -297,13 +314,15 @@ def _diverged(fault: str, checkpoints: Checkpoints) -> DivergedError:
     return DivergedError(f"{fault}, so the run has stopped. {kept}. Lower the learning rate or lengthen the warmup.")
 
 
-def _all_finite(tree: Any) -> bool:
-    leaves = jax.tree.leaves(tree)
+def _first_not_finite(params: Params) -> str | None:
+    flat = flatten(params)
     if jax.default_backend() == "cpu" and jax.device_count() == 1:  # compiling would take longer than the check
-        return all(np.isfinite(leaf).all() for leaf in leaves)
-    return bool(_all_finite_on_devices(leaves))
+        finite = [np.isfinite(leaf).all() for leaf in flat.values()]
+    else:
+        finite = on_host(_finite_on_devices(list(flat.values())))
+    return next(iter(in_model_order(path for path, each in zip(flat, finite, strict=True) if not each)), None)
 
 
 @jax.jit
-def _all_finite_on_devices(leaves: list[jax.Array]) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+def _finite_on_devices(leaves: list[jax.Array]) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves])

@@ -1,13 +1,23 @@
 """A run's progress, its validation scores and its result."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gptbert.console import short_scores
+from gptbert.console import note, short_scores
 from gptbert.errors import require
 from gptbert.model import Model
+from gptbert.runs.spec import is_scoring
+from gptbert.store.code import is_built_in
+from gptbert.store.records import Difference
+from gptbert.tasks.base import Objective, Supervised
+
+if TYPE_CHECKING:
+    from gptbert.train.trainer import Trainer
+
+_GUESSING_MARGIN = 1.0  # nats. Fresh weights are a little worse than guessing too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +42,31 @@ def as_validation(found: Any) -> Validation:
     return found if isinstance(found, Validation) else Validation(*fields)
 
 
+def with_remarks(validation: Validation, trainer: "Trainer") -> Validation:
+    """Says in the protocol which model was scored, and if it is far from the run's best or worse than guessing."""
+    progress, settings, remarks, details = trainer.progress, trainer.settings, [], validation.details
+    last, best, loss = progress.step, progress.best_step, validation.metrics.get("loss", math.nan)
+    if settings.keep == "best" and best is not None:
+        which = f"the model of step {best:,} of {last:,}, chosen by {settings.keep_best}, so that score is optimistic; "
+    elif last < trainer.steps:
+        which = f"the last step's model (stopped early, at step {last:,} of {trainer.steps:,}); "
+    else:
+        which = "the last step's model; " * isinstance(trainer.task, Supervised)
+    if settings.keep_best == "min:validation_loss" and progress.best_value is not None:
+        lowest = -progress.best_value
+        if loss - lowest > max(0.05, 0.02 * lowest):
+            details = details | {"best": {"step": best, "loss": lowest}}
+            remarks.append(f"its loss of {loss:.4g} is far above the {lowest:.4g} of the kept checkpoint {best:,}")
+    if isinstance(trainer.task, Objective) and is_built_in(type(trainer.task)):
+        shown, guessing = loss if validation.metrics else progress.loss or 0, math.log(trainer.model.config.vocab_size)
+        if not shown < guessing + _GUESSING_MARGIN + math.log(2) * (not validation.metrics):  # the sentence task's
+            remarks.append(f"its loss of {shown:.4g} is worse than the {guessing:.3g} of guessing")
+    if remarks:
+        note(f"The last model has overfitted or diverged: {', and '.join(remarks)}.")
+    protocol = "; ".join([which + validation.protocol, *remarks])
+    return dataclasses.replace(validation, protocol=protocol, details=details)
+
+
 @dataclasses.dataclass
 class Progress:
     """The counters that a checkpoint holds. They are kept on the host, where integers do not overflow."""
@@ -44,7 +79,19 @@ class Progress:
     best_step: int | None = None
     best_value: float | None = None
     since_best: int = 0  # validations
-    flops: int | None = None  # None if a step could not be counted, or the checkpoint is older than the count
+    flops: int | None = None  # None if a step was not counted
+    is_stopping: bool = False
+
+    def go_on(self, changes: list[Difference], kept_steps: list[int]) -> None:
+        """With changed settings. A best score by another measure no longer counts."""
+        self.is_stopping, self.kept_steps = False, [*self.kept_steps, *kept_steps]
+        if any(is_scoring(each) or each.path[0] == "keep_best" for each in changes):
+            self.kept_steps += [self.best_step] if self.best_step else []
+            self.best_step, self.best_value, self.since_best = None, None, 0
+
+    def for_branch(self) -> "Progress":
+        later = [step for step in self.kept_steps if step > self.step]
+        return Progress(self.step, self.tokens, self.loss, self.skipped_steps, later, flops=self.flops)
 
     def summary(self) -> dict[str, Any]:
         names = ("step", "tokens", "flops", "loss", "skipped_steps", "best_step")
@@ -73,8 +120,7 @@ class Result:
         mesh: The size of each axis of the device mesh.
         microbatches: The number of gradient accumulation steps.
         flops: The training FLOPs up to `step`: matrix products and attention, forward and backward, without padding
-            or recomputation (see `gptbert.train.flops`). It is None with a block, backbone or loss of your own, an
-            LSTM, frozen parameters or a head on lower layers, and for runs that began before FLOPs were recorded.
+            or recomputation. It is None if a step could not be counted.
     """
 
     model: Model = dataclasses.field(repr=False)

@@ -17,8 +17,9 @@ from gptbert.nn.config import Config, Execution
 from gptbert.nn.network import parameter_shapes
 from gptbert.store.code import is_built_in
 from gptbert.tasks.base import Task
-from gptbert.train.hyperparameters import pretraining_defaults
+from gptbert.train.hyperparameters import batch_shape, defaults_for
 from gptbert.train.settings import Finetune, Pretrain, Training
+from gptbert.train.step import StepConfig
 
 _SURE_SHARE = 1 / 2  # of the estimated activations
 _SHORT = 8  # tokens, for examples that have not been read yet
@@ -41,9 +42,13 @@ class Demand:
         """For `pretrain` or `finetune`, before any text is tokenised."""
         if not isinstance(settings, Pretrain):
             return cls.least(settings, config, getattr(settings, "task", None), settings.batch_size or 1)
-        usual = pretraining_defaults(config)
-        length = settings.seq_len or usual.seq_len
-        return cls.least(settings, config, settings.objective, settings.batch_size or usual.batch_size, length)
+        return cls.least(settings, config, settings.objective, *batch_shape(settings, config, None))
+
+    @classmethod
+    def of_step(cls, settings: Training, step: StepConfig, batch_size: int, shape: tuple[int, int]) -> "Demand":
+        return cls(
+            settings, step.network.config, step.task, step.network.execution, batch_size, shape, step.microbatches
+        )
 
     @classmethod
     def least(
@@ -102,7 +107,7 @@ class Demand:
         """Of the weights with their moments, and of the gradients. A task need not use the heads."""
         shapes, mesh = parameter_shapes(self.config), self.execution.mesh
         parameters = sum(leaf.size for leaf in jax.tree.leaves([shapes.get("tokens"), shapes.get("backbone")]))
-        optimizer = self.settings.optimizer or pretraining_defaults(self.config).optimizer  # fine-tuning's has no fewer
+        optimizer = self.settings.optimizer or defaults_for(self.config).optimizer  # fine-tuning's has no fewer
         moments = (1 if optimizer == "muon" else 2) if isinstance(optimizer, str) else 0  # a user's may keep none
         weights = 4 * parameters / (mesh.shape["fsdp"] * mesh.shape["tensor"] if mesh else 1)
         return (weights, 0) if self._freezes else ((1 + moments) * weights, weights)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from gptbert.errors import UsageError, require
 from gptbert.model import Model
 from gptbert.nn.config import Config, Kernel, Precision
 from gptbert.runs.loggers import Logger
-from gptbert.settings import check_fields, setting
+from gptbert.settings import check_fields, is_given, setting, usual
 from gptbert.store.files import PathLike
 from gptbert.store.records import describe
 from gptbert.tasks.base import Objective, Supervised
@@ -22,10 +23,12 @@ from gptbert.tasks.supervised.classify import Classify
 from gptbert.text.sentences import SentenceRule
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.words import Segmenter
-from gptbert.train.optim import OptimizerName, OwnOptimizer, ScheduleName
+from gptbert.train.optim import DecayShape, OptimizerName, OwnOptimizer, ScheduleName
 from gptbert.train.tracking import LoggerName, chosen_loggers
 
 Sources = PathLike | Sequence[PathLike | Mapping[str, Any]]
+
+IN_MEMORY = "examples in memory"  # what a record has in their place
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,13 @@ class Training(TableSettings):
         python="It may also be a `gptbert.Model`.",
         parse=str,
     )
+    branch_from: str | PathLike | None = setting(
+        None,
+        "Start a branch from a checkpoint of this run, with its optimiser state, its step count and its place in the "
+        "data. Settings that are not given are that run's.",
+        parse=str,
+    )
+    branch_step: int | None = setting(None, "The checkpoint to branch from. The default is the last.", low=0)
     out: str | PathLike | None = setting(
         None, "The output folder. Running the same command on it again resumes the run.", parse=str
     )
@@ -55,9 +65,11 @@ class Training(TableSettings):
     lowercase: bool | None = setting(
         None, "Train an uncased vocabulary. This is the default for a Transformer's WordPiece vocabulary."
     )
-    encoding: str = setting("utf-8", "The character encoding of the text files.")
+    encoding: str = setting(usual("utf-8"), "The character encoding of the text files.")
     limit: int | None = setting(None, "Train on only the first N documents or examples of each source.", low=1)
-    seed: int = setting(0, "The random seed for initial weights, data order, masks and dropout.", low=0, high=2**32 - 1)
+    seed: int = setting(
+        usual(0), "The random seed for initial weights, data order, masks and dropout.", low=0, high=2**32 - 1
+    )
     batch_size: int | None = setting(
         None,
         "The global batch size: the examples in one update, over all devices and gradient accumulation steps.",
@@ -83,10 +95,11 @@ class Training(TableSettings):
     )
     betas: tuple[float, ...] | None = setting(None, "Adam's beta1 and beta2.", low=0, high=0.999999)
     eps: float | None = setting(None, "Adam's epsilon.", low=0)
-    clip: float = setting(1.0, "Gradient clipping: the maximum global gradient norm. 0 turns it off.", low=0)
+    clip: float = setting(usual(1.0), "Gradient clipping: the maximum global gradient norm. 0 turns it off.", low=0)
     schedule: ScheduleName | Callable[[int], float] | None = setting(
         None,
-        "The learning rate schedule. bert and gpt1 follow those papers' released code exactly.",
+        "The learning rate schedule. wsd is warmup, a constant rate and then a decay. bert and gpt1 "
+        "follow those papers' released code exactly.",
         python="It may also be a function from the step (from 0) to the learning rate, such as an Optax schedule.",
         parse=ScheduleName,
     )
@@ -99,21 +112,23 @@ class Training(TableSettings):
     decay_steps: int | None = setting(
         None, "The step at which the learning rate decay ends. The default is the last step.", low=1
     )
+    cooldown: float | None = setting(
+        None,
+        "The number of steps in wsd's decay. A value below 1 is a fraction of all steps; the default is 0.2.",
+        low=0,
+    )
+    cooldown_shape: DecayShape | None = setting(None, "wsd's decay is linear, 1 - t, by default. sqrt is 1 - sqrt(t).")
     lr_multipliers: Mapping[str, float] | None = setting(
         None,
         python="Learning rate multipliers by parameter pattern, such as {'^head/': 10}. A pattern is a regular "
         "expression that is searched for in paths like backbone/layer_0/mlp/up/kernel. The first match "
         "counts.",
-        later=True,
     )
     weight_decays: Mapping[str, float] | None = setting(
         None,
         python="Weight decays by parameter pattern. For the parameters that match, they replace `weight_decay`.",
-        later=True,
     )
-    freeze: tuple[str, ...] = setting(
-        (), "Freeze the parameters whose paths match these regular expressions.", later=True
-    )
+    freeze: tuple[str, ...] = setting(usual(()), "Freeze the parameters whose paths match these regular expressions.")
     max_skipped: int = setting(
         3, "How many steps in a row may be skipped for a NaN or infinite loss or gradient before the run stops.", low=0
     )
@@ -151,15 +166,14 @@ class Training(TableSettings):
         parse=str,
     )
 
-    log_every: int = setting(10, "Log the training metrics every N steps.", low=1)
+    log_every: int = setting(usual(10), "Log the training metrics every N steps.", low=1)
     logger: LoggerName | Logger | Sequence[LoggerName | Logger] | None = setting(
         None,
         "Also send the metrics to an experiment tracker: wandb is Weights & Biases. The default is GPTBERT_LOGGER.",
         python="It may also be a `gptbert.Logger`, such as `gptbert.Wandb(project=...)`, or a list of them.",
         parse=LoggerName,
-        later=True,
-        affects_results=False,
     )
+    log_norms: bool = setting(False, "Also log the norms of each layer's gradient and update.")
     profile: bool = setting(False, "Write a JAX trace of three steps into the run's profile/ folder.")
     validate_every: int | None = setting(
         None, "Evaluate on the validation data every N steps. 0 evaluates only at the end.", low=0
@@ -171,12 +185,20 @@ class Training(TableSettings):
         "checkpoint_every is given.",
         low=0,
     )
-    keep_last: int = setting(2, "How many of the newest checkpoints to keep.", low=1)
+    keep_last: int = setting(usual(2), "How many of the newest checkpoints to keep.", low=1)
     keep_steps: tuple[int, ...] = setting(
         (), "Save checkpoints at these steps and never delete them. Step 0 is the initial weights.", low=0
     )
     keep_best: str | None = setting(
-        None, "Also keep the best checkpoint by a metric, such as min:validation_loss or max:validation_accuracy."
+        None,
+        "Also keep the best checkpoint by a metric, such as max:validation_accuracy. In pretraining the default is "
+        "min:validation_loss.",
+    )
+    keep: Literal["last", "best"] = setting(
+        usual("last"), "Which model to end with: the last one, or the best one on the (first) validation set."
+    )
+    patience: int | None = setting(
+        None, "Early stopping: stop after this many evaluations in a row without a new best score.", low=1
     )
     callback: Callable[[Model, int], Mapping[str, float] | None] | None = setting(
         None,
@@ -189,8 +211,13 @@ class Training(TableSettings):
         check_fields(self)
         chosen_loggers(self.logger)  # a missing package must not surface after hours of tokenising
         require(
-            (self.arch is None) != (self.model is None),
+            (self.arch is None) != (self.model is None) or (self.branch_from and self.arch is None),
             "Give either arch, for fresh weights of a preset such as gpt-tiny, or model, for trained weights.",
+        )
+        require(self.branch_from or self.branch_step is None, "branch_step needs a run; give branch_from.")
+        require(
+            self.validate_every != 0 or not (self.patience or self.keep == "best"),
+            "keep and patience need validations; raise validate_every.",
         )
         require(
             self.model is None or (self.tokenizer is None),
@@ -218,13 +245,13 @@ class Training(TableSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pretrain(Training):
-    """The settings of `pretrain`: give `arch` to pretrain from scratch, or `model` for continued pretraining.
+    """The settings of `pretrain`: give `arch` to start from scratch, `model` to continue, or `branch_from`.
 
-    None means the default for the model.
+    None means the default for the model, or for a branch the value that its trunk had.
     """
 
     data: str | Sources | Mapping[PathLike, float] = setting(
-        (),
+        usual(()),
         "The training text: files, folders, globs, hf://datasets/OWNER/NAME/GLOB or tfds:NAME[:SPLIT]. It may also be "
         "token files (.bin), or the folder of a finished token cache.",
         python="It may also be a list of dictionaries, a data frame, a Hugging Face data set, or a dictionary from "
@@ -232,25 +259,32 @@ class Pretrain(Training):
         parse=tuple[str, ...],
     )
     weights: tuple[float, ...] = setting(
-        (), "The sampling weight of each source. Without weights, the sources are concatenated.", low=0
+        usual(()), "The sampling weight of each source. Without weights, the sources are concatenated.", low=0
     )
     objective: Objective | None = setting(
         None,
         python="The pretraining objective. The default is masked language modelling (MLM, `gptbert.Masked`) for a "
         "bidirectional model, and causal language modelling (`gptbert.Causal`) otherwise.",
     )
-    steps: int = setting(1000, "The number of training steps (optimiser updates).", low=1)
+    steps: int = setting(usual(1000), "The number of training steps (optimiser updates).", low=1)
+    tokens: float | None = setting(
+        None, "Train on this many tokens, such as 2e9, instead of a number of steps. Padding does not count.", low=1
+    )
+    keep_tokens: tuple[float, ...] = setting((), "Like keep_steps: keep the checkpoints at these token counts.", low=0)
     ramp_steps: int = setting(
-        0, "Batch size warmup: the batch grows linearly to batch_size over this many steps, as in GPT-3.", low=0
+        usual(0), "Batch size warmup: the batch grows linearly to batch_size over this many steps, as in GPT-3.", low=0
     )
     ramp_from: int | None = setting(None, "The batch size at the start of ramp_steps. The default is 1.", low=1)
     text: str | None = setting(
         None, "The column that holds the text, in sources that have columns. The default is text."
     )
     documents: Literal["file", "paragraph", "line"] = setting(
-        "file", "What counts as one document: a whole file or record, a paragraph between blank lines, or a line."
+        usual("file"),
+        "What counts as one document: a whole file or record, a paragraph between blank lines, or a line.",
     )
-    sentences: SentenceRule = setting("prose", "How sentences are split: by punctuation, or one sentence on each line.")
+    sentences: SentenceRule = setting(
+        usual("prose"), "How sentences are split: by punctuation, or one sentence on each line."
+    )
     segmenter: str | PathLike | Segmenter | None = setting(
         None, "A word list for Chinese word segmentation, to use instead of jieba.", parse=str
     )
@@ -265,6 +299,10 @@ class Pretrain(Training):
     validation_tokens: int | None = setting(
         None, "Validate on at most this many tokens of each corpus. The default is 262,144.", low=1
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.tokens is None or not is_given(self, "steps"), "Give steps or tokens, not both.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -284,11 +322,8 @@ class Finetune(Training):
         None,
         "The test sets, given like the dev sets. They are scored once, with the model that is kept.",
         parse=tuple[str, ...],
-        later=True,
     )
-    sample: int | None = setting(
-        None, "Train on N random examples, drawn by the seed and stratified by class.", low=1, later=True
-    )
+    sample: int | None = setting(None, "Train on N random examples, drawn by the seed and stratified by class.", low=1)
     task: Supervised = setting(
         Classify(),
         python="The fine-tuning task, such as `gptbert.Classify()`, `gptbert.Regress()` or `gptbert.Span()`.",
@@ -297,7 +332,7 @@ class Finetune(Training):
         (), "The column that holds the text, or the two columns of a text pair.", parse=tuple[str, ...]
     )
     label: str | None = setting(None, "The column that holds the label.")
-    epochs: float = setting(3, "The number of epochs (passes over the training set).", low=0)
+    epochs: float = setting(usual(3), "The number of epochs (passes over the training set).", low=0)
     by_length: bool | None = setting(
         None,
         "Group examples of similar length into batches. That is faster on a CPU, but can cost accuracy. "
@@ -315,12 +350,6 @@ class Finetune(Training):
     )
     keep_head: bool = setting(
         False, "Continue with the head and labels of a fine-tuned --model, instead of a new head."
-    )
-    keep: Literal["last", "best"] = setting(
-        "last", "Which model to keep: the last one, or the best one on the first dev set."
-    )
-    patience: int | None = setting(
-        None, "Early stopping: stop after this many evaluations in a row without a new best score.", low=1
     )
 
     def __post_init__(self) -> None:
@@ -340,16 +369,7 @@ class Finetune(Training):
         require(
             self.model is not None or self.transfer_layers is None, "transfer_layers needs a trained model; give one."
         )
-        require(
-            self.validate_every != 0 or not (self.patience or self.keep == "best"),
-            "keep and patience need validations; raise validate_every.",
-        )
-
-
-def shared_intervals(settings: Training) -> dict[str, Any]:
-    """The settings that must be equal on all hosts, which would otherwise wait for each other for ever."""
-    intervals = ("validate_every", "checkpoint_every", "callback_every", "keep_last", "keep_steps")
-    return {name: getattr(settings, name) for name in (*intervals, "scan", "remat", "kernel")}
+        require(self.branch_from is None, "Only pretraining can branch; to fine-tune a checkpoint, give it as model.")
 
 
 def given_settings(settings: Training) -> dict[str, Any]:
@@ -358,7 +378,12 @@ def given_settings(settings: Training) -> dict[str, Any]:
     given = {name: value for name, value in vars(settings).items() if name not in left_out}
     given |= {name: str(value) for name in ("model", "tokenizer") if (value := getattr(settings, name)) is not None}
     in_memory = [name for name in ("train", "dev", "test", "data", "validation") if _is_in_memory(given.get(name))]
-    return describe(given | dict.fromkeys(in_memory, "examples in memory"))
+    own = [
+        name
+        for name in ("optimizer", "schedule", "segmenter")
+        if not isinstance(given.get(name), str | os.PathLike | None)
+    ]
+    return describe(given | dict.fromkeys(in_memory, IN_MEMORY) | {name: {"code": "your own"} for name in own})
 
 
 def _is_in_memory(data: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The model that a run starts from: trained weights, or an architecture and a vocabulary."""
+"""The model that a run starts from: trained weights, a trunk's checkpoint, or an architecture and a vocabulary."""
 
 import dataclasses
 import typing
@@ -8,63 +8,78 @@ from typing import Any
 import jax
 import numpy as np
 
+from gptbert import saved
 from gptbert.console import note
 from gptbert.errors import UsageError, require
-from gptbert.model import Model, as_model
-from gptbert.nn.config import Config
-from gptbert.presets import PRESETS, preset
+from gptbert.migration.vocabularies import as_stored_without_usage
+from gptbert.model import Model, as_model, load
+from gptbert.nn.config import Config, as_tuples
+from gptbert.presets import left_to_preset, preset, recipe_of
 from gptbert.runs.folder import RunFolder
-from gptbert.store.records import digest
+from gptbert.store.records import digest, name_of
 from gptbert.store.weights import Params, checksums
-from gptbert.tasks.parts import with_vocabulary
+from gptbert.tasks.base import Task
 from gptbert.text.loading import load_tokenizer
 from gptbert.text.tokenizer import DESCRIPTION, Tokenizer, for_fresh_weights, read_saved_tokenizer
 from gptbert.text.training import VocabularyKind
+from gptbert.train.earlier import Earlier, trunk_folder
 from gptbert.train.hooks import Hook
 from gptbert.train.room import Demand
-from gptbert.train.settings import Finetune, Training
+from gptbert.train.settings import Training
 
 TrainVocabulary = Callable[[VocabularyKind, int, bool], Tokenizer]
 
+IDENTITY = ("vocabulary", "vocabulary_fingerprint", "initial_weights")
 _FEW_TOKENS = 32
 
 
 def starting_model(
-    settings: Training, train: TrainVocabulary | None, folder: RunFolder | None, for_training: bool = False
+    settings: Training,
+    task: Task | None,
+    train: TrainVocabulary | None,
+    earlier: Earlier | None,
+    for_training: bool = False,
 ) -> tuple[Model, dict[str, Any]]:
-    """The model, and what identifies it when the run is resumed.
+    """The model, and its part of the spec.
 
     `for_training` refuses a run that these devices cannot hold. Its data may be prepared or inspected anywhere.
     """
-    needs_room = for_training and not (folder and folder.result())
-    identity: dict[str, Any] = {"vocabulary": None, "initial_weights": None}
+    needs_room = for_training and not RunFolder(settings.out).result()
+    identity: dict[str, Any] = dict.fromkeys(IDENTITY)
+    if settings.branch_from is not None:
+        assert earlier is not None
+        return with_dropout(_of_trunk(settings, task, earlier), settings), identity
+    has_begun = earlier and (earlier.folder / "model" / DESCRIPTION).exists()
+    stored = read_saved_tokenizer(earlier.folder / "model") if earlier and has_begun else None
     if settings.model is not None:
-        model = as_model(settings.model)
+        model, began = as_model(settings.model), earlier and earlier.spec.source
+        if began and model.source and isinstance(settings.model, str) and began[0] == model.source.name:
+            has_moved = began[1] != model.source.commit and began[2] == settings.model
+            model = load(began[0], revision=began[1]) if has_moved else model  # a run keeps the commit that it got
         if needs_room:
             Demand.of_settings(settings, model.config).require_room()
         identity |= weights_identity(model)
     else:
-        config = settings.arch if isinstance(settings.arch, Config) else preset(str(settings.arch))
+        config = _as_begun(_architecture(settings), earlier)
         if needs_room:  # the vocabulary may come out far smaller than `vocab_size`
             Demand.of_settings(settings, dataclasses.replace(config, vocab_size=_FEW_TOKENS)).require_room()
-        kind: Any = (
-            settings.tokenizer if settings.tokenizer is not None else {"gpt": "bpe", "bert": "wordpiece"}[config.family]
-        )
+        kind: Any = settings.tokenizer
+        kind = {"gpt": "bpe", "bert": "wordpiece"}[config.family] if kind is None else kind
         if kind in typing.get_args(VocabularyKind):
             if train is None:
                 raise UsageError("A Trainer has no text to train a vocabulary on; give its data set's model as model.")
-            lowercase = is_uncased(kind, settings.lowercase, config)
-            identity["vocabulary"] = [kind, config.vocab_size, lowercase]
-            tokenizer = _stored_vocabulary(folder, identity["vocabulary"]) or train(kind, config.vocab_size, lowercase)
+            request = identity["vocabulary"] = [kind, config.vocab_size, is_uncased(kind, settings.lowercase, config)]
+            # A resumed run keeps the vocabulary it began with, whatever has become of the cache or the libraries.
+            tokenizer = stored if stored and earlier and earlier.spec.vocabulary == request else train(*request)
         else:
             tokenizer = for_fresh_weights(kind if isinstance(kind, Tokenizer) else load_tokenizer(kind))
             require(
-                config.vocab_size in (len(tokenizer), PRESETS.get(config.origin or config.name, Config()).vocab_size),
+                config.vocab_size in (len(tokenizer), recipe_of(config).fields.get("vocab_size", Config.vocab_size)),
                 f"vocab_size is {config.vocab_size} but the tokenizer has {len(tokenizer)}; leave vocab_size out.",
             )
-        model = Model(dataclasses.replace(config, vocab_size=len(tokenizer)), {}, tokenizer)
+        model = Model(_with_defaults(config, {"vocab_size": len(tokenizer)}), {}, tokenizer)
     if identity["vocabulary"] is None:
-        model = _as_the_run_began(model, settings, folder)
+        model = as_stored_without_usage(model, stored, settings.seed, is_trained=settings.model is not None)
         uncased = model.tokenizer.lowercase
         require(
             settings.lowercase in (None, uncased),
@@ -73,31 +88,53 @@ def starting_model(
     return with_dropout(model, settings), identity | vocabulary_identity(model.tokenizer)
 
 
-def model_for_trainer(settings: Training, given: Model | None, of_data: Model | None) -> tuple[Model, dict[str, Any]]:
-    """Returns the model and its fingerprints. The data set's own model needs none, as the data set records it."""
-    require(
-        type(settings) is not Training or (settings.limit, settings.encoding) == (None, Training.encoding),
-        "limit and encoding have no effect on a Trainer; give them to the data set.",
+def _architecture(settings: Training) -> Config:
+    return settings.arch if isinstance(settings.arch, Config) else preset(str(settings.arch))
+
+
+def _as_begun(config: Config, earlier: Earlier | None) -> Config:
+    """The fields that the user left to the preset are as they were when the run began."""
+    if earlier is None or earlier.spec.preset != recipe_of(config).preset:
+        return config
+    spec = earlier.spec
+    stored = spec.arch | {"vocab_size": spec.vocabulary[1] if spec.vocabulary else config.vocab_size}
+    left = [name for name in left_to_preset(config) if f"arch.{name}" in spec.defaults]
+    return _with_defaults(
+        config, {name: as_tuples(stored[name]) for name in left if not isinstance(stored[name], dict)}
     )
-    if isinstance(settings, Finetune):
+
+
+def _with_defaults(config: Config, fields: dict[str, Any]) -> Config:
+    """With those fields changed. The ones that were left to the preset still count as that."""
+    left = {name: fields.get(name, getattr(config, name)) for name in left_to_preset(config)}
+    recipe = config.recipe and dataclasses.replace(config.recipe, fields=left)
+    return dataclasses.replace(config, **fields, recipe=recipe)
+
+
+def _of_trunk(settings: Training, task: Task | None, earlier: Earlier) -> Model:
+    """`arch` or `model` may bring a user's own code, and change what needs no new weights."""
+    trunk = trunk_folder(settings.branch_from or "", settings.out)
+    began = RunFolder(trunk).record()["attempts"][-1]["settings"]
+    for name in ("model", "tokenizer", "lowercase"):
+        given = getattr(settings, name)
         require(
-            (settings.freeze_layers, settings.word_vectors, settings.keep, settings.patience)
-            == (None, None, "last", None),
-            "Only finetune applies freeze_layers, keep and patience, and freezes word_vectors. "
-            "Give a Trainer a gptbert.Training, with freeze and hooks.",
+            given is None or isinstance(given, Model) or began.get(name) in (given, str(given)),
+            f"A branch goes on with its trunk's weights and vocabulary; leave {name} out.",
         )
-    if given is None:
-        model, identity = starting_model(settings, None, None)
-    else:
-        model = with_dropout(given, settings)
-        identity = {} if given is of_data else weights_identity(given) | vocabulary_identity(given.tokenizer)
-    require(
-        of_data is None
-        or of_data.tokenizer is model.tokenizer
-        or of_data.tokenizer.fingerprint == model.tokenizer.fingerprint,
-        "The data set is in another vocabulary, perhaps with special tokens added; start from its `model`.",
-    )
-    return model, identity
+    wanted = _architecture(settings) if settings.arch else getattr(settings.model, "config", None)
+    own: dict[str, Any] = {"config": wanted, "block": wanted and wanted.block, "backbone": wanted and wanted.backbone}
+    recorded = saved.user_code_of(trunk).get("task")
+    own["task"] = task if recorded and recorded.name == name_of(type(task)) else None
+    if earlier.is_trunk:
+        model = load(trunk, step=earlier.step, mesh=settings.mesh, **own)
+    else:  # its own checkpoint has the weights
+        model = Model(**vars(saved.without_weights(trunk / "model", own)))
+    model = dataclasses.replace(model, task=own["task"] or model.task)  # its head stays, whatever its settings are now
+    if wanted is None:
+        return model
+    same = ["name", "vocab_size", "recipe", *(left_to_preset(wanted) if settings.arch else ())]
+    changes = {name: value for name, value in vars(wanted).items() if value != getattr(model.config, name, None)}
+    return model.with_config(**{name: value for name, value in changes.items() if name not in same})
 
 
 @dataclasses.dataclass
@@ -117,7 +154,7 @@ class _Release(Hook):
 
 def release_loaded_weights(settings: Training, model: Model) -> list[Hook]:
     """Weights that were loaded for this run alone are freed once the trainer has its copy."""
-    return [] if isinstance(settings.model, Model) else [_Release(model.params)]
+    return [] if isinstance(settings.model, Model) and not settings.branch_from else [_Release(model.params)]
 
 
 def with_dropout(model: Model, settings: Training) -> Model:
@@ -151,24 +188,3 @@ def check_coverage(tokenizer: Tokenizer, ids: np.ndarray, name: str) -> None:
 def is_uncased(kind: VocabularyKind, lowercase: bool | None, config: Config) -> bool:
     """By default BERT's vocabulary is uncased, and a recurrent model's is cased."""
     return kind == "wordpiece" and config.attends if lowercase is None else lowercase
-
-
-def _stored_vocabulary(folder: RunFolder | None, request: list[Any]) -> Tokenizer | None:
-    """A resumed run keeps the vocabulary it began with, whatever has become of the cache or the libraries."""
-    if folder is None or not _has_begun(folder):
-        return None
-    return read_saved_tokenizer(folder.model) if folder.record()["configuration"].get("vocabulary") == request else None
-
-
-def _as_the_run_began(model: Model, settings: Training, folder: RunFolder | None) -> Model:
-    """A run that began before a tokenizer's usage was read goes on without it, so that its data stays the same."""
-    if folder is None or not _has_begun(folder) or (stored := read_saved_tokenizer(folder.model)).usage.recorded:
-        return model
-    ids = range(min(len(stored), len(model.tokenizer)))  # the task may have added tokens
-    same = stored.tokens(ids) == model.tokenizer.tokens(range(len(model.tokenizer)))
-    same &= settings.model is not None or stored.lowercase == model.tokenizer.lowercase
-    return with_vocabulary(model, stored, settings.seed) if same else model
-
-
-def _has_begun(folder: RunFolder) -> bool:
-    return (folder.model / DESCRIPTION).exists() and folder.has_progress

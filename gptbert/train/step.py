@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +23,7 @@ from gptbert.nn.config import Execution
 from gptbert.nn.network import AUXILIARY, Network
 from gptbert.nn.randomness import Randomness, for_validation
 from gptbert.nn.terms import Term, weighted_loss
-from gptbert.store.traces import compilation_key
+from gptbert.store.code import is_built_in
 from gptbert.store.weights import Params, check_shapes, flatten, on_host, unflatten
 from gptbert.tasks.base import Batch, Task
 from gptbert.tasks.batching import fill_rows
@@ -31,7 +33,18 @@ from gptbert.train.optim import Optimizer, require_matches
 State = dict[str, Any]  # params, and the optimizer's state
 Shapes = tuple[tuple[str, tuple[int, ...], Any], ...]  # of one example's arrays, in a form that can be hashed
 
-FLOP_COUNTS = "_flop_counts"  # the one entry of a step's metrics that is not a scalar
+FLOP_COUNTS, NOT_FINITE = "_flop_counts", "_not_finite"  # the entries of a step's metrics that are not scalars
+
+
+@flax.struct.dataclass
+class NotFinite:
+    """For each term of the loss and each parameter's gradient, whether it is NaN or infinite."""
+
+    flags: Array
+    names: tuple[str, ...] = flax.struct.field(pytree_node=False)
+
+    def first(self) -> str:
+        return self.names[int(np.argmax(self.flags))] if np.any(self.flags) else "the sum of the gradients' squares"
 
 
 class StepScalars(NamedTuple):
@@ -56,6 +69,7 @@ class StepConfig:
     optimizer: Optimizer
     microbatches: int
     freeze: tuple[str, ...] = ()  # patterns for the paths of parameters that get no update
+    logs_norms: bool = False
 
     @property
     def mesh(self) -> Mesh:
@@ -108,18 +122,46 @@ def train_step(
     """A step whose loss or gradient is not finite leaves the state as it was; its metrics show it."""
     trained, frozen = config.split(state["params"])
     gradients, terms = _gradients(config, trained, frozen | frozen_models, batch, scalars)
-    loss, norm, clip = weighted_loss(terms), optax.tree.norm(gradients), config.optimizer.clip
+    squares, clip = _squares(gradients), config.optimizer.clip
+    loss, norm = weighted_loss(terms), jnp.sqrt(sum(squares.values()))
     if clip:
         gradients = optax.tree.scale(clip / jnp.maximum(norm, clip), gradients)
     optimizer = config.optimizer.build(scalars.lr, scalars.weight_decay)  # type: ignore[arg-type]
     updates, moments = optimizer.update(gradients, state["optimizer"], trained)
-    trained = optax.apply_updates(trained, config.optimizer.multiplied(updates))  # type: ignore[arg-type, assignment]
+    trained = optax.apply_updates(trained, updates := config.optimizer.multiplied(updates))  # type: ignore[arg-type, assignment]
     updated = {"params": _joined(trained, frozen), "optimizer": moments}
     state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(norm), updated, state)
     metrics: dict[str, Any] = {name: term.total / term.count for name, term in terms.items()}
     metrics |= {"loss": loss, "gradient_norm": norm, "tokens": batch["lengths"].sum()}
     metrics[FLOP_COUNTS] = count_flops(config.network, config.task, trained, frozen | frozen_models, batch)
+    watched = {f"the term {name}": term.total for name, term in terms.items() if term.weight}
+    watched |= {f"the gradient of {path}": squares[path] for path in in_model_order(squares)}
+    metrics[NOT_FINITE] = NotFinite(~jnp.isfinite(jnp.stack(list(watched.values()))), tuple(watched))
+    if config.logs_norms:
+        metrics |= _norms_by_layer("gradient_norm", squares) | _norms_by_layer("update_norm", _squares(updates))
     return jax.lax.with_sharding_constraint(state, config.shardings(state)), metrics
+
+
+def _squares(tree: Params) -> dict[str, Array]:
+    return {path: jnp.sum(leaf * leaf) for path, leaf in flatten(tree).items()}
+
+
+def _norms_by_layer(metric: str, squares: dict[str, Array]) -> dict[str, Array]:
+    sums: dict[str, Any] = {}
+    for path, square in squares.items():
+        name = f"{metric}/{path.removeprefix('backbone/').partition('/')[0]}"
+        sums[name] = sums.get(name, 0) + square
+    return {name: jnp.sqrt(each) for name, each in sums.items()}
+
+
+def in_model_order(paths: Iterable[str]) -> list[str]:
+    """The token embeddings, the backbone's layers by their numbers, and then the heads."""
+
+    def place(path: str) -> tuple[Any, ...]:
+        part = {"tokens": 0, "backbone": 1}.get(path.partition("/")[0], 2)
+        return part, "final_norm" in path, [int(number) for number in re.findall(r"layer_(\d+)", path)], path
+
+    return sorted(paths, key=place)
 
 
 def _gradients(
@@ -242,7 +284,7 @@ class Programs:
 
 def programs_for(config: StepConfig) -> Programs:
     """Runs of built-in parts share their programs. A user's code may read anything, so each run traces it again."""
-    shared = compilation_key(config.optimizer.kind) is None and config.network.execution.code is None
+    shared = is_built_in(config.optimizer.kind, config.network.config, config.task)
     return _shared_programs(config) if shared else Programs(config)
 
 

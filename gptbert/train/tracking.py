@@ -18,7 +18,6 @@ LoggerName = Literal["wandb", "none"]
 
 
 def chosen_loggers(given: LoggerName | Logger | Sequence[LoggerName | Logger] | None) -> list[Logger]:
-    """The environment can name one, because editing a sweep's trial function makes the sweep call it again."""
     source, chosen = ("GPTBERT_LOGGER", os.getenv("GPTBERT_LOGGER") or "none") if given is None else ("logger", given)
     listed: list[Any] = list(chosen) if isinstance(chosen, list | tuple) else [chosen]
     for each in listed:
@@ -43,7 +42,7 @@ class Tracking(ExitStack):
         for logger in self._loggers:
             record = folder.record()
             attempts = tuple(each["from_step"] for each in record["attempts"])
-            config = record["configuration"]
+            config = folder.spec().compared()
             logger.start(RunInfo(folder=folder.path, config=config, step=step, finished=finished, attempts=attempts))
             self.push(functools.partial(_close, logger))
 

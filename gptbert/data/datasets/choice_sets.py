@@ -11,7 +11,6 @@ from gptbert.data.io.files import ending_of, open_bytes, read_lines
 from gptbert.data.io.records import Record, read_json_records
 from gptbert.data.io.source import Source
 from gptbert.errors import UsageError, require
-from gptbert.store import dependencies
 
 STORY_COLUMNS = [f"InputSentence{number}" for number in range(1, 5)]
 _WSC273 = 273
@@ -72,7 +71,6 @@ def _with_piqa_labels(path: Path, records: Iterator[Record], source: Source) -> 
     if not (source.labelled and (found := labels_beside([path]))):
         return records
     (beside,) = found
-    dependencies.saw_files([beside])
     rows, labels = list(records), [line for line in read_lines(beside, source.encoding) if line.strip()]
     require(len(rows) == len(labels), f"{path} has {len(rows):,} rows and {beside} {len(labels):,} labels; fix one.")
     return (row._replace(fields=row.fields | {"label": label}) for row, label in zip(rows, labels, strict=True))

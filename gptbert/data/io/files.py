@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import functools
 import glob
 import gzip
 import io
@@ -59,8 +60,8 @@ def format_of(path: Path, unknown: str = "text") -> str:
 
 
 def ending_of(path: Path) -> str:
-    inner = path.with_suffix("") if path.suffix.lower() in (*_OPENERS, ".gzip") else path  # pandas: .parquet.gzip
-    return inner.suffix.lower()
+    ending = path.suffix.lower()
+    return path.with_suffix("").suffix.lower() if ending in _OPENERS or ending == ".gzip" else ending  # .parquet.gzip
 
 
 def find_files(source: PathLike, any_format: bool = False) -> list[Path]:
@@ -75,7 +76,8 @@ def find_versions(source: PathLike, any_format: bool = False) -> dict[Path, tupl
         return {path: size_and_version(path)}
     found = _matching(f"{glob.escape(str(path).rstrip('/'))}/**" if kind else str(path))
     require(found or kind, f"{source} does not exist; give a file, a folder, a glob, hf://datasets/... or tfds:NAME.")
-    return {file: found[file] for file in _data_in_folder(source, path, list(found), any_format)} if kind else found
+    files = _data_in_folder(source, path, list(found), any_format) if kind else found
+    return found if len(files) == len(found) else {file: found[file] for file in files}
 
 
 def kind_of(path: Path) -> str | None:
@@ -96,11 +98,13 @@ def _data_in_folder(source: PathLike, folder: Path, found: list[Path], any_forma
         found = [file for file in found if file.name not in _ABOUT_A_DATA_SET]
         splits = {name for file in found for name in _SPLIT.findall(str(file).removeprefix(str(folder)).lower())}
         require(len(splits) < 2, f"{source} holds the splits {', '.join(sorted(splits))}; name one with a glob.")
-    files = [file for file in found if any_format or format_of(file, unknown="")]
+    formats = [(file, format_of(file, unknown="")) for file in found]
+    known = [(file, kind) for file, kind in formats if any_format or kind]
     # A workbook beside other files is usually a copy of one of them, or notes. Excel's lock files begin with ~$.
-    files = [file for file in files if format_of(file) != "workbook"] or [f for f in files if f.name[:2] != "~$"]
+    files = [file for file, kind in known if kind != "workbook"] or [f for f, _ in known if f.name[:2] != "~$"]
     require(files, f"{source} holds no text, JSON Lines, Parquet or table file; name other files with a glob.")
-    if others := sorted(set(found) - set(files)):
+    if len(files) < len(found):
+        others = sorted(set(found) - set(files))
         note(f"Left out {len(others)} file(s) of another format, such as {others[0]}; a glob takes any file.")
     return files
 
@@ -108,10 +112,16 @@ def _data_in_folder(source: PathLike, folder: Path, found: list[Path], any_forma
 def _matching(pattern: str) -> dict[Path, tuple[int, Any]]:
     """Hidden files are left out, unless the pattern names them."""
     if not is_remote(pattern):
-        files = filter(Path.is_file, map(Path, glob.glob(pattern, recursive=True)))
-        return {file: size_and_version(file) for file in sorted(files)}
+        names = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)), key=lambda name: name.split("/"))
+        return {file: size_and_version(file) for file in _paths(tuple(names))}
     found = remote.matching_files(pattern)
     return {file: found[file] for file in sorted(found) if str(file).count("/.") == pattern.count("/.")}
+
+
+@functools.lru_cache(maxsize=4)
+def _paths(names: tuple[str, ...]) -> list[Path]:
+    """Every cell of a sweep lists the same files, and making their paths takes longer than checking them."""
+    return list(map(Path, names))
 
 
 def text_encoding(name: str) -> str:

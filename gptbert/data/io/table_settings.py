@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from gptbert.errors import require
-from gptbert.settings import check_fields, setting
+from gptbert.settings import check_fields, setting, usual
 
 _SPELT_SEPARATORS = {"\\t": "\t", "tab": "\t", "space": " "}  # a shell makes these hard to type
 _UNNAMED = "_"
@@ -13,15 +13,15 @@ _UNNAMED = "_"
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TableSettings:
     columns: tuple[str, ...] = setting(
-        (), "Names for the columns of a table that has no header, in order; _ skips a column.", later=True
+        usual(()), "Names for the columns of a table that has no header, in order; _ skips a column."
     )
     separator: str | None = setting(
-        None, r"Between cells, such as ';' or '\t'. With ' ', the last column takes the rest of the line.", later=True
+        None, r"Between cells, such as ';' or '\t'. With ' ', the last column takes the rest of the line."
     )
     quoting: Literal["csv", "none"] | None = setting(
-        None, "csv: quotation marks enclose cells, as pandas writes them. none: they are text.", later=True
+        None, "csv: quotation marks enclose cells, as pandas writes them. none: they are text."
     )
-    sheet: str | None = setting(None, "The sheet of a workbook; by default the one that has the columns.", later=True)
+    sheet: str | None = setting(None, "The sheet of a workbook; by default the one that has the columns.")
 
 
 TABLE_FIELDS = tuple(field.name for field in dataclasses.fields(TableSettings))

@@ -6,7 +6,6 @@ import numpy as np
 
 from gptbert.data.tokens.corpus import Piece
 from gptbert.data.tokens.layout import END, SENTENCE, WORD, id_bytes_for, token_dtype
-from gptbert.text import first_release_words
 from gptbert.text.sentences import SentenceRule, sentence_starts
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.words import Segmenter, word_numbers, word_starts
@@ -20,10 +19,9 @@ class Annotator:
     sentences: SentenceRule = "prose"
     segmenter: Segmenter | None = None
     boundaries: bool = True  # whether words and sentences are marked
-    old_words: bool = False  # for a run that began with the first release's definition of a word
 
     def word_numbers(self, text: str) -> np.ndarray:
-        return (first_release_words.word_numbers if self.old_words else word_numbers)(text, self.segmenter)
+        return word_numbers(text, self.segmenter)
 
     @property
     def dtype(self) -> np.dtype:

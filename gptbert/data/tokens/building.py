@@ -20,44 +20,39 @@ from gptbert.data.tokens.team import Team, team_for
 from gptbert.data.tokens.token_files import Converting, holds_ids
 from gptbert.data.tokens.vocabulary import has_vocabulary, replace_vocabulary
 from gptbert.data.tokens.workers import working_on
-from gptbert.devices import hosts, stopping
+from gptbert.devices import stopping
 from gptbert.errors import UsageError, require
-from gptbert.store.files import FORMATS, cache_root, read_json, refresh, remove_partial_files, sizes_in, write_versioned
+from gptbert.store.code import source_hash
+from gptbert.store.files import FORMATS, read_json, refresh, remove_partial_files, sizes_in, write_versioned
 from gptbert.store.records import digest
 from gptbert.text.words import WordList
 
-# It is part of the name in the cache, so that nothing made by the first release's rules is taken for today's.
-_WORD_RULES = "word rules 2"
+WORD_RULES = "word rules 2"  # part of a cache's name, to be changed with the definition of a word
 _SECONDS_BETWEEN_REPORTS = 0.5
 
 
-def cache_for(corpus: Corpus, annotator: Annotator, root: Path, *, one_group: bool = False) -> TokenCache:
-    """Opens the cache for exactly this text, vocabulary and rules; builds it, or the rest of it, if need be.
-
-    With `one_group` it has the name and the shards of format 1, whose hashes stored runs hold.
-    """
-    tokenizer, segmenter = annotator.tokenizer, annotator.segmenter
+def cache_for(corpus: Corpus, annotator: Annotator, root: Path) -> TokenCache:
+    """Opens the cache for exactly this text, vocabulary and rules; builds it, or the rest of it, if need be."""
+    tokenizer = annotator.tokenizer
     if folder := prepared_folder(corpus):
-        return open_prepared(folder, tokenizer, is_checked_by_run=one_group)
+        return open_prepared(folder, tokenizer)
     if holds_ids(corpus):
         key = [corpus.identity()[:2], tokenizer.fingerprint, FORMATS["token cache"]]
-        return _opened(corpus, key, root, lambda: Converting(corpus, tokenizer), None)
-    rules: list[Any] = [
-        tokenizer.fingerprint,
-        annotator.sentences,
-        segmenter,
-        1 if one_group else FORMATS["token cache"],
-    ]
-    if segmenter and not isinstance(segmenter, WordList):
+        return built(corpus, key, root, lambda: Converting(corpus, tokenizer), None)
+    rules = [*text_rules(corpus, annotator, FORMATS["token cache"]), WORD_RULES] + ["ids alone"] * (
+        not annotator.boundaries
+    )
+    key, reading = [corpus.identity(), rules], reading_options(corpus, annotator)
+    return built(corpus, key, root, lambda: Tokenising(corpus, annotator, corpus.groups()), reading)
+
+
+def text_rules(corpus: Corpus, annotator: Annotator, version: int) -> list[Any]:
+    rules: list[Any] = [annotator.tokenizer.fingerprint, annotator.sentences, annotator.segmenter, version]
+    if annotator.segmenter and not isinstance(annotator.segmenter, WordList):
         # A function's dictionary may be out of sight, so its work on the start of the corpus counts as well.
         start = "\n".join(piece.text for piece in itertools.islice(corpus.pieces(), 64))
-        rules.append(annotator.word_numbers(start))
-    rules += [_WORD_RULES] * (not annotator.old_words) + ["ids alone"] * (not annotator.boundaries)
-    groups = [corpus.portions()] if one_group else corpus.groups()
-    key, reading = [corpus.identity(), rules], reading_options(corpus, annotator)
-    if one_group and hosts.count() == 1 and _is_built(usual := cache_root() / "tokens" / digest(key)):
-        return TokenCache(usual)  # such a run had it there, even if the run is on a bucket
-    return _opened(corpus, key, root, lambda: Tokenising(corpus, annotator, groups), reading)
+        rules += [source_hash(annotator.segmenter), annotator.word_numbers(start)]
+    return rules
 
 
 def reading_options(corpus: Corpus, annotator: Annotator) -> dict[str, Any]:
@@ -68,15 +63,15 @@ def reading_options(corpus: Corpus, annotator: Annotator) -> dict[str, Any]:
     return {**text, **table, "sentences": annotator.sentences, "segmenter": segmenter}
 
 
-def _opened(corpus: Corpus, key: Any, root: Path, job: Callable[[], Job], reading: dict[str, Any] | None) -> TokenCache:
+def built(corpus: Corpus, key: Any, root: Path, job: Callable[[], Job], reading: dict[str, Any] | None) -> TokenCache:
     with team_for(root / "tokens", key, [corpus]) as team:
-        if not team.exchange(team.place == 0 and _is_built(team.folder))[0]:
+        if not team.exchange(team.place == 0 and is_built(team.folder))[0]:
             _build(job(), team, reading)
     stopping.stop_if_asked()
     return TokenCache(team.folder)
 
 
-def _is_built(folder: Path) -> bool:
+def is_built(folder: Path) -> bool:
     """A damaged manifest is written again from the receipts."""
     with suppress(UsageError):
         return (folder / layout.MANIFEST).exists() and bool(read_json(folder / layout.MANIFEST))

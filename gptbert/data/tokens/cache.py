@@ -3,17 +3,14 @@
 import bisect
 import functools
 import hashlib
-import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gptbert.console import note
 from gptbert.data.tokens.blocks import File, LocalCopy, OnDisk, damaged
 from gptbert.data.tokens.layout import END, MANIFEST, crc, file_sizes, shard_name, token_dtype
-from gptbert.store import remote
-from gptbert.store.files import as_described, is_remote, local_cache_root, read_versioned, sizes_in
+from gptbert.store.files import as_described, is_remote, read_versioned, sizes_in
 
 LARGE = 2**30  # tokens. A larger cache is shuffled a part at a time, so that no disk has to hold all of it.
 _ENDS_KEPT = 1024  # files
@@ -24,7 +21,7 @@ class TokenCache:
         self.folder = folder
         with as_described(folder / MANIFEST):
             self._describe(read_versioned(folder / MANIFEST, "token cache"))
-        self.is_large, self._by_range = self.tokens > LARGE, False
+        self.is_large = self.tokens > LARGE
         self._file = functools.cache(self._described_file)
         self._blocks: OnDisk | LocalCopy
         if is_remote(folder):  # listing a large cache would take long, so there a file is missed when it is needed
@@ -41,21 +38,17 @@ class TokenCache:
         self._shards = shards = manifest["shards"]
         self.fingerprint: str = manifest["fingerprint"]  # of the contents
         self.source: str = manifest["source"]
-        self.file_marks: list[str] = manifest.get("files", [])  # of what it was made from
-        self.has_vocabulary = "groups" in manifest  # in its folder
-        self.has_boundaries: bool = manifest.get("boundaries", True)  # of words and sentences
-        self.reading: dict[str, Any] | None = manifest.get("reading", {})  # of the text; None if it was made from ids
-        self.dtype, self._end = token_dtype(manifest["id_bytes"], self.has_boundaries), manifest.get("end")
+        self.file_marks: list[str] = manifest["files"]  # of what it was made from
+        self.has_boundaries: bool = manifest["boundaries"]  # of words and sentences
+        self.reading: dict[str, Any] | None = manifest["reading"]  # of the text; None if it was made from ids
+        self.dtype, self._end = token_dtype(manifest["id_bytes"], self.has_boundaries), manifest["end"]
         self._first_tokens = np.cumsum([0] + [shard["tokens"] for shard in shards])
         self._first_documents = np.cumsum([0] + [shard["documents"] for shard in shards])
         self._first_bytes = (self._first_tokens * self.dtype.itemsize).tolist()  # a list is quicker to search once
         self.tokens, self.documents = int(self._first_tokens[-1]), int(self._first_documents[-1])
-        # Format 1 has one group, and one checksum for a whole shard.
-        counts, self._block_bytes = manifest.get("groups", [len(shards)]), manifest.get("block_bytes", 2**62)
-        self._names = [
-            shard_name(group, number) if "groups" in manifest else f"{number:06d}"
-            for group, count in enumerate(counts)
-            for number in range(count)
+        counts, self._block_bytes = manifest["groups"], manifest["block_bytes"]
+        self._names = manifest.get("names") or [
+            shard_name(group, number) for group, count in enumerate(counts) for number in range(count)
         ]
         edges = np.cumsum([0, *counts])
         # Where each group of files begins, and where the last one ends.
@@ -69,15 +62,6 @@ class TokenCache:
             return File(self.folder / name, size, max(1, size), functools.partial(_ends_match, shard))
         return File(self.folder / name, size, self._block_bytes, functools.partial(_tokens_match, shard))
 
-    def shuffle_whole(self) -> None:
-        """For a run that began with that order at any size. Every block is then in use all the time."""
-        self.is_large, size = False, self._first_bytes[-1] + 8 * self.documents
-        if isinstance(self._blocks, LocalCopy) and size > self._blocks.capacity:
-            (root := local_cache_root()).mkdir(parents=True, exist_ok=True)
-            self._blocks.capacity, self._by_range = size, size > shutil.disk_usage(root).free / 2
-            if self._by_range:
-                note(f"The token cache is too large for this disk, so each batch is read from {self.folder}.")
-
     def read_into(self, wanted: list[tuple[memoryview, int]]) -> None:
         """Fills each buffer with the records from its token on."""
         size, firsts, block_bytes, parts = self.dtype.itemsize, self._first_bytes, self._block_bytes, []
@@ -89,14 +73,10 @@ class TokenCache:
                 length = min(len(out), block_bytes - offset, firsts[shard + 1] - place)
                 parts.append((out[:length], (2 * shard, block), offset))
                 out, place = out[length:], place + length
-        if self._by_range and parts:
-            starts = [block * block_bytes + offset for _, (_, block), offset in parts]
-            ranges = [
-                (self._file(key[0]).path, at, at + len(out)) for (out, key, _), at in zip(parts, starts, strict=True)
-            ]
-            for (out, _, _), content in zip(parts, remote.read_ranges(ranges), strict=True):
-                out[:] = content
-            return
+        self._fill(parts)
+
+    def _fill(self, parts: list[tuple[memoryview, tuple[int, int], int]]) -> None:
+        """Each buffer, from a file's block and an offset in it."""
         blocks = self._blocks.get({key for _, key, _ in parts})
         for out, key, offset in parts:
             out[:] = blocks[key][offset : offset + len(out)]

@@ -47,13 +47,25 @@ def interleave(rows: np.ndarray, weights: Sequence[float]) -> tuple[np.ndarray, 
     """For each row, its source and how many rows that source gave before. Every stretch has the weights' shares."""
     sources, counts = np.full(len(rows), len(weights) - 1), rows.copy()
     undecided = np.ones(len(rows), bool)
-    for source in range(len(weights) - 1):
-        share = round(weights[source] / sum(weights[source:]) * _MIXTURE_RESOLUTION)
+    for source, share in enumerate(_shares(weights)[:-1]):
         given = counts * share // _MIXTURE_RESOLUTION
         taken = undecided & ((counts + 1) * share // _MIXTURE_RESOLUTION > given)
         counts = np.where(taken, given, counts - given * undecided)
         sources[taken], undecided[taken] = source, False
     return sources, counts
+
+
+def rows_given(rows: int, weights: Sequence[float]) -> np.ndarray:
+    """How many of the first `rows` each source gives in `interleave`."""
+    given: list[int] = []
+    for share in _shares(weights):
+        given.append((rows - sum(given)) * share // _MIXTURE_RESOLUTION)
+    return np.array(given)
+
+
+def _shares(weights: Sequence[float]) -> list[int]:
+    """Each source's share of the rows that the sources before it leave."""
+    return [round(weight / sum(weights[source:]) * _MIXTURE_RESOLUTION) for source, weight in enumerate(weights)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,20 +24,17 @@ def is_tokenised(corpus: Corpus) -> bool:
 
 
 def vocabulary_of(folder: Path) -> Tokenizer | None:
-    """Format 1 stored none."""
     return read_saved_tokenizer(folder) if (folder / DESCRIPTION).exists() else None
 
 
-def open_prepared(folder: Path, tokenizer: Tokenizer, is_checked_by_run: bool) -> TokenCache:
-    """A run that began on this cache has its hash, and so shows by itself that the vocabulary is right."""
-    cache = TokenCache(folder)
-    if not cache.has_vocabulary:
-        require(
-            is_checked_by_run,
-            f"The token cache {folder} has format 1, which does not say what vocabulary made it. So it serves only "
-            "the runs that began on it; give the text.",
+def open_prepared(folder: Path, tokenizer: Tokenizer) -> TokenCache:
+    cache, own = TokenCache(folder), vocabulary_of(folder)
+    if own is None:
+        raise UsageError(
+            f"The token cache {folder} does not say what vocabulary made it. So it serves only the runs that began on "
+            "it; give the text."
         )
-    elif difference := _difference(read_saved_tokenizer(folder), tokenizer):
+    if difference := _difference(own, tokenizer):
         raise UsageError(
             f"The token cache {folder} was made with another vocabulary: {difference}. Use its own, by leaving "
             "tokenizer and model out, or give the text."
@@ -47,7 +44,7 @@ def open_prepared(folder: Path, tokenizer: Tokenizer, is_checked_by_run: bool) -
 
 def _difference(own: Tokenizer, given: Tokenizer) -> str | None:
     """Not by their fingerprints, which also differ between an exported vocabulary and its original."""
-    if len(own) != len(given):
+    if len(own) > len(given) or not given.is_control[len(own) :].all():  # added special tokens change no text
         return f"it has {len(own):,} tokens, not {len(given):,}"
     for index, (one, other) in enumerate(zip(own.tokens(range(len(own))), given.tokens(range(len(own))), strict=True)):
         if one != other:

@@ -21,7 +21,7 @@ from gptbert.text.training import VocabularyKind, train_vocabulary
 
 SAMPLE_CHARACTERS = 2**25
 _PLACES = 64  # at which a corpus of many files is sampled
-# It is part of the name in the cache, so that nothing made by earlier rules is taken for today's.
+# Part of the name in the cache, to be changed with the rules.
 _WORDPIECE_RULES = "wordpiece rules 2"
 
 

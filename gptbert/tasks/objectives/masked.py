@@ -76,10 +76,9 @@ class Masked(Objective):
         None,
         "Predict each mask from the position before it (masked next-token prediction). By default the model goes on "
         "as it was trained, and a new encoder predicts at the mask.",
-        later=True,
     )
-    isolate_documents: bool = setting(False, ISOLATION_HELP, later=True)
-    one_way: bool = setting(False, "Train under causal or right-to-left attention, as an ablation.", later=True)
+    isolate_documents: bool = setting(False, ISOLATION_HELP)
+    one_way: bool = setting(False, "Train under causal or right-to-left attention, as an ablation.")
 
     def __post_init__(self) -> None:
         check_fields(self)

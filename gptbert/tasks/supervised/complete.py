@@ -64,7 +64,7 @@ class Complete(Supervised):
     )
     stop: tuple[str, ...] = setting((), "An answer ends before these strings, as it does at the end token.")
     lm_weight: float = setting(0.0, "Weight of a language-model loss on the prompt.", low=0)
-    special_tokens: bool | None = setting(None, SPECIAL_TOKENS_HELP, later=True)
+    special_tokens: bool | None = setting(None, SPECIAL_TOKENS_HELP)
 
     adjustable = ("template", "target", "metric", "max_new_tokens", "stop", "special_tokens")
 

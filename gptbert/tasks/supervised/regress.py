@@ -51,15 +51,14 @@ class Regress(SequenceLevelTask):
     """
 
     label_mean: float | None = setting(
-        None, later=True, python="Added to the head's output; by default the mean of the training labels."
+        None, python="Added to the head's output; by default the mean of the training labels."
     )
     label_scale: float | None = setting(
         None,
-        later=True,
         python="Multiplies the head's output; by default the labels' standard deviation. 1 turns standardising off.",
     )
     activation: Literal["sigmoid", "tanh"] | None = setting(
-        None, later=True, python="Applied to the head's output, as a released cross-encoder may declare."
+        None, python="Applied to the head's output, as a released cross-encoder may declare."
     )
 
     def __post_init__(self) -> None:

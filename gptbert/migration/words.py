@@ -1,4 +1,4 @@
-"""Words as gptbert 0.1 found them. Never change what this computes: stored runs hold hashes of its token caches.
+"""Words as format 1 found them. Never change what this computes: stored runs hold hashes of its token caches.
 
 It differs from today's definition in that a format character is a word of its own, and in that a script without spaces
 is divided before its combining marks too.
