@@ -19,6 +19,7 @@ _GENERAL = "pretrained|tokenizersbackend|"
 _BERT, _ROBERTA = "bert|distilbert|electra", "roberta|xlmroberta|camembert"
 _USUAL_OPTIONS = {
     "gpt2": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
+    "gptneox": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>") | {"pad_token": "<|padding|>"},
     _ROBERTA: {"bos_token": "<s>", "eos_token": "</s>"},
 }
 _CASING = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}

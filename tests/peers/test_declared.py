@@ -28,7 +28,15 @@ SPECIALS = {
     "roberta": {"cls": "<s>", "pad": "<pad>", "sep": "</s>", "unk": "<unk>", "mask": "<mask>"},
     "gpt2": {"eos": "<|endoftext|>", "bos": "<|go|>", "sep": "<|sep|>", "pad": "<|pad|>", "turn": "<|turn|>"},
 }
-CLASSES = {"bert": "BertTokenizer", "roberta": "RobertaTokenizer", "gpt2": "GPT2Tokenizer"}
+CLASSES = {"bert": "BertTokenizer", "roberta": "RobertaTokenizer", "gpt2": "GPT2Tokenizer", "llama": "GPT2Tokenizer"}
+NEWER = {
+    "modernbert": {},
+    "eurobert": {"classifier_pooling": "bos"},
+    "llama": {},
+    "modernbert-decoder": {},
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 8},
+    "gpt_neox": {},
+}
 texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map(" ".join)
 sides, switches = st.sampled_from(["left", "right"]), st.booleans()
 quick = functools.partial(settings, derandomize=True, deadline=None, database=None)
@@ -50,7 +58,8 @@ def vocabulary(family):
 
 
 @functools.cache
-def peer_of(family, head, labels=2):
+def peer_of(family, head, labels=2, kind=None):
+    """`kind` is another model_type, with this family's vocabulary."""
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_labels": labels}
     sizes |= {"vocab_size": vocabulary(family).get_vocab_size()}
     own = {
@@ -58,16 +67,21 @@ def peer_of(family, head, labels=2):
         "roberta": {"max_position_embeddings": CONTEXT + 2, "intermediate_size": 24},
         "gpt2": {"max_position_embeddings": CONTEXT, "bos_token_id": 0, "eos_token_id": 0},
     }
-    config = transformers.AutoConfig.for_model(family, **sizes, **own[family])
+    if kind:
+        own[family] = {"max_position_embeddings": CONTEXT, "intermediate_size": 24, "pad_token_id": 1}
+        own[family] |= dict.fromkeys(["bos_token_id", "eos_token_id"], 0) | NEWER[kind]
+    config = transformers.AutoConfig.for_model(kind or family, **sizes, **own[family])
     return randomised(getattr(transformers, f"AutoModelFor{head}").from_config(config))
 
 
 @st.composite
-def tokenizer_files(draw, family):
+def tokenizer_files(draw, family, kind=None):
     """tokenizer.json and its options, which need not agree."""
     inner, spelt = vocabulary(family), SPECIALS[family]
     options = {
-        "tokenizer_class": draw(st.sampled_from([CLASSES[family], "TokenizersBackend"])),
+        "tokenizer_class": draw(
+            st.sampled_from([CLASSES.get(kind or family, "TokenizersBackend"), "TokenizersBackend"])
+        ),
         "backend": "tokenizers",
     }
     optional = {"truncation_side": sides, "padding_side": sides, "model_max_length": st.integers(7, CONTEXT)}
@@ -127,12 +141,20 @@ ACTIVATIONS = {
 }
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta"])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("bert", None), ("roberta", None), slow("roberta", "modernbert"), slow("roberta", "eurobert")]
+)
 @quick(max_examples=20)
 @given(data=st.data(), activation=st.sampled_from([None, *ACTIVATIONS]), first=texts, second=texts)
-def test_a_head_reads_the_same_ids_and_gives_the_same_output(family, data, activation, first, second):
-    peer, expected = peer_of(family, "SequenceClassification", 1 if activation else 2), {}
-    for model, tokenizer, theirs in round_trip(peer, data.draw(tokenizer_files(family)), ACTIVATIONS.get(activation)):
+def test_a_head_reads_the_same_ids_and_gives_the_same_output(family, kind, data, activation, first, second):
+    peer, expected = peer_of(family, "SequenceClassification", 1 if activation else 2, kind), {}
+    for model, tokenizer, theirs in round_trip(
+        peer, data.draw(tokenizer_files(family, kind)), ACTIVATIONS.get(activation)
+    ):
         for each in [(first,), (first, second)]:
             inputs = tokenizer(*each, truncation=True, max_length=min(tokenizer.model_max_length, CONTEXT))
             logits = theirs(**{name: torch.tensor([ids]) for name, ids in inputs.items()}).logits[0].detach()
@@ -162,11 +184,12 @@ def log_probability(peer, ids, given):
     return logits[range(given - 1, len(ids) - 1), ids[given:]].sum().item()
 
 
+@pytest.mark.parametrize("kind", [None, *map(slow, ["llama", "qwen3", "gpt_neox", "modernbert-decoder"])])
 @quick(max_examples=20)
-@given(files=tokenizer_files("gpt2"), text=texts)
-def test_a_decoder_opens_and_ends_its_texts_as_declared(files, text):
-    scores = []
-    for model, tokenizer, theirs in round_trip(peer_of("gpt2", "CausalLM"), files):
+@given(data=st.data(), text=texts)
+def test_a_decoder_opens_and_ends_its_texts_as_declared(kind, data, text):
+    scores, files = [], data.draw(tokenizer_files("gpt2", kind))
+    for model, tokenizer, theirs in round_trip(peer_of("gpt2", "CausalLM", kind=kind), files):
         own, whole = tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer(text)["input_ids"]
         opening = whole[: whole.index(own[0])]
         first = opening or [tokenizer.bos_token_id if tokenizer.bos_token else theirs.config.bos_token_id]
