@@ -110,7 +110,7 @@ class Complete(Supervised):
                 require_plain_data(layout.tokenizer, example.texts + (example.label if is_cell else ()), example.where)
             prompt, cut = template.fill(example.texts)
             if not training:
-                ids, _, truncated = encode_pair(tokenizer, prompt.rstrip(" "), "", room, cut)
+                ids, _, truncated, *_ = encode_pair(tokenizer, prompt.rstrip(" "), "", room, cut)
                 rows.append(Row({"tokens": np.array(ids, np.int32), "lengths": np.int32(len(ids))}, number, truncated))
                 continue
             whole = encode_pair(tokenizer, prompt, spaced(prompt, example.label[0]))
