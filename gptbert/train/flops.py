@@ -47,11 +47,12 @@ class Flops:
 
 def count_flops(network: Network, task: Task, trained: Params, frozen: Params, batch: Batch) -> Flops | None:
     """For use inside the step, on [micro-batch, example, ...]. None if the program does not show all its work."""
-    example = {name: jax.ShapeDtypeStruct((1, *array.shape[2:]), array.dtype) for name, array in batch.items()}
+    example = jax.eval_shape(lambda batch: {name: array[0, :1] for name, array in batch.items()}, batch)
     if (products := _products(network, task, trained, frozen, example)) is None:
         return None
     sequences, length = math.prod(batch["tokens"].shape[2:-1]), batch["tokens"].shape[-1]
-    lengths = batch.get("sequence_lengths", batch["lengths"]).reshape(*batch["tokens"].shape[:2], -1)
+    lengths = batch["sequence_lengths" if "sequence_lengths" in batch else "lengths"]
+    lengths = lengths.reshape(*lengths.shape[:2], -1)
     if lengths.shape[-1] != sequences:  # only their sum is known
         lengths = (lengths.sum(axis=-1, keepdims=True) + jnp.arange(sequences)) // sequences
     histogram = (lengths[..., None] == jnp.arange(length + 1)).sum(axis=(0, 1, 2))
@@ -165,9 +166,9 @@ def _follow(jaxpr: Any, inputs: Sequence[_Sources], found: list[Any], trips: int
             outputs = [_union([joined, _Sources(bit, bit)])] * len(outputs)
             found.append((product, sum(each.differentiated & _TRAINED for each in given)))
         for inner in jaxprs_in_params(equation.params):
-            if name == "scan":  # what is carried comes to depend on all the inputs
-                constants = equation.params["num_consts"]
-                looped = given[:constants] + [joined] * (len(given) - constants)
+            if name == "scan":  # an input with an output's shape may be carried, and so depend on all the others
+                carried = [value.aval.shape for value in inner.outvars]
+                looped = [joined if x.aval.shape in carried else given[i] for i, x in enumerate(inner.invars)]
                 outputs = _follow(inner, looped, found, trips and trips * equation.params["length"], own_scope)
                 outputs = [_union(outputs)] * len(outputs)
             elif name != "while" and (len(inner.invars), len(inner.outvars)) == (len(given), len(outputs)):

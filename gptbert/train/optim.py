@@ -68,6 +68,7 @@ class Optimizer:
     execution: Execution = Execution()
     lr_multipliers: ByPattern = ()
     weight_decays: ByPattern = ()
+    _: dataclasses.KW_ONLY
     muon_matrices: str | None = None  # a pattern for the 2-D parameters that Muon takes, in place of `is_matrix`
 
     def build(self, lr: Array | float, weight_decay: Array | float) -> optax.GradientTransformation:
