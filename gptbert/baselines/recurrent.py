@@ -62,7 +62,6 @@ class ELMo(Recurrent):
     parts = 2
     fields = ("cells", "filters", "word_bytes")
     reader: ClassVar[type] = Characters  # in place of a table of token embeddings
-    small_learning_rate: ClassVar[float] = 4e-3  # at the LSTM's, it learns little but word frequencies
 
     @nn.compact
     def __call__(self, x_BTE: Array, segments_BT: Array | None, context: Context) -> Array:

@@ -177,9 +177,6 @@ class Supervised(Task):
         """The task with what it must learn from the whole training set, since a sample may lack a rare label."""
         return self
 
-    _strata = property(lambda self: self.strata)
-    _for_a_sample_of = property(lambda self: self.before_sampling)
-
     def default_length(self, config: Config) -> int:
         """The `seq_len` of a run that gives none."""
         return 128 if config.family == "bert" else 512
