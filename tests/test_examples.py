@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import itertools
 import json
 import re
 from pathlib import Path
@@ -11,9 +12,11 @@ from pathlib import Path
 import alibi
 import contrastive
 import electra
+import flax.linen as nn
 import jax
 import layerwise_decay
 import lora
+import moe
 import multitask
 import numpy as np
 import optax
@@ -22,14 +25,17 @@ import pytest
 import texts
 import tiny
 from processes import Hosts
-from scipy.special import log_softmax
+from scipy.special import log_softmax, logsumexp, softmax
 from test_resuming import Stop, stop_at, without_speeds
 
 import gptbert as gb
 from gptbert.store.weights import flatten
+from gptbert.train.splitting import obstacle_to_splitting
 
 FOLDER = Path(__file__).parent.parent / "examples"
 TRAINED = ["alibi", "contrastive", "distillation", "electra", "layerwise_decay", "lora", "mask_schedule", "multitask"]
+TRAINED += ["crf", "moe"]
+SENTENCES = ["a red fox", "to Rome", "we", "go to New York"]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +51,9 @@ def files(corpus, tmp_path_factory):
             path.write_text(re.sub(r"(?m)^(the.*)\t.*", r"\1\tthe", path.read_text()))
     pairs = [f"{word} here\tsome {word}\t{int(number % 4 > 0)}" for number, word in enumerate(texts.WORDS[:14])]
     (folder / "pairs.tsv").write_text("\n".join(["sentence1\tsentence2\tlabel", *pairs]))
+    tags = {"Rome": "B-LOC", "New": "B-LOC", "York": "I-LOC"}
+    tagged = ["".join(f"{word} {tags.get(word, 'O')}\n" for word in text.split()) for text in SENTENCES]
+    (folder / "tagged.conll").write_text("\n".join(tagged * 3))
     return folder
 
 
@@ -55,14 +64,17 @@ def run(name, files, out, **changes):
     fresh_bert = running | {"arch": tiny.arch("bert", layers=1), "tokenizer": "bytes"}
     tuning, labelled = {"batch_size": 7, "epochs": 2}, (files / "first/train.tsv", files / "first/dev.tsv", out, bert)
     block = tiny.arch("gpt", layers=1, block=alibi.AlibiBlock, positions="none", context=64)
+    experts = tiny.arch("gpt", layers=1, block=moe.MoeBlock, block_options={"experts": 4}, init_std=0.3)
     arguments, options = {
         "alibi": ((text, out), running | {"arch": block, "tokenizer": "bytes"}),
         "contrastive": ((files / "pairs.tsv", files / "pairs.tsv", out, bert), {"batch_size": 5, "epochs": 2}),
+        "crf": ((files / "tagged.conll", files / "tagged.conll", out, bert), {"batch_size": 5, "epochs": 2}),
         "distillation": ((text, out, files / "gpt"), running | {"arch": tiny.arch("gpt", layers=1, width=8)}),
         "electra": ((text, out), fresh_bert),
         "layerwise_decay": (labelled, tuning),
         "lora": (labelled, tuning),
         "mask_schedule": ((text, out), fresh_bert | {"batch_size": 60, "seq_len": 32}),
+        "moe": ((text, out), running | {"arch": experts, "tokenizer": "bytes"}),
         "multitask": ((files / "first", files / "second", out, bert), {"steps": 6}),
     }[name]
     return importlib.import_module(name).run(*arguments, **options | {"log_every": 1, "checkpoint_every": 2} | changes)
@@ -81,7 +93,7 @@ def eight():
 
 def test_examples_are_short_use_public_names_and_are_in_the_manual():
     manual, paths = (FOLDER.parent / "docs/extending.md").read_text(), sorted(FOLDER.glob("*.py"))
-    assert [path.stem for path in paths] == sorted([*TRAINED, "own_loop"])
+    assert {path.stem for path in paths} - {"ema", "llm2vec"} == {*TRAINED, "own_loop"}  # those have their own tests
     for path in paths:
         code = path.read_text()
         assert code.count("\n") <= 80 and f"examples/{path.name}" in manual, path.name
@@ -90,7 +102,9 @@ def test_examples_are_short_use_public_names_and_are_in_the_manual():
         assert set(re.findall(r"\bgb\.nn\.(\w+)", code)) <= set(gb.nn.__all__), path.name
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if name in ("crf", "moe") else []) for name in TRAINED]
+)
 def test_it_resumes_exactly_and_is_then_finished(name, files, unbroken, tmp_path):
     with pytest.raises(Stop):
         run(name, files, tmp_path, **stop_at(3))
@@ -101,7 +115,8 @@ def test_it_resumes_exactly_and_is_then_finished(name, files, unbroken, tmp_path
 
 
 def on_a_mesh(name, files, out):
-    return run(name, files, out, mesh="data=2,fsdp=2,tensor=2", microbatches=1 if name == "contrastive" else 2).metrics
+    microbatches = 1 if name in ("contrastive", "moe") else 2
+    return run(name, files, out, mesh="data=2,fsdp=2,tensor=2", microbatches=microbatches).metrics
 
 
 @pytest.mark.parametrize(
@@ -283,3 +298,76 @@ def test_ones_own_loop_gives_the_trainers_losses(corpus, tmp_path):
     np.testing.assert_allclose(model.logits([[1, 2]]), expected.model.logits([[1, 2]]), atol=1e-3)
     saved = own_loop.run(corpus, tmp_path / "own", arch=tiny.arch("gpt", layers=1), tokenizer="bytes", steps=1)
     tiny.assert_trees_equal(gb.load(tmp_path / "own").params, saved.params)
+
+
+def test_the_experts_and_their_balancing_loss_token_by_token(unbroken):
+    model, lengths = unbroken("moe").model, np.array([5, 2, 0])
+    params = model.params["backbone"]["layer_0"]
+    tokens = np.random.default_rng(0).integers(0, 256, (3, 5))
+    batch, seen = {"tokens": tokens, "targets": tokens, "lengths": lengths}, []
+
+    def watch(call, args, kwargs, method):
+        output = call(*args, **kwargs)
+        if method.method_name == "routed":
+            seen.extend([args[0], output])
+        return output
+
+    with nn.intercept_methods(watch):
+        terms, (inputs, outputs) = jax.jit(lambda p: (model.network().loss(p, gb.Causal(), batch)[1], seen))(
+            model.params
+        )
+    params, load, real = jax.tree.map(np.asarray, params), np.zeros(4), (np.arange(5) < lengths[:, None]).ravel()
+    shares = softmax(inputs @ params["router"]["kernel"] + params["router"]["bias"], axis=1)[real]
+    for x, found, own in zip(inputs[real], outputs[real], shares, strict=True):
+        load[best := np.argsort(-own)[:2]] += 1 / 14
+        expected = sum(own[e] * jax.nn.gelu(x @ params["experts_up"][e]) @ params["experts_down"][e] for e in best)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    balance = terms["balance_loss"]
+    assert balance.total / balance.count == pytest.approx(4 * load @ shares.mean(axis=0), rel=1e-5)
+    weights = 4 * 16 * 16 + 16 * 4 + 2 * (2 * 16 * 24) + 16 * 259  # with two of the four experts
+    assert unbroken("moe").flops == 6 * 6 * (6 * weights * 16 + 12 * 16 * (16 * 17 // 2))
+
+
+@pytest.mark.slow
+def test_the_experts_generate_with_the_cache_and_would_not_be_split_even_undeclared(unbroken, corpus):
+    model = unbroken("moe").model
+    ids = model.tokenizer.encode(prompt := "the lazy dog")
+    for _ in range(5):
+        ids.append(int(tiny.log_probabilities(model, ids)[-1].argmax()))
+    assert model.generate([prompt, "a"], 5, temperature=0)[0] == model.tokenizer.decode(ids[len(prompt) :])
+    silent = type("Silent", (moe.MoeBlock,), {"couples_examples": False})
+    network = dataclasses.replace(model, config=dataclasses.replace(model.config, block=silent)).network()
+    found = obstacle_to_splitting(network, gb.Causal(), tiny.dataset("gpt", corpus).batch(0))
+    assert found == "balance_loss changes when the batch is split"
+
+
+def sequence_scores(logits, moves):
+    every = itertools.product(range(len(moves)), repeat=len(logits))
+    return {tags: logits[range(len(tags)), tags].sum() + moves[tags[:-1], tags[1:]].sum() for tags in every}
+
+
+def test_the_crfs_loss_tags_and_probabilities_by_brute_force(unbroken, files):
+    model, draws = unbroken("crf").model, np.random.default_rng(0)
+    assert np.abs(model.params["head"]["moves"]).max() > 0.01
+    head = {"linear": model.params["head"]["linear"], "moves": (moves := draws.normal(0, 2, (3, 3)).astype("f"))}
+    model = dataclasses.replace(model, params=model.params | {"head": head})
+    plain = dataclasses.replace(model, task=gb.Tag(**dataclasses.asdict(unbroken("crf").model.task)))
+    batch = gb.dataset(gb.Finetune(model=files / "bert", task=gb.Tag(), train=files / "tagged.conll")).batch(0)
+    logits, loss = jax.jit(
+        lambda p: (plain.network().run(p, plain.task.logits, batch), model.network().loss(p, model.task, batch)[0])
+    )(model.params)
+    total, differs = 0, False
+    for row, scored in enumerate(batch["scored"] > 0):
+        scores = sequence_scores(own := np.asarray(logits)[row, scored], moves)
+        total += (normaliser := logsumexp(list(scores.values()))) - scores[tuple(batch["labels"][row, scored])]
+        text = next(text for text in SENTENCES if len(text.split()) == len(own))
+        (found,), best = model.predict([text]), max(scores, key=scores.get)
+        assert found["tags"] == [model.task.labels[tag] for tag in best]
+        shares = [
+            sum(np.exp(score - normaliser) for tags, score in scores.items() if tags[word] == tag)
+            for word, tag in enumerate(best)
+        ]
+        assert found["probabilities"] == pytest.approx(shares, abs=1e-4)
+        differs |= best != tuple(own.argmax(axis=1))
+    assert differs and loss == pytest.approx(total / batch["scored"].sum(), rel=1e-5)
+    assert model.predict([" "])[0]["tags"] == []
