@@ -9,8 +9,6 @@ import dataclasses
 import sys
 from typing import Any
 
-import optax
-
 import gptbert as gb
 
 
@@ -29,20 +27,9 @@ class FallingMasks(gb.Masked):
         return super().loss(network, batch) | {"masking_rate": gb.Term(batch["scored"].sum(), maskable, weight=0)}
 
 
-def warmup_stable_decay(peak: float, steps: int, warmup: float = 0.05, decay: float = 0.2) -> optax.Schedule:
-    """Any function from the number of updates done to a learning rate will do (Hu et al. 2024)."""
-    rising, falling = max(1, round(warmup * steps)), max(1, round(decay * steps))
-    parts = [
-        optax.linear_schedule(0, peak, rising),
-        optax.constant_schedule(peak),
-        optax.linear_schedule(peak, 0, falling),
-    ]
-    return optax.join_schedules(parts, [rising, steps - falling])
-
-
 def run(data: str, out: str, *, steps: int = 2000, **changes: Any) -> gb.Result:
     objective = FallingMasks(rate=0.3, final_rate=0.15, sentence_task="none")
-    settings: dict[str, Any] = {"arch": "bert-tiny", "schedule": warmup_stable_decay(2e-3, steps)} | changes
+    settings: dict[str, Any] = {"arch": "bert-tiny", "schedule": "wsd"} | changes
     return gb.pretrain(gb.Pretrain(data=data, objective=objective, steps=steps, out=out, **settings))
 
 

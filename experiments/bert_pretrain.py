@@ -3,7 +3,7 @@
     python experiments/bert_pretrain.py smoke|small|paper [--plan]
 
 smoke: seconds. small: two cores, about 5 minutes. paper: a v5e-8, about 11 hours, on DATA/books and DATA/wikipedia.
-The second phase has an optimiser and a schedule of its own, at the first one's last tenth of the rate.
+The second phase is a branch of the first: it goes on with the same optimiser state and the same schedule.
 """
 
 from typing import Any
@@ -27,16 +27,8 @@ def phases(scale: Scale, name: str = "bert", arch: dict[str, Any] | None = None,
     steps, short = run["steps"], run["steps"] * 9 // 10
     schedule = scale.pick({}, {}, {"warmup": 10_000})
     first = gb.Pretrain(**run | schedule | {"steps": short}, decay_steps=steps, out=f"{out}-short")
-    longer = {
-        "seq_len": scale.pick(32, 128, 512),
-        "batch_size": scale.pick(4, 16, 256),
-        "lr": scale.pick(2e-4, 2e-4, 1e-5),
-    }
-    kept = {name: value for name, value in run.items() if name not in ("arch", "tokenizer")}
-    return [
-        first,
-        gb.Pretrain(**kept | longer | {"steps": steps - short}, model=first.out, optimizer="adamw", seed=1, out=out),
-    ]
+    longer: dict[str, Any] = {"seq_len": scale.pick(32, 128, 512), "batch_size": scale.pick(4, 16, 256)}
+    return [first, gb.Pretrain(branch_from=first.out, objective=first.objective, steps=steps, out=out, **longer)]
 
 
 def pretrained(scale: Scale, name: str = "bert", arch: dict[str, Any] | None = None, **changes: Any) -> gb.Result:

@@ -212,7 +212,9 @@ def pretrain_or_plan(phases: Callable[[Scale], list[gb.Pretrain]], target: str) 
             print(gb.pretrain(phase).metrics)
         return
     gb.connect(platform="cpu", hosts=1)
-    fresh = {"model": None, "arch": first.arch, "tokenizer": first.tokenizer}  # a later phase's weights are yet to come
-    plans = [gb.plan(dataclasses.replace(phase, **fresh), target) for phase in (first, *later)]  # type: ignore[arg-type]
+    plans = [gb.plan(first, target)]
+    for trunk, branch in zip([first, *later], later, strict=False):  # its trunk is yet to be trained
+        shape = {"seq_len": branch.seq_len, "batch_size": branch.batch_size, "steps": branch.steps - trunk.steps}
+        plans.append(gb.plan(dataclasses.replace(first, **shape), target))  # type: ignore[arg-type]
     print(*plans, sep="\n")
     sys.exit(not all(plan.fits for plan in plans))

@@ -1,11 +1,9 @@
 """A user's own code never gets a stale or a silently different result."""
 
 import dataclasses
-import functools
+import json
 import os
-import random
-import re
-import threading
+import sys
 import types
 
 import flax.linen as nn
@@ -14,17 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import own_code
+import pandas as pd
 import pytest
 import tiny
-from absl import flags
+from test_resuming import interrupt
 
 import gptbert as gb
 from gptbert.cli.main import main
-from gptbert.store import code
-from gptbert.store.code import fingerprint
-from gptbert.store.records import digest
-
-TEACHER = None
 
 
 def small(family, corpus, out, **changes):
@@ -32,120 +26,177 @@ def small(family, corpus, out, **changes):
     return tiny.settings(family, corpus, out, **usual | changes)
 
 
+def from_environment(name):
+    return float(os.environ.get(name, 1))
+
+
+def reading(read):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Reading(gb.Causal):
+        def loss(self, network, batch):
+            term = super().loss(network, batch)["token_loss"]
+            return {"token_loss": gb.Term(read() * term.total, term.count)}
+
+    return Reading()
+
+
+def test_whatever_a_loss_reads_counts_and_nothing_else(corpus, tmp_path, monkeypatch):
+    (file := tmp_path / "weight").write_text("1")
+    args = types.SimpleNamespace(weight=1.0, steps=2)
+    monkeypatch.setattr(sys, "argv", ["script", "1"])
+
+    def read():
+        import fractions
+
+        return (
+            from_environment("SCALE") * float(sys.argv[1]) * float(fractions.Fraction(file.read_text())) * args.weight
+        )
+
+    def run():
+        return gb.pretrain(small("gpt", corpus, tmp_path / "run", objective=reading(read), steps=args.steps))
+
+    run()
+    changes = [
+        lambda patch: patch.setenv("SCALE", "100"),
+        lambda patch: patch.setattr(sys, "argv", ["script", "2"]),
+        lambda patch: patch.setattr(args, "weight", 1.0001),
+        lambda patch: file.write_text("1/2"),
+    ]
+    for change in changes:
+        with monkeypatch.context() as patch, pytest.raises(gb.UsageError, match="your loss, block or optimiser"):
+            change(patch), run()
+    file.write_text("2/2")
+    read.__doc__, args.steps = "A docstring.", 3
+    assert [run().resumed_from for _ in range(2)] == [2, 3]
+
+
 class Rule:
-    def __init__(self, size, held=None):
-        self._size, self._held = size, held
+    def __init__(self, size):
+        self._size, self._held = size, (number for number in range(3))
 
     def __call__(self, tokens, words):
         return np.broadcast_to(np.arange(tokens.shape[1]) // self._size, tokens.shape)
 
 
-class Slotted:
-    __slots__ = ("_size",)
+def test_a_masking_rule_and_a_schedule_are_what_they_give(corpus, tmp_path):
+    def run(size, rate):
+        objective, schedule = gb.Masked(unit=Rule(size)), lambda step: rate * (step + 1)
+        return gb.pretrain(small("bert", corpus, tmp_path, objective=objective, schedule=schedule))
 
-    def __init__(self, size):
-        self._size = size
-
-
-@dataclasses.dataclass(frozen=True)
-class SetLater:
-    size: dataclasses.InitVar[int]
-
-    def __post_init__(self, size):
-        object.__setattr__(self, "_size", size)
+    assert [run(1, 0.01).resumed_from for _ in range(2)] == [None, 2]
+    for changed, name in {(3, 0.01): "data.samples", (1, 0.02): "schedule.samples"}.items():
+        with pytest.raises(gb.UsageError, match=name):
+            run(*changed)
 
 
-def scaled(factor):
-    def decorate(function):
-        @functools.wraps(function)
-        def wrapper(x):
-            return factor * function(x)
+class Frames(gb.Dataset):
+    batch_size = 4
 
-        return wrapper
+    def __init__(self, texts, index=None):
+        self.frame = pd.DataFrame({"text": list(texts.values())}, index=index)
+        self.missing, self.key, self.cache = float("nan"), jax.random.key(0), {}
 
-    return decorate
-
-
-def with_attribute(size):
-    def function():
-        return function.size
-
-    function.size = size
-    return function
+    def batch(self, step):
+        ids = self.cache.setdefault(step, np.frombuffer(self.frame["text"].loc[step % 2].encode().ljust(17), np.uint8))
+        rows = np.tile(ids[:17].astype(np.int32), (4, 1))
+        return {"tokens": rows[:, :-1], "targets": rows[:, 1:], "lengths": np.full(4, 16, np.int32)}
 
 
-def reversing(size):
-    function = jax.custom_vjp(lambda x: x)
-    function.defvjp(lambda x: (x, None), lambda _, gradient: (-size * gradient,))
-    return function
+class Shifted(gb.Mixture):
+    shift = 0
+
+    def batch(self, step):
+        return self.datasets["one"].batch(step + self.shift)
 
 
-def read_size(settings):
-    return settings.SIZE
+SECRETS = {"first": "a private letter", "second": "another private letter"}
 
 
-def passing_on(settings):
-    return lambda: read_size(settings)
+def trained(data, out, **options):
+    return gb.Trainer(
+        gb.Training(model=tiny.random_model("gpt", layers=1), out=out), gb.Causal(), data, steps=2, **options
+    ).run()
 
 
-def module_with(size):
-    (module := types.ModuleType("own_settings")).SIZE = size
-    return module
+def test_a_data_set_is_its_batches(tmp_path):
+    same = Frames(SECRETS)
+    assert [trained(data, tmp_path / "run").resumed_from for data in (same, same, Frames(SECRETS))] == [None, 2, 2]
+    trained(mixture := Shifted({"one": same}), tmp_path / "mixture")
+    mixture.shift = 1
+    others = [("run", Frames(dict(reversed(SECRETS.items())))), ("run", Frames(SECRETS, [1, 0])), ("mixture", mixture)]
+    for name, data in others:
+        with pytest.raises(gb.UsageError, match="your batches"):
+            trained(data, tmp_path / name)
 
 
-def flags_with(size):
-    flags.DEFINE_integer("SIZE", size, "", flag_values=(values := flags.FlagValues()))
-    flags.DEFINE_float("unread", random.random(), "", flag_values=values)
-    return values
+def test_a_validation_function_is_called_again(tmp_path, monkeypatch):
+    def validate(trainer):
+        import own_scoring
+
+        return {"score": own_scoring.SCALE * trainer.mean_losses([Frames(SECRETS).batch(0)])["loss"]}
+
+    monkeypatch.setitem(sys.modules, "own_scoring", scoring := types.SimpleNamespace(SCALE=1))
+    first, again = (trained(Frames(SECRETS), tmp_path, validate=validate) for _ in range(2))
+    assert again.resumed_from == 2 and again.metrics == first.metrics
+    scoring.SCALE = 100
+    with pytest.raises(gb.UsageError, match="other scores"):
+        trained(Frames(SECRETS), tmp_path, validate=validate)
 
 
-class WithMethod(Rule):
-    def fingerprint(self):
-        return self._size
+HOOK = """
+import gptbert as gb
+
+class Own(gb.Hook):
+    def __init__(self, token):
+        self.token, self.seen = token, []
+
+    def after_step(self, trainer, entry):
+        self.seen.append(entry["step"] + 1)
+"""
 
 
-HOLDERS = {
-    "backward rule": reversing,
-    "vmap's axes": lambda size: jax.vmap(read_size, in_axes=size),
-    "grad's argument": lambda size: jax.jit(jax.grad(read_size, argnums=size)),
-    "module passed on": lambda size: passing_on(module_with(size)),
-    "flags passed on": lambda size: passing_on(flags_with(size)),
-    "beside a method named fingerprint": WithMethod,
-    "beside a device": lambda size: Rule(size, jax.make_mesh((1,), ("data",))),
-    "beside global generators": lambda size: Rule(size, (random.shuffle, np.random.rand)),
-    "private attribute": Rule,
-    "slot": Slotted,
-    "set after the fields": SetLater,
-    "private class attribute": lambda size: type("Class", (), {"_size": size}),
-    "special method": lambda size: type("Class", (), {"__mul__": lambda self, x: size * x}),
-    "decorator": lambda size: scaled(size)(lambda x: x),
-    "function attribute": with_attribute,
-    "random generator": lambda size: Rule(1, np.random.default_rng(size)),
-    "pattern": lambda size: Rule(1, re.compile("a" * size)),
-    "schedule": lambda size: Rule(1, optax.cosine_decay_schedule(1.0, size)),
-    "transformation": lambda size: Rule(1, optax.adam(size)),
-    "jitted": lambda size: jax.jit(lambda x: size * x),
-    "beside a lock": lambda size: Rule(size, threading.Lock()),
-}
+def test_a_hook_is_its_source_and_its_plain_fields(tmp_path, monkeypatch):
+    def run(name, source, token="x"):
+        (tmp_path / f"{name}.py").write_text(source)
+        return trained(Frames(SECRETS), tmp_path / "run", hooks=[__import__(name).Own(token)])
+
+    monkeypatch.syspath_prepend(tmp_path)
+    run("own_hook", HOOK)
+    assert run("documented", HOOK.replace("entry):\n", 'entry):\n        "Counts."  # and no more\n')).resumed_from == 2
+    for arguments, name in {("edited", HOOK.replace("+ 1", "+ 2")): "source", ("same", HOOK, "y"): "fields"}.items():
+        with pytest.raises(gb.UsageError, match=f"hooks.1.{name}"):
+            run(*arguments)
 
 
-@pytest.mark.parametrize("name", HOLDERS)
-def test_a_value_counts_wherever_it_is_held(name):
-    for measure in (fingerprint, digest):
-        first = measure(HOLDERS[name](1))
-        random.random(), np.random.rand()
-        assert first == measure(HOLDERS[name](1)) != measure(HOLDERS[name](3))
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithKey(gb.Classify):
+    api_key: str = dataclasses.field(default="", repr=False)
+    glossary: dict = dataclasses.field(default_factory=dict, compare=False)
 
 
-def test_an_attribute_is_not_taken_for_a_global_and_a_task_may_refer_to_its_model(monkeypatch):
-    class Reading(gb.Causal):
-        def loss(self, network, batch):
-            return network.model, TEACHER
+class Posting(gb.Hook):
+    def __init__(self):
+        self.token = os.environ["TOKEN"]
 
-    monkeypatch.setitem(globals(), "TEACHER", dataclasses.replace(tiny.random_model("gpt"), task=Reading()))
-    first = fingerprint(Reading())
-    monkeypatch.setitem(globals(), "model", 1)
-    assert fingerprint(Reading()) == first
+
+class Listening(gb.Logger):
+    def start(self, run):
+        self.config = run.config
+
+
+def test_no_secret_and_no_text_is_recorded_or_published(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "a private token")
+    settings = gb.Training(
+        model=tiny.random_model("gpt", layers=1), logger=(logger := Listening()), out=tmp_path / "own"
+    )
+    gb.Trainer(settings, gb.Causal(), Frames(SECRETS), steps=1, hooks=[Posting()], record=SECRETS).run()
+    task, rows = WithKey(api_key="a private key", glossary=SECRETS), [("a", "x"), ("b", "y")]
+    tuned = gb.finetune(gb.Finetune(model=settings.model, task=task, train=rows, epochs=1, out=tmp_path / "tuned"))
+    tuned.model.export(tmp_path / "exported", run=tuned.out)
+    gb.report([tmp_path / "own", tuned.out], tmp_path / "report.html")
+    assert "Posting" in json.dumps(logger.config) and "private" not in json.dumps(logger.config)
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and b"a private" in path.read_bytes()] == []
+    assert gb.load(tuned.out, task=WithKey()).task.labels == ("x", "y")
 
 
 def test_a_task_with_a_fingerprint_keeps_its_labels(tmp_path):
@@ -157,48 +208,31 @@ def test_a_task_with_a_fingerprint_keeps_its_labels(tmp_path):
     assert gb.load(tmp_path, task=Versioned()).task.labels == ("dog", "fox")
 
 
-def test_a_variable_of_the_environment_counts(monkeypatch):
-    found = []
-    for value in "112":
-        monkeypatch.setenv("WEIGHT", value)
-        found.append(fingerprint(lambda: float(os.environ["WEIGHT"])))
-    assert found[0] == found[1] != found[2]
+def edit_library(monkeypatch, name):
+    monkeypatch.setattr("gptbert.runs.folder.library_source", lambda: name)
+    monkeypatch.setattr("gptbert.train.step.is_built_in", lambda *values: False)  # as in a new process
 
 
-def test_a_private_attribute_is_a_change_in_runs_and_sweeps(corpus, tmp_path):
-    def trial(rule, seed, out):
-        return {"loss": gb.pretrain(small("bert", corpus, out, objective=gb.Masked(unit=rule))).loss}
-
-    first, again, other = (
-        gb.sweep(trial, {"rule": {"own": Rule(size)}}, seeds=1, out=tmp_path).cells[0] for size in (1, 1, 3)
-    )
-    assert first == again and other.metrics != first.metrics
-    with pytest.raises(gb.UsageError, match=r"task\.unit\.state"):
-        trial(Rule(3), 0, first.folder)
-
-
-def test_what_cannot_be_compared_is_never_taken_as_unchanged(corpus, tmp_path, capsys):
-    rule = Rule(1, held=(number for number in range(3)))
-    settings = small("bert", corpus, tmp_path / "run", objective=gb.Masked(unit=rule))
-    gb.pretrain(settings)
-    with pytest.raises(gb.UsageError, match=r"task\.unit: may have changed.*generator.*`fingerprint`"):
-        gb.pretrain(settings)
-    for _ in range(2):
-        gb.sweep(lambda seed, out: float(rule._size), seeds=1, out=tmp_path / "sweep")
-        assert "every cell is called again" in (said := capsys.readouterr().err) and "Cell: seed 0" in said
-
-
-def test_an_edited_library_is_recorded_and_remarked_on(corpus, tmp_path, monkeypatch, capsys):
-    def both():
-        gb.pretrain(small("gpt", corpus, tmp_path / "run"))
-        gb.sweep(lambda seed, out: 1.0, seeds=1, out=tmp_path / "sweep")
-        return capsys.readouterr().err.count("own source has been edited")
-
-    assert both() == both() == 0
-    assert code.library_source() in (tmp_path / "run/run.json").read_text()
-    for name in ("run/run.json", "sweep/seed-0.json"):
-        (tmp_path / name).write_text((tmp_path / name).read_text().replace(code.library_source(), "another"))
-    assert both() == 2
+def test_an_edit_to_gptbert_counts_only_if_it_changes_a_number(corpus, tmp_path, monkeypatch, capsys):
+    runs = [small("gpt", corpus, tmp_path / name, steps=4, checkpoint_every=2, holdout=0.1, lr=0.1) for name in "ab"]
+    first = gb.pretrain(runs[0])
+    interrupt(runs[1], 3)
+    edits = {
+        "gptbert.train.step.weighted_loss": lambda terms, counts=None: 1.01 * gb.nn.terms.weighted_loss(terms, counts),
+        "gptbert.train.optim.Schedule.__call__": lambda self, done: 0.02,
+        "gptbert.recipes.pretraining.CorpusDataset.validate": lambda self, trainer: {"loss": 0.5},
+    }
+    for number, (name, edit) in enumerate(edits.items()):
+        for settings in runs[: 2 - (number > 0)]:
+            with monkeypatch.context() as patch, pytest.raises(gb.UsageError, match="gptbert's has changed"):
+                edit_library(patch, name), patch.setattr(name, edit)
+                gb.pretrain(settings)
+    edit_library(monkeypatch, "harmless"), capsys.readouterr()
+    assert gb.pretrain(runs[0]).metrics == first.metrics and "Training" not in capsys.readouterr().err
+    assert json.loads((first.out / "checked.json").read_text())["compared"] == ["first steps", "scores"]
+    with tiny.counting_compilations() as compiled:
+        assert gb.pretrain(runs[0]).resumed_from == 4 and not compiled
+    assert gb.pretrain(runs[1]).metrics == first.metrics
 
 
 WEIGHT, GAIN, INNER, STEP_SIZE = 1, 1, 4, 1
@@ -253,13 +287,17 @@ def test_a_changed_global_reaches_a_block_in_training_and_inference(corpus, tmp_
             *model.generate(["a"], 9),
         )
 
-    first, size = results("first"), gb.count_parameters(model.config)
+    first = results("first")
     with tiny.counting_compilations() as compiled:
         assert model.score(["dog"])[0]["log_probability"] == first[1] and not compiled
     monkeypatch.setitem(globals(), "GAIN", -20)
     assert all(one != other for one, other in zip(results("other"), first, strict=True))
-    monkeypatch.setitem(globals(), "INNER", 5)
-    assert gb.count_parameters(model.config) == size + 2 * 16 + 1
+    for step in (None, 2):
+        with pytest.raises(gb.UsageError, match="code of Gained has changed"):
+            gb.load(tmp_path / "first", block=Gained, step=step)
+    assert gb.load(tmp_path / "first", block=Gained, allow_changed_code=True).config.block is Gained
+    with pytest.raises(gb.UsageError, match="has no task of yours with layers"):
+        gb.load(tmp_path / "other", block=Gained, task=Weighted())
 
 
 @pytest.mark.parametrize("name", ["bert-rope", "bert-modern-v2", "gpt2-mine", "released"])
@@ -287,11 +325,14 @@ class Declared(InBatch):
     couples_examples = True
 
 
-def test_a_loss_that_couples_examples_is_never_split_in_silence(corpus, tmp_path, monkeypatch, capsys):
+def test_a_loss_that_couples_examples_is_never_split(corpus, tmp_path, monkeypatch):
     whole = gb.pretrain(small("gpt", corpus, tmp_path / "whole", objective=InBatch())).loss
     monkeypatch.setattr("gptbert.nn.footprint.memory_of", lambda device: 1)
-    assert gb.pretrain(small("gpt", corpus, tmp_path / "split", objective=InBatch())).loss < whole - 0.1
-    assert "set couples_examples" in capsys.readouterr().err
+    undeclared = gb.pretrain(small("gpt", corpus, tmp_path / "undeclared", objective=InBatch()))
+    assert undeclared.microbatches == 1 and undeclared.loss == pytest.approx(whole, rel=1e-5)
+    assert gb.pretrain(small("gpt", corpus, tmp_path / "split", objective=Weighted())).microbatches == 4
+    with pytest.raises(gb.UsageError, match="contrast.*leave microbatches out"):
+        gb.pretrain(small("gpt", corpus, tmp_path / "asked", objective=InBatch(), microbatches=2))
     declared = gb.pretrain(small("gpt", corpus, tmp_path / "declared", objective=Declared()))
     assert declared.microbatches == 1 and declared.loss == pytest.approx(whole, rel=1e-5)
     with pytest.raises(gb.UsageError, match="couples the examples"):

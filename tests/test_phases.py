@@ -1,0 +1,256 @@
+"""Branches, token budgets, and continued pretraining that never reads its data again."""
+
+import collections
+import dataclasses
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import texts
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_resuming import interrupt, without_speeds
+
+import gptbert as gb
+from gptbert.cli.main import main
+from gptbert.data.tokens.phases import Reading
+from gptbert.devices.sharding import state_shardings
+from gptbert.store.checkpoints import read_tree, saved_steps
+
+
+@pytest.fixture(scope="module")
+def sources(corpus, tmp_path_factory):
+    other = tmp_path_factory.mktemp("digits")
+    for name in range(4):
+        (other / f"{name}.txt").write_text("".join(map(str, np.random.default_rng(name).integers(0, 10, 8000))))
+    return corpus, other
+
+
+def usual(sources, out, **changes):
+    chosen = {
+        "weights": (3, 1),
+        "steps": 10,
+        "seed": 3,
+        "schedule": "wsd",
+        "warmup": 0.2,
+        "lr": 0.01,
+        "keep_steps": (4, 9),
+    }
+    return tiny.settings("gpt", list(sources), out, **chosen | changes)
+
+
+@pytest.fixture(scope="module")
+def trunk(sources, tmp_path_factory):
+    return gb.pretrain(usual(sources, tmp_path_factory.mktemp("trunk")))
+
+
+def read(settings, steps):
+    data = gb.dataset(settings)
+    return [tuple(row) for step in steps for row in data.batch(step)["tokens"].tolist()]
+
+
+def is_digits(row):
+    return sum(map(str.isdigit, gb.load_tokenizer("bytes").tokens(row))) > 12
+
+
+def of_each_source(rows):
+    return [[row for row in rows if is_digits(row) == digits] for digits in (False, True)]
+
+
+@pytest.mark.parametrize("step", [4, 9])
+def test_an_unchanged_branch_equals_its_trunk_bit_for_bit(step, sources, trunk, tmp_path):
+    bare = gb.Pretrain(branch_from=trunk.out, branch_step=step, out=tmp_path / "bare")
+    repeated = dataclasses.replace(usual(sources, tmp_path / "repeated"), branch_from=trunk.out, branch_step=step)
+    for branch in map(gb.pretrain, (bare, repeated)):
+        tiny.assert_trees_equal(branch.model.params, trunk.model.params)
+        assert without_speeds(branch.out) == without_speeds(trunk.out)[step:]
+        assert (branch.tokens, branch.flops, branch.metrics) == (trunk.tokens, trunk.flops, trunk.metrics)
+
+
+def test_a_branch_resumes_and_counts_as_finished_without_its_trunk(trunk, tmp_path):
+    copy = shutil.copytree(trunk.out, tmp_path / "trunk")
+    branch = gb.Pretrain(branch_from=copy, branch_step=4, checkpoint_every=3, out=tmp_path / "branch")
+    interrupt(branch, 7)
+    with pytest.raises(gb.UsageError, match="parent"):
+        gb.pretrain(dataclasses.replace(branch, branch_step=9))
+    shutil.rmtree(copy)
+    resumed, again = (gb.pretrain(branch) for _ in range(2))
+    assert (resumed.resumed_from, again.resumed_from) == (6, 10)
+    tiny.assert_trees_equal(again.model.params, trunk.model.params)
+
+
+def test_a_branch_can_be_the_decay(sources, trunk, tmp_path):
+    stable = gb.pretrain(usual(sources, tmp_path / "stable", schedule="constant", steps=8, warmup=2, keep_steps=()))
+    decay = gb.pretrain(gb.Pretrain(branch_from=stable.out, schedule="wsd", steps=10, out=tmp_path / "decay"))
+    tiny.assert_trees_equal(decay.model.params, trunk.model.params)
+    assert [entry["lr"] for entry in tiny.log(trunk.out)] == pytest.approx([0.005, *[0.01] * 8, 0.005])
+    # A fifth of 9 steps would begin before the branch does.
+    short = gb.pretrain(gb.Pretrain(branch_from=stable.out, schedule="wsd", steps=9, out=tmp_path / "short"))
+    assert [entry["lr"] for entry in tiny.log(short.out)] == [0.01]
+    shape = {"schedule": "wsd", "steps": 12, "cooldown": 4, "cooldown_shape": "sqrt"}
+    curved = gb.pretrain(gb.Pretrain(branch_from=stable.out, out=tmp_path / "curved", **shape))
+    assert [entry["lr"] for entry in tiny.log(curved.out)] == pytest.approx(
+        [0.01 * (1 - math.sqrt(t / 4)) for t in range(4)]
+    )
+
+
+def test_a_chain_of_branches_changes_the_mixture_and_the_batch_and_repeats_nothing(sources, trunk, tmp_path):
+    second = gb.Pretrain(branch_from=trunk.out, weights=(1, 1), steps=14, out=tmp_path / "second")
+    gb.pretrain(second)
+    third = gb.Pretrain(branch_from=second.out, data=sources[1], batch_size=6, steps=20)
+    rows = read(usual(sources, None), range(10)) + read(second, range(10, 14)) + read(third, range(14, 20))
+    assert list(map(len, found := of_each_source(rows))) == [30 + 8, 10 + 8 + 36]
+    for one, unbroken in zip(found, of_each_source(read(usual(sources, None), range(60))), strict=True):
+        assert one == unbroken[: len(one)]
+
+
+def test_resuming_with_other_weights_reads_on_in_each_source(sources, tmp_path):
+    interrupt(usual(sources, tmp_path, checkpoint_every=5, keep_steps=()), 6)
+    changed = usual(sources, tmp_path, weights=(1, 1), allow_changes=True, keep_steps=())
+    assert gb.pretrain(changed).resumed_from == 5
+    found = of_each_source(read(changed, range(10)))
+    assert list(map(len, found)) == [15 + 10, 5 + 10]
+    for one, unbroken in zip(found, of_each_source(read(usual(sources, None), range(20))), strict=True):
+        assert one == unbroken[: len(one)]
+
+
+def test_continued_pretraining_reads_on_from_a_folder_a_result_a_copy_or_a_checkpoint(sources, trunk, tmp_path):
+    def onward(model, **changes):
+        return read(usual(sources, None, model=model, **changes), range(10))
+
+    unbroken = read(usual(sources, None), range(20))
+    trunk.model.save(tmp_path / "copy")
+    assert onward(trunk.out) == onward(trunk.model) == onward(tmp_path / "copy") == unbroken[40:]
+    assert onward(gb.load(trunk.out, step=4)) == unbroken[16:56]
+    others = [onward(trunk.out, seed=seed) for seed in (0, 1)]
+    assert others[0] != others[1] and not {*others[0], *others[1]} & set(unbroken[:40])
+    assert not {row[:12] for row in onward(trunk.out, seq_len=17)} & {row[:12] for row in unbroken[:40]}
+
+
+PHASES = st.lists(
+    st.tuples(st.integers(1, 9), st.integers(1, 5), st.integers(1, 4), st.integers(0, 1)), min_size=1, max_size=4
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(PHASES, st.integers(3, 30))
+def test_every_source_ends_an_epoch_before_it_repeats_a_window(phases, windows):
+    listed, step, seen = [], 0, collections.defaultdict(list)
+    for steps, size, weight, seed in phases:
+        shape = {"batch_size": size, "ramp_steps": 3, "ramp_from": 1, "length": 8}
+        listed.append({"step": step, "seed": seed, "weights": {"a": weight, "b": 2}, **shape})
+        step += steps
+    reading = Reading({}, listed)
+    for done in range(step):
+        for name, position, _, counts in reading.rows(done, np.arange(reading.at(done).size(done))):
+            seen[name] += position.in_order(counts, windows, 2**25).tolist()
+    for name, counts in seen.items():
+        assert len(set(counts)) == len(counts) == reading.positions(step)[name]["count"]
+        assert [count // windows for count in counts] == [number // windows for number in range(len(counts))]
+    assert reading.tokens(step) == 8 * sum(map(len, seen.values()))
+
+
+def test_a_branch_changes_the_context_the_attention_and_the_objective(corpus, tmp_path):
+    arch = tiny.arch("gpt", layers=1, positions="rope")
+    first = gb.pretrain(tiny.settings("gpt", corpus, tmp_path / "first", arch=arch, steps=2))
+    flags = [
+        "--attention",
+        "bidirectional",
+        "--context",
+        "48",
+        "--seq-len",
+        "48",
+        "--sentence-task",
+        "none",
+        "--lr",
+        "0",
+    ]
+    for _ in range(2):
+        main(["pretrain", "--branch-from", str(first.out), *flags, "--steps", "3", "--out", str(tmp_path / "second")])
+    model, known = gb.load(tmp_path / "second"), len(first.model.tokenizer)
+    assert (model.config.context, model.config.family) == (48, "bert") and "mask_loss" in tiny.log(tmp_path / "second")[
+        0
+    ]
+    tiny.assert_trees_equal(model.params["backbone"], first.model.params["backbone"])
+
+    def moments(run, step):
+        return read_tree(
+            run / "checkpoints", step, "optimizer", lambda tree: state_shardings(tree, model.execution.mesh)
+        )
+
+    before, after = moments(first.out, 2), moments(tmp_path / "second", 3)
+    assert (
+        after["0:count"] == 3
+        and (after["0:nu:tokens:embedding"][:known] >= 0.97 * before["0:nu:tokens:embedding"]).all()
+    )
+    main(
+        [
+            "pretrain",
+            "--branch-from",
+            str(tmp_path / "second"),
+            "--mask-rate",
+            "0.3",
+            "--steps",
+            "4",
+            "--out",
+            str(tmp_path / "third"),
+        ]
+    )
+    task = json.loads((tmp_path / "third/run.json").read_text())["configuration"]["task"]
+    assert (task["rate"], task["sentence_task"]) == (0.3, "none")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"branch_step": 5}, r"no checkpoint of step 5.*\[4, 9, 10\]"),
+        ({}, "give more than 10 steps"),
+        ({"steps": 12, "optimizer": "muon"}, "state of its trunk's optimiser"),
+        ({"steps": 12, "arch": tiny.arch("gpt", layers=1)}, "layers"),
+        ({"steps": 12, "tokenizer": "bpe"}, "leave tokenizer out"),
+    ],
+)
+def test_what_a_branch_cannot_do_is_refused(changes, message, trunk, tmp_path):
+    with pytest.raises(gb.UsageError, match=message):
+        gb.pretrain(gb.Pretrain(branch_from=trunk.out, out=tmp_path, **changes))
+
+
+def test_a_branch_finds_its_trunks_data_from_another_directory_and_notices_a_change(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    texts.write_documents(tmp_path / "text", 3, 20)
+    first = tiny.settings("gpt", "text", "trunk", steps=1, holdout=0)
+    rows, branch = read(first, [1]), gb.Pretrain(branch_from=gb.pretrain(first).out, steps=2)
+    monkeypatch.chdir(tmp_path / "trunk")
+    assert read(branch, [1]) == rows
+    (tmp_path / "text/000.txt").write_text("Another text altogether. " * 20)
+    with pytest.raises(gb.UsageError, match="has changed since"):
+        gb.dataset(branch)
+
+
+def test_tokens_give_arms_equal_budgets(sources, trunk, tmp_path):
+    def steps(**changes):
+        return gb.dataset(
+            gb.Pretrain(arch=tiny.arch("gpt"), tokenizer="bytes", data=sources[0], tokens=1280, **changes)
+        ).steps
+
+    assert [steps(batch_size=4, seq_len=16), steps(batch_size=5, seq_len=32), steps(batch_size=3, seq_len=16)] == [
+        20,
+        8,
+        27,
+    ]
+    assert steps(batch_size=4, seq_len=16, ramp_steps=3) == 22  # 1, 2 and 3 sequences, and then 4
+    branch = gb.pretrain(gb.Pretrain(branch_from=trunk.out, tokens=1024, keep_tokens=(700,), keep_last=1, out=tmp_path))
+    assert (branch.step, branch.tokens) == (16, 1024) and saved_steps(tmp_path / "checkpoints") == [11, 16]
+    with pytest.raises(gb.UsageError, match="steps or tokens"):
+        gb.Pretrain(arch="gpt-tiny", steps=1000, tokens=1e6)
+
+
+def test_padding_does_not_count_in_a_budget(tmp_path):
+    (tmp_path / "short.txt").write_text("\n".join(f"A dog {n}. It ran." for n in range(2000)))
+    shape = {"batch_size": 32, "seq_len": 32, "documents": "line", "tokens": 30_000}
+    data = gb.dataset(gb.Pretrain(arch=tiny.arch("bert"), tokenizer="bytes", data=tmp_path / "short.txt", **shape))
+    real = sum(data.batch(step)["lengths"].sum() for step in range(data.steps))
+    assert real == pytest.approx(30_000, rel=0.05) and data.steps * 32 * 32 > 40_000
