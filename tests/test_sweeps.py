@@ -15,7 +15,7 @@ from test_buckets import bucket  # noqa: F401
 
 import gptbert as gb
 from gptbert.evaluation import evaluating, keeping
-from gptbert.study import sweeping
+from gptbert.study import plotting, sweeping
 
 STORED = Path(__file__).with_name("stored")
 
@@ -219,7 +219,7 @@ def test_a_new_seed_joins_unchecked_ones_only_if_its_settings_and_gptbert_are_th
     assert states(swept(2)) == ["done", "done"] and trainings(tmp_path) == before
 
 
-def test_seeds_may_differ_in_their_pretraining_and_come_from_separate_calls(corpus, tmp_path):
+def test_seeds_may_differ_in_their_pretraining_and_come_from_separate_calls(corpus, tmp_path, monkeypatch):
     data = {"train": texts.write_labelled(tmp_path / "t.tsv", 8), "dev": texts.write_labelled(tmp_path / "d.tsv", 9)}
 
     def trial(seed, out):
@@ -230,6 +230,8 @@ def test_seeds_may_differ_in_their_pretraining_and_come_from_separate_calls(corp
     gb.sweep(trial, seeds=2, out=tmp_path / "s", part=(0, 2))
     assert states(gb.sweep(trial, seeds=2, out=tmp_path / "s", part=(1, 2))) == ["done", "done"]
     assert (tmp_path / "s/seed-0.json").stat().st_size < 12_000
+    monkeypatch.setattr(evaluating, "_score", None)
+    assert states(gb.sweep(trial, seeds=2, out=tmp_path / "s")) == ["done", "done"]
 
 
 def test_a_table_names_the_defaults_that_differ_between_arms_and_does_not_average_over_them(tmp_path):
@@ -247,6 +249,24 @@ def test_a_table_names_the_defaults_that_differ_between_arms_and_does_not_averag
     mixed = gb.sweep(lambda seed, out: trial(["gpt", "bert"][seed], 1, seed, out), seeds=2, out=tmp_path / "mixed")
     assert states(mixed) == ["done", "different"] and list(mixed.values({}, "accuracy")) == [0]
     assert all("Not averaged: seed 1, as it took the default" in text for text in files_of(mixed))
+
+
+def test_branches_share_their_trunk_and_are_drawn_from_the_fork(corpus, tmp_path, monkeypatch):
+    def trial(lr, seed, out):
+        trunk = gb.pretrain(tiny.settings("gpt", corpus, tmp_path / f"trunk-{seed}", seed=seed, keep_steps=(3,)))
+        return gb.pretrain(gb.Pretrain(branch_from=trunk.out, branch_step=3, lr=lr, out=out))
+
+    options = {"grid": {"lr": [0.01, 0.02]}, "seeds": 2, "out": tmp_path / "s", "keep_checkpoints": False}
+    gb.sweep(trial, **options, part=(0, 3))
+    gb.sweep(trial, **options, part=(1, 3))
+    table, before = gb.sweep(trial, **options, part=(2, 3)), trainings(tmp_path)
+    assert states(table) == ["done"] * 4 and gb.sweep(trial, **options) == table and trainings(tmp_path) == before
+    assert len(json.loads((tmp_path / "trunk-0/run.json").read_text())["attempts"]) == 1
+    drawn = {}
+    monkeypatch.setattr(plotting, "of_curves", lambda name, curves: drawn.update({name: curves}) or b"")
+    gb.report(table.cells[0].folder, tmp_path / "report.html")
+    (branch,), (trunk,) = drawn["loss"].values()
+    assert (branch[0], trunk[0]) == ((3, 4, 5, 6), (1, 2, 3, 4, 5, 6)) and branch[1][0] == trunk[1][2]
 
 
 def test_a_second_sweep_in_a_folder_hides_nothing(tmp_path):

@@ -25,6 +25,7 @@ from gptbert.prompting.engine import Benchmark, BenchmarkRun, Engine, ScoredItem
 from gptbert.recipes.dev_sets import counted_overlap
 from gptbert.recipes.trained_on import kept_hashes
 from gptbert.runs.cell import running_cell
+from gptbert.store.code import forget_traces
 from gptbert.store.files import output_file, write_json_lines
 from gptbert.tasks.base import Objective, Supervised, changed_fields
 from gptbert.tasks.parts import require_task_layers
@@ -64,6 +65,7 @@ def _evaluate(settings: Evaluate) -> Evaluation:
 
 
 def _score(settings: Evaluate, model: Model, task: Any, out: Path | None) -> Evaluation:
+    forget_traces(model.config, model.task, task)
     if isinstance(task, Benchmark):
         outcome = _run_benchmark(settings, model, task)
     elif isinstance(task, Objective):

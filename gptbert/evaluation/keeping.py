@@ -67,7 +67,7 @@ def kept_or_scored(
         found = score()
         hosts.by_leader(lambda: None if own_code else _keep(file, found))
     if any(each.run for each in cell.seen):  # they differ by seed, and the runs' settings stand for them
-        asked["weights"] = "of a run"
+        asked |= {"model": "of a run", "weights": "of a run"}
     cell.seen.append(Seen(found.metrics, found.details, settings=asked))
     return found
 

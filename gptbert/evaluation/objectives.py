@@ -105,7 +105,9 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> S
             for name, total, count in zip(terms, sums[::2], sums[1::2], strict=True)
         }
         loss = sum(term.weight * means[name] for name, term in terms.items() if term.weight and term.count.any())
-        return {"loss": loss, **means} | ({"perplexity": np.exp(means["token_loss"])} if "token_loss" in means else {})
+        if "token_loss" in means:  # as in a run's validation, without a sentence task or an auxiliary term
+            return {"loss": means["token_loss"], **means, "perplexity": np.exp(means["token_loss"])}
+        return {"loss": loss, **means}
 
     # Only what its repr shows, since another attribute may be a secret.
     fields: tuple[Any, ...] = dataclasses.fields(objective) if dataclasses.is_dataclass(objective) else ()

@@ -60,12 +60,9 @@ class Slot:
 
     def record(self) -> Record:
         """`start` counts its folders, and `failure` is the last call's. `outdated` says that a run has changed."""
-        path = self.sweep / f"{self.name}.json"
-        return (
-            read_versioned(path, "sweep")
-            if path.exists()
-            else {"start": 1, "results": {}, "failure": None, "outdated": False}
-        )
+        if (path := self.sweep / f"{self.name}.json").exists():
+            return read_versioned(path, "sweep")
+        return {"start": 1, "results": {}, "failure": None, "outdated": False}
 
     def write(self, record: Record) -> None:
         write_versioned(self.sweep / f"{self.name}.json", "sweep", record)
@@ -122,11 +119,8 @@ def write_grid(folder: Path, slots: Sequence[Slot]) -> None:
 
 
 def read_grid(folder: Path) -> list[Slot]:
-    return (
-        [Slot(folder, *each) for each in read_versioned(folder / GRID, "sweep")["cells"]]
-        if (folder / GRID).exists()
-        else []
-    )
+    cells = read_versioned(folder / GRID, "sweep")["cells"] if (folder / GRID).exists() else []
+    return [Slot(folder, *each) for each in cells]
 
 
 def read_cells(folder: Path) -> tuple[Cell, ...]:

@@ -32,7 +32,9 @@ def exclusions(results: Mapping[str, Result]) -> dict[str, Exclusion]:
         if taken := [
             f"{key} {ours[key]} (not {theirs[key]})" for key in ours if theirs.get(key, ours[key]) != ours[key]
         ]:
-            excluded[name] = Exclusion("different", f"it took the default {_listed(taken)}; set that in the trial")
+            excluded[name] = Exclusion(
+                "different", f"it took the default {_listed(taken)}; set that in the trial, or use a new folder"
+            )
     return excluded
 
 

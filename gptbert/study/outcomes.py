@@ -3,8 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,13 @@ from gptbert.evaluation.settings import Evaluation
 from gptbert.metrics.overlap import overlaps_by_metric
 from gptbert.runs.cell import Seen
 from gptbert.runs.folder import RunFolder
+from gptbert.runs.spec import Spec
 from gptbert.store.files import finite_or_none
 from gptbert.train.result import Result
+
+_HARMLESS = r'"[\w-]{1,20}"|[^"]{1,40}'
+# The seed, and what a task learns from its examples, which each seed may draw for itself.
+_NOT_DEFAULTS = ("seed", "labels", "positive", "label_mean", "label_scale", "max_new_tokens", "written", "unanswerable")
 
 
 def scores_of(returned: Any, seen: Sequence[Seen]) -> dict[str, Any]:
@@ -80,37 +84,38 @@ def settings_of(seen: Sequence[Seen]) -> dict[str, Any]:
     settings: dict[str, dict[str, str]] = {}
     defaults: dict[str, Any] = {}
     for each in {each.run or number: each for number, each in enumerate(seen)}.values():
-        flat, not_given = run_settings(each.run) if each.run else (each.settings, [])
-        kind = "evaluation" if not each.run else "fine-tuning" if "epochs" in flat else "pretraining"
+        spec = RunFolder(each.run).spec() if each.run else None
+        kind = "evaluation" if not spec else "fine-tuning" if "epochs" in spec.data else "pretraining"
         earlier = sum(stage.startswith(kind) for stage in settings)
-        stage = kind + f" {earlier + 1}" * bool(earlier)
-        # The settings of an earlier stage stand for the weights that it gave.
-        by_seed = ("seed", "initial_weights") if settings else ("seed",)
-        settings[stage] = {
-            name: hashed(value)[:8] for name, value in flat.items() if set(name.split(".")).isdisjoint(by_seed)
+        stage, flat = kind + f" {earlier + 1}" * bool(earlier), flat_settings(spec) if spec else each.settings
+        if settings and spec:  # those of an earlier stage stand for the weights that it gave, which differ by seed
+            flat |= {"initial_weights": None, "parent": spec.parent and spec.parent.step}
+        flat = {name: value for name, value in flat.items() if name[:5] != "arch."} | {
+            "arch": spec and spec.compared()["arch"]
         }
-        defaults |= {f"{stage} {name}": flat[name] for name in not_given if _is_harmless(flat[name])}
+        settings[stage] = {name: hashed(value)[:8] for name, value in flat.items() if name != "seed"}
+        defaults |= {f"{stage} {name}": value for name, value in _defaults(spec, each.metrics).items()} if spec else {}
     return {"settings": settings, "defaults": defaults}
 
 
-def _is_harmless(value: Any) -> bool:
-    """A number, a switch, the name of a choice or a few numbers: never a text."""
-    return bool(re.fullmatch(r'"[\w-]{1,20}"|[^"]{1,40}', json.dumps(value)))
+def flat_settings(spec: Spec) -> dict[str, Any]:
+    """By dotted name, without what the data set repeats of the run's own."""
+    flat = spec.flat()
+    return {name: value for name, value in flat.items() if not (name[:5] == "data." and name[5:] in flat)}
 
 
-def run_settings(run: Path) -> tuple[dict[str, Any], list[str]]:
-    """All that a run resolved, by dotted name, and the names that its user did not give."""
-    record = RunFolder(run).record()
-    flat, given = dict(_leaves(record["configuration"])), dict(_leaves(record["attempts"][0]["settings"]))
-    from_data = ("steps", "seq_len", "task.positive", "task.texts")
-    return flat, [name for name in flat if given.get(name, 0) is None and name not in from_data]
-
-
-def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _leaves(item, f"{name}.{key}".lstrip("."))
-    elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        yield from _leaves(dict(enumerate(value, 1)), name)
-    else:
-        yield name, value
+def _defaults(spec: Spec, metrics: Mapping[str, float]) -> dict[str, Any]:
+    """Only numbers, switches and the names of choices, never a text. A preset's fields go by the preset's name."""
+    flat = spec.flat()
+    found = {name: flat[key] for name in spec.defaults for key in (f"data.{name}", name) if key in flat}
+    found = {name: value for name, value in found.items() if name[:5] != "arch." or not spec.initial_weights}
+    rules = vars(spec.rules).copy()
+    # Two of the rules count only where they can change a number.
+    is_plain_loss = metrics.get("loss") == metrics.get("token_loss") and "/" not in "".join(metrics)
+    rules["validates_on_training_loss"] &= not is_plain_loss
+    rules["muon_matrices"] = bool(spec.program and rules["muon_matrices"])
+    return rules | {
+        name.replace("arch.", f"{spec.preset}."): value
+        for name, value in found.items()
+        if name.removeprefix("task.") not in _NOT_DEFAULTS and re.fullmatch(_HARMLESS, json.dumps(value))
+    }

@@ -114,6 +114,7 @@ def of_curves(title: str, curves: Mapping[int, Sequence[Curve]]) -> bytes:
         for index, alike in curves.items():
             for curve in alike:
                 parts = np.array_split(np.array(curve, float), min(len(curve[0]), _MOST_POINTS), axis=1)
+                parts[0] = parts[0][:, :1]  # so that a branch starts where it forks
                 steps, values = np.array([part.mean(axis=1) for part in parts]).T
                 panel.plot(steps, values, marker="o" if len(steps) < 20 else "", ms=3, lw=1, color=colour(index))
         panel.set(title=one_line(title), xlabel="step")

@@ -6,7 +6,7 @@ import html
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ from gptbert.devices import hosts
 from gptbert.errors import require
 from gptbert.runs.folder import RunFolder
 from gptbert.runs.logs import read_log
+from gptbert.runs.spec import Parent
 from gptbert.store.files import PathLike, as_folder, as_path, output_file, read_versioned, write_whole
 from gptbert.study import plotting
 from gptbert.study.cells import GRID
-from gptbert.study.outcomes import run_settings
+from gptbert.study.outcomes import flat_settings
 from gptbert.study.rendering import html_table
 from gptbert.study.table import Table, sheet_of
 
@@ -40,6 +41,7 @@ class _Run:
     settings: dict[str, str]
     result: dict[str, Any]
     log: list[dict[str, Any]]
+    parent: Parent | None
 
     @classmethod
     def read(cls, folder: Path, name: str, arm: str) -> "_Run":
@@ -47,11 +49,20 @@ class _Run:
         if result and (test := RunFolder(folder).test_scores()):
             result["metrics"] |= test["metrics"]
             result["protocol"] += f". Test: {test['protocol']}"
+        spec = RunFolder(folder).spec()
         settings = {
             name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            for name, value in run_settings(folder)[0].items()
+            for name, value in flat_settings(spec).items()
         }
-        return cls(name, arm, settings, result, read_log(folder))
+        return cls(name, arm, settings, result, read_log(folder), spec.parent)
+
+    def points(self, name: str, runs: Mapping[Path, "_Run"]) -> list[tuple[int, float]]:
+        """A branch's curve begins at the last point that its trunk has up to the fork."""
+        own = [(entry["step"], entry[name]) for entry in self.log if isinstance(entry.get(name), int | float)]
+        if self.parent and (trunk := runs.get(as_path(self.parent.run))):
+            others = {folder: run for folder, run in runs.items() if run is not self}
+            return [point for point in trunk.points(name, others) if point[0] <= self.parent.step][-1:] + own
+        return own
 
 
 def report(folders: PathLike | Sequence[PathLike], out: PathLike) -> Path:
@@ -80,11 +91,15 @@ def report(folders: PathLike | Sequence[PathLike], out: PathLike) -> Path:
                 elif run not in runs:
                     name = str(run).removeprefix(f"{folder.parent}/")
                     runs[run] = _Run.read(run, name, name)
+    for each in (branches := list(runs.values())):  # it grows, since a trunk may be a branch too
+        if each.parent and (trunk := as_path(each.parent.run)) not in runs and (trunk / "run.json").exists():
+            runs[trunk] = _Run.read(trunk, f"{trunk.name} (trunk)", f"{trunk.name} (trunk)")
+            branches.append(runs[trunk])
     kinds: dict[str, list[_Run]] = {}
     for each in runs.values():
         kinds.setdefault(each.settings["task.code"].removeprefix("gptbert."), []).append(each)
     for kind, alike in kinds.items():
-        parts += _runs_section(kind, alike)
+        parts += _runs_section(kind, alike, runs)
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
     head += f'<meta name="viewport" content="width=device-width"><title>gptbert report</title><style>{_STYLE}</style>'
@@ -116,7 +131,7 @@ def _sweep_section(name: str, table: Table) -> list[str]:
     return [_tagged("h2", name), html_table(sheet.lines()), *(_tagged("p", text) for text in sheet.caption() + faults)]
 
 
-def _runs_section(kind: str, runs: list[_Run]) -> list[str]:
+def _runs_section(kind: str, runs: list[_Run], every: Mapping[Path, _Run]) -> list[str]:
     metrics = list(dict.fromkeys(name for run in runs for name in run.result.get("metrics", {})))
     results = [["run", "step", *metrics, ""]]
     for run in runs:
@@ -135,7 +150,7 @@ def _runs_section(kind: str, runs: list[_Run]) -> list[str]:
     protocols = dict.fromkeys(run.result["protocol"] for run in runs if run.result)
     return [
         _tagged("h2", f"{kind}: {len(runs)} run(s)"),
-        *_curves(runs),
+        *_curves(runs, every),
         _tagged("h3", "Results"),
         html_table(results),
         *(_tagged("p", protocol) for protocol in protocols),
@@ -143,7 +158,7 @@ def _runs_section(kind: str, runs: list[_Run]) -> list[str]:
     ]
 
 
-def _curves(runs: list[_Run]) -> list[str]:
+def _curves(runs: list[_Run], every: Mapping[Path, _Run]) -> list[str]:
     arms = list(dict.fromkeys(run.arm for run in runs))
     logged = dict.fromkeys(name for run in runs for entry in run.log for name in entry if name not in _UNPLOTTED)
     keys = "".join(
@@ -154,8 +169,7 @@ def _curves(runs: list[_Run]) -> list[str]:
     for name in sorted(logged, key=lambda name: (name != "loss", not name.startswith("validation"))):
         curves: dict[int, list[Any]] = {}
         for run in runs:
-            points = [(entry["step"], entry[name]) for entry in run.log if isinstance(entry.get(name), int | float)]
-            if points:
+            if points := run.points(name, every):
                 curves.setdefault(arms.index(run.arm), []).append(list(zip(*points, strict=True)))
         if curves and curves not in drawn:  # a loss may be its only term
             drawn.append(curves)

@@ -20,7 +20,7 @@ from gptbert.devices.connecting import connect
 from gptbert.errors import ChangedRunError, UsageError, require
 from gptbert.evaluation.settings import Evaluation
 from gptbert.runs.cell import RunningCell, running
-from gptbert.runs.folder import versions
+from gptbert.runs.folder import RunFolder, versions
 from gptbert.store.files import PathLike, as_folder, as_path, is_read_only, is_remote
 from gptbert.study.cells import LATEST, Record, Slot, cells_of, read_grid, write_grid
 from gptbert.study.outcomes import scores_of, settings_of
@@ -205,8 +205,7 @@ class _Worker:
             scores = scores_of(self.trial(**values, seed=slot.seed, out=cell.folder), cell.seen)
         runs = list(dict.fromkeys(slot.stored(each.run) for each in cell.seen if each.run))
         rest: Record = {"start": start, "runs": runs, "library": versions()["gptbert source"]}
-        rest["needed"] = sorted(set(map(slot.stored, cell.checkpoints_read)))
-        return hosts.by_leader(lambda: scores | settings_of(cell.seen) | rest)
+        return hosts.by_leader(lambda: scores | settings_of(cell.seen) | rest | {"needed": _needed(slot, cell)})
 
     def _finish(self, slot: Slot, result: Record, before: Record | None, notes: list[str]) -> None:
         arm, calls = str(slot.folder(1).parent), [self.call]
@@ -248,6 +247,12 @@ def _must_stand(slot: Slot, record: Record) -> bool:
     result = slot.finished(record) or {}
     runs = [as_path(slot.found(run)) for run in result["runs"]] if result.get("outlives_runs") else []
     return not all((run / name).exists() for run in runs for name in ("run.json", "result.json", "model/model.json"))
+
+
+def _needed(slot: Slot, cell: RunningCell) -> list[str]:
+    """The runs whose checkpoints the trial loads or branches from."""
+    parents = filter(None, (RunFolder(each.run).spec().parent for each in cell.seen if each.run))
+    return sorted(set(map(slot.stored, [*cell.checkpoints_read, *(as_path(each.run) for each in parents)])))
 
 
 def _drop_checkpoints(slot: Slot, record: Record) -> None:
