@@ -15,6 +15,7 @@ from gptbert.settings import check_fields, setting
 from gptbert.tasks.base import Batch, Layout, Objective, Term
 from gptbert.tasks.objectives.documents import ISOLATION_HELP, isolated, require_documents
 from gptbert.tasks.parts import ModelParts
+from gptbert.text.tokenizer import document_opening
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,9 @@ class Causal(Objective):
         forward = layout.config.attention == "causal"
         inputs, targets = (np.s_[:, :-1], np.s_[:, 1:]) if forward else (np.s_[:, 1:], np.s_[:, :-1])
         batch = {"tokens": ids[inputs], "targets": ids[targets], "lengths": lengths_B - 1}
+        if forward and (opening := document_opening(layout.tokenizer)):
+            # A model with its own BOS token predicts the end token, and then reads the BOS in its place.
+            batch["tokens"] = np.where(flags[:, :-1] & END > 0, opening[-1], batch["tokens"])
         if self.isolate_documents:
             # An end token goes with the document that it predicts into, so both settings score the same targets.
             batch |= isolated(flags[:, :-1] & END > 0)

@@ -232,8 +232,8 @@ class Masked(Objective):
         return tokens_BT, chosen_BT
 
     def loss(self, network: Network, batch: Batch) -> dict[str, Term]:
-        packing = {"documents_BT": batch.get("documents"), "positions_BT": batch.get("positions")}
-        states_BTD = network(batch["tokens"], batch["lengths"], batch.get("segments"), **packing)
+        inputs = batch["tokens"], batch["lengths"], batch.get("segments")
+        states_BTD = network(*inputs, documents_BT=batch.get("documents"), positions_BT=batch.get("positions"))
         chosen_BPD = predicting_states(network.config, states_BTD, batch["chosen"])
         total, losses_BP = network.token_losses(chosen_BPD, batch["targets"], batch["scored"])
         terms = {
