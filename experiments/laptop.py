@@ -35,6 +35,14 @@ LEARNING_RATES = {"fine-tuned": [1e-3, 3e-3, 1e-2], "frozen": [1e-2, 3e-2, 1e-1]
 BLIMP_PAIRS = 30
 
 PRESETS = {"gpt": "gpt-modern-tiny", "bert": "bert-modern-tiny"}
+# The results were measured with these changes to the presets: BERT has GPT's block, segments and a pooler.
+SHAPES: dict[str, dict[str, Any]] = {
+    "gpt": {"head_bias": True},
+    "bert": {
+        **{"norm": "rms", "norm_eps": 1e-6, "activation": "swiglu", "gated": None, "first_attention_norm": True},
+        **{"segments": 2, "pooler": True, "head_transform": False, "mean_pooled": False},
+    },
+}
 QUIETLY: dict[str, Any] = {"validate_every": 0, "checkpoint_every": 0}  # only at the end
 WHAT_IS_MEASURED = {
     "tagging": f"Tagging: part-of-speech accuracy on English EWT's test set, after training on {SENTENCES} sentences. "
@@ -74,7 +82,8 @@ class Run:
 
     @property
     def config(self) -> gb.Config:
-        return gb.preset(PRESETS.get(self.family, f"{self.family}-tiny"), vocab_size=VOCABULARY, **self.arch)
+        changes = {"vocab_size": VOCABULARY, **SHAPES.get(self.family, {}), **self.arch}
+        return gb.preset(PRESETS.get(self.family, f"{self.family}-tiny"), **changes)
 
     def folder(self, scale: Scale, seed: int) -> str:
         return f"{scale.out}/laptop/pretrained/{self.name}/seed-{seed}"

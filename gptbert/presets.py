@@ -19,7 +19,7 @@ class Recipe:
 
     pretraining: Mapping[str, Any]  # `seq_len` is an upper limit; by default it is the context, and 128 for BERT
     finetuning: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # by default, those of the family's paper
-    masking: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # fields of `Masked`
+    masking: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of `Masked`; `Causal` takes those it has
     width: int | None = None  # at which the learning rates were tuned; a wider model gets lower ones in proportion
     # Set by `preset`, and not saved: the preset's name, and its value of each field that the user did not give.
     preset: str | None = None
@@ -52,6 +52,23 @@ _BERT = Config(
     init_depth_scaled=False,
     init_positions="normal",
 )
+_ROTARY: dict[str, Any] = {"positions": "rope", "bias": False, "dropout": 0.0, "attention_dropout": 0.0}
+_LLAMA_BLOCK = _ROTARY | {"norm": "rms", "norm_eps": 1e-6, "activation": "swiglu", "head_bias": False}
+_MODERNBERT = Config(
+    **_ROTARY,
+    family="bert",
+    attention="bidirectional",
+    embedding_norm=True,
+    first_attention_norm=False,
+    activation="gelu",
+    gated=True,
+    output_bias=True,
+    output_transform=True,
+    head_transform=True,
+    mean_pooled=True,
+    init_truncated=True,
+)
+_PACKED = {"rate": 0.3, "sentence_task": "none", "isolate_documents": True}
 
 # GPT-1's paper gives the layer and its cells; the projection to its embeddings' width is our choice.
 _LSTM = replace(_GPT1, backbone=LSTM, layers=1, cells=2048, heads=1, attention_dropout=0.0)
@@ -130,12 +147,26 @@ def _recurrent(config: Config, tiny_lr: float | None = None) -> Config:
 
 
 def _modern(base: Config, **pretraining: Any) -> Config:
-    """What has been found since the papers. Without dropout, the fused kernels serve."""
-    block: dict[str, Any] = {"norm": "rms", "norm_position": "pre", "norm_eps": 1e-6, "activation": "swiglu"}
-    config = replace(
-        base, **block, positions="rope", bias=False, init_depth_scaled=True, dropout=0.0, attention_dropout=0.0
-    )
+    """Llama's block for a decoder, and ModernBERT's for an encoder. Without dropout, the fused kernels serve."""
+    if base.family == "gpt":
+        config = replace(base, **_LLAMA_BLOCK)
+    else:
+        sizes = {
+            name: getattr(base, name) for name in ("vocab_size", "context", "layers", "width", "heads", "init_std")
+        }
+        config = replace(_MODERNBERT, **sizes, recipe=replace(base.recipe or RELEASED, masking=_PACKED))
     return _trained(config, optimizer="muon", betas=(0.9, 0.95), weight_decay=0.1, warmup=0.02, **pretraining)
+
+
+def _ettin(size: str, layers: int, width: int, lr: float = 3e-3, weight_decay: float = 0.1) -> dict[str, Config]:
+    """Weller et al. (2025), as in the first phase: an encoder and a decoder that differ only in mask and objective."""
+    adam = {"lr": lr, "weight_decay": weight_decay, "betas": (0.9, 0.98), "eps": 1e-6}
+    decay = {"schedule": "wsd", "warmup": 0.01, "cooldown": 0.15, "cooldown_shape": "sqrt", "final_lr_ratio": 0.02}
+    recipe = Recipe(pretraining={"batch_size": 4608, "seq_len": 1024, **adam, **decay}, masking=_PACKED)
+    sized = _sized(_MODERNBERT, layers, width, width // 64)
+    encoder = replace(sized, vocab_size=50368, mlp_width=3 * width // 2, window=65, global_every=3, recipe=recipe)
+    decoder = replace(encoder, family="gpt", attention="causal", window=64, mean_pooled=False, head_bias=False)
+    return {f"ettin-encoder-{size}": encoder, f"ettin-decoder-{size}": decoder}
 
 
 _TINY_ELMO = replace(
@@ -166,6 +197,10 @@ PRESETS = {
     "bert-modern": _modern(_BERT, lr=1.5e-3, batch_size=256),
     "bert-base": _like_bert(_BERT),
     "bert-large": _like_bert(_sized(_BERT, 24, 1024, 16)),
+    **_ettin("17m", 7, 256),
+    **_ettin("32m", 10, 384),
+    **_ettin("68m", 19, 512),
+    **_ettin("150m", 22, 768, lr=8e-4, weight_decay=0.0125),  # also ModernBERT-base's size
     "lstm-tiny": _recurrent(
         replace(_LSTM, vocab_size=4096, context=128, width=128, cells=384, dropout=0.0, init_std=0.2), 1e-2
     ),
@@ -192,9 +227,11 @@ def preset(name: str, /, **changes: Any) -> Config:
         require(not unread, f"{', '.join(sorted(unread))}: no effect on {name}; leave it out.")
     elif not config.backbone:
         require(not changes.keys() & {"cells", "word_bytes"}, "cells and word_bytes have no effect on a Transformer.")
-    for field, needs in {"rope_base": "rope", "init_positions": "learned"}.items():
-        unused = field in changes and config.positions != needs
-        require(not unused, f"{field} has no effect with {config.positions} positions; leave it out.")
+    for field in changes:
+        needs = "rope" if "rope" in field else "learned" if field == "init_positions" else config.positions
+        require(config.positions == needs, f"{field} has no effect with {config.positions} positions; leave it out.")
+        unused = field in ("global_every", "local_rope_base") and not config.window
+        require(not unused, f"{field} has no effect without a window; give one, or leave it out.")
     return config
 
 

@@ -26,7 +26,16 @@ _START = ("vocabulary", "vocabulary_fingerprint", "initial_weights")
 _EXAMPLES = ("epochs", "by_length", "freeze_backbone", "transfer_layers", "keep_head", "sample", "train", "dev")
 _OTHER_KEYS = "arch task steps batch_size seq_len hooks validate data_made_with word_vectors freeze_layers data ramp"
 # The values that presets had in formats 1 to 3, where they have others now.
-_PRESETS: dict[str, Json] = {"elmo-tiny": {"init_std": 0.02}}
+_BERT_MODERN: Json = {
+    "segments": 2, "norm": "rms", "norm_eps": 1e-6, "activation": "swiglu", "gated": None, "pooler": True,
+    "first_attention_norm": True, "head_transform": False, "mean_pooled": False,
+}  # fmt: skip
+_PRESETS: dict[str, Json] = {
+    "elmo-tiny": {"init_std": 0.02},
+    "bert-modern": _BERT_MODERN | {"init_positions": "normal"},
+    "bert-modern-tiny": _BERT_MODERN | {"init_positions": "sinusoid"},
+    **{f"gpt-modern{size}": {"head_bias": True} for size in ("", "-mini", "-tiny")},
+}
 
 
 def _as_spec(stored: Json) -> Json:

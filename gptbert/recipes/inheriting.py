@@ -14,7 +14,6 @@ from gptbert.presets import recipe_of
 from gptbert.settings import is_given
 from gptbert.store.records import Json, describe, name_of
 from gptbert.tasks.base import Objective, Task
-from gptbert.tasks.objectives.masked import Masked
 from gptbert.train.earlier import Earlier
 from gptbert.train.settings import IN_MEMORY, Finetune, Pretrain, given_settings
 
@@ -109,7 +108,7 @@ def objective(given: Pretrain, config: Config, earlier: Earlier | None) -> Objec
         )
         return kind(**fields)  # type: ignore[misc]
     kind = usual_objective(config)
-    return kind(**{name: as_tuples(each) for name, each in recipe_of(config).masking.items() if kind is Masked})
+    return kind(**{name: as_tuples(each) for name, each in recipe_of(config).masking.items() if hasattr(kind, name)})
 
 
 def _left_open(task: Any) -> list[str]:

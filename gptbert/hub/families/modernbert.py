@@ -3,31 +3,9 @@
 from dataclasses import replace
 
 from gptbert.hub.family import ACTIVATION, SIZES, Coded, Family, Options, choice
-from gptbert.nn.config import Config
+from gptbert.presets import preset
 
-_BASE = Config(
-    vocab_size=50368,
-    context=8192,
-    layers=22,
-    mlp_width=1152,
-    window=64,
-    global_every=3,
-    positions="rope",
-    rope_base=160_000.0,
-    local_rope_base=10_000.0,
-    embedding_norm=True,
-    first_attention_norm=False,
-    activation="gelu",
-    gated=True,
-    bias=False,
-    output_bias=True,
-    output_transform=True,
-    head_transform=True,
-    head_bias=False,
-    dropout=0.0,
-    attention_dropout=0.0,
-    init_truncated=True,
-)
+_LONG = {"context": 8192, "rope_base": 160_000.0, "local_rope_base": 10_000.0}
 
 
 def _period(options: Options) -> int:
@@ -76,7 +54,7 @@ _HEADS = ["ForSequenceClassification", "ForMultipleChoice", "ForTokenClassificat
 
 ENCODER = Family(
     name="ModernBert",
-    base=replace(_BASE, family="bert", attention="bidirectional", window=65, head_bias=True),
+    base=preset("ettin-encoder-150m", **_LONG, mean_pooled=False),
     options={
         **_OPTIONS,
         "local_attention": _window(1),
@@ -105,7 +83,7 @@ ENCODER = Family(
 DECODER = replace(
     ENCODER,
     name="ModernBertDecoder",
-    base=_BASE,
+    base=preset("ettin-decoder-150m", **_LONG),
     options=_OPTIONS | {"local_attention": _window(0)},
     fixed={"causal_mask": True, "classifier_bias": False},
     token_ids={**ENCODER.token_ids, "pad_token_id": "pad"},  # its class takes no empty ones
