@@ -1,5 +1,6 @@
 """Keeps tests off the network and out of the user's caches."""
 
+import compileall
 import gc
 import importlib.metadata
 import os
@@ -22,10 +23,16 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _compiled = Path("~/.cache/gptbert-tests").expanduser()  # kept between test runs; a program's key is its content
     _compiled.mkdir(parents=True, exist_ok=True)
     Path(_cache.name, "compiled").symlink_to(_compiled)
+    # Where PYTHONDONTWRITEBYTECODE is set, each new process would compile the package again.
+    compileall.compile_dir(Path(__file__).parent.parent / "gptbert", quiet=2)
     if not ON_ACCELERATOR:  # compiling is most of the suite's time, and its models are too small to gain from it
         _flags = ["--xla_backend_optimization_level=0"]
         if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts at a flag that it no longer has
-            _flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+            _flags += [
+                "--xla_cpu_use_fusion_emitters=false",
+                "--xla_cpu_parallel_codegen_split_count=1",
+                "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
+            ]
         os.environ["XLA_FLAGS"] = " ".join([*_flags, os.environ.get("XLA_FLAGS", "")])
 gc.set_threshold(50_000, 20, 100)  # importing and tracing make millions of objects that stay alive
 

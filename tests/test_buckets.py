@@ -81,7 +81,8 @@ def test_a_prepared_cache_is_used_without_reading_the_corpus_until_that_changes(
 
 
 def test_a_run_on_a_bucket_tokenises_nothing_again_on_a_new_machine(bucket, tmp_path, monkeypatch):
-    settings = tiny.settings("gpt", "gs://b/text", "gs://b/runs/one", tokenizer=None, checkpoint_every=2)
+    options = {"arch": tiny.arch("gpt", layers=1), "tokenizer": None, "checkpoint_every": 2}
+    settings = tiny.settings("gpt", "gs://b/text", "gs://b/runs/one", **options)
     interrupt(settings, 3)
     monkeypatch.setenv("GPTBERT_CACHE", str(tmp_path / "new disk"))
     StandIn.read.clear()

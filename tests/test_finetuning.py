@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -56,18 +57,18 @@ def test_gpts_loss_is_the_tasks_plus_half_the_language_models(direction, pooled)
     rows = task.encode(examples, Layout(model.config, model.tokenizer, 32), True)
     head = {"kernel": np.random.default_rng(0).normal(size=(16, 2)).astype(np.float32), "bias": np.float32([0.1, -0.2])}
     params, network = model.params | {"head": {"linear": head}}, gb.nn.Network(model.config, task.head(model.config))
-    expected = []
-    for ids, label in zip((row.arrays["tokens"] for row in rows), (1, 0), strict=True):
-        state, logits = (
-            network.run(params, lambda network, ids=ids: network(ids[None]))[0, pooled],
-            model.logits([ids])[0],
-        )
+
+    @jax.jit
+    def by_hand(params, ids, label):
+        states = network.run(params, lambda network: network(ids[None]))[0]
+        logits = network.run(params, lambda network: network.logits(states))
         language = (logits[:-1], ids[1:]) if direction == "causal" else (logits[1:], ids[:-1])
         cross_entropy = optax.softmax_cross_entropy_with_integer_labels
-        expected.append(
-            cross_entropy(state @ head["kernel"] + head["bias"], label) + 0.5 * cross_entropy(*language).mean()
-        )
-    found = weighted_loss(network.run(params, task.loss, collate(rows, 32)))
+        scores = states[pooled] @ head["kernel"] + head["bias"]
+        return cross_entropy(scores, label) + 0.5 * cross_entropy(*language).mean()
+
+    expected = [by_hand(params, row.arrays["tokens"], label) for row, label in zip(rows, (1, 0), strict=True)]
+    found = jax.jit(lambda params: weighted_loss(network.run(params, task.loss, collate(rows, 32))))(params)
     assert float(found) == pytest.approx(np.mean(expected), rel=1e-5)
 
 

@@ -136,9 +136,8 @@ def test_labelled_sets_come_from_it_too(hub, tmp_path):
 
     def tuned(top, out):
         sets = {"train": f"{top}/train-*", "dev": f"{top}/dev.csv", "test": f"{top}/test.jsonl"}
-        return gb.finetune(
-            gb.Finetune(model=tiny.random_model("bert"), **sets, epochs=1, batch_size=4, out=tmp_path / out)
-        )
+        model = tiny.random_model("bert", layers=1)
+        return gb.finetune(gb.Finetune(model=model, **sets, epochs=1, batch_size=4, out=tmp_path / out))
 
     there = tuned("hf://datasets/lab/pets", "there")
     assert there.metrics == tuned(folder, "here").metrics and "test_accuracy" in there.metrics and there.count == 3

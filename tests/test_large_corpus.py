@@ -127,9 +127,7 @@ def test_a_false_next_sentence_is_from_another_document_nearby(tmp_path, monkeyp
 
 def mapped_bytes():
     """Of the local copy's files, which have no name."""
-    spans = [
-        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if ".block-" in line
-    ]
+    spans = re.findall(rb"\n(\w+)-(\w+) [^/\n]*+/.*\.block-", Path("/proc/self/maps").read_bytes())
     return sum(int(stop, 16) - int(start, 16) for start, stop in spans)
 
 
@@ -177,7 +175,7 @@ def test_100_billion_tokens_on_a_bucket(rounds, on_bucket, tmp_path):
         f"{sum(counts)} were waited for; disk {disk / 1e9:.2f} GB, memory {memory / 1e6:.0f} MB"
     )
     assert rates.max() < 100 and sum(sizes) / sum(counts) > 1e6 and len(waited) < 0.05 * sum(counts)
-    assert disk <= 1.02 * copy.capacity < 5.5e9 and memory < 2e8
+    assert 0 < disk <= 1.02 * copy.capacity < 5.5e9 and memory < 2e8
 
 
 def test_no_file_stays_open_and_none_is_mapped_twice(tmp_path, monkeypatch):

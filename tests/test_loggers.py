@@ -144,7 +144,7 @@ def test_a_lost_wandb_run_is_replaced_by_a_whole_one(fault, offline, corpus, tmp
 def test_a_logger_gets_validation_and_test_scores(tmp_path):
     examples = [{"text": f"{word} {n}", "label": word} for n in range(4) for word in ("yes", "no")]
     data = {"train": examples, "dev": examples[:4], "test": examples[4:7]}
-    options = {"arch": tiny.arch("bert"), "tokenizer": "bytes", "epochs": 2, "log_every": 1, "out": tmp_path}
+    options = {"arch": tiny.arch("bert", layers=1), "tokenizer": "bytes", "epochs": 2, "log_every": 1, "out": tmp_path}
     result = gb.finetune(gb.Finetune(**data, **options, logger=(logger := Recorder())))
     assert {step: line["validation/accuracy"] for step, line in logger.lines.items()} == {
         entry["step"]: entry["validation_accuracy"] for entry in tiny.log(tmp_path)
@@ -161,7 +161,7 @@ def test_a_logger_gets_validation_and_test_scores(tmp_path):
 
 def test_truncated_test_scores_are_computed_again_without_training(tmp_path):
     examples = [{"text": f"{word} {n}", "label": word} for n in range(4) for word in ("yes", "no")]
-    options = {"arch": tiny.arch("bert"), "tokenizer": "bytes", "epochs": 2, "out": tmp_path / "run"}
+    options = {"arch": tiny.arch("bert", layers=1), "tokenizer": "bytes", "epochs": 2, "out": tmp_path / "run"}
     first = gb.finetune(settings := gb.Finetune(train=examples, test=examples[4:7], **options))
     whole = (file := first.out / "test.json").read_text()
     file.write_text(whole[: len(whole) // 2])

@@ -288,7 +288,8 @@ def test_a_run_resumes_from_its_cache_after_the_text_is_deleted_and_another_star
     text = texts.write_documents(tmp_path / "text", 12, 60)
 
     def settings(data, out):
-        return tiny.settings("bert", data, tmp_path / out, tokenizer=None, sentences="line", checkpoint_every=2)
+        options = {"arch": tiny.arch("bert", layers=1), "tokenizer": None, "sentences": "line", "checkpoint_every": 2}
+        return tiny.settings("bert", data, tmp_path / out, **options)
 
     whole = gb.pretrain(settings(text, "whole"))
     interrupt(settings(text, "run"), 3)

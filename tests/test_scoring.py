@@ -1,5 +1,6 @@
 """Log-probabilities, filled masks and features, against whole forward passes."""
 
+import jax
 import numpy as np
 import own_code
 import pytest
@@ -92,9 +93,8 @@ def test_features_per_token_word_and_text(bert):
     texts = ["a lazy dog", "hi"]
     tokens = bert.embed(texts, (0, -1), "token", attention=True)
     ids = np.array([[257, *b"hi", 256]])
-    np.testing.assert_allclose(
-        tokens.vectors[1][:, 16:], bert.network().run(bert.params, gb.nn.Network.__call__, ids)[0], atol=2e-5
-    )
+    states = jax.jit(lambda params: bert.network().run(params, gb.nn.Network.__call__, ids))(bert.params)
+    np.testing.assert_allclose(tokens.vectors[1][:, 16:], states[0], atol=2e-5)
     assert tokens.attention[1].shape == (2, 2, 4, 4) and tokens.tokens[1] == ["[CLS]", "h", "i", "<|endoftext|>"]
     np.testing.assert_allclose(tokens.attention[1].sum(axis=-1), 1, atol=1e-6)  # none of it went to padding
     last = [each[:, 16:] for each in tokens.vectors]

@@ -274,7 +274,7 @@ class Pets(tfds.core.GeneratorBasedBuilder):
 
 import gptbert as gb, tiny
 out = sys.argv[1]
-base = gb.pretrain(tiny.settings("gpt", "tfds:pets", out + "/base", holdout=0.2))
+base = gb.pretrain(tiny.settings("gpt", "tfds:pets", out + "/base", arch=tiny.arch("gpt", layers=1), holdout=0.2))
 tuning = dict(model=base.model, train="tfds:pets", epochs=0.5, out=out + "/tuned")
 tuned = gb.finetune(gb.Finetune(**tuning))
 errors = []
