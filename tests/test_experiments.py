@@ -14,7 +14,7 @@ import texts
 import tiny
 
 import gptbert as gb
-from gptbert.recipes.pretraining import Ramp
+from gptbert.data.tokens.phases import Phase
 from gptbert.study.cells import Cell
 
 FOLDER = Path(__file__).parent.parent / "experiments"
@@ -181,8 +181,8 @@ def test_gpt3s_schedule_is_the_papers_in_tokens(size, monkeypatch):
     from scales import Scale
 
     run = gpt3_pretrain.recipe(Scale("paper", "data", "out"), size)
-    ramp = Ramp(run.ramp_from, run.batch_size, run.ramp_steps)
-    tokens = [2048 * ramp.examples_before(step) for step in (1, run.warmup, run.decay_steps, run.steps)]
+    ramp = {name: getattr(run, name) for name in ("batch_size", "ramp_steps", "ramp_from")}
+    tokens = [2048 * Phase(step=0, seed=0, weights={}, length=2048, **ramp).rows(step) for step in (1, run.warmup, run.decay_steps, run.steps)]
     assert tokens == pytest.approx([32768, 375e6, 260e9, 300e9], rel=0.02)
 
 

@@ -107,7 +107,7 @@ def test_a_batch_is_the_same_from_a_disk_a_bucket_and_a_full_disk(family, on_buc
         if step == 45:
             monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(0))
         tiny.assert_trees_equal(there.batch(step), here.batch(step))
-    copy = there._mixture[0][0].cache._blocks
+    copy = next(iter(there.training.values()))[0].cache._blocks
     assert copy._held_bytes <= copy.capacity < (on_bucket / "tokens/000000-0000.tokens").stat().st_size / 5
 
 
@@ -149,7 +149,7 @@ def test_100_billion_tokens_on_a_bucket(rounds, on_bucket, tmp_path):
     data = gb.dataset(asked)
     data.batch(500_000)
     seconds, (at_start, first_bytes) = time.monotonic() - began, requests()
-    stream, steps_in_round = data._mixture[0][0], 2**20 // 125
+    stream, steps_in_round = next(iter(data.training.values()))[0], 2**20 // 125
     assert stream.cache.tokens > 1e11 and at_start < 2000 and first_bytes < 2e9
 
     # Every 50th batch is made. That touches the same blocks as all of them would, in a fiftieth of the time.

@@ -11,7 +11,6 @@ import tiny
 from test_resuming import interrupt
 
 import gptbert as gb
-from gptbert.store.code import fingerprint
 from gptbert.store.records import digest
 
 
@@ -173,7 +172,6 @@ def test_truncated_test_scores_are_computed_again_without_training(tmp_path):
 
 def test_a_logger_is_no_part_of_the_settings_identity_and_a_wrong_one_is_refused(monkeypatch):
     assert digest(gb.Training(arch="gpt-tiny", logger=Recorder())) == digest(gb.Training(arch="gpt-tiny"))
-    assert fingerprint(gb.Training(arch="gpt-tiny", logger=Recorder())) == fingerprint(gb.Training(arch="gpt-tiny"))
     for wrong in ("mlflow", Recorder, ["wand"]):
         with pytest.raises(gb.UsageError, match=r"logger is .*wandb"):
             gb.Training(arch="gpt-tiny", logger=wrong)

@@ -179,7 +179,7 @@ def test_a_vocabulary_is_trained_on_no_held_out_word(
     data = tiny.dataset("gpt", text, tokenizer=None, documents=documents, holdout=0.05, cache=tmp_path / "cache")
     learned, held, train = (
         set(re.findall(r"w\d{5}", " ".join(each)))
-        for each in (seen, *(stored_documents(part[0]) for part in (*data._held_out.values(), *data._mixture)))
+        for each in (seen, *(stored_documents(part[0]) for part in (*data.held_out.values(), *data.training.values())))
     )
     assert len(held) > 100 and not learned & held and len(learned) > 0.85 * len(train)
 
