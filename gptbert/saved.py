@@ -303,7 +303,7 @@ def read_saved(
         assert step is not None
         params = read_tree(checkpoints, step, "params", lambda tree: state_shardings(tree, mesh))
         output = read_progress(checkpoints, step).get("output")
-    if run and (step is not None or not model.corpus_positions) and (record := read_run(run, step)):
+    if run and (step is not None or not model.corpus_positions) and (record := read_run(run, step, with_test=False)):
         reached = positions_after(record.configuration.get("carried", {}), record.step)
         model = dataclasses.replace(model, corpus_positions=reached or model.corpus_positions)
     model = dataclasses.replace(model, params=without_task(params) if model.missing_task else params)

@@ -99,7 +99,8 @@ def test_one_message_and_no_harm(name, capsys):
         main(line.split())
     out, err = capsys.readouterr()
     assert stop.value.code == 2 and out == "" and err.count("gptbert: ") == 1 and "Traceback" not in err
-    assert re.search(message, err.splitlines()[-1]) and contents() == before
+    assert re.search(message, err.splitlines()[-1]) and before.items() <= contents().items()
+    assert all(path.name == "checked.json" for path in contents().keys() - before.keys())
 
 
 def test_json_may_be_nested_up_to_the_limit():

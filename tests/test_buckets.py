@@ -11,6 +11,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import freeze
 import numpy as np
 import pyarrow.parquet
 import pytest
@@ -111,14 +112,16 @@ def test_it_is_the_same_with_tensorflow_installed(bucket, tmp_path):
     assert shown.strip() == str(gb.prepare(tiny.settings("gpt", bucket / "text"))["data"])
 
 
-def test_a_stored_run_too_large_for_the_disk_keeps_its_order_and_reads_by_range(bucket, corpus, monkeypatch):
-    expected = tiny.dataset("bert", corpus)
-    monkeypatch.setattr(shards, "_BATCH_CHARACTERS", 2000)
+def test_a_stored_run_too_large_for_the_disk_keeps_its_order_and_reads_by_range(bucket, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("stored") / "2", bucket / "stored")
+    settings = freeze.run_settings(bucket / "stored/run", data=bucket / "stored/text")
+    expected = gb.dataset(settings)
+    monkeypatch.setattr(shards, "_BATCH_CHARACTERS", 200)
     monkeypatch.setattr(shards, "_BATCHES_PER_SHARD", 2)
     monkeypatch.setattr(cache, "LARGE", 100)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(1000))
-    shutil.copytree(Path(__file__).with_name("stored") / "2/run", bucket / "run")
-    stored, new = (tiny.dataset("bert", "gs://b/text", out=f"gs://b/{out}") for out in ("run", "new"))
+    on_bucket = dataclasses.replace(settings, data="gs://b/stored/text")
+    stored, new = (gb.dataset(dataclasses.replace(on_bucket, out=f"gs://b/stored/{out}")) for out in ("run", "new"))
     assert (new.batch(0)["tokens"] != expected.batch(0)["tokens"]).any()
     StandIn.read.clear()
     for step in range(50):

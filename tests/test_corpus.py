@@ -1,7 +1,6 @@
 """Sources, documents and the token cache."""
 
 import bz2
-import functools
 import gzip
 import json
 import lzma
@@ -29,7 +28,7 @@ from gptbert.data.tokens.holdout import hold_out
 from gptbert.data.tokens.layout import END, SENTENCE, WORD
 from gptbert.data.tokens.stream import Stream
 from gptbert.data.tokens.vocabulary import sample
-from gptbert.runs.folder import RunFolder
+from gptbert.migration.corpora import _FirstAnnotator
 from gptbert.text.sentences import sentence_starts
 from gptbert.text.words import WordList
 
@@ -297,18 +296,16 @@ def test_a_limit_counts_in_each_source_and_parquet_may_be_gzipped(tmp_path):
 MARKED = "แมวกินน้ำที่บ้าน. کتاب\u200cها را نمی\u200cخوانم. Rot\xadterdam. " * 12
 
 
-def test_the_cache_marks_whole_words_and_the_first_releases_rules_never_change(tmp_path):
+def test_the_cache_marks_whole_words_and_the_rules_of_format_1_never_change(tmp_path):
     (path := tmp_path / "a.txt").write_text("น้ำ نمی\u200cدانم Ro\xadme", "utf-8")
-    old = cache_for(Corpus((path,)), Annotator(trained("bytes"), old_words=True), tmp_path)
+    old = cache_for(Corpus((path,)), _FirstAnnotator(trained("bytes")), tmp_path / "old")
     starts = [np.flatnonzero(contents(Stream(cache))[1] & WORD).tolist() for cache in (old, build(path, tmp_path))]
     assert starts == [[0, 3, 6, 9, 16, 19, 27, 30, 32], [0, 9, 27]]
 
 
-@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("first_release", [True, False])
-def test_a_run_begun_by_earlier_rules_resumes_on_its_data_with_or_without_its_cache(
-    first_release, trains, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("rules", ["first word rules", "one group"])
+def test_a_run_begun_by_earlier_rules_resumes_on_its_data_with_or_without_its_cache(rules, tmp_path, monkeypatch):
+    """The record may name either rule, as both were in use with one format. The hashes of its data decide."""
     (path := tmp_path / "a.txt").write_text(MARKED + "<e>x</e> " * 9, "utf-8")
 
     def settings(out, cache):
@@ -317,23 +314,14 @@ def test_a_run_begun_by_earlier_rules_resumes_on_its_data_with_or_without_its_ca
         return tiny.settings("bert", path, out and tmp_path / out, steps=1, **options)
 
     with monkeypatch.context() as earlier:
-        earlier.setattr("gptbert.recipes.streams.Annotator", functools.partial(Annotator, old_words=True))
+        earlier.setattr("gptbert.recipes.streams.Annotator", _FirstAnnotator)
         earlier.setattr("gptbert.text.backends._is_word", lambda token: True)
-        if trains:
-            gb.pretrain(settings("run", "cache"))
-        else:
-            folder, data = RunFolder(tmp_path / "run"), gb.dataset(settings(None, "cache"))
-            data.model.tokenizer.save(folder.model)
-            folder.begin(data._record() | {"batch_size": 4}, [], {})
-            folder.finish({"metrics": {}})
-        had = gb.inspect(settings(None, "cache"), 2)
-    record = json.loads((tmp_path / "run/run.json").read_text())
-    del record["data_rules"]
+        gb.pretrain(settings("run", "first"))
+        had = gb.inspect(settings(None, "first"), 2)
+    with tiny.edited_spec(tmp_path / "run") as spec:
+        spec["rules"]["tokenised_by"] = rules
     vocabulary = json.loads((file := tmp_path / "run/model/vocabulary.json").read_text())
     file.write_text(json.dumps({name: value for name, value in vocabulary.items() if name != "usage"}))
-    if first_release:
-        del record["attempts"][0]["versions"]["gptbert source"]
-    (tmp_path / "run/run.json").write_text(json.dumps(record))
-    for cache in ("cache", "empty"):
+    for cache in ("empty", "empty"):  # the second time, it has been built
         assert gb.inspect(settings("run", cache), 2) == had != gb.inspect(settings(None, cache), 2)
-        assert not trains or gb.pretrain(settings("run", cache)).resumed_from == 1
+        assert gb.pretrain(settings("run", cache)).resumed_from == 1

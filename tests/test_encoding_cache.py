@@ -46,10 +46,6 @@ def test_a_finished_run_is_recognised_by_its_files_even_without_the_cache(settin
     os.utime(settings.train, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(gb.UsageError, match=r"train\.fingerprint"):
         gb.finetune(dataclasses.replace(run, epochs=2))
-    record = tmp_path / "run/run.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 1}))
-    with pytest.raises(gb.UsageError, match=r"If the files have not changed, gptbert 0\.1 misread them"):
-        gb.finetune(dataclasses.replace(run, epochs=2))
 
 
 RECORDS = {
@@ -72,7 +68,7 @@ def test_stored_rows_give_the_batches_and_the_task_of_a_list_which_is_never_stor
     expected = gb.dataset(dataclasses.replace(settings, train=RECORDS[task]))
     for state in ("new", "stored", "damaged"):
         found = gb.dataset(dataclasses.replace(settings, train=file))
-        assert found.task == expected.task and found._record() == expected._record()
+        assert found.task == expected.task and found.record(1) == expected.record(1)
         for step in range(3):
             jointly = zip(sorted(found.batch(step).items()), sorted(expected.batch(step).items()), strict=True)
             for (name, array), (expected_name, expected_array) in jointly:
@@ -87,11 +83,11 @@ def test_stored_rows_give_the_batches_and_the_task_of_a_list_which_is_never_stor
 def test_whatever_changes_the_rows_misses_the_cache(change, settings, tmp_path):
     settings.train.write_text("text\tlabel\tother\n" + "a long text\ta\tb\nanother one\tb\ta\n" * 6)
     settings = dataclasses.replace(settings, dev=None)
-    before = gb.dataset(settings)._record()["train"]
+    before = gb.dataset(settings).record(1)["train"]
     cached, fresh = (
         gb.dataset(dataclasses.replace(settings, cache=tmp_path / at, **change)) for at in ("cache", "new")
     )
-    assert before != cached._record()["train"] == fresh._record()["train"]
+    assert before != cached.record(1)["train"] == fresh.record(1)["train"]
 
 
 def test_labels_in_a_file_beside_the_named_one_are_read_again(settings, tmp_path):

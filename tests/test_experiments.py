@@ -182,7 +182,10 @@ def test_gpt3s_schedule_is_the_papers_in_tokens(size, monkeypatch):
 
     run = gpt3_pretrain.recipe(Scale("paper", "data", "out"), size)
     ramp = {name: getattr(run, name) for name in ("batch_size", "ramp_steps", "ramp_from")}
-    tokens = [2048 * Phase(step=0, seed=0, weights={}, length=2048, **ramp).rows(step) for step in (1, run.warmup, run.decay_steps, run.steps)]
+    tokens = [
+        2048 * Phase(step=0, seed=0, weights={}, length=2048, **ramp).rows(step)
+        for step in (1, run.warmup, run.decay_steps, run.steps)
+    ]
     assert tokens == pytest.approx([32768, 375e6, 260e9, 300e9], rel=0.02)
 
 

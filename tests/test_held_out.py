@@ -89,13 +89,13 @@ def test_a_test_file_chooses_no_model_and_cannot_be_declared_after_it_was_traine
 def test_a_stored_run_keeps_its_files_and_its_batches(folder, tmp_path):
     """Its record is as an earlier release left it: grouped by length, and trained on the test set too."""
     first = gb.finetune(run(train=folder, by_length=True, out=tmp_path / "run"))
-    record = json.loads((file := first.out / "run.json").read_text())
-    del record["data_rules"]
-    file.write_text(json.dumps(record))
+    with tiny.edited_spec(first.out) as spec:
+        spec["rules"]["holds_out_files"] = False
+        spec["data"]["carried"]["defaults"].append("by_length")
     again = gb.finetune(run(train=folder, test=folder / "test.tsv", out=first.out))
     assert again.resumed_from == first.step and "8 of the 8 examples are also in the training set" in again.protocol
     assert gb.finetune(run(train=folder, test=folder / "test.tsv", out=first.out, epochs=2)).step == 2
-    assert json.loads(file.read_text())["configuration"]["by_length"] is True
+    assert json.loads((first.out / "run.json").read_text())["configuration"]["data"]["by_length"] is True
 
 
 def test_a_trainer_resumes_a_data_set_on_the_batches_that_it_had(folder, tmp_path):
@@ -103,7 +103,10 @@ def test_a_trainer_resumes_a_data_set_on_the_batches_that_it_had(folder, tmp_pat
         data = gb.dataset(run(train=folder, **changes))
         return gb.Trainer(gb.Training(model=data.model, out=tmp_path / "run"), data.task, data, model=data.model).run()
 
-    assert trained(by_length=True).step == trained().resumed_from
+    steps = trained(by_length=True).step
+    with tiny.edited_spec(tmp_path / "run") as spec:  # as if that had been the default
+        spec["data"]["carried"]["defaults"].append("by_length")
+    assert trained().resumed_from == steps
     with pytest.raises(gb.UsageError, match="by_length: true -> false"):
         trained(by_length=False)
 

@@ -90,6 +90,10 @@ def test_worker_processes_read_it_without_listing_it_again(hub, prose, tmp_path,
     assert hub.asked["tree"] == listings > 2 and len(hub.served) == 8
 
 
+def commits_of(run):
+    return json.loads((run / "run.json").read_text())["configuration"]["data"]["carried"]["commits"]
+
+
 def test_a_run_stays_on_its_commit_and_a_new_run_takes_the_new_one(hub, prose, tmp_path, monkeypatch):
     def settings(out, cache):
         return tiny.settings("gpt", f"{AT}/data/train-*", tmp_path / out, cache=tmp_path / cache, checkpoint_every=2)
@@ -106,7 +110,7 @@ def test_a_run_stays_on_its_commit_and_a_new_run_takes_the_new_one(hub, prose, t
     assert gb.pretrain(settings("run", "another machine")).resumed_from == 2
     gb.pretrain(settings("new", "one"))
     assert tiny.losses(tmp_path / "run") == tiny.losses(whole.out) != tiny.losses(tmp_path / "new")
-    commits = [json.loads((tmp_path / name / "run.json").read_text())["commits"] for name in ("run", "new")]
+    commits = [commits_of(tmp_path / name) for name in ("run", "new")]
     assert commits == [{"lab/prose": first}, {"lab/prose": second}]
     assert described(f"{AT}@{first}/data/train-*") == described(f"{prose}/train-*")
 
@@ -141,7 +145,7 @@ def test_labelled_sets_come_from_it_too(hub, tmp_path):
 
     there = tuned("hf://datasets/lab/pets", "there")
     assert there.metrics == tuned(folder, "here").metrics and "test_accuracy" in there.metrics and there.count == 3
-    assert json.loads((there.out / "run.json").read_text())["commits"] == {"lab/pets": commit}
+    assert commits_of(there.out) == {"lab/pets": commit}
 
 
 @pytest.mark.parametrize(

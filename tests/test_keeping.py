@@ -71,7 +71,7 @@ class Balancing(nn.Module):
 
     @nn.compact
     def __call__(self, x, context):
-        real = context.visible.lengths_B > 0
+        real = np.ones(len(x)) if context.visible.lengths_B is None else context.visible.lengths_B > 0
         self.sow("losses", "balance", gb.Term(7.0 * real.sum(), real.sum()))
         return x + gb.nn.MLP(self.config, name="mlp")(x)
 
@@ -116,7 +116,7 @@ def test_leaving_out_what_was_given_or_naming_another_preset_is_a_change(corpus,
 
 
 def test_defaults_suit_the_model():
-    def rate(name, **changes):
+    def rate(name, /, **changes):
         return tiny.hyperparameters(gb.preset(name, **changes)).lr
 
     assert rate("gpt-modern-tiny", width=768, heads=12) == pytest.approx(0.014 / 6)

@@ -11,7 +11,6 @@ import tiny
 from test_resuming import interrupt
 
 import gptbert as gb
-from gptbert.store.records import digest
 
 
 class Recorder(gb.Logger):
@@ -89,7 +88,7 @@ def sessions(out):
 
 
 def test_wandb_continues_one_run_and_gets_every_metric(offline, corpus, tmp_path, monkeypatch):
-    settings = tiny.settings("gpt", corpus, out := tmp_path / "run", checkpoint_every=2, validate_every=3)
+    settings = tiny.settings("gpt", corpus, out := tmp_path / "run", checkpoint_every=2, validate_every=2)
     interrupt(settings, 3)  # no logger yet; the checkpoint is of step 2
     interrupt(dataclasses.replace(settings, logger=gb.Wandb(project="chosen")), 4)  # step 3 is logged and then lost
     monkeypatch.setenv("GPTBERT_LOGGER", "wandb")
@@ -170,8 +169,10 @@ def test_truncated_test_scores_are_computed_again_without_training(tmp_path):
     assert again.metrics == first.metrics and again.resumed_from == first.step and file.read_text() == whole
 
 
-def test_a_logger_is_no_part_of_the_settings_identity_and_a_wrong_one_is_refused(monkeypatch):
-    assert digest(gb.Training(arch="gpt-tiny", logger=Recorder())) == digest(gb.Training(arch="gpt-tiny"))
+def test_a_logger_is_no_part_of_a_runs_spec_and_a_wrong_one_is_refused(corpus, tmp_path, monkeypatch):
+    data = gb.dataset(settings := tiny.settings("gpt", corpus, tmp_path))
+    logged, plain = (dataclasses.replace(settings, logger=logger) for logger in (Recorder(), None))
+    assert not gb.Trainer(logged, data.task, data).spec.changes_to(gb.Trainer(plain, data.task, data).spec)
     for wrong in ("mlflow", Recorder, ["wand"]):
         with pytest.raises(gb.UsageError, match=r"logger is .*wandb"):
             gb.Training(arch="gpt-tiny", logger=wrong)

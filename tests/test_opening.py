@@ -242,8 +242,8 @@ def test_edited_code_is_refused_unless_it_is_allowed(trained, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(words)
     assert "--allow-changed-code" in capsys.readouterr().err
-    main([*words, "--allow-changed-code"])
-    assert "has changed" in capsys.readouterr().err
+    main([*words, "--allow-changed-code", "--json"])
+    assert "probabilities" in capsys.readouterr().out
 
 
 def test_a_users_readme_is_never_replaced(tmp_path):

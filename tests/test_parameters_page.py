@@ -1,5 +1,6 @@
 """The tables of docs/parameters.md are what the code makes."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -38,23 +39,25 @@ EXAMPLES = {
         ("gpt", {"tied_output": False, "norm": "rms"}),
         ("bert", {"position_offset": 2, "segments": 3}),
         ("bert-modern", {}),
+        ("gpt-modern", {"kv_heads": 1, "head_width": 4, "qk_norm": True}),
     ],
 )
 def test_the_parameter_tree(family, changes):
     config = tiny.arch(family, vocab_size=50, **changes)
     sizes = {"V": 50, "D": 16, "F": 24, "C": 5, "P": 32 + config.position_offset, "S": config.segments}
+    sizes |= {"E": (size := config.head_width or 8), "Q": 2 * size, "K": (config.kv_heads or 2) * size}
     documented = {}
-    for path, shape, condition in PARAMETERS:
-        if eval(condition or "True", dict(vars(config))):
-            documented[path] = tuple(eval(shape, sizes))
+    for (path, shape, condition), layer in itertools.product(PARAMETERS, range(2)):
+        if eval(condition or "True", vars(config) | {"N": layer}):
+            documented[path := path.replace("_N", f"_{layer}")] = tuple(eval(shape, sizes))
             module, _, leaf = path.rpartition("/")
-            biased = config.bias or path.startswith(("pooler", "order", "head"))
+            biased = config.head_bias if module == "head/linear" else config.bias or module in ("pooler", "order")
             if biased and (leaf == "kernel" or (leaf == "scale" and config.norm != "rms")):
                 documented[f"{module}/bias"] = documented[path][-1:]
     head = gb.Classify(labels=tuple("abcde")).head(config)
     head_shapes = jax.eval_shape(lambda: head.init(jax.random.key(0), jnp.zeros(16)))["params"]
     found = {path: leaf.shape for path, leaf in flatten(parameter_shapes(config) | {"head": head_shapes}).items()}
-    assert found == {path.replace("_N", f"_{n}"): shape for path, shape in documented.items() for n in range(2)}
+    assert found == documented
 
 
 def test_every_built_in_task_has_its_batch_keys():

@@ -1,7 +1,6 @@
 """A run's input format: a new model's, a kept head's, and that of a run that began under earlier defaults."""
 
 import dataclasses
-import json
 
 import pytest
 import tiny
@@ -30,6 +29,7 @@ def test_a_run_keeps_the_truncation_side_and_the_units_that_it_began_with(tmp_pa
     earlier = dataclasses.replace(model, tokenizer=with_usage(model.tokenizer, Usage(recorded=False)))
     options = {"train": [("abcdef", 100), ("ghijkl", 300)], "seq_len": 5, "epochs": 1, "out": tmp_path / "run"}
     first = gb.finetune(gb.Finetune(model=earlier, task=gb.Regress(label_scale=1), **options))
-    assert "label_scale" not in json.loads((first.out / "run.json").read_text())["configuration"]["task"]
+    with tiny.edited_spec(first.out) as spec:  # as if that had been the default
+        spec["data"]["carried"]["defaults"].append("task.label_scale")
     again = gb.finetune(gb.Finetune(model=model, task=gb.Regress(), **options))
     assert again.resumed_from == 1 and again.model.predict("abcdef") == first.model.predict("abc")

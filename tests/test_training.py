@@ -21,7 +21,7 @@ from gptbert.train.step import StepScalars, programs_for
 
 def programs_and_data(settings):
     data = gb.dataset(settings)
-    chosen = tiny.hyperparameters(data.model.config).overridden(settings, data.model.config)
+    chosen = tiny.hyperparameters(data.model.config).overridden(settings)
     return programs_for(make_step_config(settings, data.model, chosen, (1, chosen.seq_len))), data
 
 
@@ -353,7 +353,7 @@ def test_compiled_steps_are_kept_on_disk(corpus, tmp_path, own_compilation_cache
 def test_an_ablation_keeps_its_presets_hyperparameters():
     found = [
         tiny.hyperparameters(gb.preset("bert-tiny", **change))
-        for change in ({}, {"norm_position": "pre"}, {"width": 512})
+        for change in ({}, {"norm_position": "pre"}, {"layers": 8})
     ]
     assert found[0] == found[1] == found[2]
 

@@ -89,6 +89,13 @@ def pretend(setattr, target, **changes):
         setattr(module, "device_of", lambda mesh: device)
 
 
+@contextlib.contextmanager
+def edited_spec(out):
+    record = json.loads((out / "run.json").read_text())
+    yield record["configuration"]
+    (out / "run.json").write_text(json.dumps(record))
+
+
 def log(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 

@@ -22,14 +22,14 @@ class RunRecord(NamedTuple):
     scores: list[Scores]  # empty unless these are the weights that the run scored
 
 
-def read_run(folder: Path, step: int | None = None) -> RunRecord | None:
+def read_run(folder: Path, step: int | None = None, with_test: bool = True) -> RunRecord | None:
     """For a checkpoint, or else the final model. `folder` is a run or its model/ folder; any other gives None."""
     folder = folder.parent if folder.name == "model" and not (folder / "run.json").exists() else folder
     if not (folder / "run.json").exists():
         return None
     record, result, test = (
-        read_versioned(path, "run") if (path := folder / f"{name}.json").exists() else {}
-        for name in ("run", "result", "test")
+        read_versioned(path, "run") if is_wanted and (path := folder / f"{name}.json").exists() else {}
+        for name, is_wanted in {"run": True, "result": True, "test": with_test}.items()
     )
     if step is None and not result:
         return None

@@ -70,6 +70,8 @@ def resolve(
     steps = data.steps if steps is None else steps
     require(isinstance(steps, int) and steps > 0, f"steps is {steps}; give the number of updates.")
     assert steps is not None
+    late = sorted(step for step in {*given.keep_steps, *data.keep_steps} if step > steps)
+    require(not late, f"keep_steps has {late}, but the run ends at step {steps}.")
     settings, parent = _with_inherited(given, task, data, earlier), parent_of(given, earlier)
     require(
         not parent or steps > parent.step,

@@ -37,8 +37,6 @@ def changes_since_stored(trainer: "Trainer") -> list[Difference]:
     """The changes that the run goes on with. It raises if there are others."""
     folder, spec, settings = trainer.folder, trainer.spec, trainer.settings
     saved, result = folder.saved_steps(), folder.result()
-    late = [step for step in trainer.keep_steps if step > spec.steps]
-    require(not late, f"keep_steps has {late}, but the run ends at step {spec.steps}.")
     if not (saved or result):
         return []
     first = spec.parent.step if spec.parent else -1

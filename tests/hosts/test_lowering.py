@@ -51,7 +51,7 @@ def training_step(work, arch, rows=ROWS, **options):
         return planned_step(gb.Pretrain(arch=config, **options), jax.devices()).traced()
     model = gb.Model(config, {}, gb.load_tokenizer("bytes"))
     data = gb.dataset(settings := gb.Finetune(model=model, train=[("a" * 600, "x"), ("b", "y")], **options))
-    chosen = tiny.hyperparameters(config, data.task).overridden(settings, config)
+    chosen = tiny.hyperparameters(config, data.task).overridden(settings)
     return PlannedStep(make_step_config(settings, data.model, chosen, (1, LENGTH)), chosen, data.batch(0), {}).traced()
 
 
