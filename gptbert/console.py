@@ -25,6 +25,7 @@ _SECONDS_OF_SILENCE = 8.0
 
 _recording: list[tuple[list[str], Collection[str]]] = []
 _activities: list[Callable[[], str | None]] = []  # each gives the line to print; the last is the present one
+_diverted: list[Callable[[str, str], None]] = []
 _last_line = time.monotonic()
 
 
@@ -41,10 +42,18 @@ def short_scores(metrics: Mapping[str, float], most: int = 8) -> str:
     return ", ".join(shown + [f"and {len(metrics) - most} more"] * (len(metrics) > most))
 
 
-def _print(message: str) -> None:
+def _print(message: str, kind: str = "note") -> None:
     global _last_line
     _last_line = time.monotonic()
-    _console.print(message)
+    if _diverted:
+        _diverted[0](kind, message)
+    else:
+        _console.print(message)
+
+
+def divert(send: Callable[[str, str], None]) -> None:
+    """In a worker: each "note", and now and then a "status", is sent to the process that has the display."""
+    _diverted[:], _console.quiet = [send], True
 
 
 @contextmanager
@@ -73,7 +82,7 @@ def _announcing(line: Callable[[], str | None]) -> Iterator[None]:
     def announce() -> None:
         while not ended.wait(_SECONDS_OF_SILENCE / 16):
             if time.monotonic() - _last_line > _SECONDS_OF_SILENCE and (text := next(reversed(_activities), str)()):
-                _print(text)
+                _print(text, "status")
 
     thread = None if _activities else threading.Thread(target=announce, daemon=True)
     _activities.append(line)
@@ -113,7 +122,7 @@ def progress(
         TextColumn("{task.fields[status]}", markup=False),
         TimeRemainingColumn(elapsed_when_finished=True),
         console=_console,
-        disable=hidden or not _console.is_terminal,
+        disable=hidden or bool(_diverted) or not _console.is_terminal,
         transient=transient,
         redirect_stdout=False,
         speed_estimate_period=15 * 60,  # Rich's 30 s are a few steps on a CPU, and their lengths differ widely

@@ -245,6 +245,12 @@ def recipe_of(config: Config) -> Recipe:
     return _small_recipe(config) if is_small else RELEASED
 
 
+def usual_masking(config: Config) -> Mapping[str, Any]:
+    """An encoder with RoPE and no segments, released or converted from a decoder, is trained as ModernBERT was."""
+    is_modern = config.positions == "rope" and not config.segments and config.attention == "bidirectional"
+    return recipe_of(config).masking or (_PACKED if is_modern else {})
+
+
 def left_to_preset(config: Config) -> list[str]:
     """The fields that the user has neither given nor changed since."""
     return [name for name, value in recipe_of(config).fields.items() if getattr(config, name) == value]

@@ -3,15 +3,20 @@
 On a CPU, Splash runs in Pallas's interpreter. With GPTBERT_TEST_PLATFORM=cuda the same cases run on cuDNN.
 """
 
+import dataclasses
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from jax.extend.core import jaxprs_in_params
 
 import gptbert as gb
 from gptbert.nn import attention
 from gptbert.nn.attention import Visibility, choose_kernel
+from gptbert.nn.chunks import in_chunks
 from gptbert.nn.config import Execution
 from gptbert.nn.randomness import Randomness
 
@@ -97,22 +102,95 @@ def test_a_tpu_that_cannot_compile_splash_takes_plain_attention(kind, monkeypatc
         choose_kernel("splash", config, execution)
 
 
-@pytest.mark.parametrize(("family", "chunk"), [("gpt", 8), ("bert", 5), ("bert", 32)])
-def test_recomputing_attention_in_chunks_changes_no_value_gradient_or_dropout_bit(family, chunk):
-    model = tiny.random_model(family, attention_dropout=0.3, window=6)
-    tokens, lengths = np.arange(63).reshape(3, 21), np.array([21, 9, 0])
-    documents, real = np.arange(63).reshape(3, 21) // 8, (np.arange(21) < lengths[:, None])[..., None]
+@pytest.mark.parametrize(
+    ("direction", "window", "chunk"),
+    [
+        ("causal", 6, 4),
+        ("bidirectional", 3, 5),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("right-to-left", 4, 4), ("causal", 30, 4), ("bidirectional", 12, 7), ("causal", 6, 64)]
+        ),
+    ],
+)
+def test_attention_in_chunks_changes_no_value_gradient_or_dropout_bit(direction, window, chunk):
+    """Layer 0 is global and layer 1 is local. The narrow windows are computed as bands."""
+    model = tiny.random_model("gpt", attention=direction, attention_dropout=0.3, window=window, kv_heads=1, context=64)
+    tokens, lengths = np.arange(123).reshape(3, 41), np.array([41, 19, 0])
+    documents, real = tokens // 17, (np.arange(41) < lengths[:, None])[..., None]
 
-    def results(execution, seed=0):
-        def loss(params):
+    def results(execution):
+        def loss(params, seed):
             noise = Randomness.for_step(seed, 0, jnp.arange(3))
             states = model.network(execution).run(
                 params, lambda n: n(tokens, lengths, documents_BT=documents), noise=noise
             )
             return (jnp.sin(states) * real).mean()
 
-        return jax.jit(jax.value_and_grad(loss))(model.params)
+        compiled = jax.jit(jax.value_and_grad(loss))
+        return compiled(model.params, 0), compiled(model.params, 1)[0]
 
-    stored = results(Execution())
+    stored = results(Execution(query_chunk=0))
     tiny.assert_trees_close(results(Execution(query_chunk=chunk)), stored, atol=1e-6)
-    assert chunk != 8 or abs(results(Execution(), seed=1)[0] - stored[0]) > 1e-4
+    assert abs(stored[1] - stored[0][0]) > 1e-4
+
+
+def test_prompts_in_chunks_are_scored_and_continued_alike():
+    """With and without a shared prefix in the cache."""
+    model = tiny.random_model("gpt", window=5, context=128)
+    whole, chunked = (dataclasses.replace(model, execution=Execution(query_chunk=chunk)) for chunk in (0, 8))
+    for shared in ("", "the same thirty-five letters, first "):
+        prompts = [f"{shared}{word} " + "and so on " * 3 for word in ("a dog", "a dot", "the lazy fox")]
+        assert chunked.generate(prompts, 3, temperature=0) == whole.generate(prompts, 3, temperature=0)
+        scores = ([each["log_probabilities"] for each in one.score(["ab"] * 3, prompts)] for one in (chunked, whole))
+        np.testing.assert_allclose(*scores, atol=1e-5)
+
+
+def products(jaxpr):
+    """Their FLOPs. XLA's own count takes a loop's body once."""
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            summed = [equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]]
+            total += 2 * equation.outvars[0].aval.size * math.prod(summed)
+        total += equation.params.get("length", 1) * sum(map(products, jaxprs_in_params(equation.params)))
+    return total
+
+
+def share_computed(direction, window, length=2048):
+    visible = Visibility(direction, window)
+
+    def attend(q, k, v, queries, keys):
+        return attention.plain(q, k, v, visible.mask(queries[None], length, keys), lambda x: x)
+
+    def flops(reach):
+        gradient = jax.grad(lambda *qkv: in_chunks(attend, *qkv, reach, Execution.query_chunk).sum(), (0, 1, 2))
+        return products(jax.make_jaxpr(gradient)(*[jax.ShapeDtypeStruct((1, length, 1, 8), np.float32)] * 3).jaxpr)
+
+    return flops(visible.reach()) / flops((None, None))
+
+
+def test_the_masked_part_of_attention_is_not_computed():
+    assert share_computed("causal", None) == share_computed("right-to-left", None) == 9 / 16
+    assert share_computed("bidirectional", 65) == (128 + 128) / 2048
+    assert share_computed("bidirectional", 65, 8192) == (128 + 128) / 8192
+    assert share_computed("causal", 256) == (256 + 128) / 2048
+
+
+@pytest.mark.parametrize(("direction", "window"), [("bidirectional", 20), ("bidirectional", None), ("causal", None)])
+def test_the_masks_that_cudnn_gets_are_of_one_chunk_and_give_plain_attention(direction, window, monkeypatch):
+    """XLA's form of the same function stands in for the kernel."""
+    masks, real = [], jax.nn.dot_product_attention
+
+    def stand_in(q, k, v, mask, implementation):
+        masks.append(mask.shape[2:])
+        return real(q, k, v, mask=mask)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    q, k, v = np.random.default_rng(0).normal(size=(3, 2, 771, 1, 8)).astype(np.float32)
+    visible = Visibility(direction, window, jnp.array([771, 700]), jnp.arange(2 * 771).reshape(2, -1) // 300)
+    found = jax.jit(lambda *qkv: attention.fused(*qkv, visible, Execution(kernel="cudnn")))(q, k, v)
+    expected = attention.plain(q, k, v, visible.mask(jnp.arange(771)[None], 771), lambda x: x)
+    np.testing.assert_allclose(found[:, :700], expected[:, :700], atol=1e-2 if ON_GPU else 1e-5)
+    assert masks and all(queries <= 256 and queries % 2 == keys % 2 == 0 for queries, keys in masks)
+    assert not window or all(keys <= 256 + 2 * window for _, keys in masks)

@@ -109,7 +109,7 @@ def test_leaving_out_what_was_given_or_naming_another_preset_is_a_change(corpus,
             gb.pretrain(
                 tiny.settings("gpt", corpus, tmp_path, steps=1, **{k: v for k, v in given.items() if k != name})
             )
-    with pytest.raises(gb.UsageError, match="arch.positions"):
+    with pytest.raises(gb.UsageError, match=r"arch\.positions"):
         gb.pretrain(
             tiny.settings("gpt", corpus, tmp_path, steps=1, **given | {"arch": tiny.arch("gpt-modern", norm_eps=1e-3)})
         )

@@ -331,7 +331,7 @@ def test_a_loss_that_couples_examples_is_never_split(corpus, tmp_path, monkeypat
     undeclared = gb.pretrain(small("gpt", corpus, tmp_path / "undeclared", objective=InBatch()))
     assert undeclared.microbatches == 1 and undeclared.loss == pytest.approx(whole, rel=1e-5)
     assert gb.pretrain(small("gpt", corpus, tmp_path / "split", objective=Weighted())).microbatches == 4
-    with pytest.raises(gb.UsageError, match="contrast.*leave microbatches out"):
+    with pytest.raises(gb.UsageError, match=r"contrast.*leave microbatches out"):
         gb.pretrain(small("gpt", corpus, tmp_path / "asked", objective=InBatch(), microbatches=2))
     declared = gb.pretrain(small("gpt", corpus, tmp_path / "declared", objective=Declared()))
     assert declared.microbatches == 1 and declared.loss == pytest.approx(whole, rel=1e-5)

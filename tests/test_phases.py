@@ -102,7 +102,8 @@ def test_a_chain_of_branches_changes_the_mixture_and_the_batch_and_repeats_nothi
     gb.pretrain(second)
     third = gb.Pretrain(branch_from=second.out, data=sources[1], batch_size=6, steps=20)
     rows = read(usual(sources, None), range(10)) + read(second, range(10, 14)) + read(third, range(14, 20))
-    assert list(map(len, found := of_each_source(rows))) == [30 + 8, 10 + 8 + 36]
+    found = of_each_source(rows)
+    assert list(map(len, found)) == [30 + 8, 10 + 8 + 36]
     for one, unbroken in zip(found, of_each_source(read(usual(sources, None), range(60))), strict=True):
         assert one == unbroken[: len(one)]
 

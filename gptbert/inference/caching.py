@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gptbert.errors import require
-from gptbert.nn.attention import Tree
+from gptbert.nn.attention import Tree, Visibility
 from gptbert.nn.config import Execution
 from gptbert.nn.network import Network
 from gptbert.store.weights import Params
@@ -37,10 +37,16 @@ def advance(
     positions_BT: Array,
     places_BT: Array,
     tree: Tree | None = None,
+    before: int | None = None,
 ) -> tuple[Array, Cache]:
-    """The new tokens' states, and the cache with them in it."""
-    inputs = (tokens_BT, positions_BT, places_BT, tree)
+    """The new tokens' states, and the cache with them in it. At most `before` of its places lie before the first."""
+    before = places_in(cache) if before is None else before
+    inputs = (tokens_BT, positions_BT, Visibility("causal", places_BT=places_BT, before=before, tree=tree))
     return network._apply(params, Network.continued, inputs, None, "cache", **cache)
+
+
+def places_in(cache: Cache) -> int:
+    return jax.tree.leaves(cache)[0].shape[2] if cache else 0
 
 
 def fitted(cache: Cache, rows: int, places: int) -> Cache:

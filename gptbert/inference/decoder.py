@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gptbert.inference.caching import Cache, Ids, advance, fitted
+from gptbert.inference.caching import Cache, Ids, advance, fitted, places_in
 from gptbert.nn.network import Network
 from gptbert.store.weights import Params, flatten, on_host, unflatten
 from gptbert.tasks.parts import ModelParts
@@ -28,7 +28,8 @@ def _begin(
     last_B: Array,
 ) -> tuple[Array, Cache]:
     rows, places_1T = len(tokens_BT), start + jnp.arange(tokens_BT.shape[1])[None]
-    states_BTD, cache = advance(network, params, fitted(cache, rows, places), tokens_BT, places_1T, places_1T)
+    before, cache = places_in(cache), fitted(cache, rows, places)
+    states_BTD, cache = advance(network, params, cache, tokens_BT, places_1T, places_1T, before=before)
     logits_BV = network.run(params, Network.logits, states_BTD[jnp.arange(rows), last_B])
     return logits_BV[:, :known], fitted(cache, rows, places)
 

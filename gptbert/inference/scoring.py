@@ -12,7 +12,17 @@ from jax import Array
 from gptbert.console import progress
 from gptbert.data.io.prefetch import one_ahead
 from gptbert.devices.mesh import row_shards
-from gptbert.inference.caching import Cache, Ids, advance, by_shared_prefix, cache_of, can_cache, common_length, fitted
+from gptbert.inference.caching import (
+    Cache,
+    Ids,
+    advance,
+    by_shared_prefix,
+    cache_of,
+    can_cache,
+    common_length,
+    fitted,
+    places_in,
+)
 from gptbert.inference.runner import Runner
 from gptbert.nn.attention import Tree
 from gptbert.nn.network import Network
@@ -72,7 +82,7 @@ def _states(network: Network, start: int, params: Params, cache: Cache, tokens_B
     """The cache holds `start` places, of which the tree says how many are real."""
     rows, length = tokens_BT.shape
     places_1T, cache = start + jnp.arange(length)[None], fitted(cache, rows, start + length)
-    return advance(network, params, cache, tokens_BT, tree.positions_BK[:, start:], places_1T, tree)[0]
+    return advance(network, params, cache, tokens_BT, tree.positions_BK[:, start:], places_1T, tree, start)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -109,7 +119,7 @@ def _started_batches(runner: Runner, requests: Sequence[tuple[Ids, Ids]]) -> Ite
         cache, most = cache_of(runner.network, params, prefix), 2 * config.context if shares else config.context
         inputs = {number: (requests[number][0] + requests[number][1])[len(prefix) : -1] for number in numbers}
         tries = list(_tries(inputs, config.width * shares, most))
-        start = jax.tree.leaves(cache)[0].shape[2] if cache else 0
+        start = places_in(cache)
         for indices, rows, length in runner.batches([len(trie.tokens) for trie in tries], most, cached=start):
             batch = [tries[index] for index in indices]
             tokens_BT, tree = _as_arrays(batch, rows, length, len(prefix), start)

@@ -14,11 +14,13 @@ from gptbert.devices.chips import is_nvidia, is_old_gpu, is_old_tpu
 from gptbert.devices.mesh import device_of, platform_of
 from gptbert.devices.sharding import BY_ROWS, heads_axis
 from gptbert.errors import require
+from gptbert.nn.chunks import in_chunks
 from gptbert.nn.config import Config, Direction, Execution, Kernel
 from gptbert.nn.precision import in_both_passes
 from gptbert.nn.products import product
 
 _SPLASH_TILE = 128
+_CUDNN_CHUNK = 256
 
 
 @flax.struct.dataclass
@@ -38,6 +40,7 @@ class Visibility:
     lengths_B: Array | None = None
     documents_BT: Array | None = None  # positions see only those with the same number
     places_BT: Array | None = None  # with a key-value cache: where in it the new tokens go
+    before: int = flax.struct.field(pytree_node=False, default=0)  # the most keys that it holds before the first
     tree: Tree | None = None
     causal_B: Array | None = None  # rows that see nothing to their right, whatever the direction
 
@@ -46,6 +49,11 @@ class Visibility:
         band = None if self.window is None else self.window - 1
         return (0 if self.direction == "right-to-left" else band, 0 if self.direction == "causal" else band)
 
+    def reach_by_number(self) -> tuple[int | None, int | None]:
+        """The same in numbers of keys, from the query's number. In a tree, a near key may have any earlier number."""
+        left, right = self.reach()
+        return None if self.tree else left, None if right is None else right + self.before
+
     def groups(self, length: int) -> Array | None:
         """Documents and padding as one numbering. Padding sees padding, so no query is left with nothing."""
         if self.lengths_B is None or self.direction == "causal":
@@ -53,20 +61,25 @@ class Visibility:
         real_BT = jnp.arange(length) < self.lengths_B[:, None]
         return jnp.where(real_BT, 0 if self.documents_BT is None else self.documents_BT, -1)
 
-    def mask(self, queries_BQ: Array, keys: int) -> Array:
-        """Of shape [B, 1, Q, K], given the index of each query among the keys."""
-        ahead_BQK = jnp.arange(keys) - queries_BQ[:, :, None]
+    def mask(self, queries_BQ: Array, keys: int, keys_K: Array | None = None) -> Array:
+        """Of shape [B, 1, Q, K], given the index of each query among the keys. `keys_K` chooses some of those."""
+        keys_K = jnp.arange(keys) if keys_K is None else keys_K
+
+        def of_pairs(x_BT: Array) -> tuple[Array, Array]:
+            own_BQ = jnp.take_along_axis(x_BT, queries_BQ, axis=1, mode="clip")
+            return own_BQ[:, :, None], jnp.take(x_BT, keys_K, axis=1, mode="clip")[:, None]
+
+        ahead_BQK = keys_K - queries_BQ[:, :, None]
         left, right = (keys if limit is None else limit for limit in self.reach())
+        mask_BQK = (ahead_BQK <= right) & (keys_K >= 0) & (keys_K < keys)
         if self.tree is not None:
-            positions_BK, above_BQK = self.tree.positions_BK, queries_BQ[:, :, None] < self.tree.ends_BK[:, None]
-            behind_BQK = jnp.take_along_axis(positions_BK, queries_BQ, 1)[:, :, None] - positions_BK[:, None]
-            return (above_BQK & (ahead_BQK <= 0) & (behind_BQK <= left))[:, None]
-        mask_BQK = (ahead_BQK >= -left) & (ahead_BQK <= right)
+            above_BQK = queries_BQ[:, :, None] < of_pairs(self.tree.ends_BK)[1]
+            return (mask_BQK & above_BQK & (jnp.subtract(*of_pairs(self.tree.positions_BK)) <= left))[:, None]
+        mask_BQK &= ahead_BQK >= -left
         if self.causal_B is not None:
             mask_BQK &= (ahead_BQK <= 0) | (self.causal_B == 0)[:, None, None]
         if (groups_BT := self.groups(keys)) is not None:
-            own_BQ = jnp.take_along_axis(groups_BT, queries_BQ, axis=1, mode="clip")
-            mask_BQK &= own_BQ[:, :, None] == groups_BT[:, None, :]
+            mask_BQK &= jnp.equal(*of_pairs(groups_BT))
         return mask_BQK[:, None]
 
 
@@ -91,24 +104,6 @@ def plain(
     weights_BHQK = attention_weights(scores_BHQK if bias_BHQK is None else scores_BHQK + bias_BHQK, mask_B1QK)
     mixed = product("bhqk,bkhe->bqhe", drop(weights_BHQK.astype(v_BKHE.dtype)).reshape(scores.shape), v_BKHE)
     return jnp.moveaxis(mixed.reshape(q_BGQJE.shape), 1, 3).reshape(q_BQHE.shape)
-
-
-def recomputed(
-    q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, attend: Callable[[Array, Array, Array, Array], Array], chunk: int
-) -> Array:
-    """`attend(q, k, v, the queries' indices)`, a chunk of queries at a time, and again in the backward pass.
-
-    So no attention matrix is stored, as with a fused kernel, and dropout is still possible.
-    """
-    rows, length = q_BTHE.shape[:2]
-    if length <= chunk:
-        return jax.checkpoint(attend)(q_BTHE, k_BTHE, v_BTHE, jnp.arange(length))
-    chunks = -(-length // chunk)
-    q_BTHE = jnp.pad(q_BTHE, ((0, 0), (0, -length % chunks), (0, 0), (0, 0)))
-    q_NBQHE = q_BTHE.reshape(rows, chunks, -1, *q_BTHE.shape[2:]).swapaxes(0, 1)
-    one_chunk = jax.checkpoint(lambda x: attend(x[0], k_BTHE, v_BTHE, x[1]), prevent_cse=False)
-    mixed_NBQHE = jax.lax.map(one_chunk, (q_NBQHE, jnp.arange(q_BTHE.shape[1]).reshape(chunks, -1)))
-    return mixed_NBQHE.swapaxes(0, 1).reshape(q_BTHE.shape)[:, :length]
 
 
 def fused(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, execution: Execution) -> Array:
@@ -136,17 +131,21 @@ def fused(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, exec
 
 
 def _cudnn(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility) -> Array:
-    attend = functools.partial(jax.nn.dot_product_attention, q_BTHE, k_BTHE, v_BTHE, implementation="cudnn")
-    rows, length = q_BTHE.shape[:2]
-    left, right = visible.reach()
+    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    inputs, (rows, length, *_), (left, right) = (q_BTHE, k_BTHE, v_BTHE), q_BTHE.shape, visible.reach()
     if visible.documents_BT is None and visible.direction == "causal":
-        return attend(is_causal=True, local_window_size=None if left is None or left >= length - 1 else (left, 0))
+        window = None if left is None or left >= length - 1 else (left, 0)
+        return attend(*inputs, is_causal=True, local_window_size=window)
     if visible.documents_BT is None and left is None and right is None:
-        if visible.lengths_B is None:
-            return attend()
-        return attend(key_value_seq_lengths=jnp.maximum(visible.lengths_B, 1).astype(jnp.int32))
-    # cuDNN takes other patterns as a mask held in memory, shared by the heads.
-    return attend(mask=visible.mask(jnp.broadcast_to(jnp.arange(length), (rows, length)), length))
+        lengths_B = None if visible.lengths_B is None else jnp.maximum(visible.lengths_B, 1).astype(jnp.int32)
+        return attend(*inputs, key_value_seq_lengths=lengths_B)
+
+    def masked(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, queries_Q: Array, keys_K: Array) -> Array:
+        queries_BQ = jnp.broadcast_to(jnp.minimum(queries_Q, length - 1), (rows, len(queries_Q)))
+        return attend(q_BQHE, k_BKHE, v_BKHE, mask=visible.mask(queries_BQ, length, keys_K))
+
+    # cuDNN takes other patterns only as a mask in memory, so it gets that of one chunk at a time.
+    return in_chunks(masked, *inputs, (left, right), _CUDNN_CHUNK)
 
 
 def _splash(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, interpret: bool) -> Array:

@@ -197,7 +197,7 @@ class Execution:
 
     dtype: Any = jnp.dtype("float32")
     kernel: Kernel = "plain"
-    query_chunk: int = 0  # plain attention takes this many queries at a time; with 0 it stores its whole matrix
+    query_chunk: int = 128  # plain attention takes this many queries at a time; with 0 it stores its whole matrix
     scan: bool = False
     remat: bool = False
     logits_bytes: int = 2**28  # on each device

@@ -85,7 +85,8 @@ def inference(config: Config, execution: Execution, length: int, cached: bool = 
     """Of one sequence: a layer at work, the outputs of all layers, and any key-value cache."""
     size, (fsdp, tensor) = execution.dtype.itemsize, _axes(execution)
     token = _layer_bytes(config, execution) + size * config.width * (config.layers + 1)
-    token += 2 * _matrix_bytes(config, execution, length) * (cached or not execution.is_fused)
+    queries = min(1, (execution.query_chunk or length) / length) * (cached or not execution.is_fused)
+    token += 2 * _matrix_bytes(config, execution, length) * queries
     token += size * config.word_bytes * sum(config.filters)
     cache_parts = 1 if config.key_heads % tensor else tensor
     token += cached * 2 * config.layers * size * config.key_heads * config.head_size / cache_parts

@@ -42,11 +42,11 @@ class Randomness:
         counter = jnp.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label
         return Randomness(_absorb(self.keys_B, counter), self.step, self.training)
 
-    def dropout(self, x: Array, rate: float, site: str, *, queries_Q: Array | None = None) -> Array:
-        """`x` has examples first. If it is a chunk of an attention matrix, `queries_Q` says which queries it holds."""
+    def dropout(self, x: Array, rate: float, site: str, *, pairs: tuple[Array, ...] = ()) -> Array:
+        """`x` has examples first. For a part of an attention matrix, `pairs` numbers its queries and its keys."""
         if self.keys_B is None or not self.training or rate == 0:
             return x
-        return jnp.where(_bits(self, x.shape, site, queries_Q) >= jnp.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)
+        return jnp.where(_bits(self, x.shape, site, pairs) >= jnp.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)
 
 
 def for_validation(numbers_B: Array, step: Array | None = None) -> Randomness:
@@ -59,12 +59,12 @@ def uniform(randomness: Randomness, shape: tuple[int, ...], site: str) -> Array:
     return ((_bits(keyed, shape, site) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
-def _bits(randomness: Randomness, shape: tuple[int, ...], site: str, queries_Q: Array | None = None) -> Array:
+def _bits(randomness: Randomness, shape: tuple[int, ...], site: str, pairs: tuple[Array, ...] = ()) -> Array:
     """Each axis is counted on its own, so padding does not move anyone's bits."""
     bits = randomness.fork(site).keys_B
     assert bits is not None
     if shape[0] != len(bits):  # several sequences to an example, such as a choice's candidates
         bits = _absorb(bits[:, None], jnp.arange(shape[0] // len(bits))).reshape(-1)
-    for axis, size in enumerate(shape[1:], 1):
-        bits = _absorb(bits[..., None], queries_Q if axis == 2 and queries_Q is not None else jnp.arange(size))
+    for numbers in (*map(jnp.arange, shape[1 : len(shape) - len(pairs)]), *pairs):
+        bits = _absorb(bits[..., None], numbers)
     return bits

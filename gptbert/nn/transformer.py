@@ -16,6 +16,7 @@ from jax import Array
 from gptbert.console import note_once
 from gptbert.devices.sharding import by_rows
 from gptbert.nn import attention
+from gptbert.nn.chunks import in_chunks
 from gptbert.nn.config import Config
 from gptbert.nn.context import Context
 from gptbert.nn.layers import activate, dense, initializer, norm, position_initializer, rotate
@@ -41,33 +42,29 @@ class Attention(nn.Module):
             v_BTHE = self._update_cache("values", v_BTHE, indices_BT, context)
             positions_BK = visible.tree.positions_BK if visible.tree else jnp.arange(k_BTHE.shape[1])[None]
 
-        def attend(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, chunk_Q: Array | None = None) -> Array:
+        def attend(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, queries_Q: Array, keys_K: Array) -> Array:
             def drop(weights_BHQK: Array) -> Array:
                 if showing:
                     self.sow("attention", "weights", weights_BHQK)
-                return context.noise.dropout(
-                    weights_BHQK, config.attention_dropout, f"{self.name}/weights", queries_Q=chunk_Q
-                )
+                site, pairs = f"{self.name}/weights", (queries_Q, keys_K)
+                return context.noise.dropout(weights_BHQK, config.attention_dropout, site, pairs=pairs)
 
-            indices_BQ, positions_BQ = (
-                x if chunk_Q is None else x.take(chunk_Q, axis=1, mode="clip")
-                for x in (indices_BT, context.positions_BT)
-            )
-            mask_B1QK, bias_BHQK = visible.mask(indices_BQ, k_BKHE.shape[1]), bias and bias(positions_BQ, positions_BK)
-            return attention.plain(q_BQHE, k_BKHE, v_BKHE, mask_B1QK, drop, bias_BHQK)  # type: ignore[arg-type]
+            take = functools.partial(jnp.take, axis=1, mode="clip")
+            mask_B1QK = visible.mask(take(indices_BT, queries_Q), k_BTHE.shape[1], keys_K)
+            bias_BHQK = bias(take(context.positions_BT, queries_Q), take(positions_BK, keys_K)) if bias else None
+            return attention.plain(q_BQHE, k_BKHE, v_BKHE, mask_B1QK, drop, bias_BHQK)
 
         if bias and execution.is_fused:
             note_once(
                 f"The {execution.kernel} kernel takes no bias, so attention with one takes the plain, slower path."
             )
-        if q_BTHE.shape[1] < length:
-            mixed_BTHE = attend(q_BTHE, k_BTHE, v_BTHE, jnp.arange(q_BTHE.shape[1]))
-        elif execution.is_fused and not (showing or cached or bias):
-            mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, visible, execution)
-        elif execution.query_chunk and not (showing or cached):
-            mixed_BTHE = attention.recomputed(q_BTHE, k_BTHE, v_BTHE, attend, execution.query_chunk)
+        inputs, is_whole = (q_BTHE, k_BTHE, v_BTHE), showing or q_BTHE.shape[1] == 1 < k_BTHE.shape[1]
+        if execution.is_fused and not (is_whole or cached or bias):
+            mixed_BTHE = attention.fused(*inputs, visible, execution)
+        elif execution.query_chunk and not is_whole:
+            mixed_BTHE = in_chunks(attend, *inputs, visible.reach_by_number(), execution.query_chunk)
         else:
-            mixed_BTHE = attend(q_BTHE, k_BTHE, v_BTHE)
+            mixed_BTHE = attend(*inputs, jnp.arange(q_BTHE.shape[1]), jnp.arange(k_BTHE.shape[1]))
         return dense(config, mixed_BTHE.reshape(*q_BTHE.shape[:2], -1), config.width, "output", residual=True)
 
     def _heads(self, name: str, x_BTD: Array, heads: int, context: Context) -> Array:

@@ -10,7 +10,7 @@ from gptbert.data.io.source import named_locations
 from gptbert.data.io.table_settings import TABLE_FIELDS
 from gptbert.errors import require
 from gptbert.nn.config import Config, as_tuples
-from gptbert.presets import recipe_of
+from gptbert.presets import usual_masking
 from gptbert.settings import is_given
 from gptbert.store.records import Json, describe, name_of
 from gptbert.tasks.base import Objective, Task
@@ -108,7 +108,7 @@ def objective(given: Pretrain, config: Config, earlier: Earlier | None) -> Objec
         )
         return kind(**fields)  # type: ignore[misc]
     kind = usual_objective(config)
-    return kind(**{name: as_tuples(each) for name, each in recipe_of(config).masking.items() if hasattr(kind, name)})
+    return kind(**{name: as_tuples(each) for name, each in usual_masking(config).items() if hasattr(kind, name)})
 
 
 def _left_open(task: Any) -> list[str]:

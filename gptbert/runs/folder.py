@@ -32,6 +32,7 @@ from gptbert.store.files import (
     finite_or_none,
     is_read_only,
     is_remote,
+    lock_of,
     read_versioned,
     remove_partial_files,
     write_versioned,
@@ -130,18 +131,13 @@ class RunFolder:
 
     def _claim(self, locks: ExitStack) -> str | None:
         try:
+            if not is_remote(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+            if in_sweep() or not is_remote(self.path):
+                self._lock(locks)
             if is_remote(self.path):
                 write_whole(self.path / ".claim", self._token)
             else:
-                self.path.mkdir(parents=True, exist_ok=True)
-                lock = filelock.FileLock(self.path / ".lock")
-                try:
-                    locks.enter_context(lock.acquire(blocking=False))
-                except filelock.Timeout:
-                    if not in_sweep():
-                        raise
-                    note(f"Waiting for another machine to finish {self.path}.")
-                    locks.enter_context(lock.acquire())
                 for folder in (self.path, self.model):
                     remove_partial_files(folder)
         except filelock.Timeout as error:
@@ -149,6 +145,16 @@ class RunFolder:
         except OSError as error:
             return str(error.strerror or error)
         return None
+
+    def _lock(self, locks: ExitStack) -> None:
+        lock = lock_of(self.path / ".lock")
+        try:
+            locks.enter_context(lock.acquire(blocking=False))
+        except filelock.Timeout:
+            if not in_sweep():
+                raise
+            note(f"Waiting for another worker or machine to finish {self.path}.")
+            locks.enter_context(lock.acquire())
 
     def check_claim(self) -> None:
         require(

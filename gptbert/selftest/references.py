@@ -51,13 +51,13 @@ def steps_in_memory(
 
 
 def on_one_device(model: Model) -> Model:
-    return dataclasses.replace(model, params=on_host(model.params), execution=Execution())
+    return dataclasses.replace(model, params=on_host(model.params), execution=Execution(query_chunk=0))
 
 
 def log_probabilities(model: Model, sequences: Sequence[Sequence[int]]) -> np.ndarray:
     """[sequences, positions, vocabulary], from one whole pass: no KV cache, no sharing and no mesh."""
     tokens_BT = np.array([[*ids, *[0] * (model.config.context - len(ids))] for ids in sequences], np.int32)
-    lengths_B, network = np.array(list(map(len, sequences)), np.int32), model.network(Execution())
+    lengths_B, network = np.array(list(map(len, sequences)), np.int32), model.network(Execution(query_chunk=0))
 
     def whole_pass(params: Params, tokens_BT: Array, lengths_B: Array) -> Array:
         return jax.nn.log_softmax(network.run(params, lambda bound: bound.logits(bound(tokens_BT, lengths_B))))

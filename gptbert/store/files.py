@@ -139,12 +139,19 @@ def refresh(folder: Path) -> None:
 
 
 def locked(folder: Path) -> Any:
-    """Makes other processes wait. On a bucket they do the same work side by side, and write the same bytes."""
+    """Makes other processes wait. On a bucket, other machines do the same work, and write the same bytes."""
     if folder.exists() and is_read_only(folder):  # what is finished there can be read without a lock
         return nullcontext()
     require_writable(folder, "name another cache with --cache or GPTBERT_CACHE")
     folder.mkdir(parents=True, exist_ok=True)
-    return nullcontext() if is_remote(folder) else FileLock(folder / "lock")
+    return lock_of(folder / "lock")
+
+
+def lock_of(file: Path) -> FileLock:
+    """A bucket has no locks, so there it holds only among the processes of this machine."""
+    if is_remote(file):
+        file = local_cache_root() / "locks" / uuid.uuid5(uuid.NAMESPACE_URL, str(file)).hex
+    return FileLock(file)
 
 
 @contextmanager

@@ -14,9 +14,10 @@ from typing import Any
 
 import filelock
 
-from gptbert.console import note, recorded_notes
+from gptbert.console import note, progress, recorded_notes
 from gptbert.devices import hosts
 from gptbert.devices.connecting import connect
+from gptbert.devices.shares import Share, shares
 from gptbert.errors import ChangedRunError, UsageError, require
 from gptbert.evaluation.settings import Evaluation
 from gptbert.runs.cell import RunningCell, running
@@ -25,6 +26,7 @@ from gptbert.store.files import PathLike, as_folder, as_path, is_read_only, is_r
 from gptbert.study.cells import LATEST, Record, Slot, cells_of, read_grid, write_grid
 from gptbert.study.outcomes import scores_of, settings_of
 from gptbert.study.table import Table
+from gptbert.study.workers import Death, pool_of
 from gptbert.train.result import Result
 
 Outcome = Result | Evaluation | float
@@ -42,23 +44,26 @@ def sweep(
     keep_checkpoints: bool = True,
     part: tuple[int, int] | None = None,
     skip_finished: bool = False,
+    workers: int = 1,
 ) -> Table:
     """Calls `trial(**arm, seed=seed, out=folder)` for each arm of the grid and each seed. Finished runs are reused.
 
     An axis lists plain values, or maps names to any values. `trial` returns a `Result`, an `Evaluation`, or a
     dictionary of those or of numbers. `part=(i, n)` takes every n-th cell from the i-th, counting from 0.
     With `skip_finished`, a cell that has a result is not called, so a change to it is not noticed.
+    `workers` cells run at once, each in a process with its own chips and cores.
     """
     axes = {name: _labelled(name, values) for name, values in (grid or {}).items()}
     seeds = list(range(seeds) if isinstance(seeds, int) else map(int, seeds))
     require(seeds and len(set(seeds)) == len(seeds), f"seeds gives {seeds}; give a count, or different numbers.")
     require(part is None or 0 <= part[0] < part[1], f"part is {part}; give (i, n), with i from 0 to n - 1.")
+    require(isinstance(workers, int) and workers > 0, f"workers is {workers!r}; give a number of processes.")
     try:
         inspect.signature(trial).bind(**axes, seed=0, out=None)
     except TypeError as error:
         require(False, f"The trial must take {', '.join([*axes, 'seed', 'out'])} by name, each once ({error}).")
     connect()
-    folder = as_folder(out)
+    folder, own_shares = as_folder(out), shares(workers) if workers > 1 else []
     read_only = all(hosts.exchange(is_read_only(folder)))
     require(
         read_only or hosts.share(folder),
@@ -75,15 +80,47 @@ def sweep(
         require(not left, f"Cannot write to {folder}, which is read-only, and {left} cell(s) must be run; use a copy.")
     else:
         hosts.by_leader(_begin, folder, slots)
-    worker = _Worker(trial, axes, keep_checkpoints, skip_finished, read_only, *hosts.by_leader(_start_of_call, folder))
-    for slot in [slot for slot in own if not worker.attempt(slot, wait=False)]:
-        note(f"{_title(slot)}: waiting for another machine.")
-        worker.attempt(slot, wait=True)
-    others = hosts.by_leader(lambda: {slot.name: slot.record() for slot in slots if slot.name not in worker.records})
-    cells = cells_of(slots, others | worker.records, worker.call)
+    caller = _Caller(trial, axes, keep_checkpoints, skip_finished, read_only, *hosts.by_leader(_start_of_call, folder))
+    if own_shares:
+        _in_workers(caller, own, own_shares, folder)
+    else:
+        for slot in [slot for slot in own if not caller.attempt(slot, wait=False)]:
+            caller.attempt(slot, wait=True)
+    others = hosts.by_leader(lambda: {slot.name: slot.record() for slot in slots if slot.name not in caller.records})
+    cells = cells_of(slots, others | caller.records, caller.call)
     if failed := sum(cell.state == "failed" for cell in cells):
         note(f"{failed} of {len(cells)} cells failed; the same sweep tries them again.")
     return Table(cells=cells)
+
+
+def _in_workers(caller: "_Caller", slots: list[Slot], own_shares: list[Share], folder: Path) -> None:
+    """A cell whose process dies is resumed once, since it may be the cause."""
+
+    def add(slot: Slot, wait: bool = False) -> None:
+        pool.add(_title(slot), lambda: (slot, wait, caller.revisions))
+
+    def show() -> None:
+        update(len(caller.records), f"{len(caller.records)} of {len(slots)} cells. {pool.status()}")
+
+    deaths: set[str] = set()
+    with pool_of(caller.attempt_as_worker, own_shares, folder) as pool, progress("Sweep", len(slots)) as update:
+        for slot in slots:
+            add(slot)
+        for (slot, *_), outcome in pool.outcomes(show):
+            if not isinstance(outcome, Death):
+                records, revisions = outcome
+                caller.records |= records
+                caller.revisions |= {arm: max(each, caller.revisions.get(arm, 0)) for arm, each in revisions.items()}
+                if not records:
+                    add(slot, wait=True)
+            elif slot.name in deaths:
+                note(f"{_title(slot)} failed: its worker has died again. Did it run out of memory?")
+                caller.records[slot.name] = slot.record()
+                caller.update(slot, failure=f"its worker died with status {outcome.status}")
+            else:
+                note(f"{_title(slot)}: its worker has died, with status {outcome.status}. A new one resumes it.")
+                deaths.add(slot.name)
+                add(slot)
 
 
 def _labelled(name: str, values: Any) -> dict[str, Any]:
@@ -139,7 +176,7 @@ class _Everything(frozenset[str]):
 
 
 @dataclasses.dataclass
-class _Worker:
+class _Caller:
     trial: Trial
     axes: dict[str, dict[str, Any]]
     keep_checkpoints: bool
@@ -151,20 +188,27 @@ class _Worker:
 
     def attempt(self, slot: Slot, wait: bool) -> bool:
         """Returns False if another machine is at it."""
+        if wait:
+            note(f"{_title(slot)}: waiting for another machine.")
         with ExitStack() as held:
             if not (self.read_only or hosts.by_leader(_claim, slot.folder(1), held, wait)):
                 return False
             record = self.records[slot.name] = hosts.by_leader(slot.record)
             result = None if record["outdated"] else slot.result(record)
             if result and (self.skip_finished or hosts.by_leader(_must_stand, slot, record)):
-                self._update(slot, failure=None)
+                self.update(slot, failure=None)
             else:
                 self._run(slot)
             if not (self.keep_checkpoints or self.read_only):
                 hosts.by_leader(_drop_checkpoints, slot, self.records[slot.name])
         return True
 
-    def _update(self, slot: Slot, **changes: Any) -> None:
+    def attempt_as_worker(self, slot: Slot, wait: bool, revisions: dict[str, int]) -> tuple[Any, dict[str, int]]:
+        own = dataclasses.replace(self, revisions=revisions, records={})
+        own.attempt(slot, wait)
+        return own.records, own.revisions
+
+    def update(self, slot: Slot, **changes: Any) -> None:
         before, self.records[slot.name] = self.records[slot.name], self.records[slot.name] | changes
         if self.records[slot.name] != before and not self.read_only:
             hosts.by_leader(slot.write, self.records[slot.name])
@@ -178,7 +222,7 @@ class _Worker:
         if not (is_check := bool(slot.finished(record))):
             note(f"Cell: {_title(slot)}")
         for start in starts:
-            self._update(slot, start=max(start, record["start"]))
+            self.update(slot, start=max(start, record["start"]))
             folder = slot.folder(start)
             is_quiet = is_check and start in used  # progress bars still show, in case that there is work to do
             try:
@@ -193,7 +237,7 @@ class _Worker:
                     return None  # it reads a checkpoint that is gone, and its result stands unchecked
                 if hosts.exchange(is_own and isinstance(error, ChangedRunError))[0]:
                     note(f"Cell: {_title(slot)}. The runs in {folder} differ, and stay as they are.\n{error}")
-                    self._update(slot, outdated=True, failure=None)
+                    self.update(slot, outdated=True, failure=None)
                     continue
                 return self._fail(slot, error)
             return self._finish(slot, result, before, notes if is_quiet else [])
@@ -216,14 +260,14 @@ class _Worker:
         if before and before["metrics"] != result["metrics"]:
             note("\n".join([*notes, f"{_title(slot)}: the result has changed. It was {before['metrics']}."]))
         result |= {"calls": calls, "revision": self.revisions.get(arm, 0)}
-        self._update(slot, results={LATEST: result}, failure=None, outdated=False)
+        self.update(slot, results={LATEST: result}, failure=None, outdated=False)
 
     def _fail(self, slot: Slot, error: Exception) -> None:
         """A message may quote the data or a secret, so the record has only the error's type and place."""
         note(f"{_title(slot)} failed, and the sweep goes on.\n{''.join(traceback.format_exception(error))}")
         frames, kind = traceback.extract_tb(error.__traceback__), type(error).__name__
         place = next((each for each in frames if each.filename != __file__), frames[-1])
-        self._update(slot, failure=f"{kind} at line {place.lineno} of {Path(place.filename).name}")
+        self.update(slot, failure=f"{kind} at line {place.lineno} of {Path(place.filename).name}")
         self.records[slot.name] |= {"failure": hosts.exchange(f"{kind}: {error}")[0]}
 
 

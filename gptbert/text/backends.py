@@ -53,6 +53,10 @@ class Tokenizers:
         self.controls = frozenset(i for i, token in self._inner.get_added_tokens_decoder().items() if token.special)
         self._known: dict[str, list[int]] = {}  # the ids of words that were seen in large batches
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._inner.encode_special_tokens = True  # the library does not pickle this
+
     def encode(self, texts: list[str]) -> list[Spans]:
         return [(each.ids, each.offsets) for each in self._inner.encode_batch(texts, add_special_tokens=False)]
 

@@ -26,7 +26,7 @@ from gptbert.train.step import StepConfig
 
 _LOGITS_MIB = {"cpu": 8, "gpu": 4096, "tpu": 1024}
 _MOST_UNROLLED = 24  # layers
-_QUERY_CHUNK = 128
+_QUERY_CHUNK = Execution.query_chunk
 _WIDE = 256  # the hidden size from which matrix products take most of a CPU's step
 
 

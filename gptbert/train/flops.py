@@ -132,7 +132,7 @@ def _products(network: Network, task: Task, trained: Params, frozen: Params, exa
     def loss(trained: Params, frozen: Params, example: Batch) -> Any:
         params, randomness = unflatten(flatten(trained) | flatten(frozen)), for_validation(jnp.arange(1), jnp.int32(0))
         with nn.intercept_methods(_marked):
-            return network.clone(execution=Execution()).loss(params, task, example, randomness)
+            return network.clone(execution=Execution(query_chunk=0)).loss(params, task, example, randomness)
 
     inputs, kinds = (trained, frozen, example), (_Sources(_TRAINED, _TRAINED), _Sources(), _Sources(_BATCH))
     sources = [kind for kind, tree in zip(kinds, inputs, strict=True) for _ in jax.tree.leaves(tree)]

@@ -202,7 +202,7 @@ def _program(start: Model, chosen: Hyperparameters, data: Dataset) -> tuple[str 
     """A user's JAX code is its program: that covers every global, file and import that it reads, and no docstring."""
     if is_built_in(start.config, start.task, chosen.optimizer):
         return None, {}
-    network, example = start.network(Execution()), data.part(0, np.arange(1))
+    network, example = start.network(Execution(query_chunk=0)), data.part(0, np.arange(1))
     batch = {name: jax.ShapeDtypeStruct((2, *array.shape[1:]), array.dtype) for name, array in example.items()}
 
     def first_step(seed: Any, step: Any, lr: Any, batch: Any) -> Any:

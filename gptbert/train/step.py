@@ -209,7 +209,8 @@ def validation_step(config: StepConfig, params: Params, batch: Batch, first: Arr
 
 def initial_state(config: StepConfig, shapes: Shapes, given: Params, seed: Any) -> tuple[State, dict[str, Array]]:
     """Initialises the parameters that `given` lacks. Also returns each loss term's count for an all-zero example."""
-    network = config.network.clone(execution=Execution())  # the mesh and the kernels could not take a single example
+    # The mesh and the kernels could not take a single example.
+    network = config.network.clone(execution=Execution(query_chunk=0))
     filler = {name: jnp.zeros((1, *shape), dtype) for name, shape, dtype in shapes}
     params = network.initial_params(seed, config.task.loss, filler)
     terms = network.loss(params, config.task, filler, for_validation(jnp.arange(1), jnp.int32(0)))[1]

@@ -12,14 +12,13 @@ from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import loky
 import numpy as np
 
 from gptbert.data.tokens.shards import Job, Receipt, write_group
 from gptbert.store import remote
-from gptbert.text.tokenizer import Tokenizer, read_saved_tokenizer
 
 _MOST_THREADS = 8  # in one process; more only wait for the lock
 
@@ -83,7 +82,7 @@ def _in_processes(job: Job, folder: Path, tasks: list[Task], cores: int) -> Iter
         # In a file, because a pipe would make each process wait until the one before has read all of it.
         with open(f"{scratch}/job", "wb") as file:
             pickle.dump(remote.clients_for([folder, *job.corpus.parts]), file)
-            _Packer(file, folder).dump((job, folder, min(threads, _MOST_THREADS)))
+            pickle.dump((job, folder, min(threads, _MOST_THREADS)), file)
         shared = np.memmap(f"{scratch}/progress", np.int64, "w+", shape=len(job.sizes) + 1)
         # Unlike multiprocessing, loky does not run the user's script again in each process.
         environment = {"RAYON_NUM_THREADS": str(threads), "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
@@ -97,17 +96,6 @@ def _in_processes(job: Job, folder: Path, tasks: list[Task], cores: int) -> Iter
             ) from error
         finally:
             pool.shutdown(kill_workers=True)
-
-
-class _Packer(pickle.Pickler):
-    """A pickled tokenizer would forget that text which spells a special token stays text, so it is read again."""
-
-    def __init__(self, file: Any, folder: Path) -> None:
-        super().__init__(file)
-        self._folder = folder
-
-    def reducer_override(self, value: Any) -> Any:
-        return (read_saved_tokenizer, (self._folder,)) if isinstance(value, Tokenizer) else NotImplemented
 
 
 def _begin(parent: int, scratch: str) -> None:
