@@ -15,33 +15,39 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import commands, embedding, first_step, generating, pipeline, prompting, training
+from benchmarks.models import GPT2, SMOLLM
 from benchmarks.sides import Disagreement, Inputs, Row, compare, in_new_process, machine
 
 CPU_ROWS: dict[str, Row] = {
-    "gpt2": training.row("gpt", 2, 512, dropout=0, attention_dropout=0, target=1.0),
-    "bert": training.row("bert", 8, 128, dropout=0.1, attention_dropout=0.1, target=1.3),
-    "stsb": commands.finetuning_row("stsb", target=1.2),
-    "stsb-seeds": commands.LATER_SEEDS,
-    "mrpc": commands.finetuning_row("mrpc", target=1.5),
+    "gpt2": training.row("gpt", 2, 512, target=1.1),
+    "bert": training.row("bert", 8, 128, target=1.5, dropout=0.1, attention_dropout=0.1),
+    "modernbert": training.row("modernbert", 1, 1024, target=1.3),
+    "smollm": training.row("smollm", 2, 512, target=None),
+    "embed-4096": embedding.long_row(4096, target=1.2),
+    "embed-8192": embedding.long_row(8192, target=None),
+    "stsb": commands.FINETUNING,
+    "sweep": commands.SWEEP,
     "first-step": first_step.COLD,
     "first-step-cached": first_step.CACHED,
     "embed": embedding.EMBEDDING,
-    "generate-1": generating.row(1, 32, target=1.2),
-    "generate-16": generating.row(16, 32, target=1.5),
+    "generate-1": generating.row(SMOLLM, 1, 32, target=1.2),
+    "generate-16": generating.row(SMOLLM, 16, 32, target=1.2),
     "piqa": prompting.PIQA,
-    "shakespeare": commands.SHAKESPEARE,
     "prepare": pipeline.PREPARING,
     "prepare-files": pipeline.PREPARING_FILES,
     **{f"mask-{unit}": pipeline.masking_row(unit) for unit in ("token", "word", "ngram", "span")},
     **{f"shards-{count}": pipeline.masking_row("token", count) for count in (300, 3000)},
 }
 GPU_ROWS: dict[str, Row] = {
-    "gpt2": training.row("gpt", 32, 1024, dropout=0, attention_dropout=0, target=1.15, gpu=True),
-    "bert-128": training.row("bert", 256, 128, dropout=0.1, attention_dropout=0, target=1.5, gpu=True),
-    "bert-512": training.row("bert", 64, 512, dropout=0.1, attention_dropout=0, target=1.5, gpu=True),
-    "bert-dropout": training.row("bert", 256, 128, dropout=0.1, attention_dropout=0.1, target=None, gpu=True),
-    "generate-1": generating.row(1, 128, target=3),
-    "generate-64": generating.row(64, 128, target=3),
+    "gpt2": training.row("gpt", 32, 1024, target=1.15, gpu=True),
+    "bert-128": training.row("bert", 256, 128, target=1.5, dropout=0.1, gpu=True),
+    "bert-512": training.row("bert", 64, 512, target=1.5, dropout=0.1, gpu=True),
+    "bert-dropout": training.row("bert", 256, 128, target=None, dropout=0.1, attention_dropout=0.1, gpu=True),
+    "modernbert": training.row("modernbert", 16, 1024, target=1.2, gpu=True),
+    "modernbert-8192": training.row("modernbert", 2, 8192, target=1.2, gpu=True),
+    "smollm": training.row("smollm", 16, 1024, target=None, gpu=True),
+    "generate-1": generating.row(GPT2, 1, 128, target=3),
+    "generate-64": generating.row(GPT2, 64, 128, target=3),
 }
 
 
@@ -58,7 +64,7 @@ def ratio(row: Row, found: Found) -> float:
 def line(name: str, row: Row, found: Found, peak_flops: dict[str, float]) -> str:
     def cell(form: str, precision: str, side: dict[str, Any]) -> str:
         label = " ".join([form] * (form != "ours") + [precision] * (len(found) > 1))
-        if row.unit.endswith(" s") or row.unit == "s":
+        if row.unit == "s":
             figures = f"{side['seconds']:.{int(side['seconds'] < 20)}f} s"
         else:
             used = f"; {side['speed'] * side['flops'] / peak_flops[precision]:.0%}" if "flops" in side else ""
@@ -87,7 +93,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="A file to add every turn's figures to.")
     parser.add_argument("--models", default="", help="A folder that holds the models under their hub names.")
     parser.add_argument("--made-up-text", action="store_true", help="For the training rows, in place of the data.")
-    parser.add_argument("--layers", type=int, default=12, help="Of the models that are trained; fewer, to rehearse.")
+    parser.add_argument("--layers", type=int, help="Of the models that are trained; fewer, to rehearse.")
     flags = parser.parse_args()
     if "GPTBERT_DATA" not in os.environ and not flags.made_up_text:
         parser.error("set GPTBERT_DATA to the folder of data sets that docs/results.md describes")
@@ -99,8 +105,8 @@ def main() -> None:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "torch", "transformers"))
     peaks = " and ".join(f"{here['flops'][each] / 1e9:,.0f} GFLOP/s in {each}" for each in here["precisions"])
     print(f"{here['device']}, where a large product runs at {peaks}; {versions}")
-    if flags.layers != 12:
-        print(f"A rehearsal: the trained models have {flags.layers} layer(s), and not 12.")
+    if flags.layers:
+        print(f"A rehearsal: the trained models have {flags.layers} layer(s).")
     precisions = flags.precision or here["precisions"]
     print(f"Each side runs in {' and in '.join(precisions)}.")
     print("Cells: tokens a second; utilisation; compiling and warming up; peak memory.\n")

@@ -1,4 +1,4 @@
-"""Mean-pooled MiniLM vectors, from text to array. The peers sort the texts by length, into batches of 32."""
+"""Mean-pooled vectors, from text to array. The peers sort short texts by length, into batches of 32."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.recipes import MINILM
-from benchmarks.sides import Inputs, Row, Turns
+from benchmarks.models import MINILM, MODERNBERT
+from benchmarks.sides import FORMS, Inputs, Row, Turns
 
 _ONNX, _TEXTS, _COMPARED = "Xenova/all-MiniLM-L6-v2", 1024, 16
 
@@ -76,3 +76,52 @@ EMBEDDING = Row(
     sides={"ours": ours, "eager": partial(peer, "eager"), "compiled": partial(peer, "compiled"), "ONNX Runtime": onnx},
     agree=lambda one, other, exact: np.allclose(one, other, atol=1e-4 if exact else 5e-2),
 )
+
+
+def _long_text(tokens: int, inputs: Inputs) -> str:
+    import tokenizers
+    from huggingface_hub import hf_hub_download
+
+    file = (
+        f"{inputs.model(MODERNBERT)}/tokenizer.json" if inputs.models else hf_hub_download(MODERNBERT, "tokenizer.json")
+    )
+    play = (inputs.data / "tinyshakespeare/input.txt").read_text()[: 8 * tokens]
+    return play[: tokenizers.Tokenizer.from_file(file).encode(play, add_special_tokens=False).offsets[tokens - 3][1]]
+
+
+def our_long_text(tokens: int, inputs: Inputs, turns: Turns) -> None:
+    import gptbert as gb
+
+    model, text = gb.load(inputs.model(MODERNBERT), precision=inputs.precision), _long_text(tokens, inputs)
+    turns.begin()
+    while True:
+        turns.end(tokens, model.embed(text).vectors[0].tolist())
+
+
+def peer_long_text(tokens: int, form: str, inputs: Inputs, turns: Turns) -> None:
+    import torch
+    import transformers
+
+    name, text = inputs.model(MODERNBERT), _long_text(tokens, inputs)
+    model = transformers.AutoModel.from_pretrained(name, dtype=getattr(torch, inputs.precision))
+    forward, tokenizer = (
+        torch.compile(model) if form == "compiled" else model,
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    turns.begin()
+    with torch.inference_mode():
+        while True:
+            turns.end(tokens, forward(**tokenizer(text, return_tensors="pt"))[0][0].float().mean(0).tolist())
+
+
+def long_row(tokens: int, target: float | None) -> Row:
+    return Row(
+        work=f"ModernBERT-base embeds one text of {tokens:,} tokens, warm",
+        target=target,
+        sides={
+            "ours": partial(our_long_text, tokens),
+            **{form: partial(peer_long_text, tokens, form) for form in FORMS},
+        },
+        agree=lambda one, other, exact: np.allclose(one, other, atol=1e-3 if exact else 0.2),
+        turns=1,
+    )

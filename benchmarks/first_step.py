@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.recipes import BERT_TINY
+from benchmarks.models import BERT_TINY
 from benchmarks.sides import Inputs, Row, Turns
 
 _PAIRS = 400_000

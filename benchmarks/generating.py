@@ -1,4 +1,4 @@
-"""Greedy generation with the released GPT-2, from text to text.
+"""Greedy generation with released weights, from text to text.
 
 In bfloat16 a near tie may fall either way, so there the texts are compared beforehand in float32.
 """
@@ -8,15 +8,15 @@ from functools import partial
 
 from benchmarks.sides import Inputs, Row, Turns
 
-_GPT2, _COMPARED = "openai-community/gpt2", 16
+_COMPARED = 16
 
 
-def row(rows: int, new_tokens: int, target: float) -> Row:
-    forms = {form: partial(peer, rows, new_tokens, form) for form in ("eager", "compiled")}
+def row(name: str, rows: int, new_tokens: int, target: float) -> Row:
+    forms = {form: partial(peer, name, rows, new_tokens, form) for form in ("eager", "compiled")}
     return Row(
-        work=f"GPT-2, {rows} prompt(s) of 16 words, {new_tokens} new tokens",
+        work=f"{name.partition('/')[2]}, greedy, {rows} prompt(s) of 16 words, {new_tokens} new tokens",
         target=target,
-        sides={"ours": partial(ours, rows, new_tokens), **forms},
+        sides={"ours": partial(ours, name, rows, new_tokens), **forms},
     )
 
 
@@ -25,10 +25,10 @@ def _prompts(rows: int, inputs: Inputs) -> list[str]:
     return [" ".join(json.loads(line)["text"].split()[:16]) for line in lines]
 
 
-def ours(rows: int, new_tokens: int, inputs: Inputs, turns: Turns) -> None:
+def ours(name: str, rows: int, new_tokens: int, inputs: Inputs, turns: Turns) -> None:
     import gptbert as gb
 
-    model, prompts, exact = gb.load(inputs.model(_GPT2)), _prompts(rows, inputs), None
+    model, prompts, exact = gb.load(inputs.model(name)), _prompts(rows, inputs), None
     if inputs.precision == "bfloat16":
         exact, model = model.generate(prompts, _COMPARED, temperature=0), model.on(precision="bfloat16")
     turns.begin()
@@ -37,13 +37,13 @@ def ours(rows: int, new_tokens: int, inputs: Inputs, turns: Turns) -> None:
         turns.end(rows * new_tokens, exact or texts)
 
 
-def peer(rows: int, new_tokens: int, form: str, inputs: Inputs, turns: Turns) -> None:
+def peer(name: str, rows: int, new_tokens: int, form: str, inputs: Inputs, turns: Turns) -> None:
     import torch
     import transformers
 
     device = "cuda" if inputs.gpu else "cpu"
-    model = transformers.GPT2LMHeadModel.from_pretrained(inputs.model(_GPT2)).to(device)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(inputs.model(_GPT2), padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(inputs.model(name), dtype=torch.float32).to(device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(inputs.model(name), padding_side="left")
     tokenizer.pad_token, prompts, exact = tokenizer.eos_token, _prompts(rows, inputs), None
     options: dict[str, object] = {}
 

@@ -1,7 +1,7 @@
 """All that a borrowed GPU can tell in nine minutes, with no network and no data: `make gpu-report`.
 
 Each part runs in its own process and writes to its own file as it goes, so one that hangs or crashes costs only its
-own time. The most valuable come first. On a CPU it is a rehearsal, with one layer in place of twelve.
+own time. The most valuable come first. On a CPU it is a rehearsal, with one layer in each model.
 """
 
 import argparse
@@ -37,13 +37,14 @@ def parts(gpu: bool, folder: Path) -> list[Part]:
         Part("check", 230, ["-m", "gptbert", "check", "--no-speed", "--platform", "gpu" if gpu else "cpu"]),
         row("gpt2", 150),
         row("bert-128" if gpu else "bert", 130),
+        row("modernbert", 150),
         Part("profile", 70, ["-m", "benchmarks.gpu_report", str(folder), "--profile"]),
         Part(
             "kernels",
             90,
             ["-m", "pytest", "-v", "tests/test_attention.py", "-k", "fused", *["-m", "not slow"] * (not gpu)],
         ),
-        *(row(name, 130) for name in ["bert-dropout", "bert-512"] * gpu),
+        *(row(name, 150) for name in ["smollm", *["modernbert-8192", "bert-dropout", "bert-512"] * gpu]),
     ]
 
 

@@ -28,7 +28,7 @@ class Inputs:
     models: str
     scratch: Path
     gpu: bool
-    layers: int = 12  # of the models that are trained
+    layers: int | None = None  # of the models that are trained, in a rehearsal
     precision: Any = "float32"
 
     def model(self, name: str) -> str:
@@ -77,7 +77,7 @@ class Row:
     needed: float | None = None  # a speed that stands in for a peer
     mixed_precision: bool = True  # whether bfloat16 makes a difference
     prepare: Callable[[Inputs], None] | None = None
-    unit: str = "tokens"  # or "s", for a whole command, whose first turn counts; or "later s", if it does not
+    unit: str = "tokens"  # or "s", for a whole command, whose first turn counts
     turns: int = 3
 
 

@@ -16,7 +16,7 @@ import transformers
 from seqeval.metrics import f1_score
 
 import gptbert as gb
-from benchmarks.recipes import MINILM
+from benchmarks.models import MINILM
 
 EPOCHS, BATCH_SIZE, LR, WEIGHT_DECAY = 3, 32, 2e-4, 0.01
 TRAIN, DEV = "wnut17/wnut17train.conll", "wnut17/emerging.dev.conll"

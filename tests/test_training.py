@@ -347,7 +347,7 @@ def test_real_text_is_learned_beyond_its_letter_frequencies(real_data, tmp_path)
 
 def test_compiled_steps_are_kept_on_disk(corpus, tmp_path, own_compilation_cache):
     gb.pretrain(tiny.settings("gpt", corpus, tmp_path / "run", steps=1, batch_size=7, cache=tmp_path))
-    assert list(tmp_path.glob("compiled/jit_train_step*"))
+    assert list(tmp_path.glob("compiled/jit_gradients_and_terms*"))
 
 
 def test_an_ablation_keeps_its_presets_hyperparameters():

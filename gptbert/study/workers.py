@@ -3,12 +3,14 @@
 import dataclasses
 import io
 import linecache
+import marshal
 import os
 import pickle
 import signal
 import sys
 import threading
 import time
+import types
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -43,6 +45,8 @@ class _Packer(cloudpickle.Pickler):
     """Functions and classes of the script are sent by value, so the script is not run again."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # with its file's name, for tracebacks and for its source text
+            return marshal.loads, (marshal.dumps(value),)
         if not isinstance(value, Model):
             return super().reducer_override(value)
         # A mesh belongs to one process.

@@ -119,9 +119,26 @@ class StepConfig:
 def train_step(
     config: StepConfig, state: State, frozen_models: Params, batch: Batch, scalars: StepScalars
 ) -> tuple[State, dict[str, Any]]:
+    gradients, terms, work = gradients_and_terms(config, state["params"], frozen_models, batch, scalars)
+    state, metrics = update(config, state, gradients, terms, scalars)
+    return state, metrics | work
+
+
+def gradients_and_terms(
+    config: StepConfig, params: Params, frozen_models: Params, batch: Batch, scalars: StepScalars
+) -> tuple[Params, dict[str, Term], dict[str, Any]]:
+    """The third value counts the batch's work."""
+    trained, frozen = config.split(params)
+    flops = count_flops(config.network, config.task, trained, frozen | frozen_models, batch)
+    work = {"tokens": batch["lengths"].sum(), FLOP_COUNTS: flops}
+    return *_gradients(config, trained, frozen | frozen_models, batch, scalars), work
+
+
+def update(
+    config: StepConfig, state: State, gradients: Params, terms: dict[str, Term], scalars: StepScalars
+) -> tuple[State, dict[str, Any]]:
     """A step whose loss or gradient is not finite leaves the state as it was; its metrics show it."""
     trained, frozen = config.split(state["params"])
-    gradients, terms = _gradients(config, trained, frozen | frozen_models, batch, scalars)
     squares, clip = _squares(gradients), config.optimizer.clip
     loss, norm = weighted_loss(terms), jnp.sqrt(sum(squares.values()))
     if clip:
@@ -132,8 +149,7 @@ def train_step(
     updated = {"params": _joined(trained, frozen), "optimizer": moments}
     state = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(norm), updated, state)
     metrics: dict[str, Any] = {name: term.total / term.count for name, term in terms.items()}
-    metrics |= {"loss": loss, "gradient_norm": norm, "tokens": batch["lengths"].sum()}
-    metrics[FLOP_COUNTS] = count_flops(config.network, config.task, trained, frozen | frozen_models, batch)
+    metrics |= {"loss": loss, "gradient_norm": norm}
     watched = {f"the term {name}": term.total for name, term in terms.items() if term.weight}
     watched |= {f"the gradient of {path}": squares[path] for path in in_model_order(squares)}
     metrics[NOT_FINITE] = NotFinite(~jnp.isfinite(jnp.stack(list(watched.values()))), tuple(watched))
@@ -225,7 +241,7 @@ def initial_state(config: StepConfig, shapes: Shapes, given: Params, seed: Any) 
 
 
 class Programs:
-    """The three functions above, compiled for one configuration."""
+    """The functions above, compiled for one configuration."""
 
     def __init__(self, config: StepConfig) -> None:
         def compiled(function: Any, **options: Any) -> Any:
@@ -242,12 +258,26 @@ class Programs:
             return jax.lax.with_sharding_constraint(state, config.shardings(state)), counts
 
         self.config = config
-        self.train_step = compiled(
-            train_step, donate_argnums=0, compiler_options=step_options(platform_of(config.mesh))
-        )
+        in_place = {"donate_argnums": 0, "compiler_options": step_options(platform_of(config.mesh))}
+        self.train_step, self._update = compiled(train_step, **in_place), compiled(update, **in_place)
+        self._gradients = compiled(gradients_and_terms)
         self.validation_step = compiled(validation_step)
         self._sharded_state = compiled(sharded_state, static_argnums=0, donate_argnums=1)
         self._abstract = functools.cache(lambda shapes: jax.eval_shape(lambda: initial_state(config, shapes, {}, 0)[0]))
+
+    def compiled_step(self, state: State, frozen_models: Params, batch: Batch, scalars: StepScalars) -> Any:
+        """`train_step`, for arguments of these shapes. A lone CPU compiles the update apart, once for all shapes."""
+        if platform_of(self.config.mesh) != "cpu" or self.config.mesh.size > 1:
+            return self.train_step.lower(state, frozen_models, batch, scalars).compile()
+        first = self._gradients.lower(state["params"], frozen_models, batch, scalars).compile()
+        second = self._update.lower(state, *first.out_info[:2], scalars).compile()
+
+        def in_two_programs(state: State, frozen_models: Params, batch: Batch, scalars: StepScalars) -> Any:
+            gradients, terms, work = first(state["params"], frozen_models, batch, scalars)
+            state, metrics = second(state, gradients, terms, scalars)
+            return state, metrics | work
+
+        return in_two_programs
 
     def abstract_state(self, example: Batch) -> State:
         """Shapes and shardings of the parts that the task's loss uses, and of the optimiser state."""

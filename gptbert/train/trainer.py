@@ -208,7 +208,7 @@ class Trainer:
                     self.wait()
                     with self._speed.paused():
                         show(done, "compiling")
-                        compiled[shape] = self._programs.train_step.lower(self.state, *arguments).compile()
+                        compiled[shape] = self._programs.compiled_step(self.state, *arguments)
                 # Metrics are read a step late, so that the devices always have the next step to work on.
                 self.state, metrics = compiled[shape](self.state, *arguments)
                 self.wait()
@@ -311,8 +311,8 @@ class Trainer:
         """The loss and the gradient norm of the run's first steps, taken again. Nothing is stored."""
         state = states.first(self._run, self._programs)[0] if count else {}
         for done in range(count):
-            scalars = self._scalars(done, self._schedule(done))
-            state, metrics = self._programs.train_step(state, self._frozen_models, self._inputs(done), scalars)
+            arguments = self._frozen_models, self._inputs(done), self._scalars(done, self._schedule(done))
+            state, metrics = self._programs.compiled_step(state, *arguments)(state, *arguments)
             yield {name: float(on_host(metrics[name])) for name in ("loss", "gradient_norm")}
 
     def _stored_scores(self, step: int, is_finished: bool) -> Validation | None:
