@@ -35,8 +35,8 @@ test-newest: .venv-newest/.test
 test-tpu: .venv-tpu/.tpu
 	.venv-tpu/bin/python -m pytest -n 2 tests/tpu -m "not slow"
 
-test-full: .venv/.peers test-newest demo
-	$(PYTEST) --ignore tests/tpu
+test-full: .venv/.peers .venv/.transformers-4 test-newest demo
+	GPTBERT_TRANSFORMERS_4=.venv/transformers-4 $(PYTEST) --ignore tests/tpu
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -71,6 +71,11 @@ $(BIN)/python:
 
 .venv/.peers: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[test,peers]"
+	touch $@
+
+.venv/.transformers-4: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4 \
+		transformers==4.51.3 tokenizers==0.21.1 huggingface_hub==0.30.2 requests
 	touch $@
 
 .venv-newest/.test: pyproject.toml

@@ -32,18 +32,18 @@ def flops(direction: Any, window: int | None, chunk: int) -> float:
     return cost["flops"]
 
 
-def peak_gib(work: str) -> float:
+def peak_gib(work: str, out: str) -> float:
+    """Training comes first, and leaves the model."""
     import gptbert as gb
 
-    with tempfile.TemporaryDirectory() as out:
+    if work == "train":
         data, arch = [{"text": "ab " * _LENGTH}], gb.preset("gpt-modern", layers=1, context=_LENGTH)
-        shape: dict[str, Any] = {"batch_size": 1, "seq_len": _LENGTH if work == "train" else 16, "steps": 1}
-        settings = gb.Pretrain(arch=arch, tokenizer="bytes", data=data, holdout=0, optimizer="adamw", out=out, **shape)
-        model = gb.pretrain(settings).model
+        step: dict[str, Any] = {"batch_size": 1, "steps": 1, "optimizer": "adamw", "holdout": 0}
+        gb.pretrain(gb.Pretrain(arch=arch, tokenizer="bytes", data=data, out=out, **step))
     if work == "embed":
-        model.embed("a" * (_LENGTH - 2))
+        gb.load(out).embed("a" * (_LENGTH - 2))
     if work == "generate":
-        model.generate("a" * (_LENGTH - 4), 2)
+        gb.load(out).generate("a" * (_LENGTH - 4), 2)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
@@ -51,5 +51,6 @@ if __name__ == "__main__":
     whole = flops("bidirectional", None, _COUNTED)
     for pattern in [("causal", None), ("causal", 256), ("bidirectional", 65)]:
         print(f"{pattern[0]}, window {pattern[1]}: {flops(*pattern, 128) / whole:.3f} of the whole matrix's FLOPs")
-    for name in ("train", "embed", "generate"):
-        print(f"{name} at {_LENGTH:,} tokens: {in_new_process(peak_gib, name):.2f} GiB")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("train", "embed", "generate"):
+            print(f"{name} at {_LENGTH:,} tokens: {in_new_process(peak_gib, name, folder):.2f} GiB")

@@ -17,7 +17,7 @@ import gptbert as gb
 
 def trial(family: str, recipe: dict[str, Any], **cell: Any) -> float:
     arch = gb.preset(PRESETS[family], **SHAPES[family]) if "lr" in recipe else f"{family}-tiny"
-    task = {"objective": gb.Masked() if family == "bert" else gb.Causal(), "validation_tokens": 2**16}
+    task: dict[str, Any] = {"objective": gb.Masked() if family == "bert" else gb.Causal(), "validation_tokens": 2**16}
     novels = Path(os.environ["GPTBERT_DATA"], "english_novels")
     settings = gb.Pretrain(arch=arch, data=novels, validate_every=0, **task, **recipe, **cell)
     return gb.pretrain(settings).metrics["token_loss"]

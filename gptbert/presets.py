@@ -53,7 +53,7 @@ _BERT = Config(
     init_positions="normal",
 )
 _ROTARY: dict[str, Any] = {"positions": "rope", "bias": False, "dropout": 0.0, "attention_dropout": 0.0}
-_LLAMA_BLOCK = _ROTARY | {"norm": "rms", "norm_eps": 1e-6, "activation": "swiglu", "head_bias": False}
+_LLAMA_BLOCK: dict[str, Any] = _ROTARY | {"norm": "rms", "norm_eps": 1e-6, "activation": "swiglu", "head_bias": False}
 _MODERNBERT = Config(
     **_ROTARY,
     family="bert",

@@ -186,7 +186,7 @@ def test_commands(page, corpus, capsys):
         for earlier in re.findall(r"(?<!--out )runs/\w+", line):  # a run that another page makes
             if not Path(earlier).exists():
                 gb.pretrain(tiny.settings("bert", corpus, earlier, arch=tiny.arch("bert", context=128)))
-        main([*words, "--json", *["--steps", "2"] * (words[0] == "pretrain")])
+        main([*words, "--json", *["--steps", "4" if "--branch-from" in words else "2"] * (words[0] == "pretrain")])
         check_result(words[0], dict(itertools.pairwise(words)), words, json.loads(capsys.readouterr().out))
 
 

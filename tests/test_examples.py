@@ -35,6 +35,7 @@ from gptbert.train.splitting import obstacle_to_splitting
 FOLDER = Path(__file__).parent.parent / "examples"
 TRAINED = ["alibi", "contrastive", "distillation", "electra", "layerwise_decay", "lora", "mask_schedule", "multitask"]
 TRAINED += ["crf", "moe"]
+TESTED_ELSEWHERE = {"decoder_to_encoder", "ema", "llm2vec"}
 SENTENCES = ["a red fox", "to Rome", "we", "go to New York"]
 
 
@@ -93,7 +94,7 @@ def eight():
 
 def test_examples_are_short_use_public_names_and_are_in_the_manual():
     manual, paths = (FOLDER.parent / "docs/extending.md").read_text(), sorted(FOLDER.glob("*.py"))
-    assert {path.stem for path in paths} - {"ema", "llm2vec"} == {*TRAINED, "own_loop"}  # those have their own tests
+    assert {path.stem for path in paths} - TESTED_ELSEWHERE == {*TRAINED, "own_loop"}
     for path in paths:
         code = path.read_text()
         assert code.count("\n") <= 80 and f"examples/{path.name}" in manual, path.name

@@ -39,7 +39,9 @@ def add_pretraining_flags(parser: argparse.ArgumentParser) -> None:
 def pretraining_settings(flags: Flags) -> Pretrain:
     settings, named = _with_architecture(flags, Pretrain), flags.pop("objective", None)
     if flags or named:
-        usual = _usual_objective(settings) if not named or "model" not in settings else None
+        usual = _usual_objective(settings)
+        if flags.get("sentence_task", "none") != "none":  # pairs are not packed, whatever the preset does
+            flags.setdefault("isolate_documents", False)
         name = named or next(name for name, cls in OBJECTIVES.items() if cls is type(usual))
         base: Any = usual if type(usual) is OBJECTIVES[name] else OBJECTIVES[name]()
         settings["objective"] = dataclasses.replace(base, **take(flags, OBJECTIVES[name]))

@@ -63,8 +63,12 @@ ACTIVATIONS = {
     "relu": "relu",
 }
 ACTIVATION = choice("activation", ACTIVATIONS)
-SHARED = {"vocab_size": "vocab_size", "tie_word_embeddings": "tied_output", "initializer_range": "init_std"}
-SIZES = SHARED | {
+SHARED: dict[str, str | Coded] = {
+    "vocab_size": "vocab_size",
+    "tie_word_embeddings": "tied_output",
+    "initializer_range": "init_std",
+}
+SIZES: dict[str, str | Coded] = SHARED | {
     "max_position_embeddings": "context",
     "num_hidden_layers": "layers",
     "hidden_size": "width",

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gptbert.errors import require
-from gptbert.nn.attention import Tree, Visibility
+from gptbert.nn.attention import Tree
 from gptbert.nn.config import Execution
 from gptbert.nn.network import Network
 from gptbert.store.weights import Params
@@ -40,8 +40,7 @@ def advance(
     before: int | None = None,
 ) -> tuple[Array, Cache]:
     """The new tokens' states, and the cache with them in it. At most `before` of its places lie before the first."""
-    before = places_in(cache) if before is None else before
-    inputs = (tokens_BT, positions_BT, Visibility("causal", places_BT=places_BT, before=before, tree=tree))
+    inputs = (tokens_BT, positions_BT, places_BT, tree, places_in(cache) if before is None else before)
     return network._apply(params, Network.continued, inputs, None, "cache", **cache)
 
 

@@ -13,7 +13,7 @@ from jax import Array
 
 from gptbert.devices.sharding import by_rows, with_whole_tables
 from gptbert.errors import require
-from gptbert.nn.attention import Visibility, obstacle_to
+from gptbert.nn.attention import Tree, Visibility, obstacle_to
 from gptbert.nn.config import Config, Direction, Execution
 from gptbert.nn.context import Context
 from gptbert.nn.layers import activate, dense, initializer, norm
@@ -144,8 +144,11 @@ class Network(nn.Module):
         last_BTD = self(tokens_BT, lengths_B, segments_BT, kept=kept)
         return [*kept, last_BTD]
 
-    def continued(self, tokens_BT: Array, positions_BT: Array, visible: Visibility) -> Array:
-        """The states of tokens that follow those in the key-value cache. Padding may lie past the context."""
+    def continued(
+        self, tokens_BT: Array, positions_BT: Array, places_BT: Array, tree: Tree | None = None, before: int = 2**30
+    ) -> Array:
+        """The states of tokens that follow at most `before` in the KV cache. Padding may lie past the context."""
+        visible = Visibility("causal", places_BT=places_BT, before=before, tree=tree)
         context = Context(jnp.minimum(positions_BT, self.config.context - 1), visible, Randomness(), self._execution)
         return self.backbone(self._tokens(tokens_BT), None, context)
 

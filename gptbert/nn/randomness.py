@@ -42,11 +42,14 @@ class Randomness:
         counter = jnp.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label
         return Randomness(_absorb(self.keys_B, counter), self.step, self.training)
 
-    def dropout(self, x: Array, rate: float, site: str, *, pairs: tuple[Array, ...] = ()) -> Array:
-        """`x` has examples first. For a part of an attention matrix, `pairs` numbers its queries and its keys."""
+    def dropout(
+        self, x: Array, rate: float, site: str, *, queries_Q: Array | None = None, keys_K: Array | None = None
+    ) -> Array:
+        """`x` has examples first. For a part of an attention matrix, say which queries and keys it holds."""
         if self.keys_B is None or not self.training or rate == 0:
             return x
-        return jnp.where(_bits(self, x.shape, site, pairs) >= jnp.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)
+        bits = _bits(self, x.shape, site, {2: queries_Q, 3: keys_K})
+        return jnp.where(bits >= jnp.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)
 
 
 def for_validation(numbers_B: Array, step: Array | None = None) -> Randomness:
@@ -56,15 +59,15 @@ def for_validation(numbers_B: Array, step: Array | None = None) -> Randomness:
 
 def uniform(randomness: Randomness, shape: tuple[int, ...], site: str) -> Array:
     keyed = for_validation(jnp.zeros(shape[0], jnp.uint32)) if randomness.keys_B is None else randomness
-    return ((_bits(keyed, shape, site) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+    return ((_bits(keyed, shape, site, {}) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
-def _bits(randomness: Randomness, shape: tuple[int, ...], site: str, pairs: tuple[Array, ...] = ()) -> Array:
+def _bits(randomness: Randomness, shape: tuple[int, ...], site: str, numbers: dict[int, Array | None]) -> Array:
     """Each axis is counted on its own, so padding does not move anyone's bits."""
     bits = randomness.fork(site).keys_B
     assert bits is not None
     if shape[0] != len(bits):  # several sequences to an example, such as a choice's candidates
         bits = _absorb(bits[:, None], jnp.arange(shape[0] // len(bits))).reshape(-1)
-    for numbers in (*map(jnp.arange, shape[1 : len(shape) - len(pairs)]), *pairs):
-        bits = _absorb(bits[..., None], numbers)
+    for axis, size in enumerate(shape[1:], 1):
+        bits = _absorb(bits[..., None], jnp.arange(size) if (own := numbers.get(axis)) is None else own)
     return bits

@@ -46,8 +46,8 @@ class Attention(nn.Module):
             def drop(weights_BHQK: Array) -> Array:
                 if showing:
                     self.sow("attention", "weights", weights_BHQK)
-                site, pairs = f"{self.name}/weights", (queries_Q, keys_K)
-                return context.noise.dropout(weights_BHQK, config.attention_dropout, site, pairs=pairs)
+                rate, site = config.attention_dropout, f"{self.name}/weights"
+                return context.noise.dropout(weights_BHQK, rate, site, queries_Q=queries_Q, keys_K=keys_K)
 
             take = functools.partial(jnp.take, axis=1, mode="clip")
             mask_B1QK = visible.mask(take(indices_BT, queries_Q), k_BTHE.shape[1], keys_K)

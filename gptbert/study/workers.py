@@ -151,7 +151,8 @@ class Pool:
             raise Interrupted("Stopped; the same sweep resumes every cell from its saved step.")
 
     def _hand_out(self) -> None:
-        context, fresh = loky.backend.get_context("loky"), []
+        context = loky.backend.get_context("loky")
+        fresh: list[Connection] = []
         for number, share in enumerate(self._shares):
             if number not in self._processes and len(fresh) < len(self._waiting):
                 ours, theirs = context.Pipe()

@@ -165,6 +165,7 @@ def _follow(jaxpr: Any, inputs: Sequence[_Sources], found: list[Any], trips: int
             bit = 4 << len(found)
             outputs = [_union([joined, _Sources(bit, bit)])] * len(outputs)
             found.append((product, sum(each.differentiated & _TRAINED for each in given)))
+        inner: Any
         for inner in jaxprs_in_params(equation.params):
             if name == "scan":  # an input with an output's shape may be carried, and so depend on all the others
                 carried = [value.aval.shape for value in inner.outvars]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from gptbert.hub.family import ACTIVATION, SHARED, Coded, Family
 from gptbert.presets import preset
 
-_OPTIONS = SHARED | {
+_OPTIONS: dict[str, str | Coded] = SHARED | {
     "n_positions": "context",
     "n_layer": "layers",
     "n_embd": "width",

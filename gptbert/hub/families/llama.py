@@ -8,7 +8,7 @@ from gptbert.nn.config import Config
 
 _BLOCK = Config(positions="rope", norm="rms", norm_eps=1e-6, activation="silu", gated=True, bias=False)
 _BASE = replace(_BLOCK, tied_output=False, head_bias=False, dropout=0.0, attention_dropout=0.0)
-_OPTIONS = SIZES | {
+_OPTIONS: dict[str, str | Coded] = SIZES | {
     "num_key_value_heads": "kv_heads",
     "head_dim": "head_width",
     "hidden_act": choice("activation", {"silu": "silu", "swish": "silu", **ACTIVATIONS}),

@@ -24,7 +24,7 @@ def _window(extra: int) -> Coded:
     return Coded("window", read, lambda config: 2 * (config.window - extra) if config.window else 128)
 
 
-_OPTIONS = SIZES | {
+_OPTIONS: dict[str, str | Coded] = SIZES | {
     "hidden_activation": ACTIVATION,
     "classifier_activation": ACTIVATION,
     "norm_eps": "norm_eps",
