@@ -286,7 +286,7 @@ def test_the_masking_rate_falls_and_the_learning_rate_rises_stays_and_falls(file
     result = run("mask_schedule", files, tmp_path, steps=20)
     log = tiny.log(tmp_path)
     np.testing.assert_allclose([entry["masking_rate"] for entry in log], 0.3 - 0.15 * np.arange(20) / 20, atol=0.007)
-    np.testing.assert_allclose([500 * entry["lr"] for entry in log], [0, *[1] * 16, 0.75, 0.5, 0.25], atol=1e-6)
+    np.testing.assert_allclose([512 * entry["lr"] for entry in log], [*[1] * 17, 0.75, 0.5, 0.25], atol=1e-6)
     assert result.metrics["masking_rate"] == pytest.approx(0.15, abs=0.02)
 
 

@@ -57,7 +57,7 @@ def test_the_scripts_without_scales_run_when_shrunk(name, real_data, command, tm
     pretrain, finetune = gb.pretrain, gb.finetune
 
     def few_steps(settings):
-        arch = tiny.arch("bert" if "bert" in str(settings.arch)[:4] else "gpt", layers=1, context=64)
+        arch = tiny.arch(getattr(settings.arch, "name", settings.arch).partition("-")[0], layers=1, context=64)
         shape = {"steps": 2, "warmup": 0, "batch_size": 4, "validation_tokens": 64, "seed": 0}
         return pretrain(dataclasses.replace(settings, arch=arch, tokenizer="bytes", **shape))
 

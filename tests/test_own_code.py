@@ -187,7 +187,7 @@ class Listening(gb.Logger):
 def test_no_secret_and_no_text_is_recorded_or_published(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", "a private token")
     settings = gb.Training(
-        model=tiny.random_model("gpt", layers=1), logger=(logger := Listening()), out=tmp_path / "own"
+        model=tiny.random_model("gpt", layers=1, head_bias=False), logger=(logger := Listening()), out=tmp_path / "own"
     )
     gb.Trainer(settings, gb.Causal(), Frames(SECRETS), steps=1, hooks=[Posting()], record=SECRETS).run()
     task, rows = WithKey(api_key="a private key", glossary=SECRETS), [("a", "x"), ("b", "y")]

@@ -146,18 +146,8 @@ def test_elmo_resumes_loads_and_serves_as_frozen_features(pieces, corpus, tmp_pa
     tiny.assert_trees_equal(tuned.params["backbone"], whole.model.params["backbone"])
 
 
-def test_elmo_tiny_warns_of_its_initial_scale(pieces, corpus, tmp_path, capsys):
-    def warns(name, **changes):
-        gb.pretrain(tiny.settings("elmo", corpus, tmp_path / name, steps=1, holdout=0, **changes))
-        return "--init-std 0.2" in capsys.readouterr().err
-
-    assert warns("usual", tokenizer=pieces)
-    assert not warns("advised", tokenizer=pieces, arch=tiny.arch("elmo", init_std=0.2))
-    assert not warns("continued", model=tmp_path / "usual")
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "changes"), [("elmo-tiny", {"init_std": 0.2}), ("lstm-tiny", {})])
+@pytest.mark.parametrize(("name", "changes"), [("elmo-tiny", {}), ("lstm-tiny", {})])
 def test_a_tiny_recurrent_model_learns_more_than_word_frequencies(name, changes, real_data, tmp_path):
     text = {"data": real_data / "tinyshakespeare/input.txt", "tokenizer": "wordpiece", "validation_tokens": 4096}
     arch = gb.preset(name, vocab_size=2048, **changes)

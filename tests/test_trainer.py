@@ -39,7 +39,7 @@ def test_the_trainer_on_a_built_in_data_set_is_pretrain(corpus, tmp_path):
     found = gb.Trainer(gb.Training(model=data.model, out=tmp_path / "b", log_every=1), data.task, data).run()
     assert tiny.losses(found.out) == tiny.losses(expected.out) and found.metrics == expected.metrics
     other = tiny.dataset("gpt", corpus, seed=1)
-    with pytest.raises(gb.UsageError, match="data_made_with"):
+    with pytest.raises(gb.UsageError, match=r"data\.seed: 0 -> 1"):
         gb.Trainer(gb.Training(model=other.model, out=tmp_path / "b"), other.task, other).run()
 
 
@@ -51,7 +51,7 @@ def test_a_data_set_of_ones_own_resumes_and_is_recorded(tmp_path):
     with pytest.raises(Stop):
         trainer(tmp_path / "run", validate=validate, **stop_at(3)).run()
     for changes, message in [
-        ({"data": Counting(stride=2), "validate": validate}, r"data\.stride: 1 -> 2"),
+        ({"data": Counting(stride=2), "validate": validate}, "your batches or your schedule"),
         ({"data": Counting(batch_size=2), "validate": validate, "allow_changes": True}, "another batch size"),
         ({"validate": lambda trainer: {"loss": 0}}, r"validate\.source"),
     ]:
@@ -98,10 +98,12 @@ def test_a_hook_sees_its_steps_weights_logs_and_stops_the_run(platform, tmp_path
     tiny.assert_trees_equal(before.model.params, result.model.params)
 
 
-def test_what_only_finetune_applies_is_refused(tmp_path):
-    settings = gb.Finetune(arch=tiny.arch("gpt"), tokenizer="bytes", train="unread", freeze_layers=1, out=tmp_path)
-    with pytest.raises(gb.UsageError, match="Only finetune applies freeze_layers"):
-        gb.Trainer(settings, gb.Causal(), Counting(), steps=1).run()
+def test_a_trainer_applies_freeze_layers_as_finetune_does(tmp_path):
+    model = tiny.random_model("gpt")
+    settings = gb.Finetune(model=model, train="unread", freeze_layers=1, warmup=0, out=tmp_path)
+    found, before = gb.Trainer(settings, gb.Causal(), Counting(), steps=1).run().model.params, model.params
+    tiny.assert_trees_equal(found["backbone"]["layer_0"], before["backbone"]["layer_0"])
+    assert (found["backbone"]["final_norm"]["scale"] != before["backbone"]["final_norm"]["scale"]).any()
 
 
 @pytest.mark.parametrize(
@@ -233,7 +235,7 @@ def test_records_in_memory_are_read_as_files_are(corpus, tmp_path):
     assert "loss/validation" in gb.pretrain(tiny.settings("gpt", records, tmp_path, **run)).metrics
     assert "lazy" not in (tmp_path / "run.json").read_text()
     records[5]["Body"] += " More."
-    with pytest.raises(gb.UsageError, match="data: "):
+    with pytest.raises(gb.UsageError, match=r"data\.sources: "):
         gb.pretrain(tiny.settings("gpt", records, tmp_path, **run))
     for data, message in [
         (records, "no column 'text'"),

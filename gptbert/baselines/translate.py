@@ -38,7 +38,7 @@ class Translate(Supervised):
         None, "The maximum output length; by default that of the longest training target.", low=1
     )
     # The decoder's words: the end token, and the ids that the training targets hold.
-    written: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    written: tuple[int, ...] = ()
 
     adjustable = ("max_new_tokens",)
     reads_aligned_files = True

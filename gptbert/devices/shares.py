@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import loky
 import numpy as np
-from jax._src.xla_bridge import backends_are_initialized
 
 from gptbert.console import note
 from gptbert.devices import hosts
@@ -48,6 +47,8 @@ def shares(count: int) -> list[Share]:
 
 def _accelerators() -> tuple[str, int]:
     """The platform and its chips. A process keeps the chips that it has seen, so another one looks."""
+    from jax._src.xla_bridge import backends_are_initialized  # every public way to ask would start them
+
     if backends_are_initialized():
         require(
             jax.default_backend() == "cpu",

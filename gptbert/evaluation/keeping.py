@@ -27,6 +27,7 @@ from gptbert.store.files import is_remote, read_json, size_and_version, write_wh
 from gptbert.store.weights import checksums
 
 _SMALL = 2**24  # bytes of data
+_ELSEWHERE_OR_UNREAD = ("params", "execution", "_run", "source", "stored_as")  # a loaded model has others
 
 
 class _KeptEvaluation(Evaluation):
@@ -49,7 +50,7 @@ def kept_or_scored(
 ) -> Evaluation:
     """Scores again unless all is the same. A user's code may read anything, so with it nothing is kept."""
     own_code: list[type] = []
-    parts = {name: value for name, value in vars(model).items() if name not in ("params", "execution", "_run")}
+    parts = {name: value for name, value in vars(model).items() if name not in _ELSEWHERE_OR_UNREAD}
     parts["tokenizer"] = [type(model.tokenizer), model.tokenizer.fingerprint, model.tokenizer.usage]
     inputs = {name: getattr(settings, name) for name in ("task", "seq_len", "seed", "shots", "shared_shots")} | {
         "model": [type(model), parts, str(model.execution.dtype)],
@@ -93,7 +94,7 @@ def _plain(value: Any, own_code: list[type]) -> Any:
     if type(value) in (list, tuple, dict) or (is_ours and isinstance(value, tuple)):
         return [_plain(each, own_code) for each in (value.items() if isinstance(value, dict) else value)]
     if is_ours and dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
         return [kind.__qualname__, _plain(fields, own_code)]
     own_code.append(kind)
     return getattr(value, "__qualname__", kind.__qualname__)

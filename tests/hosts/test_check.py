@@ -16,8 +16,7 @@ from gptbert.cli.main import main
 from gptbert.devices import hosts
 from gptbert.nn import attention
 from gptbert.selftest import checks, references
-from gptbert.store.checkpoints import Checkpoints
-from gptbert.train import step
+from gptbert.train import states, step
 
 
 def only(stages):
@@ -77,12 +76,12 @@ def test_it_notices_a_kernel_that_sees_padding_and_the_future():
 
 
 def test_it_notices_a_restore_that_loses_the_moments_and_a_folder_that_cannot_be_written(tmp_path):
-    def forgetful(*args, restore=Checkpoints.restore):
-        params, moments, progress = restore(*args)
-        return params, jax.tree.map(jnp.zeros_like, moments), progress
+    def forgetful(folder, step, name, shardings, read=states.read_tree):
+        tree = read(folder, step, name, shardings)
+        return jax.tree.map(jnp.zeros_like, tree) if name == "optimizer" else tree
 
     (tmp_path / "file").touch()
-    with only({"gpt": ("resume", "score")}), mock.patch.object(Checkpoints, "restore", forgetful):
+    with only({"gpt": ("resume", "score")}), mock.patch.object(states, "read_tree", forgetful):
         found = gb.check(tmp_path / "file/folder")
     _, folder, resume, score = found.checks
     assert not (found.passed or folder["passed"] or resume["passed"]) and score["passed"]

@@ -11,7 +11,7 @@ SIGNALLED_WHILE_COMPILING = """
 import os, sys, threading, time, jax
 from gptbert.cli.main import main
 from gptbert.devices import stopping
-from gptbert.train import trainer
+from gptbert.train import resolving
 
 def long_program(x):
     for step in range(60):
@@ -25,7 +25,7 @@ def send():
         while not stopping.asked():  # two signals that wait together count as one
             time.sleep(0.01)
 
-def make_step_config(*args, usual=trainer.make_step_config):
+def make_step_config(*args, usual=resolving.make_step_config):
     program = usual(*args)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 1000)
     lowered = jax.jit(long_program).lower(jax.numpy.ones((8, 8)))
@@ -33,7 +33,7 @@ def make_step_config(*args, usual=trainer.make_step_config):
     lowered.compile()
     return program
 
-trainer.make_step_config = make_step_config
+resolving.make_step_config = make_step_config
 main(sys.argv[2:])
 """
 

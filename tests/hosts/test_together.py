@@ -54,7 +54,7 @@ def spied(owner, name, note):
 def rows_and_lines(corpus, out):
     rows, lines = [], []
     with (
-        spied(CorpusDataset, "_sequences", lambda self, seed, step, numbers: rows.extend(numbers) if seed else None),
+        spied(CorpusDataset, "part", lambda self, step, examples: rows.extend(4 * step + examples[examples < 4])),
         spied(logs, "_lines", lines.extend),
     ):
         pretrain(corpus, out, seed=1)
@@ -102,7 +102,7 @@ def test_what_differs_between_hosts_is_refused_on_both_before_a_step(pair, corpu
     other = texts.write_documents(tmp_path / "other", 12, 50)
     cases = {
         "do not share": {"folder": [tmp_path / "a", tmp_path / "b"]},
-        "different runs (seed: 0 -> 1)": {"seed": [0, 1]},
+        "different runs (data.seed: 0 -> 1": {"seed": [0, 1]},
         "different runs (checkpoint_every": {"checkpoint_every": [2, 3]},
         "different files": {"data": [corpus, other]},
         "absent does not exist": {"data": [corpus, tmp_path / "absent"]},
@@ -129,8 +129,8 @@ PHASES = {
     "tokenising": (building, "_build"),
     "compiling": (trainer.StepScalars, "of"),
     "validating": (gb.Trainer, "mean_losses"),
-    "saving": (hooks, "_all_finite"),
-    "ending": (gb.Model, "save"),
+    "saving": (hooks, "_first_not_finite"),
+    "ending": (trainer.saved, "save"),
 }
 
 
