@@ -114,7 +114,7 @@ def test_it_is_the_same_with_tensorflow_installed(bucket, tmp_path):
 
 def test_a_stored_run_too_large_for_the_disk_keeps_its_order_and_reads_by_range(bucket, monkeypatch):
     shutil.copytree(Path(__file__).with_name("stored") / "2", bucket / "stored")
-    settings = freeze.run_settings(bucket / "stored/run", data=bucket / "stored/text")
+    settings = dataclasses.replace(freeze.run_settings(bucket / "stored/run"), data=bucket / "stored/text")
     expected = gb.dataset(settings)
     monkeypatch.setattr(shards, "_BATCH_CHARACTERS", 200)
     monkeypatch.setattr(shards, "_BATCHES_PER_SHARD", 2)

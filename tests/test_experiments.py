@@ -57,7 +57,8 @@ def test_the_scripts_without_scales_run_when_shrunk(name, real_data, command, tm
     pretrain, finetune = gb.pretrain, gb.finetune
 
     def few_steps(settings):
-        arch = tiny.arch(getattr(settings.arch, "name", settings.arch).partition("-")[0], layers=1, context=64)
+        name = getattr(settings.arch, "name", settings.arch)
+        arch = tiny.arch("bert" if name.startswith("bert") else "gpt", layers=1, context=64)
         shape = {"steps": 2, "warmup": 0, "batch_size": 4, "validation_tokens": 64, "seed": 0}
         return pretrain(dataclasses.replace(settings, arch=arch, tokenizer="bytes", **shape))
 

@@ -16,7 +16,7 @@ from own_code import RunningMean, TwoViews
 import gptbert as gb
 from gptbert.store.checkpoints import saved_steps
 from gptbert.train.execution import make_step_config
-from gptbert.train.step import StepScalars, programs_for
+from gptbert.train.step import FLOP_COUNTS, StepScalars, programs_for
 
 
 def programs_and_data(settings):
@@ -31,7 +31,7 @@ def one_step(corpus, family, edit=lambda batch: batch, lr=0.1, **changes):
     before, placed = jax.tree.map(np.array, state["params"]), programs.config.place(batch, data.batch_size)
     after, metrics = programs.train_step(state, {}, placed, StepScalars.of(0, 0, lr, 0))
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state)), "the state is donated"
-    return before, after, metrics
+    return before, after, metrics | {FLOP_COUNTS: metrics[FLOP_COUNTS].total()}
 
 
 def sgd(lr):

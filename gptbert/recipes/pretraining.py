@@ -163,7 +163,7 @@ class CorpusDataset(Dataset):
                 f"The data of {earlier.folder} has changed since it was trained; to branch on to it, give it as data.",
             )
         shape = {"batch_size": self.batch_size, "ramp_steps": settings.ramp_steps, "ramp_from": settings.ramp_from or 1}
-        phase = Phase(step=step, seed=settings.seed, weights=weights, length=self._mean_length(), **shape)
+        phase = Phase(step=step, seed=int(settings.seed), weights=weights, length=self._mean_length(), **shape)
         if not self._phases or self._phases[-1] != dataclasses.asdict(phase) | {"step": self._phases[-1]["step"]}:
             self._phases = [*self._phases, dataclasses.asdict(phase)]
         self._reading = Reading(self._positions, self._phases)

@@ -80,6 +80,7 @@ class Trainer:
         )
         with run_context(settings.out, settings.cache) as (self.folder, _):
             run = resolve(settings, task, data, steps, model, validate, hooks, record or {})
+            stopping.stop_if_asked()
         self.spec, self.settings, self.task, self.data = run.spec, run.settings, run.task, run.data
         self.steps, self.keep_steps = run.spec.steps, sorted({*settings.keep_steps, *run.data.keep_steps})
         self.layout = layout_of(run.step_config)  # how it is computed on these devices

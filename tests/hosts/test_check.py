@@ -16,7 +16,8 @@ from gptbert.cli.main import main
 from gptbert.devices import hosts
 from gptbert.nn import attention
 from gptbert.selftest import checks, references
-from gptbert.train import states, step
+from gptbert.store.checkpoints import read_tree
+from gptbert.train import step
 
 
 def only(stages):
@@ -76,12 +77,12 @@ def test_it_notices_a_kernel_that_sees_padding_and_the_future():
 
 
 def test_it_notices_a_restore_that_loses_the_moments_and_a_folder_that_cannot_be_written(tmp_path):
-    def forgetful(folder, step, name, shardings, read=states.read_tree):
+    def forgetful(folder, step, name, shardings, read=read_tree):
         tree = read(folder, step, name, shardings)
         return jax.tree.map(jnp.zeros_like, tree) if name == "optimizer" else tree
 
     (tmp_path / "file").touch()
-    with only({"gpt": ("resume", "score")}), mock.patch.object(states, "read_tree", forgetful):
+    with only({"gpt": ("resume", "score")}), mock.patch("gptbert.train.states.read_tree", forgetful):
         found = gb.check(tmp_path / "file/folder")
     _, folder, resume, score = found.checks
     assert not (found.passed or folder["passed"] or resume["passed"]) and score["passed"]

@@ -151,7 +151,7 @@ def signalled(phase, host, number, corpus, out):
         ("tokenising", 1, signal.SIGTERM, None),
         ("compiling", 1, signal.SIGTERM, 1),
         ("validating", 0, signal.SIGINT, 3),
-        ("saving", 1, signal.SIGINT, 5),
+        ("saving", 1, signal.SIGINT, 3),  # the best so far
         ("ending", 0, signal.SIGTERM, 12),
     ],
 )

@@ -188,7 +188,9 @@ class Masked(Objective):
         marks = layout.row("").arrays["tokens"].tolist() if layout.config.family == "bert" else []
         opening, closing = marks if len(marks) == 2 else map(layout.tokenizer.special, ("cls", "end"))
         if self.isolate_documents:
-            return framed_documents(windows, layout.seq_len, opening, closing)
+            packed, word_starts_BT = framed_documents(windows, layout.seq_len, opening, closing)
+            segments = {"segments": np.zeros_like(packed["tokens"])} if layout.config.segments > 1 else {}
+            return packed | segments, word_starts_BT
         index_T, budget, batch = np.arange(layout.seq_len), self.stride(layout.seq_len), {}
         if self.sentence_task == "none":
             ids_BT, flags_BT, first_B = windows.read(budget)
