@@ -20,6 +20,7 @@ class Recipe:
     pretraining: Mapping[str, Any]  # `seq_len` is an upper limit; by default it is the context, and 128 for BERT
     finetuning: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # by default, those of the family's paper
     masking: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of `Masked`; `Causal` takes those it has
+    vocabulary: str | None = None  # the kind that is trained; by default that of the family's paper
     width: int | None = None  # at which the learning rates were tuned; a wider model gets lower ones in proportion
     # Set by `preset`, and not saved: the preset's name, and its value of each field that the user did not give.
     preset: str | None = None
@@ -162,7 +163,8 @@ def _ettin(size: str, layers: int, width: int, lr: float = 3e-3, weight_decay: f
     """Weller et al. (2025), as in the first phase: an encoder and a decoder that differ only in mask and objective."""
     adam = {"lr": lr, "weight_decay": weight_decay, "betas": (0.9, 0.98), "eps": 1e-6}
     decay = {"schedule": "wsd", "warmup": 0.01, "cooldown": 0.15, "cooldown_shape": "sqrt", "final_lr_ratio": 0.02}
-    recipe = Recipe(pretraining={"batch_size": 4608, "seq_len": 1024, **adam, **decay}, masking=_PACKED)
+    pretraining = {"batch_size": 4608, "seq_len": 1024, **adam, **decay}
+    recipe = Recipe(pretraining=pretraining, masking=_PACKED, vocabulary="bpe")
     sized = _sized(_MODERNBERT, layers, width, width // 64)
     encoder = replace(sized, vocab_size=50368, mlp_width=3 * width // 2, window=65, global_every=3, recipe=recipe)
     decoder = replace(encoder, family="gpt", attention="causal", window=64, mean_pooled=False, head_bias=False)

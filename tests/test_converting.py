@@ -247,7 +247,8 @@ def test_a_branch_turns_a_decoder_into_an_encoder(decoder, corpus, tmp_path):
     flags = "--attention bidirectional --objective masked --next-token --sentence-task none --steps 4"
     main(["pretrain", "--branch-from", str(trunk.out), "--out", str(tmp_path / "flags"), *flags.split()])
     model = trunk.model.with_config(attention="bidirectional")
-    branch = gb.Pretrain(branch_from=trunk.out, model=model, objective=SHIFTED, steps=4, out=tmp_path / "python")
+    packed = dataclasses.replace(SHIFTED, rate=0.3, isolate_documents=True)  # the flags leave these to the model
+    branch = gb.Pretrain(branch_from=trunk.out, model=model, objective=packed, steps=4, out=tmp_path / "python")
     found = gb.pretrain(branch).model
     assert found.config.masks_from_previous and found.embed("a").tokens == [["[CLS]", "a", "<|endoftext|>"]]
     assert [entry["step"] for entry in tiny.log(tmp_path / "python")][-2:] == [3, 4]

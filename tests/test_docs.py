@@ -88,6 +88,7 @@ def files(corpus, tmp_path_factory):
         (folder / name).write_text("".join(f"{line.replace('N', str(number))}\n" for number in range(8)))
     for family, names in {
         "gpt": ["openai-community/gpt2", "M"],
+        "gpt-modern": ["HuggingFaceTB/SmolLM2-135M"],
         "bert": [
             "google-bert/bert-base-chinese",
             "google/bert_uncased_L-2_H-128_A-2",

@@ -196,6 +196,7 @@ def test_the_hybrid_is_a_language_model_on_causal_rows_and_a_shifted_masked_one_
 
     model, objective = tiny.random_model("bert"), Hybrid(causal_share=0.25)
     batch = tiny.dataset("bert", corpus, objective=objective, batch_size=400).batch(0)
+    assert objective.adapt(model).config.masks_from_previous  # so that fill_mask and score follow it
     assert batch["causal"].mean() == pytest.approx(0.25, abs=0.07)
     causal, masked = (
         {name: each[rows][:2] for name, each in batch.items()} for rows in (batch["causal"], ~batch["causal"])

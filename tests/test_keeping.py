@@ -17,6 +17,7 @@ from test_resuming import Stop, interrupt, stop_at
 
 import gptbert as gb
 from gptbert import presets
+from gptbert.data.io import files
 from gptbert.store.checkpoints import saved_steps
 
 
@@ -31,6 +32,21 @@ def test_extending_a_run_deletes_nothing_that_it_kept(corpus, tmp_path):
     assert run(steps=6) == [1, 2, 3, 4, 5, 6]
     tiny.assert_trees_equal(gb.load(tmp_path, step=3).params, finished.model.params)
     assert run(steps=8, keep_last=1) == [1, 2, 3, 6, 8]
+
+
+def test_nor_does_an_extension_that_dies_before_its_first_checkpoint(corpus, tmp_path):
+    gb.pretrain(tiny.settings("gpt", corpus, tmp_path, checkpoint_every=2, holdout=0, steps=2))
+    interrupt(longer := tiny.settings("gpt", corpus, tmp_path, checkpoint_every=2, holdout=0, steps=10), 3)
+    gb.pretrain(longer)
+    assert saved_steps(tmp_path / "checkpoints") == [2, 8, 10]
+
+
+def test_a_finished_run_looks_at_each_file_once_and_reads_none(corpus, tmp_path, monkeypatch):
+    gb.pretrain(settings := tiny.settings("gpt", corpus, tmp_path))
+    looked, real = [], files.size_and_version
+    monkeypatch.setattr(files, "size_and_version", lambda path: looked.append(path) or real(path))
+    monkeypatch.setattr("gptbert.data.tokens.corpus.Corpus.pieces", None)
+    assert gb.pretrain(settings).resumed_from == 6 and sorted(looked) == sorted(corpus.iterdir())
 
 
 def test_the_best_checkpoint_survives_and_the_result_says_that_the_last_is_worse(tmp_path):

@@ -1,5 +1,6 @@
 """A user's own code never gets a stale or a silently different result."""
 
+import argparse
 import dataclasses
 import json
 import os
@@ -448,3 +449,51 @@ def test_a_teacher_is_a_field_and_an_argument_of_the_step_and_is_not_saved(corpu
     scored = gb.evaluate(gb.Evaluate(model=run.model, task=Taught(teacher=first), data=corpus / "000.txt")).metrics
     alone = gb.evaluate(gb.Evaluate(model=first, task="causal", data=corpus / "000.txt")).metrics
     assert scored["teacher_loss"] == pytest.approx(alone["loss"])
+
+
+DECAY = 0.9
+
+
+class Averaging(gb.Hook):
+    def after_step(self, trainer, entry):
+        entry["average"] = sum(DECAY * each for each in [entry["loss"]])
+
+
+def test_what_is_recorded_or_named_inside_a_comprehension_counts(corpus, tmp_path, monkeypatch):
+    data = gb.dataset(settings := small("gpt", corpus, tmp_path))
+
+    def spec(**record):
+        return gb.Trainer(settings, data.task, data, hooks=[Averaging()], record=record).spec
+
+    pairs = [(argparse.Namespace(rate=1), argparse.Namespace(rate=2)), (b"a", b"b"), (np.array(["a"]), np.array(["b"]))]
+    for one, other in pairs:
+        assert spec(value=one).changes_to(spec(value=other)) and not spec(value=one).changes_to(spec(value=one))
+    with pytest.raises(gb.UsageError, match="value holds an object of type object"):
+        spec(value=[object()])
+    before = spec()
+    monkeypatch.setitem(globals(), "DECAY", 0.5)
+    assert before.changes_to(spec())
+
+
+@dataclasses.dataclass(frozen=True)
+class TaughtFromAFolder(gb.Causal):
+    folder: str = ""
+
+    def auxiliary_models(self, config):
+        return {"teacher": gb.Auxiliary(gb.load(self.folder), frozen=True)}
+
+    def loss(self, network, batch):
+        gaps = (network(batch["tokens"]) - network.model("teacher")(batch["tokens"])) ** 2
+        return {"gap": gb.Term((gaps.sum((1, 2)) * (batch["lengths"] > 0)).sum(), (batch["lengths"] > 0).sum())}
+
+
+def test_a_teacher_that_a_task_loads_itself_counts_by_its_weights(corpus, tmp_path):
+    teacher, specs = tiny.random_model("gpt", layers=1), []
+    for seed in (0, 1):
+        dataclasses.replace(teacher, params=tiny.random_params(teacher.config, seed)).save(
+            tmp_path / "t", overwrite=True
+        )
+        settings = small("gpt", corpus, tmp_path / "run", objective=TaughtFromAFolder(str(tmp_path / "t")))
+        data = gb.dataset(settings)
+        specs.append(gb.Trainer(settings, data.task, data, model=data.model).spec)
+    assert [each.path for each in specs[0].changes_to(specs[1])] == [("program",)]

@@ -124,6 +124,8 @@ def test_continued_pretraining_reads_on_from_a_folder_a_result_a_copy_or_a_check
 
     unbroken = read(usual(sources, None), range(20))
     trunk.model.save(tmp_path / "copy")
+    trunk.model.export(tmp_path / "exported")
+    assert gb.load(tmp_path / "exported").corpus_positions == gb.load(trunk.out).corpus_positions != {}
     assert onward(trunk.out) == onward(trunk.model) == onward(tmp_path / "copy") == unbroken[40:]
     assert onward(gb.load(trunk.out, step=4)) == unbroken[16:56]
     others = [onward(trunk.out, seed=seed) for seed in (0, 1)]
@@ -255,3 +257,60 @@ def test_padding_does_not_count_in_a_budget(tmp_path):
     data = gb.dataset(gb.Pretrain(arch=tiny.arch("bert"), tokenizer="bytes", data=tmp_path / "short.txt", **shape))
     real = sum(data.batch(step)["lengths"].sum() for step in range(data.steps))
     assert real == pytest.approx(30_000, rel=0.05) and data.steps * 32 * 32 > 40_000
+
+
+def test_a_trainers_branch_has_its_trunks_weights_whatever_model_it_is_given(sources, trunk, tmp_path):
+    class Repeated(gb.Dataset):
+        batch_size = 4
+
+        def batch(self, step):
+            return data.batch(0)
+
+    data = gb.dataset(usual(sources, None))
+    settings = gb.Training(branch_from=trunk.out, lr=0, weight_decay=0, out=tmp_path / "branch")
+    found = gb.Trainer(settings, data.task, Repeated(), steps=11, model=data.model).run()
+    tiny.assert_trees_equal(found.model.params, trunk.model.params)
+    with pytest.raises(gb.UsageError, match="give branch_from both"):
+        gb.Trainer(dataclasses.replace(settings, out=tmp_path / "other"), data.task, data, steps=11, model=data.model)
+
+
+def test_a_branch_holds_out_nothing_that_its_trunk_trained_on(sources, trunk, tmp_path):
+    def branch(name, **changes):
+        return gb.pretrain(gb.Pretrain(branch_from=trunk.out, steps=11, out=tmp_path / name, **changes))
+
+    for changes in ({"data": list(sources)}, {"holdout": 0.2}, {"data": sources[1] / "0.txt"}):
+        with pytest.raises(gb.UsageError, match="is not held out"):
+            branch("regrouped", **changes)
+    assert branch("one", data=sources[1]).best_step == 11
+    assert branch("unvalidated", data=list(sources), holdout=0).best_step is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"arch": "gpt-small"}, "layers"),
+        ({"warmup": 5}, "warmup counts from the trunk's start"),
+        ({"ramp_steps": 5}, "ramp_steps counts from the trunk's start"),
+        ({"optimizer": "lamb"}, "its trunk's optimiser, adamw"),
+    ],
+)
+def test_a_setting_that_a_branch_would_ignore_is_refused(changes, message, trunk, tmp_path):
+    with pytest.raises(gb.UsageError, match=message):
+        gb.pretrain(gb.Pretrain(branch_from=trunk.out, steps=20, out=tmp_path, **changes))
+
+
+def test_a_branch_does_not_train_past_the_end_of_an_inherited_decay(sources, tmp_path):
+    first = gb.pretrain(usual(sources, tmp_path / "trunk", schedule="linear", decay_steps=12))
+    with pytest.raises(gb.UsageError, match="0 from step 12 on"):
+        gb.pretrain(gb.Pretrain(branch_from=first.out, steps=20, out=tmp_path / "branch"))
+
+
+def test_a_branch_is_checked_by_its_first_steps_after_an_edit_to_gptbert(trunk, tmp_path, monkeypatch):
+    changes = {"arch": tiny.arch("gpt", attention="bidirectional"), "objective": gb.Masked(sentence_task="none")}
+    first = gb.pretrain(settings := gb.Pretrain(branch_from=trunk.out, branch_step=4, steps=7, out=tmp_path, **changes))
+    monkeypatch.setattr("gptbert.runs.folder.library_source", lambda: "edited")
+    with monkeypatch.context() as edited, pytest.raises(gb.UsageError, match="gptbert's has changed"):
+        edited.setattr("gptbert.train.optim.Schedule.__call__", lambda self, done: 0.3)
+        gb.pretrain(settings)
+    assert gb.pretrain(settings).metrics == first.metrics
+    assert "first steps" in json.loads((tmp_path / "checked.json").read_text())["compared"]

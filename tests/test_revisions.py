@@ -47,6 +47,14 @@ def test_a_revision_chooses_the_weights_and_the_model_knows_its_commit(hub, tmp_
             gb.load(name, revision="chck_2M")
 
 
+def test_a_run_records_its_commit_and_stays_on_it(hub, corpus, tmp_path):
+    commit = publish(hub, tmp_path / "early", 1)
+    gb.pretrain(settings := tiny.settings("gpt", corpus, tmp_path / "run", model="lab/owl", steps=1))
+    assert json.loads((tmp_path / "run/run.json").read_text())["configuration"]["source"][:2] == ["lab/owl", commit]
+    publish(hub, tmp_path / "late", 2)
+    assert gb.pretrain(settings).resumed_from == 1
+
+
 def test_files_of_two_commits_are_never_mixed(hub, tmp_path, monkeypatch):
     def read_tokenizer(*args, read=importing.read_tokenizer):
         publish(hub, tmp_path / "late", 1, rope_theta=5.0)

@@ -14,13 +14,14 @@ from gptbert.cli.printing import score_lines
 from gptbert.errors import require
 from gptbert.model import as_model
 from gptbert.nn.config import Config
-from gptbert.presets import PRESETS, preset
+from gptbert.presets import PRESETS, preset, usual_masking
 from gptbert.recipes import finetuning, inheriting, pretraining
 from gptbert.runs.folder import RunFolder
 from gptbert.tasks.parts import CHANGEABLE
-from gptbert.train.earlier import Earlier, trunk_folder
+from gptbert.train.earlier import Earlier, earlier_run, trunk_folder
 from gptbert.train.result import Result
 from gptbert.train.settings import Finetune, Pretrain
+from gptbert.train.start import as_begun
 
 
 def add_pretraining_flags(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +55,12 @@ def _usual_objective(settings: dict[str, Any]) -> Any:
     given, trunk = Pretrain(**settings), _trunk(settings)
     config = settings.get("arch") or (_config_of(trunk) if trunk else as_model(settings["model"]).config)
     earlier = Earlier(trunk, RunFolder(trunk).spec(), 0, is_trunk=True) if trunk else None
-    return inheriting.objective(given, config, earlier)
+    usual: Any = inheriting.objective(given, config, earlier)
+    if not trunk and "arch" in settings and (own := earlier_run(given)) and as_begun(config, own) != config:
+        # The preset has changed since the run began, so its masking is not the run's either.
+        names = usual_masking(config).keys() & own.spec.task.keys() & vars(usual).keys()
+        return dataclasses.replace(usual, **{name: own.spec.task[name] for name in names})
+    return usual
 
 
 def _trunk(settings: dict[str, Any]) -> Path | None:

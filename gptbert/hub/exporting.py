@@ -59,6 +59,8 @@ def export_model(
     if left_out:
         note(f"The class in transformers has no {' and '.join(left_out)} layers, so they are left out.")
     written |= {"architectures": [family.name + ending], "dtype": dtype, **_token_ids(model, family), **of_head}
+    if model.corpus_positions:  # so that more pretraining on the same corpus reads on
+        written["gptbert"] = written.get("gptbert", {}) | {"corpus_positions": dict(model.corpus_positions)}
     stored = {name: np.ascontiguousarray(tensor, jnp.dtype(dtype)) for name, tensor in tensors.items()}
     require(all(np.isfinite(each).all() for each in stored.values()), f"Some weights are not finite in {dtype}.")
     length = model.seq_len if of_head and model.seq_len else declared_length(tokenizer, config.context)

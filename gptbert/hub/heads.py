@@ -167,7 +167,8 @@ def write_task(model: ModelParts, family: Family, theirs: Config) -> tuple[str, 
         require(
             not linear.pop("bias").any(),
             f"transformers' {family.name}{ending} cannot express the bias of this head, which comes from "
-            f"head_bias=True or from a label_mean. {_REMEDY}",
+            "head_bias=True or from the labels' mean. For a regression without it, train "
+            f"gptbert.Regress(label_mean=0, label_scale=...) with the labels' usual size. {_REMEDY}",
         )
     return ending, of_head, model.params | (_after_gelu(**linear) if fakes_pooler else {"head": {"linear": linear}})
 

@@ -60,8 +60,8 @@ def import_model(folder: Path, name: PathLike, ignore: Collection[str] = ()) -> 
             "transformers. That is not supported; remove the token from the post_processor in a copy.",
         )
     stored_as = types.pop() if len(types) == 1 else "float32"
-    sentence_files = {} if general else sentence_files
-    return ModelParts(config, params, tokenizer, task, seq_len, stored_as, sentence_files=sentence_files)
+    files, read = {} if general else sentence_files, source.get("gptbert", {}).get("corpus_positions", {})
+    return ModelParts(config, params, tokenizer, task, seq_len, stored_as, sentence_files=files, corpus_positions=read)
 
 
 def read_params(

@@ -4,7 +4,6 @@ No attention matrix is stored, as with a fused kernel, and the masked part of a 
 Axes: B rows, T positions, N chunks, Q queries, K keys, H heads, E head size.
 """
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -31,7 +30,9 @@ def in_chunks(
     q_BTHE = jnp.pad(q_BTHE, ((0, 0), (0, -length % size), (0, 0), (0, 0)))
     q_NBQHE = q_BTHE.reshape(rows, -1, size, *q_BTHE.shape[2:]).swapaxes(0, 1)
     is_narrow = left + size + right <= min(keys // 2, _WIDEST_BAND * size)
-    mixed_NBQHE = (_in_a_band if is_narrow else _in_groups)(attend, left, right, q_NBQHE, k_BKHE, v_BKHE)
+    # Both ways copy keys, and the copies must not be stored for the backward pass either.
+    way = jax.checkpoint(_in_a_band if is_narrow else _in_groups, static_argnums=(0, 1, 2))
+    mixed_NBQHE = way(attend, left, right, q_NBQHE, k_BKHE, v_BKHE)
     return mixed_NBQHE.swapaxes(0, 1).reshape(q_BTHE.shape)[:, :length]
 
 
@@ -57,7 +58,6 @@ def _in_groups(attend: Attend, left: int, right: int, q_NBQHE: Array, k_BKHE: Ar
     return jnp.concatenate(mixed)
 
 
-@functools.partial(jax.checkpoint, static_argnums=(0, 1, 2))  # so that the copies are not stored either
 def _in_a_band(attend: Attend, left: int, right: int, q_NBQHE: Array, k_BKHE: Array, v_BKHE: Array) -> Array:
     """Each chunk gets a copy of its own keys. They are cut by slices, since a gather's gradient is slow."""
     (chunks, rows, size, *_), width = q_NBQHE.shape, left + q_NBQHE.shape[2] + right

@@ -19,12 +19,14 @@ from gptbert.errors import require
 from gptbert.nn.config import Config
 from gptbert.store.files import cache_root, file_identity
 from gptbert.store.hub_data import pinning
+from gptbert.store.records import Json, digest
 from gptbert.text.tokenizer import Tokenizer
 from gptbert.text.training import VocabularyKind
 from gptbert.train.settings import Pretrain, Sources
 from gptbert.train.start import is_uncased
 
 _HOLDOUT = 0.02
+_MARKS_KEPT = 512  # of a source's files; they are hashes, so the lowest are a random sample
 
 
 def _corpus(settings: Pretrain, sources: Any) -> Corpus:
@@ -155,3 +157,20 @@ def train_tokenizer(
     uncased, root = is_uncased(kind, lowercase, Config()), cache_root(settings.cache)
     with pinning({}):
         return vocabulary_for(Corpora.of(settings).training, kind, vocab_size, uncased, root, settings.holdout or 0)
+
+
+def splits_of(corpora: Corpora, earlier: list[Json], is_branch: bool) -> list[Json]:
+    """How the files of a run and of its trunks were divided. What one of them trained on cannot be held out later."""
+    splits = list(earlier)
+    for corpus, _ in corpora.training:
+        marks = corpus.file_marks()
+        split = digest([marks, corpora.holdout, corpus.documents, corpus.limit])
+        if any(each["split"] == split for each in splits):
+            continue
+        require(
+            not (is_branch and corpora.holdout and set(marks) & {mark for each in earlier for mark in each["files"]}),
+            f"The trunk trained on files of {corpus.name}, in another group or with another holdout, so a part of them "
+            "is not held out. Give --validation, or --holdout 0. With --weights, a trunk keeps its sources apart.",
+        )
+        splits.append({"split": split, "files": sorted(marks)[:_MARKS_KEPT]})
+    return splits

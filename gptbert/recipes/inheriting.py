@@ -95,8 +95,9 @@ def _found_from_here(sources: Any, directory: str, setting: str) -> Any:
 
 def objective(given: Pretrain, config: Config, earlier: Earlier | None) -> Objective:
     """As given; or else the run's own, or its trunk's, if it suits the model's attention; or else the model's usual."""
-    if given.objective:
-        return with_stored_fields(given.objective, given.objective, earlier)
+    if given.objective:  # if the run was given none, its fields are a preset's, and not the defaults of the class
+        had_one = earlier and "objective" not in earlier.carried.get("defaults", ())
+        return with_stored_fields(given.objective, given.objective, earlier if had_one else None)
     stored = earlier.carried.get("task") if earlier and "sources" in earlier.spec.data else None
     suits = earlier and earlier.spec.arch["attention"] == config.attention
     if earlier and stored and suits and (earlier.is_trunk or "objective" in earlier.carried["defaults"]):

@@ -18,7 +18,7 @@ from gptbert.devices.connecting import connect
 from gptbert.errors import require
 from gptbert.model import Model
 from gptbert.recipes import inheriting
-from gptbert.recipes.corpora import Corpora
+from gptbert.recipes.corpora import Corpora, splits_of
 from gptbert.recipes.streams import Streams, open_streams, spot_checks, token_root
 from gptbert.runs.folder import run_context
 from gptbert.runs.spec import CARRIED, Rules
@@ -122,6 +122,8 @@ class CorpusDataset(Dataset):
         settings, self._rules = inheriting.for_corpus(given, earlier), earlier.spec.rules if earlier else Rules()
         with pinning(earlier.carried.get("commits", {}) if earlier else {}) as self._commits:
             corpora = Corpora.of(settings, self._rules.holds_out_files)
+            splits = earlier.carried.get("splits", []) if earlier else []
+            self._splits = splits_of(corpora, splits, bool(earlier and earlier.is_trunk))
             model, self._identity = _starting_model(settings, corpora, earlier, for_training)
             self.task = inheriting.objective(given, model.config, earlier)
             self.model = dataclasses.replace(for_task(model, self.task), seq_len=None)
@@ -162,6 +164,11 @@ class CorpusDataset(Dataset):
                 or self.task.uses_boundaries != carried.get("boundaries"),
                 f"The data of {earlier.folder} has changed since it was trained; to branch on to it, give it as data.",
             )
+        require(
+            not (earlier and earlier.is_trunk and 0 < settings.ramp_steps <= step)
+            or settings.ramp_steps == self._phases[-1]["ramp_steps"],
+            f"ramp_steps counts from the trunk's start, so it would end before this branch begins, at step {step}.",
+        )
         shape = {"batch_size": self.batch_size, "ramp_steps": settings.ramp_steps, "ramp_from": settings.ramp_from or 1}
         phase = Phase(step=step, seed=int(settings.seed), weights=weights, length=self._mean_length(), **shape)
         if not self._phases or self._phases[-1] != dataclasses.asdict(phase) | {"step": self._phases[-1]["step"]}:
@@ -189,7 +196,7 @@ class CorpusDataset(Dataset):
         return seq_len * (1 if share > 0.98 else round(float(share), 3))
 
     def _sample(self, stream: Stream, rows: np.ndarray, step: int, progress: float) -> Batch:
-        windows = Windows.numbered(stream, self._stride, rows, 0, "sample", _few=True)
+        windows = Windows.numbered(stream, self._stride, rows, 0, "sample", few=True)
         return objective_batch(self.task, self._layout, dataclasses.replace(windows, step=step, progress=progress))
 
     def batch(self, step: int) -> Batch:
@@ -235,7 +242,7 @@ class CorpusDataset(Dataset):
         """The same sequences and masks every time, whatever the run's seed and batch size."""
         for first in range(0, size, self.batch_size):
             numbers = np.arange(first, min(size, first + self.batch_size))
-            windows = Windows.numbered(stream, self._stride, numbers, 0, "validation", _few=True)
+            windows = Windows.numbered(stream, self._stride, numbers, 0, "validation", few=True)
             yield objective_batch(self.task, self._layout, windows)
 
     def example_shape(self) -> tuple[int, int]:
@@ -256,11 +263,14 @@ class CorpusDataset(Dataset):
             "validation_tokens": settings.validation_tokens,
             "ramp": [settings.ramp_steps, settings.ramp_from],
             "samples": samples,
-            CARRIED: carried | reading,
+            CARRIED: carried | reading | {"splits": self._splits},
         }
 
     def for_run(self, earlier: Earlier | None) -> "CorpusDataset":
-        require(earlier or not self._given.branch_from, "The data set is a branch's; give the Trainer branch_from too.")
+        require(
+            bool(self._given.branch_from) == bool(earlier and (earlier.is_trunk or earlier.spec.parent)),
+            "For a branch, give branch_from both in the data set's settings and in the Trainer's.",
+        )
         return self if earlier == self._earlier else CorpusDataset(self._given, earlier)
 
 

@@ -43,7 +43,7 @@ def transferred(model: Model, settings: Finetune) -> Model:
             params["backbone"] = {
                 name: params["backbone"][name] if name in kept else part for name, part in fresh.items()
             }
-            params.pop("pooler", None)
+            params = {name: part for name, part in params.items() if name not in ("pooler", "transform")}
     if settings.freeze_backbone and not params:
         params = _fresh_backbone(model.network(Execution()), np.uint32(settings.seed))
     return dataclasses.replace(model, params=params)

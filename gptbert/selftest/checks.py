@@ -26,7 +26,8 @@ from gptbert.store.files import PathLike, as_folder, is_remote, write_whole
 
 _COMMON = ("attention", "pretrain", "pretrain with attention dropout", "resume", "finetune")
 _LARGE = "pretrain like a large run"  # for GPT alone, since BERT's runs have the same layers and shorter sequences
-_STAGES = {"gpt": (*_COMMON, _LARGE, "generate", "score"), "bert": (*_COMMON, "fill-mask", "score")}
+_MODERN = "pretrain with a modern block"
+_STAGES = {"gpt": (*_COMMON, _LARGE, "generate", "score"), "bert": (*_COMMON, _MODERN, "fill-mask", "score")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,7 +135,7 @@ def _workaround(stage: str, execution: Execution) -> str:
     if stage in ("folder", "resume"):
         return "--out with another folder or bucket, one that every host can read and write"
     assert execution.mesh is not None
-    uses_kernel = stage in ("attention", "pretrain", "finetune", _LARGE, "speed")
+    uses_kernel = stage in ("attention", "pretrain", "finetune", _LARGE, _MODERN, "speed")
     is_sharded = execution.mesh.shape["data"] < execution.mesh.size or (stage == _LARGE and execution.mesh.size > 1)
     flags = {
         "--kernel plain": execution.is_fused and uses_kernel,

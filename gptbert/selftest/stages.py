@@ -164,14 +164,21 @@ class Stages:
         return _log_errors(self._trained(settings)[0], _in_memory(settings, reference=True)[0])
 
     def pretrain_like_a_large_run(self) -> Errors:
-        """Several tiles of the kernel, FSDP, gradient accumulation, scanned and recomputed layers, and chunked logits.
-
-        A fresh model's loss hardly depends on what it attends to, so the gradient of each matrix is compared too.
-        """
+        """Several kernel tiles, FSDP, gradient accumulation, scanned and recomputed layers, and chunked logits."""
         arch = preset(f"{self.family}-tiny", **_SIZES | {"context": _LONG})
         mesh = self.options["mesh"] or dict(make_mesh(None, math.inf, arch.width).shape)
         shape = {"batch_size": 2 * jax.device_count(), "seq_len": _LONG, "steps": 2, "microbatches": 2}
-        settings = self.settings("", arch=arch, mesh=mesh, scan=True, remat=True, logits_mib=0.25, **shape)
+        return self._compared(self.settings("", arch=arch, mesh=mesh, scan=True, remat=True, logits_mib=0.25, **shape))
+
+    def pretrain_with_a_modern_block(self) -> Errors:
+        """RoPE, grouped heads, QK-norm, a local layer and packed documents, over several tiles of the kernel."""
+        block = {"context": _LONG, "heads": 4, "kv_heads": 2, "qk_norm": True, "window": 65}
+        arch, text = preset(f"{self.family}-modern-tiny", **_SIZES | block), made_up_text(400, 8)
+        shape = {"batch_size": jax.device_count(), "seq_len": _LONG, "steps": 2}
+        return self._compared(self.settings("", arch=arch, data=text, optimizer="adamw", **shape))
+
+    def _compared(self, settings: Pretrain) -> Errors:
+        """A fresh model's loss hardly depends on what it attends to, so the gradient of each matrix is compared too."""
         data = dataset(settings)
 
         def results(reference: bool) -> tuple[list[Any], list[np.ndarray]]:

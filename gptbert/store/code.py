@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
@@ -66,12 +67,19 @@ def source_hash(code: Any) -> str:
     return hashlib.sha256(ascii(sorted(found)).encode()).hexdigest()[:16]
 
 
+def _globals_read(code: types.CodeType) -> list[str]:
+    """In its lambdas and comprehensions too."""
+    inner = [name for each in code.co_consts if isinstance(each, types.CodeType) for name in _globals_read(each)]
+    return inner + [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+
+
 def _text_of(member: Any) -> str:
     if is_plain(member):
         return repr(member)
     function = inspect.unwrap(member)
-    scopes = inspect.getclosurevars(function)
-    named = sorted((name, each) for name, each in {**scopes.globals, **scopes.nonlocals}.items() if is_plain(each))
+    read = {name: function.__globals__.get(name, function) for name in _globals_read(function.__code__)}
+    read |= inspect.getclosurevars(function).nonlocals
+    named = sorted((name, each) for name, each in read.items() if is_plain(each))
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, SyntaxError):  # typed at a prompt, or a lambda inside a longer statement

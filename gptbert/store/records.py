@@ -1,17 +1,21 @@
 """Settings as plain JSON, and the differences between two such records."""
 
+import argparse
 import dataclasses
+import enum
 import hashlib
 import inspect
 import json
 import math
 import os
+import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gptbert.store.code import is_plain, package_of
+from gptbert.errors import require
+from gptbert.store.code import is_plain, package_of, source_hash
 
 Json = dict[str, Any]
 
@@ -39,7 +43,11 @@ def describe(value: Any) -> Any:
     described = {"code": name_of(type(value))}
     if declared and package_of(value) == "gptbert":
         return described | {"fingerprint": value.fingerprint}
-    return described | _fields(value) | ({"fingerprint": digest(value.fingerprint)} if declared else {})
+    return (
+        described
+        | _fields(value)
+        | ({"fingerprint": digest(in_full(value.fingerprint, "fingerprint"))} if declared else {})
+    )
 
 
 def _fields(value: Any) -> Json:
@@ -61,6 +69,28 @@ def _fields(value: Any) -> Json:
 
 def name_of(code: Any) -> str:
     return "gptbert." * (package_of(code) == "gptbert") + getattr(code, "__qualname__", type(code).__qualname__)
+
+
+def in_full(value: Any, name: str) -> Any:
+    """For a value whose every change must be noticed. `describe` would keep only the type of some."""
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {key: in_full(each, name) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [in_full(each, name) for each in value]
+    if isinstance(value, bytes | enum.Enum):
+        return repr(value)
+    if inspect.isfunction(value):
+        return source_hash(value)
+    is_only_named = not isinstance(value, type) and isinstance(found := describe(value), dict) and len(found) == 1
+    if is_only_named and hasattr(value, "__array__"):
+        return in_full(np.asarray(value).tolist(), name)
+    require(
+        not is_only_named or "code" not in found or dataclasses.is_dataclass(value),
+        f"{name} holds an object of type {type(value).__name__}, whose changes cannot be seen; give plain values.",
+    )
+    return value
 
 
 def public_or_hashed(value: Any) -> Any:

@@ -58,8 +58,11 @@ def for_decoder(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     """The tokenizer of a model of `config`, with no special tokens around a text."""
     if config.family == "gpt":
         return tokenizer
-    # An encoder that predicts from the position before has learned to begin a text after its opening.
-    return _framed(tokenizer, Frame(frame_of(tokenizer, config).opening if config.masks_from_previous else ()))
+    # An opening stays if it was a decoder's own, or if the encoder has learned to predict a text's first token from it.
+    opening = frame_of(tokenizer, config).opening
+    return _framed(
+        tokenizer, Frame(opening if config.masks_from_previous or tokenizer.tokens(opening) != ["[CLS]"] else ())
+    )
 
 
 def _framed(tokenizer: Tokenizer, frame: Frame) -> Tokenizer:

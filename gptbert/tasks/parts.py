@@ -73,6 +73,8 @@ class ModelParts:
             is_encoder = changes["attention"] == "bidirectional"
             shifts = old.masks_from_previous and changes["attention"] == old.attention
             changes = {"family": "bert" if is_encoder else "gpt", "masks_from_previous": shifts} | changes
+            if old.attention == "bidirectional" and not is_encoder:  # as decoders' classifiers are
+                changes = {"mean_pooled": False, "head_bias": old.head_bias and not old.head_transform} | changes
         config = dataclasses.replace(old, **changes)
         if "family" in changes:
             tokenizer = (for_encoder if config.family == "bert" else for_decoder)(tokenizer, old)

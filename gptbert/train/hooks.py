@@ -161,7 +161,8 @@ class Logging(Hook):
     reads_weights = changes_results = False
 
     def is_due(self, trainer: "Trainer", step: int) -> bool:
-        special = step == 1 or step in trainer.progress.skipped_steps[-1:] or trainer.progress.is_stopping
+        is_first = step == 1 + (trainer.spec.parent.step if trainer.spec.parent else 0)
+        special = is_first or step in trainer.progress.skipped_steps[-1:] or trainer.progress.is_stopping
         return (
             special
             or step % trainer.settings.log_every == 0

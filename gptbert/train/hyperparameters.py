@@ -132,6 +132,10 @@ def require_within_context(seq_len: int, config: Config) -> None:
     )
 
 
+def _kind(optimizer: Any) -> str:
+    return optimizer if isinstance(optimizer, str) else "one of your own"
+
+
 def inherited_hyperparameters(settings: Training, earlier: Earlier, steps: int) -> dict[str, Any]:
     spec = earlier.spec
     taken = earlier.inherited(settings, {name: getattr(spec, name) for name in NAMES}, spec.defaults)
@@ -139,11 +143,22 @@ def inherited_hyperparameters(settings: Training, earlier: Earlier, steps: int) 
     if not earlier.is_trunk:
         return taken
     require(
-        "optimizer" in taken or settings.optimizer == spec.optimizer or not isinstance(spec.optimizer, str),
-        f"A branch takes over the state of its trunk's optimiser, {spec.optimizer}. For another, start from model=.",
+        "optimizer" in taken or _kind(settings.optimizer) == _kind(spec.optimizer),
+        f"A branch takes over the state of its trunk's optimiser, {_kind(spec.optimizer)}. For another, give model.",
     )
     if is_given(settings, "schedule") and settings.schedule != spec.schedule:
         taken.pop("decay_steps", None)
+    require(
+        steps == spec.steps
+        or steps <= (taken.get("decay_steps") or steps)
+        or settings.final_lr_ratio
+        or spec.final_lr_ratio,
+        f"The trunk's learning rate is 0 from step {spec.decay_steps} on; give the branch its own decay_steps.",
+    )
+    require(
+        settings.warmup in (None, 0, spec.warmup) or _in_steps(settings.warmup or 0, steps) > earlier.step,
+        f"warmup counts from the trunk's start, so it would end before this branch begins, at step {earlier.step}.",
+    )
     if "warmup" in taken and steps != spec.steps:  # a longer branch must not fall back into the warmup
         taken["warmup"] = int(_in_steps(spec.warmup, spec.steps) + 1e-9)
     is_same = (steps, settings.schedule or spec.schedule) == (spec.steps, spec.schedule)

@@ -18,12 +18,14 @@ from gptbert.runs.folder import SOURCE, RunFolder, versions
 from gptbert.runs.spec import CARRIED, Rules, Spec
 from gptbert.settings import is_given
 from gptbert.store.code import forget_traces, is_built_in, is_plain, source_hash
-from gptbert.store.records import Json, describe, digest, name_of, public_or_hashed
+from gptbert.store.records import Json, describe, digest, in_full, name_of, public_or_hashed
+from gptbert.store.weights import checksums
 from gptbert.tasks.base import Objective, Task
-from gptbert.tasks.parts import for_task
+from gptbert.tasks.parts import auxiliary_params, for_task
+from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.train import hyperparameters
 from gptbert.train.dataset import Dataset, record_of, sampled_steps
-from gptbert.train.earlier import Earlier, earlier_run, parent_of
+from gptbert.train.earlier import Earlier, earlier_run, parent_of, trunk_folder
 from gptbert.train.execution import make_step_config
 from gptbert.train.hooks import Hook
 from gptbert.train.hyperparameters import Hyperparameters
@@ -109,7 +111,7 @@ def resolve(
         validate=validate and {"name": describe(validate)["code"], "source": source_hash(validate)},
         program=program,
         hooks={str(number): _described_hook(each) for number, each in enumerate(own_hooks, 1)},
-        record={name: public_or_hashed(value) for name, value in record.items()},
+        record={name: public_or_hashed(in_full(value, name)) for name, value in record.items()},
         preset=recipe_of(config).preset,
         source=[*start.source, str(given.model)] if start.source else None,
         defaults=sorted(set(defaults)),
@@ -131,6 +133,8 @@ def _with_inherited(settings: Training, task: Task, data: Dataset, earlier: Earl
         # Leaving a flag out must not delete the checkpoints that it kept.
         always = ["keep_last", *["keep_best"] * (spec.keep == "last" and not spec.patience)]
         stored = {name: getattr(spec, name) for name in _STORED} | spec.intervals
+        if earlier.is_trunk and spec.keep_best in (None, "min:validation_loss"):  # it follows the branch's own data
+            del stored["keep_best"]
         taken = earlier.inherited(settings, stored, [*spec.defaults, *always])
     settings = dataclasses.replace(settings, **taken)
     chooses = settings.keep == "best" or settings.patience
@@ -146,6 +150,12 @@ def _start(
     settings: Training, task: Task, given: Model | None, of_data: Model | None, earlier: Earlier | None
 ) -> tuple[Model, dict[str, Any]]:
     """The data set's own model needs no fingerprints, as the data set records it."""
+    if (
+        given
+        and settings.branch_from
+        and not (given is of_data and given._run == trunk_folder(settings.branch_from, settings.out))
+    ):
+        settings, given = dataclasses.replace(settings, model=given, arch=None, tokenizer=None), None
     if given is None:
         model, identity = starting_model(settings, task, None, earlier)
     else:
@@ -162,10 +172,15 @@ def _start(
 
 
 def _frozen_patterns(settings: Training, start: Model) -> tuple[str, ...]:
-    if not isinstance(settings, Finetune) or (settings.freeze_layers is None and not settings.word_vectors):
-        return tuple(settings.freeze)
+    patterns, task = tuple(settings.freeze), start.task
+    if not isinstance(settings, Finetune):
+        return patterns
+    if settings.freeze_backbone and isinstance(task, TaskWithHead) and task.is_plain(start.config):
+        patterns += ("^transform/",) * start.config.head_transform  # the language-model head shares it
+    if settings.freeze_layers is None and not settings.word_vectors:
+        return patterns
     lowest = [] if settings.freeze_layers is None else lowest_modules(start, settings.freeze_layers, "freeze_layers")
-    return (*settings.freeze, f"^(tokens|backbone/({'|'.join(lowest)}))/" if lowest else "^tokens/")
+    return (*patterns, f"^(tokens|backbone/({'|'.join(lowest)}))/" if lowest else "^tokens/")
 
 
 def lowest_modules(model: Model, layers: int, name: str) -> list[str]:
@@ -216,6 +231,7 @@ def _program(start: Model, chosen: Hyperparameters, data: Dataset) -> tuple[str 
         return loss, optimizer.update(gradients, optimizer.init(params), params)
 
     text = jax.jit(first_step).lower(np.uint32(0), np.uint32(0), np.float32(0), batch).as_text()
+    text += digest([checksums(auxiliary_params(start, frozen)) for frozen in (True, False)])  # such as a teacher's
     lowered_with: Json = {name: versions()[name] for name in ("jax", "flax", "optax")}
     shapes = {name: array.shape for name, array in batch.items()}
     return hashlib.sha256(text.encode()).hexdigest()[:16], lowered_with | {

@@ -11,8 +11,9 @@ from gptbert.runs.cell import in_sweep
 from gptbert.runs.folder import SOURCE, RunFolder
 from gptbert.runs.logs import read_log
 from gptbert.runs.spec import Spec, is_length, require_resumable
+from gptbert.store.checkpoints import saved_steps
 from gptbert.store.code import is_built_in, package_of
-from gptbert.store.files import is_read_only, read_versioned, write_versioned
+from gptbert.store.files import as_folder, is_read_only, read_versioned, write_versioned
 from gptbert.store.records import Difference, differences, digest, listed
 from gptbert.tasks.base import Objective
 from gptbert.train.dataset import Dataset
@@ -85,12 +86,14 @@ def _other_numbers(trainer: "Trainer", stored: Spec, is_longer: bool) -> list[Di
     tolerance, found, compared = 1e-4 if is_exact else 3e-2, [], []
 
     with working(f"Checking the numbers of {folder.path}"):
-        if is_other and not spec.parent and all(each.startswith(_LENGTHS) for each in changed):
-            last = min(1 if is_longer or changed or spec.hooks else _REPLAYED, folder.step_reached() or 1)
-            logged = {each["step"]: each for each in log if each["step"] <= last and each["loss"] is not None}
-            for step, metrics in enumerate(trainer._first_steps(max(logged, default=0)), 1):
-                now = {name: metrics[name] for name in ("loss", "gradient_norm")[: 1 + (step == 1)]}
-                path, slack = ("replay", f"step {step}"), 1 if step == 1 or not is_exact else 10
+        first = spec.parent.step if spec.parent else 0
+        can_begin = not spec.parent or first in saved_steps(as_folder(spec.parent.run) / "checkpoints")
+        if is_other and can_begin and all(each.startswith(_LENGTHS) for each in changed):
+            last = min(first + (1 if is_longer or changed or spec.hooks else _REPLAYED), folder.step_reached() or 1)
+            logged = {each["step"]: each for each in log if first < each["step"] <= last and each["loss"] is not None}
+            for step, metrics in enumerate(trainer._first_steps(range(first, max(logged, default=0))), first + 1):
+                now = {name: metrics[name] for name in ("loss", "gradient_norm")[: 1 + (step == first + 1)]}
+                path, slack = ("replay", f"step {step}"), 1 if step == first + 1 or not is_exact else 10
                 found += _beyond(path, logged.get(step, {}), now, tolerance * slack, {})
             compared += ["first steps"] * bool(logged)
         # A record that names no source may also have been scored by other definitions.

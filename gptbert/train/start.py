@@ -60,11 +60,12 @@ def starting_model(
             Demand.of_settings(settings, model.config).require_room()
         identity |= weights_identity(model)
     else:
-        config = _as_begun(_architecture(settings), earlier)
+        config = as_begun(_architecture(settings), earlier)
         if needs_room:  # the vocabulary may come out far smaller than `vocab_size`
             Demand.of_settings(settings, dataclasses.replace(config, vocab_size=_FEW_TOKENS)).require_room()
         kind: Any = settings.tokenizer
-        kind = {"gpt": "bpe", "bert": "wordpiece"}[config.family] if kind is None else kind
+        if kind is None:
+            kind = recipe_of(config).vocabulary or {"gpt": "bpe", "bert": "wordpiece"}[config.family]
         if kind in typing.get_args(VocabularyKind):
             if train is None:
                 raise UsageError("A Trainer has no text to train a vocabulary on; give its data set's model as model.")
@@ -92,7 +93,7 @@ def _architecture(settings: Training) -> Config:
     return settings.arch if isinstance(settings.arch, Config) else preset(str(settings.arch))
 
 
-def _as_begun(config: Config, earlier: Earlier | None) -> Config:
+def as_begun(config: Config, earlier: Earlier | None) -> Config:
     """The fields that the user left to the preset are as they were when the run began."""
     if earlier is None or earlier.spec.preset != recipe_of(config).preset:
         return config
@@ -132,7 +133,8 @@ def _of_trunk(settings: Training, task: Task | None, earlier: Earlier) -> Model:
     model = dataclasses.replace(model, task=own["task"] or model.task)  # its head stays, whatever its settings are now
     if wanted is None:
         return model
-    same = ["name", "vocab_size", "recipe", *(left_to_preset(wanted) if settings.arch else ())]
+    is_same_preset = settings.arch and wanted.name == model.config.name
+    same = ["name", "vocab_size", "recipe", *(left_to_preset(wanted) if is_same_preset else ())]
     changes = {name: value for name, value in vars(wanted).items() if value != getattr(model.config, name, None)}
     return model.with_config(**{name: value for name, value in changes.items() if name not in same})
 

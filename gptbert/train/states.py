@@ -1,5 +1,6 @@
 """The state that training begins with: fresh, from a trunk's checkpoint, or from the run's own."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,14 @@ from gptbert.devices.sharding import on_mesh, put
 from gptbert.runs.folder import RunFolder
 from gptbert.settings import is_given
 from gptbert.store.checkpoints import by_path, read_progress, read_tree
+from gptbert.store.files import as_folder
 from gptbert.store.weights import Params, check_shapes, flatten, on_host, unflatten
-from gptbert.tasks.parts import auxiliary_params
+from gptbert.tasks.parts import auxiliary_params, for_task
+from gptbert.train.earlier import Earlier
 from gptbert.train.resolving import Run
 from gptbert.train.result import Progress
 from gptbert.train.settings import Training
+from gptbert.train.start import starting_model
 from gptbert.train.step import Programs, State, StepConfig
 
 
@@ -36,6 +40,16 @@ def first(run: Run, programs: Programs) -> Beginning:
     moments = _moments(config, trunk, parent.step, fresh)
     state["optimizer"] = _like(state["optimizer"], [_resized(moments.get(name), fresh[name]) for name in fresh])
     return Beginning(state, unused, of_hooks(config, trunk, parent.step), _progress(trunk, parent.step).for_branch())
+
+
+def at_the_fork(run: Run) -> Run:
+    """A branch that has begun is resolved without its trunk's weights. This gives it those again."""
+    if not (parent := run.spec.parent):
+        return run
+    trunk = Earlier(folder := as_folder(parent.run), RunFolder(folder).spec(), parent.step, is_trunk=True)
+    settings = dataclasses.replace(run.settings, model=run.start, arch=None, tokenizer=None)
+    params = for_task(starting_model(settings, run.task, None, trunk)[0], run.task).params
+    return dataclasses.replace(run, start=dataclasses.replace(run.start, params=params))
 
 
 def stored(run: Run, programs: Programs, folder: RunFolder, step: int) -> Beginning:

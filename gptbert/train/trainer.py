@@ -168,6 +168,10 @@ class Trainer:
         else:
             note(f"Resuming from step {step:,}.")
             self.state, self._unused, self.hook_state, self.progress = states.stored(run, self._programs, folder, step)
+            # An earlier start may have made changes, and died before it saved a checkpoint.
+            for attempt in folder.record()["attempts"]:
+                if attempt.get("progress", {}).get("step") == step:
+                    self.progress = Progress(**attempt["progress"])
             if changes:
                 note(f"From step {step} on, {listed(changes)}. A fresh run with these settings would differ.")
                 self.progress.go_on(changes, states.kept_when_finished(folder, self._given))
@@ -181,6 +185,7 @@ class Trainer:
         if shares := self._config.optimizer.shares(trained):
             note(shares)
         attempt = {"changes": list(map(str, changes)), "from_step": self.progress.step, "trained_parameters": count}
+        attempt |= {"progress": dataclasses.asdict(self.progress)} if changes and step is not None else {}
         folder.begin(self.spec, attempt | self.layout | {"settings": given_settings(self._given)})
         saved.save_description(self.model, folder.model)
 
@@ -308,10 +313,10 @@ class Trainer:
         # The run's spec has already shown that the code is the same, or is about to.
         return load(self.folder.path, step=step, mesh=self.layout["mesh"], allow_changed_code=True, **own)
 
-    def _first_steps(self, count: int) -> Iterator[dict[str, float]]:
+    def _first_steps(self, steps: range) -> Iterator[dict[str, float]]:
         """The loss and the gradient norm of the run's first steps, taken again. Nothing is stored."""
-        state = states.first(self._run, self._programs)[0] if count else {}
-        for done in range(count):
+        state = states.first(states.at_the_fork(self._run), self._programs)[0] if steps else {}
+        for done in steps:
             arguments = self._frozen_models, self._inputs(done), self._scalars(done, self._schedule(done))
             state, metrics = self._programs.compiled_step(state, *arguments)(state, *arguments)
             yield {name: float(on_host(metrics[name])) for name in ("loss", "gradient_norm")}

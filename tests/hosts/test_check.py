@@ -41,7 +41,7 @@ def states(found):
 def test_it_passes_on_one_device_and_leaves_nothing_in_the_folder(tmp_path, capsys):
     main(["check", "--json", "--out", str(tmp_path)])
     found = json.loads(capsys.readouterr().out)
-    assert found["passed"] and len(states(found)) == 15 and not list(tmp_path.iterdir())
+    assert found["passed"] and len(states(found)) == 16 and not list(tmp_path.iterdir())
     assert (
         found["environment"]["precision"] == "bfloat16" and found["environment"]["versions"]["jax"] == jax.__version__
     )

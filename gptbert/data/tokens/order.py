@@ -136,7 +136,7 @@ class Windows:
 
     @classmethod
     def numbered(
-        cls, stream: Stream, stride: int, counts_B: np.ndarray, seed: int, purpose: str, *, _few: bool = False
+        cls, stream: Stream, stride: int, counts_B: np.ndarray, seed: int, purpose: str, *, few: bool = False
     ) -> "Windows":
         """The `counts_B`-th rows drawn from a stream. Each epoch takes every window once, in an order of its own."""
         size = window_count(stream, stride)
@@ -144,9 +144,9 @@ class Windows:
         keys, nearby_B = functools.partial(hashed, seed, purpose), None
         if stream.cache.is_large:
             # If only the first few rows will be read, short pieces put them in fewer blocks of the cache.
-            lanes = _Lanes(size, max(1, _PIECE_TOKENS // (16 if _few else 1) // stride), keys)
+            lanes = _Lanes(size, max(1, _PIECE_TOKENS // (16 if few else 1) // stride), keys)
             indices_B, nearby_B = lanes.at(epochs_B, places_B), lanes.beside(epochs_B, places_B) * stride
-            if stream.cache.prefetches and not _few:
+            if stream.cache.prefetches and not few:
                 stream.prefetch(lanes.coming(int(counts_B.max())) * stride)
         else:
             indices_B = shuffled(places_B, size, keys("order", epochs_B))

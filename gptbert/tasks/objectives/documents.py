@@ -15,7 +15,7 @@ def require_documents(stream: Stream) -> None:
     require(
         stream.cache.reading is not None or stream.cache.documents > 1,
         f"isolate_documents has no effect, as the tokenizer's end token divides nothing in {stream.cache.source}; "
-        "leave it out, or give the text.",
+        "give --no-isolate-documents, or the text.",
     )
 
 
