@@ -85,3 +85,5 @@ if __name__ == "__main__":
         lock.unlink()
     for mark in Path().rglob("commit_success.txt"):  # Orbax writes the folder's path there, and reads only its name
         mark.write_text("")
+    for record in Path().rglob("run.json"):  # it names the working directory
+        record.write_text(record.read_text().replace(os.getcwd(), "/stored"))
