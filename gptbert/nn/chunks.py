@@ -4,6 +4,7 @@ No attention matrix is stored, as with a fused kernel, and the masked part of a 
 Axes: B rows, T positions, N chunks, Q queries, K keys, H heads, E head size.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -30,9 +31,7 @@ def in_chunks(
     q_BTHE = jnp.pad(q_BTHE, ((0, 0), (0, -length % size), (0, 0), (0, 0)))
     q_NBQHE = q_BTHE.reshape(rows, -1, size, *q_BTHE.shape[2:]).swapaxes(0, 1)
     is_narrow = left + size + right <= min(keys // 2, _WIDEST_BAND * size)
-    # Both ways copy keys, and the copies must not be stored for the backward pass either.
-    way = jax.checkpoint(_in_a_band if is_narrow else _in_groups, static_argnums=(0, 1, 2))
-    mixed_NBQHE = way(attend, left, right, q_NBQHE, k_BKHE, v_BKHE)
+    mixed_NBQHE = (_in_a_band if is_narrow else _in_groups)(attend, left, right, q_NBQHE, k_BKHE, v_BKHE)
     return mixed_NBQHE.swapaxes(0, 1).reshape(q_BTHE.shape)[:, :length]
 
 
@@ -47,17 +46,18 @@ def _in_groups(attend: Attend, left: int, right: int, q_NBQHE: Array, k_BKHE: Ar
     sees_all = left >= (chunks - 1) * size and size + right >= keys
     for group in np.array_split(np.arange(chunks), 1 if sees_all else min(_MOST_GROUPS, max(2, chunks // 2))):
         first, stop = int(group[0]), int(group[-1]) + 1
-        seen = slice(min(keys - 1, max(0, first * size - left)), min(keys, stop * size + right))
-        shared = k_BKHE[:, seen], v_BKHE[:, seen], jnp.arange(seen.start, seen.stop)
+        low, high = min(keys - 1, max(0, first * size - left)), min(keys, stop * size + right)
 
-        def one_chunk(own: tuple[Array, Array], shared: tuple[Array, ...] = shared) -> Array:
-            return attend(own[0], shared[0], shared[1], own[1], shared[2])
+        def one_chunk(own: tuple[Array, Array], low: int = low, high: int = high) -> Array:
+            """The keys are cut inside the loop, since a slice that was made outside would be stored."""
+            return attend(own[0], k_BKHE[:, low:high], v_BKHE[:, low:high], own[1], jnp.arange(low, high))
 
         queries_NQ = jnp.arange(first * size, stop * size).reshape(-1, size)
         mixed.append(jax.lax.map(jax.checkpoint(one_chunk, prevent_cse=False), (q_NBQHE[first:stop], queries_NQ)))
     return jnp.concatenate(mixed)
 
 
+@functools.partial(jax.checkpoint, static_argnums=(0, 1, 2))  # so that the copies are not stored either
 def _in_a_band(attend: Attend, left: int, right: int, q_NBQHE: Array, k_BKHE: Array, v_BKHE: Array) -> Array:
     """Each chunk gets a copy of its own keys. They are cut by slices, since a gather's gradient is slow."""
     (chunks, rows, size, *_), width = q_NBQHE.shape, left + q_NBQHE.shape[2] + right

@@ -76,7 +76,8 @@ def test_xla_finds_that_attention_dropout_stores_no_matrix(monkeypatch):
     config = gb.preset("gpt2-small", layers=6, width=128, heads=2, vocab_size=300)
     faithful, without = (memory.bytes_per_example(config, attention_dropout=rate) for rate in (0.1, 0))
     monkeypatch.setattr("gptbert.train.execution._QUERY_CHUNK", 0)
-    assert faithful < 1.5 * without and 2 * faithful < memory.bytes_per_example(config)
+    matrices = config.layers * config.heads * config.context**2 * 4
+    assert faithful < 1.5 * without and faithful + 1.5 * matrices < memory.bytes_per_example(config)
 
 
 @pytest.mark.parametrize(
