@@ -51,6 +51,10 @@ class Work:
     def is_packed(self) -> bool:
         return self.family == "modernbert"
 
+    def place(self, step: int) -> int:
+        """0 at the end of a turn. Later turns begin with a step that is not timed, 1, to wake a side that has idled."""
+        return (step - self.steps) % (self.steps + 1) if step >= self.steps else -1
+
 
 def row(
     family: str,
@@ -162,10 +166,10 @@ def ours(work: Work, inputs: Inputs, turns: Turns) -> None:
         changes_results = False
 
         def is_due(self, trainer: Any, step: int) -> bool:
-            return step % work.steps == 0
+            return work.place(step) in (0, 1)
 
         def after_step(self, trainer: Any, entry: Any) -> None:
-            turns.end(tokens, first, flops=flops)
+            turns.begin() if work.place(entry["step"]) else turns.end(tokens, first, flops=flops)
 
     hooks = [*release_loaded_weights(settings, data.model), EndTurn()]
     turns.begin()
@@ -245,6 +249,6 @@ def peer(work: Work, form: str, inputs: Inputs, turns: Turns) -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        if step % work.steps == 0:
+        if work.place(step) in (0, 1):
             loss.item()
-            turns.end(tokens, first)
+            turns.begin() if work.place(step) else turns.end(tokens, first)
