@@ -58,8 +58,8 @@ def earlier_run(settings: Training) -> Earlier | None:
     spec = RunFolder(trunk := as_folder(parent.run)).spec()
     # A branch is a new run. It keeps only the rules that it needs to go on with its trunk's data and state.
     has_own_data = any(name in vars(settings) and is_given(settings, name) for name in ("data", "validation"))
-    own = {"holds_out_files": spec.rules.holds_out_files or has_own_data, "validates_on_training_loss": False}
-    rules = dataclasses.replace(spec.rules, **own)  # type: ignore[arg-type]
+    new = {"holds_out_files": spec.rules.holds_out_files or has_own_data, "validates_on_training_loss": False}
+    rules = dataclasses.replace(spec.rules, **new)  # type: ignore[arg-type]
     return Earlier(trunk, dataclasses.replace(spec, rules=rules), parent.step, is_trunk=True)
 
 
