@@ -22,7 +22,7 @@ from stand_in_bucket import StandIn
 from test_resuming import interrupt, without_speeds
 
 import gptbert as gb
-from gptbert.data.tokens import cache, shards
+from gptbert.data.tokens import cache
 from gptbert.data.tokens.corpus import Corpus
 from gptbert.runs import logs
 from gptbert.store.files import as_path
@@ -116,8 +116,6 @@ def test_a_stored_run_too_large_for_the_disk_keeps_its_order_and_reads_by_range(
     shutil.copytree(Path(__file__).with_name("stored") / "2", bucket / "stored")
     settings = dataclasses.replace(freeze.run_settings(bucket / "stored/run"), data=bucket / "stored/text")
     expected = gb.dataset(settings)
-    monkeypatch.setattr(shards, "_BATCH_CHARACTERS", 200)
-    monkeypatch.setattr(shards, "_BATCHES_PER_SHARD", 2)
     monkeypatch.setattr(cache, "LARGE", 100)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: collections.namedtuple("Usage", "free")(1000))
     on_bucket = dataclasses.replace(settings, data="gs://b/stored/text")

@@ -77,7 +77,8 @@ def test_a_modernbert_made_causal_exports_a_classifier(tmp_path):
 
 
 def test_a_decoder_has_its_opening_token_again_after_a_round_trip(corpus):
-    tokenizer = gb.train_tokenizer(corpus, "bpe", 300).with_specials(pad="<s>")
-    model = tiny.random_model("gpt-modern", with_usage(tokenizer, Usage(frame=Frame((tokenizer.special("pad"),)))))
+    tokenizer = gb.train_tokenizer(corpus, "bpe", 300).with_specials(start="<s>")
+    usage = Usage(frame=Frame((tokenizer.special("start"),)))
+    model = tiny.random_model("gpt-modern", with_usage(tokenizer, usage, without_roles=("cls", "start")))  # as Llama's
     back = model.with_config(attention="bidirectional").with_config(attention="causal")
     assert back.score("a dog", "so") == model.add_special_tokens(mask="[MASK]").score("a dog", "so")

@@ -27,7 +27,7 @@ def test_a_profile_holds_three_steps_and_changes_no_loss(corpus, tmp_path):
     assert not (tmp_path / "plain/profile").exists() and list(tmp_path.glob("traced/profile/**/*.xplane.pb"))
     (trace,) = tmp_path.glob("traced/profile/**/*.trace.json.gz")
     names = [event.get("name", "") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]]
-    assert sum(name.startswith("$stages.py") and name.endswith("__call__") for name in names) == 3
+    assert sum(name.startswith("$stages.py") and name.endswith("__call__") for name in names) == 3 * 2  # programs
 
 
 def test_the_clock_saves_checkpoints(corpus, tmp_path):

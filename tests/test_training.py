@@ -31,7 +31,7 @@ def one_step(corpus, family, edit=lambda batch: batch, lr=0.1, **changes):
     before, placed = jax.tree.map(np.array, state["params"]), programs.config.place(batch, data.batch_size)
     after, metrics = programs.train_step(state, {}, placed, StepScalars.of(0, 0, lr, 0))
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state)), "the state is donated"
-    return before, after, metrics | {FLOP_COUNTS: metrics[FLOP_COUNTS].total()}
+    return before, after, metrics | {FLOP_COUNTS: np.int64(metrics[FLOP_COUNTS].total())}
 
 
 def sgd(lr):
