@@ -230,7 +230,7 @@ def test_seeds_may_differ_in_their_pretraining_and_come_from_separate_calls(corp
     gb.sweep(trial, seeds=2, out=tmp_path / "s", part=(0, 2))
     assert states(gb.sweep(trial, seeds=2, out=tmp_path / "s", part=(1, 2))) == ["done", "done"]
     assert (tmp_path / "s/seed-0.json").stat().st_size < 12_000
-    monkeypatch.setattr(evaluating, "_score", None)
+    monkeypatch.setattr(evaluating, "_score", lambda *args: 1 / 0)
     assert states(gb.sweep(trial, seeds=2, out=tmp_path / "s")) == ["done", "done"]
 
 

@@ -132,7 +132,7 @@ def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(corpus, tmp_pa
     assert statuses([process]) == [1]
     tiny.assert_trees_equal(gb.load(out, step=4).params, before)
     assert statuses(start(command(corpus, out, 12, *more), 1)) == [0]
-    assert os.listdir(out / "checkpoints") == ["12"]
+    assert sorted(os.listdir(out / "checkpoints")) == ["12", "4"]  # the run had once finished at step 4
 
 
 def typed(argv, **environment):

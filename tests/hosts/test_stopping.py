@@ -14,7 +14,7 @@ from gptbert.devices import stopping
 from gptbert.train import resolving
 
 def long_program(x):
-    for step in range(60):
+    for step in range(240):
         x = jax.numpy.sin(x @ x.T * step).cumsum(0)
     return x
 
