@@ -108,6 +108,11 @@ class Spec:
         typed: Json = {"parent": stored["parent"] and Parent(**stored["parent"]), "rules": Rules(**stored["rules"])}
         return cls(**stored | typed)
 
+    @property
+    def first_step(self) -> int:
+        """How many steps its trunks took."""
+        return self.parent.step if self.parent else 0
+
     def to_json(self) -> Json:
         return describe(vars(self) | {"parent": self.parent and self.parent._asdict(), "rules": vars(self.rules)})
 

@@ -161,7 +161,7 @@ class Logging(Hook):
     reads_weights = changes_results = False
 
     def is_due(self, trainer: "Trainer", step: int) -> bool:
-        is_first = step == 1 + (trainer.spec.parent.step if trainer.spec.parent else 0)
+        is_first = step == trainer.spec.first_step + 1
         special = is_first or step in trainer.progress.skipped_steps[-1:] or trainer.progress.is_stopping
         return (
             special
@@ -194,7 +194,7 @@ class Checkpointing(Hook):
     def save_unless_saved(self, trainer: "Trainer") -> None:
         """At the end, since a hook may stop the run between two steps."""
         progress = trainer.progress
-        first = trainer.spec.parent.step if trainer.spec.parent else 0
+        first = trainer.spec.first_step
         if first < progress.step == first + sum(step > first for step in progress.skipped_steps):
             raise _diverged(f"No step of the {progress.step - first} has succeeded", self._checkpoints)
         if progress.step != self._checkpoints.latest():

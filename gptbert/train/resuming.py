@@ -86,7 +86,7 @@ def _other_numbers(trainer: "Trainer", stored: Spec, is_longer: bool) -> list[Di
     tolerance, found, compared = 1e-4 if is_exact else 3e-2, [], []
 
     with working(f"Checking the numbers of {folder.path}"):
-        first = spec.parent.step if spec.parent else 0
+        first = spec.first_step
         can_begin = not spec.parent or first in saved_steps(as_folder(spec.parent.run) / "checkpoints")
         if is_other and can_begin and all(each.startswith(_LENGTHS) for each in changed):
             last = min(first + (1 if is_longer or changed or spec.hooks else _REPLAYED), folder.step_reached() or 1)

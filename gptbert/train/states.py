@@ -31,7 +31,7 @@ class Beginning(NamedTuple):
 def first(run: Run, programs: Programs) -> Beginning:
     start, config, parent = run.start, programs.config, run.spec.parent
     given = auxiliary_params(start, frozen=False) | start.params
-    state = programs.initial_state(run.data.part(parent.step if parent else 0, np.arange(1)), given, run.spec.seed)
+    state = programs.initial_state(run.data.part(run.spec.first_step, np.arange(1)), given, run.spec.seed)
     unused = {name: part for name, part in start.params.items() if name not in state["params"]}
     unused = on_mesh(unused, config.mesh, start.config)
     if parent is None:
