@@ -20,6 +20,7 @@ from test_resuming import interrupt
 
 import gptbert as gb
 from gptbert.cli.main import main
+from gptbert.store.records import describe, public_or_hashed
 
 
 def small(family, corpus, out, **changes):
@@ -470,6 +471,7 @@ def test_what_is_recorded_or_named_inside_a_comprehension_counts(corpus, tmp_pat
         assert spec(value=one).changes_to(spec(value=other)) and not spec(value=one).changes_to(spec(value=one))
     with pytest.raises(gb.UsageError, match="value holds an object of type object"):
         spec(value=[object()])
+    assert spec(value=np.arange(99)).record["value"] == public_or_hashed(describe(np.arange(99)))  # as migrated
     before = spec()
     monkeypatch.setitem(globals(), "DECAY", 0.5)
     assert before.changes_to(spec())

@@ -83,11 +83,12 @@ def in_full(value: Any, name: str) -> Any:
         return repr(value)
     if inspect.isfunction(value):
         return source_hash(value)
-    is_only_named = not isinstance(value, type) and isinstance(found := describe(value), dict) and len(found) == 1
+    require(not inspect.isroutine(value), f"{name} holds a method or a built-in function; give plain values.")
+    is_only_named = not isinstance(value, type) and describe(value) == {"code": name_of(type(value))}
     if is_only_named and hasattr(value, "__array__"):
         return in_full(np.asarray(value).tolist(), name)
     require(
-        not is_only_named or "code" not in found or dataclasses.is_dataclass(value),
+        not is_only_named or dataclasses.is_dataclass(value),
         f"{name} holds an object of type {type(value).__name__}, whose changes cannot be seen; give plain values.",
     )
     return value
