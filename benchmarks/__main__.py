@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import commands, embedding, first_step, generating, pipeline, prompting, training
+from benchmarks import commands, embedding, generating, pipeline, training
 from benchmarks.models import GPT2, SMOLLM
 from benchmarks.sides import Disagreement, Inputs, Row, compare, in_new_process, machine
 
@@ -27,12 +27,9 @@ CPU_ROWS: dict[str, Row] = {
     "embed-8192": embedding.long_row(8192, target=None),
     "stsb": commands.FINETUNING,
     "sweep": commands.SWEEP,
-    "first-step": first_step.COLD,
-    "first-step-cached": first_step.CACHED,
     "embed": embedding.EMBEDDING,
     "generate-1": generating.row(SMOLLM, 1, 32, target=1.2),
     "generate-16": generating.row(SMOLLM, 16, 32, target=1.2),
-    "piqa": prompting.PIQA,
     "prepare": pipeline.PREPARING,
     "prepare-files": pipeline.PREPARING_FILES,
     **{f"mask-{unit}": pipeline.masking_row(unit) for unit in ("token", "word", "ngram", "span")},

@@ -26,9 +26,10 @@ def flops(direction: Any, window: int | None, chunk: int) -> float:
 
     def unrolled(*inputs: Any) -> Any:
         with jax.disable_jit():  # XLA counts a loop's body once
-            return in_chunks(attend, *inputs, visible.reach(), chunk)  # type: ignore[call-arg]
+            return in_chunks(attend, *inputs, visible.reach(), chunk)  # type: ignore[call-arg, arg-type]
 
-    cost: Any = jax.jit(unrolled).lower(*[jax.ShapeDtypeStruct((1, _COUNTED, 12, 64), jnp.float32)] * 3).cost_analysis()
+    queries, keys = (jnp.zeros(shape) for shape in [(1, _COUNTED, 12, 64), (1, 12, _COUNTED, 64)])
+    cost: Any = jax.jit(unrolled).lower(queries, keys, keys).cost_analysis()
     return cost["flops"]
 
 

@@ -74,7 +74,7 @@ def row(
         sides={"ours": partial(ours, work), **{form: partial(peer, work, form) for form in forms}},
         agree=lambda one, other, exact: np.allclose(one, other, rtol=[1e-5, 1e-3] if exact else [1e-3, 2e-2]),
         prepare=partial(prepare, work),
-        turns=1 if work.is_packed and not gpu else 3,
+        turns=1 if family in ("modernbert", "smollm") and not gpu else 3,
     )
 
 

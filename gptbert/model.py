@@ -14,7 +14,7 @@ from gptbert.console import note
 from gptbert.data.datasets.examples import Example
 from gptbert.devices.connecting import all_devices
 from gptbert.devices.mesh import MeshShape, make_mesh
-from gptbert.devices.process import prepare_compiling
+from gptbert.devices.process import prepare_compiling, release_free_memory
 from gptbert.errors import require
 from gptbert.hub.exporting import export_model
 from gptbert.hub.importing import MODEL_FILES, import_model
@@ -274,7 +274,10 @@ def load(
         )
         parts = dataclasses.replace(import_model(path, name, ignore), source=source_of(name, path))
         saved.require_fitting_weights(parts, str(name))
-    return Model(**vars(parts)).on(mesh, precision)
+    model = Model(**vars(parts)).on(mesh, precision)
+    del parts
+    release_free_memory()
+    return model
 
 
 def as_model(given: "PathLike | Model", mesh: MeshShape | None = None, precision: Precision | None = None) -> Model:

@@ -26,7 +26,9 @@ FUSED = Execution(kernel="cudnn", dtype=jnp.bfloat16) if ON_GPU else Execution(k
 
 def test_worked_example_of_causal_attention():
     scores = jnp.array([[0.5, 1.2, 0.8, 0.3], [1.0, 0.4, 1.5, 0.9], [0.2, 1.1, 0.7, 1.3], [1.4, 0.6, 1.2, 0.5]])
-    weights = attention.attention_weights(scores[None, None], Visibility("causal").mask(jnp.arange(4)[None], 4))
+    one_hot = jnp.eye(4)[None, None]  # as keys, they leave the queries as the scores; as values, they show the weights
+    mask = Visibility("causal").mask(jnp.arange(4)[None], 4)
+    weights = attention.plain(2 * scores[None, :, None], one_hot, one_hot, mask, lambda x: x).swapaxes(1, 2)
     expected = [[1, 0, 0, 0], [0.6457, 0.3543, 0, 0], [0.1958, 0.4815, 0.3228, 0], [0.3739, 0.1680, 0.3061, 0.1520]]
     np.testing.assert_allclose(weights[0, 0], expected, atol=5e-5)
 
@@ -64,7 +66,7 @@ def test_fused_attention_matches_plain_in_values_and_gradients(length, direction
     real = (np.arange(length) < lengths[:, None])[..., None, None]
 
     def plain(q, k, v):
-        wide = (x.astype(jnp.float32) for x in (q, k, v))
+        wide = (x.astype(jnp.float32) for x in (q, k.swapaxes(1, 2), v.swapaxes(1, 2)))
         return attention.plain(*wide, visible.mask(jnp.arange(length)[None], length), lambda x: x)
 
     def results(attend):
@@ -113,11 +115,12 @@ def test_a_tpu_that_cannot_compile_splash_takes_plain_attention(kind, monkeypatc
         ),
     ],
 )
-def test_attention_in_chunks_changes_no_value_gradient_or_dropout_bit(direction, window, chunk):
+@pytest.mark.parametrize("packed", [False, True])
+def test_attention_in_chunks_changes_no_value_gradient_or_dropout_bit(direction, window, chunk, packed):
     """Layer 0 is global and layer 1 is local. The narrow windows are computed as bands."""
     model = tiny.random_model("gpt", attention=direction, attention_dropout=0.3, window=window, kv_heads=1, context=64)
     tokens, lengths = np.arange(123).reshape(3, 41), np.array([41, 19, 0])
-    documents, real = tokens // 17, (np.arange(41) < lengths[:, None])[..., None]
+    documents, real = tokens // 17 if packed else None, (np.arange(41) < lengths[:, None])[..., None]
 
     def results(execution):
         def loss(params, seed):
@@ -165,7 +168,8 @@ def share_computed(direction, window, length=2048):
 
     def flops(reach):
         gradient = jax.grad(lambda *qkv: in_chunks(attend, *qkv, reach, Execution.query_chunk).sum(), (0, 1, 2))
-        return products(jax.make_jaxpr(gradient)(*[jax.ShapeDtypeStruct((1, length, 1, 8), np.float32)] * 3).jaxpr)
+        queries, keys = np.zeros((1, length, 1, 8), np.float32), np.zeros((1, 1, length, 8), np.float32)
+        return products(jax.make_jaxpr(gradient)(queries, keys, keys).jaxpr)
 
     return flops(visible.reach()) / flops((None, None))
 
@@ -175,6 +179,22 @@ def test_the_masked_part_of_attention_is_not_computed():
     assert share_computed("bidirectional", 65) == (128 + 128) / 2048
     assert share_computed("bidirectional", 65, 8192) == (128 + 128) / 8192
     assert share_computed("causal", 256) == (256 + 128) / 2048
+
+
+@pytest.mark.parametrize(
+    ("direction", "starts", "widths"),
+    [
+        ("bidirectional", [[4, 12, 32]], [8, 8, 8, 24, 24, 24, 24, 24]),
+        ("bidirectional", [[4, 16, 20], [8, 16, 24]], [8, 16, 16, 16, 8, 16, 16, 16]),
+        ("causal", [[10]], [8, 8, 16, 8, 16, 16, 24, 24]),
+    ],
+)
+def test_a_chunk_takes_only_the_keys_of_its_own_documents(direction, starts, widths):
+    """Eight chunks of four queries, which choose among 8, 16, 24 and 32 keys. Each reports how many it was given."""
+    visible = Visibility(direction, None, None, jnp.array([np.searchsorted(row, range(32), "right") for row in starts]))
+    q, k = jnp.zeros((len(starts), 32, 1, 1)), jnp.zeros((len(starts), 1, 32, 1))
+    found = in_chunks(lambda q, k, *_: q + k.shape[2], q, k, k, visible.reach(), 4, visible.span)
+    assert found[0, ::4, 0, 0].tolist() == widths
 
 
 @pytest.mark.parametrize(("direction", "window"), [("bidirectional", 20), ("bidirectional", None), ("causal", None)])
@@ -190,7 +210,8 @@ def test_the_masks_that_cudnn_gets_are_of_one_chunk_and_give_plain_attention(dir
     q, k, v = np.random.default_rng(0).normal(size=(3, 2, 771, 1, 8)).astype(np.float32)
     visible = Visibility(direction, window, jnp.array([771, 700]), jnp.arange(2 * 771).reshape(2, -1) // 300)
     found = jax.jit(lambda *qkv: attention.fused(*qkv, visible, Execution(kernel="cudnn")))(q, k, v)
-    expected = attention.plain(q, k, v, visible.mask(jnp.arange(771)[None], 771), lambda x: x)
+    mask = visible.mask(jnp.arange(771)[None], 771)
+    expected = attention.plain(q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask, lambda x: x)
     np.testing.assert_allclose(found[:, :700], expected[:, :700], atol=1e-2 if ON_GPU else 1e-5)
     assert masks and all(queries <= 256 and queries % 2 == keys % 2 == 0 for queries, keys in masks)
     assert not window or all(keys <= 256 + 2 * window for _, keys in masks)

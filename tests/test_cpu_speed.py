@@ -20,7 +20,7 @@ from gptbert.tasks.batching import worth_compiling
 from gptbert.text.training import train_vocabulary
 
 
-@pytest.mark.parametrize("spec", ["ab,bc->ac", "bqhe,bkhe->bhqk", "bhqk,bkhe->bqhe"])
+@pytest.mark.parametrize("spec", ["ab,bc->ac", "bhqe,bhke->bhqk", "bhqk,bkhe->bqhe"])
 def test_the_cpus_form_of_a_product_and_its_gradients_are_einsums(spec):
     """Small integers are exact in bfloat16."""
     draws, sizes = np.random.default_rng(0), dict(zip("abcqhek", (2, 3, 4, 5, 2, 4, 6), strict=True))
@@ -51,7 +51,8 @@ def test_every_product_of_a_mixed_precision_step_keeps_its_bfloat16_operands(cor
     data = tiny.dataset("gpt", corpus, arch=config, seq_len=64)
     network, params = data.model.network(Execution(dtype=jnp.dtype("bfloat16"))), tiny.random_params(data.model.config)
     operands = operand_types(jax.grad(lambda params: network.loss(params, data.task, data.batch(0))[0]), params)
-    assert operands == ["bf16"] * 2 * 3 * (6 + 2 + 1)  # dense layers, attention and logits, forward and twice backward
+    # Dense layers, attention and logits, forward and twice backward. Attention's output may be computed again.
+    assert set(operands) == {"bf16"} and len(operands) >= 2 * 3 * (6 + 2 + 1)
 
 
 def test_so_does_every_product_that_fills_the_key_value_cache():

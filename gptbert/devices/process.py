@@ -66,6 +66,12 @@ def _make_room_for_programs() -> None:
         jax.clear_caches()
 
 
+def release_free_memory() -> None:
+    """glibc keeps what was freed between blocks that are still in use, such as a file's tensors among the weights."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """XLA frees it after each step, glibc hands it back to the kernel, and the next step faults on every page.
@@ -80,7 +86,7 @@ def reusing_memory() -> Iterator[None]:
 
     def keep_trimming() -> None:
         while not finished.wait(_SECONDS_BETWEEN_TRIMS):
-            libc.malloc_trim(0)
+            release_free_memory()
 
     for parameter, (during, _) in _ALLOCATOR.items():
         libc.mallopt(parameter, during)
@@ -91,4 +97,4 @@ def reusing_memory() -> Iterator[None]:
         finished.set()
         for parameter, (_, after) in _ALLOCATOR.items():
             libc.mallopt(parameter, after)
-        libc.malloc_trim(0)
+        release_free_memory()

@@ -54,6 +54,13 @@ class Visibility:
         left, right = self.reach()
         return None if self.tree else left, None if right is None else right + self.before
 
+    def span(self, queries_Q: Array) -> tuple[Array, Array]:
+        """The first key that any of these queries may see in its document, and the key after the last."""
+        assert self.documents_BT is not None
+        length = self.documents_BT.shape[1]
+        seen_K = self.mask(jnp.minimum(queries_Q, length - 1)[None], length).any(axis=(0, 1, 2))
+        return jnp.argmax(seen_K), length - jnp.argmax(seen_K[::-1])
+
     def groups(self, length: int) -> Array | None:
         """Documents and padding as one numbering. Padding sees padding, so no query is left with nothing."""
         if self.lengths_B is None or self.direction == "causal":
@@ -83,27 +90,27 @@ class Visibility:
         return mask_BQK[:, None]
 
 
-def attention_weights(scores_BHQK: Array, mask_B1QK: Array) -> Array:
-    return jax.nn.softmax(jnp.where(mask_B1QK, scores_BHQK.astype(jnp.float32), -1e30))
-
-
 def plain(
     q_BQHE: Array,
-    k_BKHE: Array,
-    v_BKHE: Array,
+    k_BJKE: Array,
+    v_BJKE: Array,
     mask_B1QK: Array,
     drop: Callable[[Array], Array],
     bias_BHQK: Array | None = None,
 ) -> Array:
-    """`drop` is handed the weights. Keys and values may have fewer heads, J, each of which serves G of the H."""
-    (rows, queries, heads, size), (_, keys, shared, _) = q_BQHE.shape, k_BKHE.shape
+    """`drop` is handed the weights before they are normalised. Keys and values may have J heads, each for G of the H.
+
+    As in flash attention, the softmax's sum divides the output. That saves two passes over the matrix each way.
+    """
+    (rows, queries, heads, size), (_, shared, keys, _) = q_BQHE.shape, k_BJKE.shape
     # A group's heads count as more queries, so that no key is copied.
-    q_BGQJE = jnp.moveaxis(q_BQHE.reshape(rows, queries, shared, -1, size), 3, 1)
-    scores = product("bqhe,bkhe->bhqk", q_BGQJE.reshape(rows, -1, shared, size), k_BKHE, jnp.float32)
+    scores = product("bhqe,bhke->bhqk", q_BQHE.swapaxes(1, 2).reshape(rows, shared, -1, size), k_BJKE, jnp.float32)
     scores_BHQK = scores.reshape(rows, heads, queries, keys) * size**-0.5
-    weights_BHQK = attention_weights(scores_BHQK if bias_BHQK is None else scores_BHQK + bias_BHQK, mask_B1QK)
-    mixed = product("bhqk,bkhe->bqhe", drop(weights_BHQK.astype(v_BKHE.dtype)).reshape(scores.shape), v_BKHE)
-    return jnp.moveaxis(mixed.reshape(q_BGQJE.shape), 1, 3).reshape(q_BQHE.shape)
+    scores_BHQK = jnp.where(mask_B1QK, scores_BHQK if bias_BHQK is None else scores_BHQK + bias_BHQK, -1e30)
+    weights_BHQK = jnp.exp(scores_BHQK - jax.lax.stop_gradient(scores_BHQK.max(axis=-1, keepdims=True)))
+    mixed = product("bhqk,bhke->bhqe", drop(weights_BHQK.astype(v_BJKE.dtype)).reshape(scores.shape), v_BJKE)
+    mixed_BHQE = mixed.reshape(rows, heads, queries, size) / weights_BHQK.sum(axis=-1, keepdims=True)
+    return mixed_BHQE.astype(v_BJKE.dtype).swapaxes(1, 2)
 
 
 def fused(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, execution: Execution) -> Array:
@@ -145,7 +152,7 @@ def _cudnn(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility) -> 
         return attend(q_BQHE, k_BKHE, v_BKHE, mask=visible.mask(queries_BQ, length, keys_K))
 
     # cuDNN takes other patterns only as a mask in memory, so it gets that of one chunk at a time.
-    return in_chunks(masked, *inputs, (left, right), _CUDNN_CHUNK)
+    return in_chunks(masked, *inputs, (left, right), _CUDNN_CHUNK, axis=1)
 
 
 def _splash(q_BTHE: Array, k_BTHE: Array, v_BTHE: Array, visible: Visibility, interpret: bool) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gptbert.nn.config import Config
-from gptbert.nn.products import needs_cpu_form, product
+from gptbert.nn.products import cos_and_sin, needs_cpu_form, product
 
 
 def initializer(config: Config, scale: float = 1.0) -> Callable[..., Array]:
@@ -71,8 +71,7 @@ def rotate(x_BTHE: Array, positions_BT: Array, base: float, size: int | None = N
     """RoPE (Su et al. 2021), pairing feature i with feature i + E/2. With `size`, only that many features turn."""
     if size and size < x_BTHE.shape[-1]:
         return jnp.concatenate([rotate(x_BTHE[..., :size], positions_BT, base), x_BTHE[..., size:]], axis=-1)
-    angles_BT1F = _angles(positions_BT, x_BTHE.shape[-1] // 2, base)[:, :, None]
-    cos, sin = jnp.cos(angles_BT1F), jnp.sin(angles_BT1F)
+    cos, sin = cos_and_sin(_angles(positions_BT, x_BTHE.shape[-1] // 2, base)[:, :, None])
     first, second = jnp.split(x_BTHE, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTHE.dtype)
 

@@ -1,4 +1,4 @@
-"""Matrix products in mixed precision, in the form that is fast on each platform.
+"""Matrix products in mixed precision, and RoPE's waves, in the form that is fast on each platform.
 
 On a CPU, XLA uses the bfloat16 instructions only if the result is float32 and the left operand is contracted along its
 last axis. Otherwise it first converts both operands to float32. Accelerators take any form, and get the plain one.
@@ -34,6 +34,14 @@ def needs_cpu_form(dtype: Any) -> bool:
     return dtype == jnp.bfloat16 and _for_cpu.get()
 
 
+def cos_and_sin(angles_BT: Array) -> tuple[Array, Array]:
+    """A CPU would compute them again for each head that they turn. What a loop returns is stored."""
+    if not _for_cpu.get() or angles_BT.shape[1] == 1:
+        return jnp.cos(angles_BT), jnp.sin(angles_BT)
+    cos, sin = jax.lax.map(lambda is_sine: jax.lax.cond(is_sine, jnp.sin, jnp.cos, angles_BT), jnp.array([False, True]))
+    return cos, sin
+
+
 def product(spec: str, left: Array, right: Array, dtype: Any = None) -> Array:
     """`einsum` in the type of `left`, with a result of `dtype`. Each axis is in exactly two of the three arrays."""
     if needs_cpu_form(left.dtype):
@@ -54,7 +62,8 @@ def cpu_product(spec: str, left: Array, right: Array) -> Array:
         shape = [sizes[axis] for axis in batch] + [math.prod(sizes[axis] for axis in part) for part in (first, last)]
         x = x.astype(jnp.bfloat16).transpose(order)
         # XLA folds a transposition into the product or into a layout, unless the array is flat at a barrier.
-        return (x if order == sorted(order) else jax.lax.optimization_barrier(x.ravel())).reshape(shape)
+        # Attention's heads arrive transposed.
+        return (x if order == sorted(order) and not batch else jax.lax.optimization_barrier(x.ravel())).reshape(shape)
 
     summed_last = right_axes[-1] in summed  # the right operand is fast either way round
     left = matrices(left, left_axes, rows, summed)

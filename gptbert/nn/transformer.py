@@ -37,34 +37,37 @@ class Attention(nn.Module):
         visible, execution, showing = context.visible, context.execution, self.is_mutable_collection("attention")
         cached, positions_BK = visible.places_BT is not None, context.positions_BT
         indices_BT = jnp.arange(length)[None] if visible.places_BT is None else visible.places_BT
+        k_BHKE, v_BHKE = k_BTHE.swapaxes(1, 2), v_BTHE.swapaxes(1, 2)  # once, and not for each chunk of queries
         if self.is_mutable_collection("cache"):
-            k_BTHE = self._update_cache("keys", k_BTHE, indices_BT, context)
-            v_BTHE = self._update_cache("values", v_BTHE, indices_BT, context)
-            positions_BK = visible.tree.positions_BK if visible.tree else jnp.arange(k_BTHE.shape[1])[None]
+            k_BHKE = self._update_cache("keys", k_BHKE, indices_BT, context)
+            v_BHKE = self._update_cache("values", v_BHKE, indices_BT, context)
+            positions_BK = visible.tree.positions_BK if visible.tree else jnp.arange(k_BHKE.shape[2])[None]
+        inputs, queries, keys = (q_BTHE, k_BHKE, v_BHKE), q_BTHE.shape[1], k_BHKE.shape[2]
 
-        def attend(q_BQHE: Array, k_BKHE: Array, v_BKHE: Array, queries_Q: Array, keys_K: Array) -> Array:
+        def attend(q_BQHE: Array, k_BHKE: Array, v_BHKE: Array, queries_Q: Array, keys_K: Array) -> Array:
             def drop(weights_BHQK: Array) -> Array:
                 if showing:
-                    self.sow("attention", "weights", weights_BHQK)
+                    self.sow("attention", "weights", weights_BHQK / weights_BHQK.sum(axis=-1, keepdims=True))
                 rate, site = config.attention_dropout, f"{self.name}/weights"
                 return context.noise.dropout(weights_BHQK, rate, site, queries_Q=queries_Q, keys_K=keys_K)
 
             take = functools.partial(jnp.take, axis=1, mode="clip")
-            mask_B1QK = visible.mask(take(indices_BT, queries_Q), k_BTHE.shape[1], keys_K)
+            mask_B1QK = visible.mask(take(indices_BT, queries_Q), keys, keys_K)
             bias_BHQK = bias(take(context.positions_BT, queries_Q), take(positions_BK, keys_K)) if bias else None
-            return attention.plain(q_BQHE, k_BKHE, v_BKHE, mask_B1QK, drop, bias_BHQK)
+            return attention.plain(q_BQHE, k_BHKE, v_BHKE, mask_B1QK, drop, bias_BHQK)
 
         if bias and execution.is_fused:
             note_once(
                 f"The {execution.kernel} kernel takes no bias, so attention with one takes the plain, slower path."
             )
-        inputs, is_whole = (q_BTHE, k_BTHE, v_BTHE), showing or q_BTHE.shape[1] == 1 < k_BTHE.shape[1]
+        is_whole = showing or queries == 1 < keys
         if execution.is_fused and not (is_whole or cached or bias):
-            mixed_BTHE = attention.fused(*inputs, visible, execution)
+            mixed_BTHE = attention.fused(q_BTHE, k_BTHE, v_BTHE, visible, execution)
         elif execution.query_chunk and not is_whole:
-            mixed_BTHE = in_chunks(attend, *inputs, visible.reach_by_number(), execution.query_chunk)
+            span = None if visible.documents_BT is None else visible.span
+            mixed_BTHE = in_chunks(attend, *inputs, visible.reach_by_number(), execution.query_chunk, span)
         else:
-            mixed_BTHE = attend(*inputs, jnp.arange(q_BTHE.shape[1]), jnp.arange(k_BTHE.shape[1]))
+            mixed_BTHE = attend(*inputs, jnp.arange(queries), jnp.arange(keys))
         return dense(config, mixed_BTHE.reshape(*q_BTHE.shape[:2], -1), config.width, "output", residual=True)
 
     def _heads(self, name: str, x_BTD: Array, heads: int, context: Context) -> Array:
@@ -77,15 +80,14 @@ class Attention(nn.Module):
             x_BTHE = rotate(x_BTHE, context.positions_BT[:, : x_BTD.shape[1]], base, config.rope_size)
         return x_BTHE
 
-    def _update_cache(self, name: str, new_BTHE: Array, indices_BT: Array, context: Context) -> Array:
-        """Without a KV cache the new entries become one. It has heads before positions, as the products read it."""
-        cache_BHKE = new_BTHE.swapaxes(1, 2)
+    def _update_cache(self, name: str, cache_BHKE: Array, indices_BT: Array, context: Context) -> Array:
+        """Writes the new entries into the KV cache. Without one, they become it."""
         if self.has_variable("cache", name):
             write = jax.vmap(jax.vmap(lambda old_KE, indices_T, new_TE: old_KE.at[indices_T].set(new_TE, mode="drop")))
             indices_BHT = jnp.broadcast_to(indices_BT[:, None], cache_BHKE.shape[:3])
             cache_BHKE = write(self.get_variable("cache", name), indices_BHT, cache_BHKE)
         self.put_variable("cache", name, by_rows(cache_BHKE, context.execution.mesh, heads=True))
-        return cache_BHKE.swapaxes(1, 2)
+        return cache_BHKE
 
 
 class MLP(nn.Module):

@@ -130,8 +130,6 @@ class Regress(SequenceLevelTask):
         return [{"value": float(row[0])} for row in logits]
 
     def score(self, predictions: Sequence[dict[str, Any]], examples: Sequence[Example]) -> Scores:
-        from scipy import stats
-
         found = np.array([prediction["value"] for prediction in predictions])
         gold = np.array([self.target(example) for example in examples], np.float64)
         constant = not (np.ptp(found) and np.ptp(gold))
@@ -140,10 +138,17 @@ class Regress(SequenceLevelTask):
             {"squared_error": ((found - gold) ** 2).tolist()},
             f"{alike}, so the correlations are given as 0" if constant else "tied values share a rank",
         )
-        measures = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}
-        correlations = {name: 0.0 if constant else float(measure(found, gold)[0]) for name, measure in measures.items()}
-        scores.details["baseline"] = dict.fromkeys(measures, 0.0) | {"squared_error": float(gold.var())}
+        pairs = {"pearson": (found, gold), "spearman": (_ranks(found), _ranks(gold))}
+        correlations = {name: 0.0 if constant else float(np.corrcoef(pair)[0, 1]) for name, pair in pairs.items()}
+        scores.details["baseline"] = dict.fromkeys(pairs, 0.0) | {"squared_error": float(gold.var())}
         return dataclasses.replace(scores, metrics=correlations | scores.metrics)
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Ties share their mean rank. Importing scipy.stats for this would be a noticeable part of a short run."""
+    ordered = np.sort(values)
+    ranks = (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
+    return np.where(np.isnan(values), np.nan, ranks)
 
 
 def _with_decimal_points(examples: list[Example]) -> list[Example]:
