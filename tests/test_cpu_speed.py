@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 import gptbert as gb
 from gptbert.devices.process import step_options
 from gptbert.inference.caching import advance
+from gptbert.nn.attention import Visibility, plain
+from gptbert.nn.chunks import in_chunks
 from gptbert.nn.config import Execution
 from gptbert.nn.products import product, traced_for
 from gptbert.tasks.batching import worth_compiling
@@ -55,7 +57,26 @@ def test_every_product_of_a_mixed_precision_step_keeps_its_bfloat16_operands(cor
     assert set(operands) == {"bf16"} and len(operands) >= 2 * 3 * (6 + 2 + 1)
 
 
-def test_so_does_every_product_that_fills_the_key_value_cache():
+@pytest.mark.parametrize(("rows", "heads", "shared", "length"), [(2, 4, 4, 64), (1, 1, 1, 64), (2, 4, 2, 256)])
+def test_attention_runs_in_mixed_precision(rows, heads, shared, length):
+    """A bfloat16 product that XLA has turned round compiles, and fails only when it runs."""
+    draws, visible = np.random.default_rng(0), Visibility("causal", documents_BT=np.arange(length)[None] // 100)
+    inputs = [draws.normal(size=(rows, length, each, 48)) for each in (heads, shared, shared)]
+
+    def attend(q, k, v, queries, keys):
+        return plain(q, k, v, visible.mask(queries[None], length, keys), lambda weights: weights)
+
+    def total(q, k, v):
+        with traced_for(None):
+            return jnp.sin(in_chunks(attend, q, k.swapaxes(1, 2), v.swapaxes(1, 2), (None, 0), 128, visible.span)).sum()
+
+    gradients = jax.jit(jax.grad(total, (0, 1, 2)))
+    rounded, exact = (gradients(*(jnp.asarray(x, dtype) for x in inputs)) for dtype in (jnp.bfloat16, jnp.float32))
+    for one, other in zip(rounded, exact, strict=True):
+        assert np.linalg.norm(np.float32(one) - other) < 0.03 * np.linalg.norm(other)
+
+
+def test_every_product_that_fills_the_key_value_cache_keeps_its_bfloat16_operands():
     model = tiny.random_model("gpt", layers=1, width=128, mlp_width=256, context=64)
     network, places = model.network(Execution(dtype=jnp.dtype("bfloat16"))), np.arange(64)[None].repeat(4, 0)
     operands = operand_types(lambda params: advance(network, params, {}, places, places, places), model.params)

@@ -71,6 +71,8 @@ def cpu_product(spec: str, left: Array, right: Array) -> Array:
     leading = tuple(range(len(batch)))
     numbers = ((len(batch) + 1,), (len(batch) + summed_last,)), (leading, leading)
     found = jax.lax.dot_general(left, right, numbers, preferred_element_type=jnp.float32)
+    if batch:  # XLA would also fold a transposition of the result, by swapping the operands
+        found = jax.lax.optimization_barrier(found.ravel())
     order = batch + rows + columns
     return found.reshape([sizes[axis] for axis in order]).transpose([order.index(axis) for axis in axes])
 
