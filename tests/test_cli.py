@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import texts
@@ -157,9 +158,11 @@ def test_the_demo(own_text, call, tmp_path):
     pretrained_on = "\n".join(record["text"] for record in corpus)
     assert len(dev) == found["count"]
     assert not any(each["text"] in pretrained_on for each in dev if each["label"] == "forward")
+    cells = gb.Table.read(tmp_path / "demo/does-pretraining-help").cells
     for family, row in found["accuracy"].items():
         for name, accuracy in row.items():
-            runs = [f"{family}-{name}-classifier{seed}" for seed in ("", "-seed-1", "-seed-2")]
-            scores = [tiny.log(tmp_path / "demo" / run)[-1]["validation_accuracy"] for run in runs]
+            arm = {"model": family.upper(), "start": name.replace("fresh", "not pretrained")}
+            scores = [tiny.log(Path(cell.folder))[-1]["validation_accuracy"] for cell in cells if cell.arm == arm]
             assert found["accuracy_by_seed"][family][name] == scores and accuracy == pytest.approx(sum(scores) / 3)
-            assert all(run in (tmp_path / "demo/report.html").read_text() for run in runs)
+    report = (tmp_path / "demo/report.html").read_text()
+    assert report.index("not pretrained") < report.index("<img") and report.count('class="key"') == 2 + 4

@@ -132,6 +132,16 @@ def test_a_plot_marks_a_collapsed_run(tmp_path):
     assert "single class" not in (tmp_path / "sound.svg").read_text()
 
 
+def test_a_plots_bars_are_the_spread_of_the_seeds_or_else_the_interval(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.axes.Axes.errorbar", lambda self, x, y, halves, **style: drawn.append(halves))
+    table_of({"a": [1, 3], "b": [2, 2]}).save(tmp_path / "seeds.svg")
+    (cell,) = table_of({"a": [1]}).cells
+    gb.Table(cells=(dataclasses.replace(cell, standard_errors={"f1": 0.5}),)).save(tmp_path / "one.svg")
+    assert drawn == [pytest.approx([2**0.5, 0]), pytest.approx([0.98])]
+    assert "over seeds" in (tmp_path / "seeds.svg").read_text() and "95%" in (tmp_path / "one.svg").read_text()
+
+
 def test_a_report_holds_the_table_the_curves_and_only_the_settings_that_differ(corpus, tmp_path):
     def trial(rate, seed, out):
         return gb.pretrain(tiny.settings("gpt", corpus, out, lr=rate, seed=seed))

@@ -20,8 +20,10 @@ from gptbert.recipes.finetuning import finetune
 from gptbert.recipes.pretraining import pretrain
 from gptbert.store.files import PathLike, as_folder, size_and_version, write_whole
 from gptbert.study.reporting import report
+from gptbert.study.sweeping import sweep
 from gptbert.tasks.objectives.masked import Masked
 from gptbert.tasks.supervised.classify import Classify
+from gptbert.train.result import Result
 from gptbert.train.settings import Finetune, Pretrain
 
 _OWN_FILES, _OWN_CHARACTERS = 8, 1_500_000
@@ -49,10 +51,7 @@ def run_demo(out: PathLike, data: PathLike | None = None, effort: float = 1.0) -
         _write(folder / f"data/{name}.jsonl", records)
 
     models = {family: _pretrained(family, folder, effort) for family in _STEPS}
-    by_seed = {
-        family: {arm: _accuracies(model, arm, folder, effort) for arm in _LEARNING_RATES[family]}
-        for family, model in models.items()
-    }
+    by_seed = _accuracies(models, folder, effort)
     prompt, masked = "Return the", "Return the number [MASK] bytes in the file."
     if data:
         words = [word[:12] for word in dev[0]["text"].split()]
@@ -91,27 +90,42 @@ def _pretrained(family: str, folder: Path, effort: float) -> Model:
     return pretrain(settings).model
 
 
-def _accuracies(model: Model, arm: str, folder: Path, effort: float) -> list[float]:
-    family, found = model.config.family, []
-    start: Any = {"model": model} if arm == "pretrained" else {"arch": model.config, "tokenizer": model.tokenizer}
-    for seed in range(_SEEDS):
-        note(f"\nFine-tuning the {arm} {family.upper()}, with seed {seed}.")
+def _accuracies(models: dict[str, Model], folder: Path, effort: float) -> dict[str, dict[str, list[float]]]:
+    """A sweep, so that the report opens on its table and gives each arm one colour."""
+
+    def trial(model: Model, start: str, seed: int, out: Path) -> Result:
+        weights: Any = (
+            {"model": model} if start == "pretrained" else {"arch": model.config, "tokenizer": model.tokenizer}
+        )
         settings = Finetune(
-            **start,
+            **weights,
             task=Classify(lm_weight=0),
             train=folder / "data/train.jsonl",
             dev=folder / "data/dev.jsonl",
             epochs=8 * effort,
-            lr=_LEARNING_RATES[family][arm],
+            lr=_LEARNING_RATES[model.config.family][start],
             batch_size=16,
             seq_len=32,
             validate_every=0,
             checkpoint_every=0,
             seed=seed,
-            out=folder / (f"{family}-{arm}-classifier" + f"-seed-{seed}" * bool(seed)),
+            out=out,
         )
-        found.append(finetune(settings).metrics["accuracy"])
-    return found
+        return finetune(settings)
+
+    note("\nFine-tuning each, with and without its pretraining.")
+    starts = {"pretrained": "pretrained", "not pretrained": "fresh"}
+    grid: Any = {"model": {family.upper(): model for family, model in models.items()}, "start": starts}
+    table = sweep(trial, grid, seeds=_SEEDS, out=folder / "does-pretraining-help")
+    faults = [cell.error or cell.reason for cell in table.cells if cell.state != "done"]
+    require(not faults, f"A fine-tuning has no result: {'; '.join(faults[:1])}")
+    return {
+        family: {
+            start: list(table.values({"model": family.upper(), "start": label}, "accuracy").values())
+            for label, start in starts.items()
+        }
+        for family in models
+    }
 
 
 def _python_documents() -> list[list[str]]:

@@ -16,6 +16,7 @@ Curve = tuple[Sequence[float], Sequence[float]]
 
 _NO_ENTRY = Entry({}, set(), "mean")
 _MOST_POINTS, _PER_ROW = 400, 3
+_APART = 0.2  # how far the lines' points are spread round their label, so that their bars do not overlap
 # Labels stay text: no mathematics is read in them, and the viewer's fonts draw them.
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
 
@@ -45,27 +46,42 @@ def _panels(count: int, out: io.BytesIO, kind: str) -> Iterator[list[Any]]:
 
 
 def of_sheet(sheet: Sheet, kind: str) -> bytes:
-    """A panel for each column, the last axis along it, a line for each arm of the others, and a dot for each seed."""
+    """A panel for each column, the last axis along it, a line for each arm of the others, and a dot for each seed.
+
+    Bars show the standard deviation over the seeds or, with one seed, the 95% interval over the examples.
+    """
     require(sheet.axes, "The table has no axis to plot against.")
     labels = list(dict.fromkeys(row[-1] for row in sheet.rows))
     lines = list(dict.fromkeys(row[:-1] for row in sheet.rows))
     columns = [name for name in sheet.columns if any(name in row for row in sheet.rows.values())]
+    keys: dict[str, None] = {}
     with _panels(len(columns), out := io.BytesIO(), kind) as panels:
         for panel, name in zip(panels, columns, strict=True):
             handles, collapsed = [], []
+            seeded = any(len(row[name].values) > 1 for row in sheet.rows.values() if name in row)
             for index, line in enumerate(lines):
                 entries = [sheet.rows.get((*line, label), {}).get(name, _NO_ENTRY) for label in labels]
-                handles += panel.plot([entry.centre for entry in entries], "o-", color=colour(index))
-                for place, entry in enumerate(entries):
+                places = np.arange(len(labels)) + _APART * (index / len(lines) - 0.5 + 0.5 / len(lines))
+                centres = [entry.centre for entry in entries]
+                handles += panel.plot(places, centres, "o-", ms=4, color=colour(index))
+                halves = [
+                    each.spread if seeded else (each.interval or (0, math.nan))[1] - each.centre for each in entries
+                ]
+                if np.isfinite(halves).any():
+                    panel.errorbar(places, centres, halves, fmt="none", color=colour(index), lw=1, capsize=2)
+                    keys["Bars: " + ("standard deviation over seeds." if seeded else "95% interval over examples.")] = (
+                        None
+                    )
+                for place, entry in zip(places, entries, strict=True):
                     panel.plot([place] * len(entry.values), entry.values, ".", color=colour(index), alpha=0.4)
                     collapsed += [(place, entry.by_seed[seed]) for seed in sorted(entry.collapsed)]
             if collapsed:
                 panel.plot(*zip(*collapsed, strict=True), "kx", ms=8)
-            key = " (×: a run predicts a single class)" * bool(collapsed)
+                keys["×: a run predicts a single class."] = None
             panel.set_xticks(range(len(labels)), list(map(one_line, labels)))
-            panel.set(title=one_line(name), xlabel=one_line(sheet.axes[-1]) + key)
-        if len(lines) > 1:
-            panels[0].legend(handles, [one_line(", ".join(line)) for line in lines], title=", ".join(sheet.axes[:-1]))
+            panel.set(ylabel=one_line(name), xlabel=one_line(sheet.axes[-1]))
+        _legend(panels[-1], handles, lines, sheet)
+        panels[0].figure.supxlabel(" ".join(keys), fontsize=8)
         panels[0].figure.suptitle(one_line(sheet.title))
     return out.getvalue()
 
@@ -92,14 +108,21 @@ def of_two_metrics(sheet: Sheet, x: str, y: str, log: str, kind: str) -> bytes:
                         panel.plot(place, height, **{"marker": ".", "color": colour(index), "alpha": 0.4} | mark)
                 if len(lines) == 1 and sheet.axes != [x]:
                     panel.annotate(one_line(label), centre, xytext=(4, 4), textcoords="offset points")
-        if len(lines) > 1:
-            panel.legend(handles, [one_line(", ".join(line)) for line in lines], title=", ".join(sheet.axes[:-1]))
+        _legend(panel, handles, list(lines), sheet)
         for axis in log:
             panel.set(**{f"{axis}scale": "log"})
             # Matplotlib would write the ticks as mathematics, which is turned off here.
             getattr(panel, f"{axis}axis").set(major_formatter="{x:g}", minor_formatter=_minor_ticks())
         panel.set(title=one_line(sheet.title), xlabel=one_line(x), ylabel=one_line(y))
     return out.getvalue()
+
+
+def _legend(panel: Any, handles: list[Any], lines: list[tuple[str, ...]], sheet: Sheet) -> None:
+    """Beside the panel, where it covers no curve."""
+    if len(lines) > 1:
+        labels, title = [one_line(", ".join(line)) for line in lines], one_line(", ".join(sheet.axes[:-1]))
+        panel.legend(handles, labels, title=title, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        panel.figure.set_figwidth(panel.figure.get_figwidth() + 0.6 + 0.07 * min(60, max(map(len, labels))))
 
 
 def _minor_ticks() -> Any:
