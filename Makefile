@@ -9,13 +9,22 @@ RUNS := tests/test_resuming.py tests/test_phases.py tests/test_keeping.py tests/
 	tests/test_large_corpus.py tests/test_overheads.py tests/test_tpu_setup.py
 OUT ?= runs/gpu-report
 
-.PHONY: demo docs test test-peers test-hosts test-tpu test-examples test-newest test-full lint benchmark gpu-report wheels
+.PHONY: demo docs site test test-peers test-hosts test-tpu test-examples test-newest test-full lint benchmark gpu-report wheels
 
 demo: .venv/.base
 	$(BIN)/gptbert demo --out runs/demo
 
 docs: .venv/.base
 	$(BIN)/python docs/generate.py
+	$(MAKE) site
+
+# The pages link to scripts and results, so those are gathered with them. A broken link or anchor fails the build.
+site: .venv/.docs
+	rm -rf build/manual && mkdir -p build/manual/tests build/manual/benchmarks
+	cp -R *.md LICENSE CITATION.cff docs examples experiments build/manual
+	cp tests/surface.txt build/manual/tests && cp benchmarks/results.jsonl build/manual/benchmarks
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	@echo "To read and search it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 test: .venv/.test
 	$(PYTEST) --ignore tests/peers --ignore tests/hosts --ignore tests/tpu $(addprefix --ignore ,$(EXAMPLES) $(RUNS)) -m "not slow"
@@ -68,6 +77,10 @@ $(BIN)/python:
 
 .venv/.test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[test]"
+	touch $@
+
+.venv/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[docs]"
 	touch $@
 
 .venv/.peers: pyproject.toml | $(BIN)/python

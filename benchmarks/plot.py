@@ -11,8 +11,11 @@ _ROWS = {
     "gpt2": "Pretraining GPT-2",
     "bert": "Pretraining BERT",
     "modernbert": "Pretraining ModernBERT",
+    "smollm": "Pretraining SmolLM2",
     "stsb": "Fine-tuning BERT-Tiny, whole command",
     "embed-4096": "ModernBERT embeds 4,096 tokens",
+    "embed-8192": "ModernBERT embeds 8,192 tokens",
+    "embed": "MiniLM embeds short texts",
     "generate-1": "SmolLM2 generates, 1 prompt",
     "generate-16": "SmolLM2 generates, 16 prompts",
 }
@@ -20,12 +23,16 @@ _ROWS = {
 
 def main() -> None:
     ratios = dict(re.findall(r"^\| `(\S+)` .* \*\*([\d.]+)\*\* ", (_DOCS / "performance.md").read_text(), re.MULTILINE))
-    axes = (figure := Figure(figsize=(6.8, 3.0), layout="constrained")).subplots()
-    bars = axes.barh(list(_ROWS.values()), [float(ratios[row]) for row in _ROWS])
-    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
+    axes = (figure := Figure(figsize=(7.2, 3.8), layout="constrained")).subplots()
+    values = [float(ratios[row]) for row in _ROWS]
+    axes.barh(list(_ROWS.values()), values, color=["tab:blue" if value > 1 else "tab:gray" for value in values])
+    for place, value in enumerate(values):
+        axes.text(0.03, place, f"{value:.2f}", color="white", va="center")
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
-    axes.set_xlabel("Speed over the faster of eager and compiled PyTorch\n(both in float32, on two Zen 3 cores)")
+    axes.set_xlabel("gptbert's speed ÷ PyTorch's")
+    sides = "gptbert: jax.jit, float32. PyTorch: transformers with SDPA, float32, the faster of eager and compiled."
+    figure.supxlabel(f"{sides}\nOne run on two AMD EPYC cores. A ratio within 0.1 of 1 is a tie.", fontsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(_DOCS / "speed.svg", metadata={"Date": None, "Creator": None})

@@ -1,4 +1,4 @@
-"""Writes api.md from the docstrings, and the fine-tuning tutorial's notebook from its page: make docs"""
+"""Writes api.md from the docstrings, and the fine-tuning tutorial's notebook from its page. `make docs` runs it."""
 
 import ast
 import functools

@@ -1,23 +1,21 @@
 """BERT (Devlin et al. 2019), Table 7: frozen features under a BiLSTM against fine-tuning, for named entities.
 
-    python experiments/bert_features.py smoke|small|paper|released
+    python experiments/bert_features.py paper|released
     python experiments/bert_features.py released --tasks WNUT-17 --seeds 1
 
-smoke: seconds. small: the protocol of laptop.py. paper: a v5e-8, some hours after bert_pretrain.py,
-and 80 GB of disk for the features of all twelve layers.
+paper: a v5e-8, some hours after bert_pretrain.py, and 80 GB of disk for the features of all twelve layers.
 """
 
 from typing import Any
 
 import labelled
-import laptop
 from bert_pretrain import pretrained
-from scales import Scale, published, tabulate
+from command import Arguments, published, tabulate
 
 import gptbert as gb
 
 FINE_TUNED = {"epochs": 3, "batch_size": 32, "seq_len": 128, "optimizer": "bert-adam", "lr": 5e-5, "warmup": 0.1}
-FROZEN = FINE_TUNED | {"optimizer": "adamw", "lr": 1e-3}
+FROZEN = FINE_TUNED | {"freeze_backbone": True, "optimizer": "adamw", "lr": 1e-3}
 PAPER = {
     "fine-tuned": [96.4],
     "embeddings": [91.0],
@@ -29,52 +27,29 @@ PAPER = {
 }
 
 
-def entity_f1(scale: Scale, name: str, model: gb.Model, features: str, **cell: Any) -> dict[str, float]:
+def entity_f1(arguments: Arguments, task: str, model: gb.Model, features: str, **cell: Any) -> dict[str, float]:
     layers = tuple(range(model.config.layers + 1))
-    chosen = {"embeddings": (0,), "second-to-last": (-2,), "last": (-1,), "mix of all": layers[1:]}.get(
-        features, layers[-4:]
-    )
-    task: dict[str, Any] = {"document_context": name == "CoNLL-2003"}
-    recipe = FINE_TUNED
+    single = {"embeddings": (0,), "second-to-last": (-2,), "last": (-1,), "mix of all": layers[1:]}
+    head: dict[str, Any] = {"document_context": task == "CoNLL-2003"}
     if features != "fine-tuned":
-        task |= {"head_kind": "bilstm", "head_layers": chosen, "combine": "mix" if "mix" in features else "concat"}
-        recipe, cell["freeze_backbone"] = FROZEN, True
-    return labelled.scores(gb.finetune(labelled.settings(scale, name, recipe, task, model=model, **cell)), name)
+        head |= {"head_kind": "bilstm", "head_layers": single.get(features, layers[-4:])}
+        head["combine"] = "mix" if "mix" in features else "concat"
+    recipe: Any = FINE_TUNED if features == "fine-tuned" else FROZEN
+    return labelled.scores(labelled.finetune(arguments, task, head, model=model, **recipe, **cell), task)
 
 
-def on_a_laptop(scale: Scale) -> gb.Table:
-    bert = laptop.Arm(laptop.BERT)
-    arms = {
-        "fine-tuned": bert,
-        "embeddings": bert.frozen(head_layers=(0,)),
-        "last": bert.frozen(),
-        "all layers side by side": bert.frozen(head_layers=(0, 1, 2)),
-    }
-    best = "all layers side by side"
-    contrasts = [("fine-tuned", best), (best, "last"), ("last", "embeddings")]
-    table = laptop.compare(scale, "features", arms, contrasts, ["tagging"]).show(title="BERT, Table 7")
-    return table.noting("Frozen features are read by a linear layer, where the paper has a BiLSTM.")
-
-
-def experiment(scale: Scale) -> gb.Table:
-    if scale.name == "small":
-        return on_a_laptop(scale)
-
+def experiment(arguments: Arguments) -> gb.Table:
     def trial(task: str, model: str | None = None, **cell: Any) -> dict[str, float]:
-        base = gb.load(model) if model else pretrained(scale).model
-        return entity_f1(scale, task, base, **cell)
+        return entity_f1(arguments, task, gb.load(model) if model else pretrained(arguments).model, **cell)
 
-    tasks = labelled.checked(scale, scale.tasks(["CoNLL-2003" if scale.is_full else "WNUT-17"], ["WNUT-17"]))
-    features = list(PAPER) if scale.is_full else ["fine-tuned", "last"]
-    models = scale.models("google-bert/bert-base-cased")
-    table = scale.sweep("bert_features", trial, **models, features=features, task=tasks)
+    labelled.require(arguments, arguments.tasks)
+    table = arguments.sweep("bert_features", trial, **arguments.models, features=list(PAPER), task=arguments.tasks)
     table = labelled.beside(table.show(across="task", title="BERT, Table 7"), "dev", published(["CoNLL-2003"], PAPER))
     return table.noting(
-        "Entity F1. The paper's model is cased" + ("." if models else ", and this one is not."),
-        "WNUT-17 stands in for CoNLL-2003, and is much harder." * ("WNUT-17" in tasks),
-        labelled.differences(scale),
+        "Entity F1. The paper's model is cased" + ("." if arguments.models else ", and this one is not."),
+        "WNUT-17 stands in for CoNLL-2003, and is much harder." * ("WNUT-17" in arguments.tasks),
     )
 
 
 if __name__ == "__main__":
-    tabulate(experiment, "model", "tasks", "precision")
+    tabulate(experiment, ["CoNLL-2003"], ["WNUT-17"], released=["google-bert/bert-base-cased"])

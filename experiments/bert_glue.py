@@ -1,16 +1,16 @@
 """BERT (Devlin et al. 2019), Table 1: GLUE, with the learning rate chosen on each dev set.
 
-    python experiments/bert_glue.py smoke|small|paper|released
+    python experiments/bert_glue.py paper|released
     python experiments/bert_glue.py released --model google/bert_uncased_L-2_H-128_A-2 --tasks STS-B --seeds 1
 
-After bert_pretrain.py. smoke: seconds. small: two cores, about 10 minutes. paper: a v5e-8, some hours.
+paper: a v5e-8, some hours after bert_pretrain.py.
 """
 
 from typing import Any
 
 import labelled
 from bert_pretrain import pretrained
-from scales import Scale, published, tabulate
+from command import PRECISION, Arguments, published, tabulate
 
 import gptbert as gb
 
@@ -27,26 +27,29 @@ ON_TEST = {
 }
 ON_DEV = {"transformers' cased BERT-base": [83.91, 84.10, 87.49, 90.66, 92.32, 56.53, 88.48, 88.85, 65.70]}
 TINY_ON_TEST = {"BERT-Tiny": [83.2, 0.0, 73.6, 81.1, 57.2]}
+FLAGS = PRECISION | {
+    "lr": {"nargs": "+", "type": float, "help": "The learning rates to choose among."},
+    "optimizer": {"nargs": "+", "choices": ["bert-adam", "adamw"], "help": "A row for each."},
+}
 
 
 def is_miniature(model: str | None) -> bool:
     return "bert_uncased_L-" in (model or "")
 
 
-def experiment(scale: Scale) -> gb.Table:
+def experiment(arguments: Arguments) -> gb.Table:
     def trial(task: str, model: str | None = None, **cell: Any) -> dict[str, float]:
-        recipe = MINIATURE_RECIPE if is_miniature(model) else RECIPE
-        settings = labelled.settings(scale, task, recipe, model=model or pretrained(scale).model, **cell)
-        return labelled.scores(gb.finetune(settings), task)
+        recipe: Any = MINIATURE_RECIPE if is_miniature(model) else RECIPE
+        start = model or pretrained(arguments).model
+        return labelled.scores(labelled.finetune(arguments, task, model=start, **recipe, **cell), task)
 
-    grid = scale.models("google-bert/bert-base-uncased")
-    miniature = any(map(is_miniature, grid.get("model", ())))
-    if scale.is_full or "optimizer" in scale.given:
-        grid["optimizer"] = scale.given.get("optimizer", ["bert-adam"])
-    tasks = scale.tasks(scale.pick(["SST-2"], labelled.GLUE[3:], labelled.GLUE), labelled.GLUE)
-    rates = scale.pick([5e-4, 2e-4], [1e-3, 3e-4], MINIATURE_LEARNING_RATES if miniature else LEARNING_RATES)
-    rates = scale.given.get("lr", rates)
-    table = scale.sweep("bert_glue", trial, **grid, task=labelled.checked(scale, tasks), lr=rates)
+    labelled.require(arguments, arguments.tasks)
+    miniature = any(map(is_miniature, arguments.models.get("model", ())))
+    rates = arguments.flags.get("lr", MINIATURE_LEARNING_RATES if miniature else LEARNING_RATES)
+    optimizers = arguments.flags.get("optimizer", ["bert-adam"])
+    table = arguments.sweep(
+        "bert_glue", trial, **arguments.models, optimizer=optimizers, task=arguments.tasks, lr=rates
+    )
     table = (table.best("lr", on="max:dev") if len(rates) > 1 else table).show(across="task", title="BERT, Table 1")
     if miniature:
         table = labelled.beside(table, "test", published(COLUMNS[4:], TINY_ON_TEST))
@@ -56,10 +59,9 @@ def experiment(scale: Scale) -> gb.Table:
         table = table.noting(labelled.averages(table, "bert"), "The paper's averages on test: 0.796 and 0.821.")
     return table.noting(
         "CoLA: Matthews; MRPC, QQP: F1; STS-B: Spearman; otherwise accuracy.",
-        "QQP's F1 is about 0.16 higher on dev than on test." * ("QQP" in tasks),
-        labelled.differences(scale),
+        "QQP's F1 is about 0.16 higher on dev than on test." * ("QQP" in arguments.tasks),
     )
 
 
 if __name__ == "__main__":
-    tabulate(experiment, "model", "tasks", "lr", "optimizer", "precision")
+    tabulate(experiment, labelled.GLUE, released=["google-bert/bert-base-uncased"], flags=FLAGS)

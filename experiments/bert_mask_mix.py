@@ -1,23 +1,21 @@
 """BERT (Devlin et al. 2019), Table 8: how often a chosen token is masked, kept or replaced.
 
-    python experiments/bert_mask_mix.py smoke|small|paper
+    python experiments/bert_mask_mix.py paper
 
-smoke: seconds. small: the protocol of laptop.py.
-paper: a v5e-8, about three days with its six pretraining runs.
+A v5e-8, about three days by estimate, with its six pretraining runs.
 """
 
 from typing import Any
 
 import labelled
-import laptop
 from bert_features import entity_f1
 from bert_pretrain import pretrained
-from scales import Scale, published, tabulate
+from command import Arguments, published, tabulate
 
 import gptbert as gb
 
-RECIPE = {"epochs": 3, "batch_size": 32, "seq_len": 128, "optimizer": "bert-adam", "lr": 2e-5, "warmup": 0.1}
-COLUMNS = ["MNLI", "NER, fine-tuned", "NER, features"]
+RECIPE: Any = {"epochs": 3, "batch_size": 32, "seq_len": 128, "optimizer": "bert-adam", "lr": 2e-5, "warmup": 0.1}
+TASKS = ["MNLI", "NER, fine-tuned", "NER, features"]
 PAPER = {  # masked/kept/random
     "80/10/10": [84.2, 95.4, 94.9],
     "100/0/0": [84.3, 94.9, 94.0],
@@ -28,40 +26,21 @@ PAPER = {  # masked/kept/random
 }
 
 
-def on_a_laptop(scale: Scale) -> gb.Table:
-    arms = {  # gb.Masked's mix is masked, random, kept
-        "80/10/10": laptop.Arm(laptop.BERT),
-        "100/0/0": laptop.Arm(laptop.Run("bert-100-0-0", "bert", masking={"mix": (1, 0, 0)})),
-        "0/0/100": laptop.Arm(laptop.Run("bert-0-0-100", "bert", masking={"mix": (0, 1, 0)})),
-    }
-    contrasts = [("80/10/10", "100/0/0"), ("80/10/10", "0/0/100")]
-    table = laptop.compare(scale, "mix", arms, contrasts, ["tagging", "probe"])
-    return table.show(title="BERT, Table 8").noting("A mix is masked/kept/random, in percent.")
-
-
-def experiment(scale: Scale) -> gb.Table:
-    if scale.name == "small":
-        return on_a_laptop(scale)
-
+def experiment(arguments: Arguments) -> gb.Table:
     def trial(mix: str, task: str, **cell: Any) -> dict[str, float]:
         masked, kept, random = (int(share) / 100 for share in mix.split("/"))
         name = "bert" if mix == "80/10/10" else f"bert-{mix.replace('/', '-')}"
-        model = pretrained(scale, name, objective=gb.Masked(mix=(masked, random, kept))).model
-        if task.startswith("NER"):
-            features = "fine-tuned" if "tuned" in task else "the last four side by side"
-            return entity_f1(scale, entities, model, features, **cell)
-        return labelled.scores(gb.finetune(labelled.settings(scale, task, RECIPE, model=model, **cell)), task)
+        model = pretrained(arguments, name, objective=gb.Masked(mix=(masked, random, kept))).model
+        if task == "MNLI":
+            return labelled.scores(labelled.finetune(arguments, task, model=model, **RECIPE, **cell), task)
+        features = "fine-tuned" if "tuned" in task else "the last four side by side"
+        return entity_f1(arguments, "CoNLL-2003", model, features, **cell)
 
-    entities = "CoNLL-2003" if scale.is_full else "WNUT-17"
-    tasks = scale.tasks(COLUMNS if scale.is_full else ["SST-2", COLUMNS[1]])
-    labelled.checked(scale, [entities if task.startswith("NER") else task for task in tasks])
-    table = scale.sweep("bert_mask_mix", trial, mix=list(PAPER)[: scale.pick(2, 6, 6)], task=tasks)
-    table = labelled.beside(table.show(across="task", title="BERT, Table 8"), "dev", published(COLUMNS, PAPER))
-    return table.noting(
-        "Masked/kept/random; accuracy and entity F1. One pretraining run for each row.",
-        labelled.differences(scale),
-    )
+    labelled.require(arguments, [task if task == "MNLI" else "CoNLL-2003" for task in arguments.tasks])
+    table = arguments.sweep("bert_mask_mix", trial, mix=list(PAPER), task=arguments.tasks)
+    table = labelled.beside(table.show(across="task", title="BERT, Table 8"), "dev", published(TASKS, PAPER))
+    return table.noting("Masked/kept/random; accuracy and entity F1. One pretraining run for each row.")
 
 
 if __name__ == "__main__":
-    tabulate(experiment, "tasks", "precision")
+    tabulate(experiment, TASKS)

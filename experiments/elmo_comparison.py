@@ -1,12 +1,13 @@
 """Static word vectors, CoVe, ELMo, GPT, BERT and their hybrid after equally many tokens, frozen and fine-tuned.
 
-    python experiments/elmo_comparison.py smoke|small|paper
+    python experiments/elmo_comparison.py paper
 
-After Peters et al. 2018 and Devlin et al. 2019. smoke: seconds. small: the protocol of laptop.py.
-paper: a v5e-8, about two days, on DATA/books, DATA/wikipedia and DATA/wmt/train.{en,de}.gz.
+After Peters et al. 2018 and Devlin et al. 2019.
+A v5e-8, about two days by estimate, on DATA/books, DATA/wikipedia and DATA/wmt/train.{en,de}.gz.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import cove_translation
@@ -14,13 +15,14 @@ import flax.linen as nn
 import hybrid
 import jax.numpy as jnp
 import labelled
-import laptop
 import numpy as np
-from scales import Scale, tabulate
+from command import Arguments, tabulate
 
 import gptbert as gb
 
-RECIPE = {"epochs": 3, "batch_size": 32}  # with each family's own optimiser and learning rate, unless one is set below
+BUDGET: Any = {"steps": 100_000, "batch_size": 256, "seq_len": 128}
+VOCABULARY = 30_000  # one cased WordPiece vocabulary
+RECIPE: Any = {"epochs": 3, "batch_size": 32}  # with each family's own optimiser and learning rate, unless set below
 MODELS = ["static vectors", "CoVe", "ELMo", "GPT", "BERT", "hybrid"]
 
 
@@ -51,84 +53,53 @@ class BagOfWords(gb.Objective):
         return {"token_loss": gb.Term(network.token_losses(means, batch["tokens"], real)[0], real.sum())}
 
 
-def pretrained(scale: Scale, name: str) -> gb.Result:
-    if name == "CoVe":
-        return cove_translation.at_budget(scale, scale.pick("multi30k", "multi30k", "wmt"))
+def pretrained(arguments: Arguments, name: str) -> gb.Result:
+    out = f"{arguments.out}/pretrained/equal-{name.split()[0].lower()}"
     if name == "hybrid":
-        return gb.pretrain(hybrid.recipe(scale))
+        return gb.pretrain(hybrid.recipe(arguments))
+    if name == "CoVe":
+        arch, tokens = gb.preset("cove", vocab_size=VOCABULARY), math.prod(BUDGET.values())
+        return cove_translation.at_budget(f"{arguments.data}/wmt", arch, tokens, batch_size=1024, lr=1e-3, out=out)
+    preset = {"ELMo": "elmo", "GPT": "gpt1"}.get(name, "bert-base")
+    run: dict[str, Any] = {"arch": gb.preset(preset, vocab_size=VOCABULARY)}
     if name == "static vectors":
-        bare = {
-            "backbone": Static,
-            "mean_pooled": True,
-            "pooler": False,
-            "output_transform": False,
-            "tied_output": False,
-        }
-        run: dict[str, Any] = scale.at_budget("bert", **bare) | {"objective": BagOfWords(), "lr": 5e-3}
-    else:
-        run = scale.at_budget(name.lower())
-    return gb.pretrain(gb.Pretrain(**run, out=f"{scale.out}/pretrained/equal-{name.split()[0].lower()}"))
+        bare = {"backbone": Static, "mean_pooled": True, "pooler": False, "output_transform": False}
+        arch = gb.preset(preset, vocab_size=VOCABULARY, tied_output=False, **bare)
+        run = {"arch": arch, "objective": BagOfWords(), "lr": 5e-3}
+    run |= {"data": [f"{arguments.data}/books", f"{arguments.data}/wikipedia"], "holdout": 0.001}
+    return gb.pretrain(gb.Pretrain(**run, **BUDGET, tokenizer="wordpiece", lowercase=False, validate_every=0, out=out))
 
 
-class Translation(laptop.Run):
-    def pretrain(self, scale: Scale, seed: int) -> gb.Result:
-        run = laptop.PRETRAINING | {"arch": self.config}
-        return cove_translation.translator(scale, "multi30k", run, self.folder(scale, seed), seed)
-
-
-def on_a_laptop(scale: Scale) -> gb.Table:
-    scale.require("multi30k/train.*")
-    runs = {
-        "CoVe": Translation("cove", "cove"),
-        "ELMo": laptop.Run("elmo-0.2", "elmo", {"init_std": 0.2}),  # from 0.02, it learns only word frequencies
-        "GPT": laptop.GPT,
-        "BERT": laptop.BERT,
-    }
-    arms = {name: laptop.Arm(run) for name, run in runs.items()}
-    contrasts = [("ELMo", "CoVe"), ("BERT", "ELMo"), ("BERT", "GPT")]
-    table = laptop.compare(scale, "model", arms, contrasts, ["tagging", "probe"]).show(title="At an equal budget")
-    return table.noting(
-        "The budget is equal in tokens read by the encoder, and not in parameters or FLOPs.",
-        "CoVe reads Multi30k's image captions. The Transformers are pretrained with Muon, and the others with AdamW.",
-    )
-
-
-def experiment(scale: Scale) -> gb.Table:
-    if scale.name == "small":
-        return on_a_laptop(scale)
-
+def experiment(arguments: Arguments) -> gb.Table:
     def trial(model: str, use: str, task: str, **cell: Any) -> dict[str, float]:
-        base = pretrained(scale, model).model
+        base = pretrained(arguments, model).model
         head: dict[str, Any] = {"both_orders": False} if (model, task) == ("GPT", "STS-B") else {}
         if use == "frozen":
-            head |= {"head_kind": "bilstm", "lstm_width": 384 if scale.is_full else 8}
+            head |= {"head_kind": "bilstm", "lstm_width": 384}
             if model not in ("static vectors", "CoVe"):
                 head |= {"head_layers": range(base.config.layers + 1), "combine": "mix"}
             cell |= {"freeze_backbone": True, "optimizer": "adamw", "lr": 1e-3}
         elif model not in ("GPT", "BERT", "hybrid"):
             cell["lr"] = 5e-4
-        return labelled.scores(gb.finetune(labelled.settings(scale, task, RECIPE, head, model=base, **cell)), task)
+        return labelled.scores(labelled.finetune(arguments, task, head, model=base, **RECIPE, **cell), task)
 
-    tasks = ["SST-2", "STS-B", "CoNLL-2003"] if scale.is_full else ["SST-2"]
-    tasks = labelled.checked(scale, scale.tasks(tasks))
-    scale.require(*scale.pick(["multi30k"], ["multi30k"], ["books", "wikipedia", "wmt/train.en.gz", "wmt/train.de.gz"]))
-    uses = ["frozen", "fine-tuned"] if scale.is_full else ["frozen"]
-    table = scale.sweep("elmo_comparison", trial, model=MODELS, use=uses, task=tasks)
-    runs = {name: pretrained(scale, name) for name in MODELS}
+    labelled.require(arguments, arguments.tasks)
+    arguments.require("books", "wikipedia", "wmt/train.en.gz", "wmt/train.de.gz")
+    table = arguments.sweep("elmo_comparison", trial, model=MODELS, use=["frozen", "fine-tuned"], task=arguments.tasks)
+    runs = {name: pretrained(arguments, name) for name in dict.fromkeys(cell.arm["model"] for cell in table.cells)}
     costs = "; ".join(
         f"{name} {run.tokens / 1e6:,.1f}M and {gb.count_parameters(run.model.config) / 1e6:,.1f}M"
         for name, run in runs.items()
     )
     return table.show(across="task", title="At an equal budget").noting(
         "SST-2: accuracy; STS-B: Spearman, with the pair in one row; entities: F1. One pretraining run for each model.",
-        "No rate was tuned for each model.",
+        "Our scores are on dev sets, unless the column says test. No learning rate was tuned for each model.",
         f"The budget is in tokens read by the encoder. Tokens and parameters: {costs}.",
         "CoVe reads parallel text, and the others one corpus under one cased WordPiece vocabulary.",
         "Frozen: a BiLSTM on a learned mix of the layers, or on CoVe's last.",
         "Fine-tuned: a linear head; BERT and the hybrid keep their pooler, and GPT its auxiliary loss.",
-        labelled.differences(scale),
     )
 
 
 if __name__ == "__main__":
-    tabulate(experiment, "tasks", "precision")
+    tabulate(experiment, ["SST-2", "STS-B", "CoNLL-2003"])

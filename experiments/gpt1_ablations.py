@@ -1,25 +1,24 @@
 """GPT-1 (Radford et al. 2018), Table 5: without pretraining, without the auxiliary LM loss, and as an LSTM.
 
-    python experiments/gpt1_ablations.py smoke|small|paper|released
+    python experiments/gpt1_ablations.py paper|released
     python experiments/gpt1_ablations.py released --tasks CoLA --seeds 1
 
-smoke: seconds. small: the protocol of laptop.py. paper: a v5e-8, some hours of fine-tuning, after gpt1_pretrain.py
-and a second pretraining, of the LSTM, for 3,000,000 steps. released: no LSTM, since none was released.
+paper: a v5e-8, some hours of fine-tuning, after gpt1_pretrain.py and a second pretraining, of the LSTM.
+released: no LSTM, since none was released.
 """
 
 from typing import Any
 
 import gpt1_pretrain
-import gpt1_tasks
 import labelled
-import laptop
-from scales import Scale, published, tabulate
+from command import Arguments, published, tabulate
+from gpt1_tasks import RELEASED, notes, scores, start
 
 import gptbert as gb
 
-RECIPE = {"epochs": 3, "batch_size": 32, "seq_len": 512, "optimizer": "adamw", "lr": 6.25e-5, "weight_decay": 0.01}
+RECIPE: Any = {"epochs": 3, "batch_size": 32, "seq_len": 512, "optimizer": "adamw", "lr": 6.25e-5, "weight_decay": 0.01}
 RECIPE |= {"schedule": "gpt1", "warmup": 0.002}  # each task adds half of the language model's loss
-LSTM_RECIPE = {"epochs": 3, "batch_size": 32, "lr": 5e-4}  # the paper gives none
+LSTM_RECIPE: Any = {"epochs": 3, "batch_size": 32, "lr": 5e-4}  # the paper gives none
 
 TASKS = ["CoLA", "SST-2", "MRPC", "STS-B", "QQP", "MNLI", "QNLI", "RTE"]
 PAPER = {
@@ -30,39 +29,21 @@ PAPER = {
 }
 
 
-def on_a_laptop(scale: Scale) -> gb.Table:
-    arms = {
-        "full": laptop.Arm(laptop.GPT),
-        "no pretraining": laptop.Arm(laptop.GPT, pretrained=False),
-        "no auxiliary LM": laptop.Arm(laptop.GPT, task={"lm_weight": 0}),
-        "LSTM": laptop.Arm(laptop.Run("lstm", "lstm")),
-    }
-    contrasts = [("full", other) for other in list(arms)[1:]]
-    table = laptop.compare(scale, "method", arms, contrasts, ["tagging", "probe", "BLiMP", "loss"])
-    return table.show(title="GPT-1, Table 5").noting(
-        "The Transformer is pretrained with Muon, and the LSTM with AdamW."
-    )
-
-
-def experiment(scale: Scale) -> gb.Table:
-    if scale.name == "small":
-        return on_a_laptop(scale)
-
+def experiment(arguments: Arguments) -> gb.Table:
     def trial(method: str, task: str, model: str | None = None, **cell: Any) -> dict[str, float]:
         is_lstm = method == "LSTM"
-        base = gb.pretrain(gpt1_pretrain.recipe(scale, lstm=True)).model if is_lstm else gpt1_tasks.start(scale, model)
+        base = gb.pretrain(gpt1_pretrain.recipe(arguments, "lstm")).model if is_lstm else start(arguments, model)
         cell |= {"arch": base.config, "tokenizer": base.tokenizer} if method == "no pretraining" else {"model": base}
         loss = {"lm_weight": 0} if method == "no auxiliary LM" else {}
-        return gpt1_tasks.scores(labelled.settings(scale, task, LSTM_RECIPE if is_lstm else RECIPE, loss, **cell), task)
+        return scores(labelled.finetune(arguments, task, loss, **LSTM_RECIPE if is_lstm else RECIPE, **cell), task)
 
-    tasks = labelled.checked(scale, scale.tasks(TASKS if scale.is_full else ["SST-2"], TASKS))
-    models = scale.models(gpt1_tasks.RELEASED)
-    methods = [method for method in PAPER if not (models and method == "LSTM")]
-    table = scale.sweep("gpt1_ablations", trial, **models, method=methods, task=tasks)
+    labelled.require(arguments, arguments.tasks)
+    methods = [method for method in PAPER if not (arguments.models and method == "LSTM")]
+    table = arguments.sweep("gpt1_ablations", trial, **arguments.models, method=methods, task=arguments.tasks)
     table = labelled.beside(table.show(across="task", title="GPT-1, Table 5"), "test", published(TASKS, PAPER))
     averages = f"{labelled.averages(table, 'gpt1')} The paper's, on test: 0.747, 0.599, 0.750 and 0.691."
-    return table.noting(*gpt1_tasks.notes(tasks), averages, labelled.differences(scale))
+    return table.noting(*notes(arguments.tasks), averages)
 
 
 if __name__ == "__main__":
-    tabulate(experiment, "model", "tasks", "precision")
+    tabulate(experiment, TASKS, released=RELEASED)

@@ -1,34 +1,32 @@
 """GPT-1 (Radford et al. 2018), section 4.1: pretraining.
 
-    python experiments/gpt1_pretrain.py smoke|small|paper [--plan]
+    python experiments/gpt1_pretrain.py paper [--plan]
 
-smoke: seconds. small: two cores, about 6 minutes. paper: a v5e-8, about 32 hours, on DATA/books (BooksCorpus).
+A v5e-8, about 32 hours by estimate, on DATA/books (BooksCorpus).
 Its vocabulary is uncased byte-level BPE, where the paper's is BPE over spaCy's words.
-Below the paper's scale the model is gpt-tiny, which has GPT-2's norms.
 """
 
-from scales import Scale, pretrain_or_plan
+from command import Arguments, pretrain_or_plan
 
 import gptbert as gb
 
-
-def kept_steps(scale: Scale) -> tuple[int, ...]:
-    """For Figure 2's curve over pretraining."""
-    return scale.pick((0, 4), (0, 100, 300, 1000, 3000), (0, 1000, 10_000, 100_000, 1_000_000, 3_000_000))
+KEPT_STEPS = (0, 1000, 10_000, 100_000, 1_000_000, 3_000_000)  # for Figure 2's curve over pretraining
 
 
-def recipe(scale: Scale, lstm: bool = False) -> gb.Pretrain:
-    paper = {
-        "arch": "lstm" if lstm else "gpt1",
-        "data": f"{scale.data}/books",
-        "lowercase": True,
-        "steps": 3_000_000,  # 100 epochs of a billion tokens, in batches of 64 x 512
-        "warmup": 2000,
-    }
-    run = paper if scale.name == "paper" else scale.pretraining("lstm" if lstm else "gpt")
-    out = f"{scale.out}/pretrained/{'lstm' if lstm else 'gpt1'}"
-    return gb.Pretrain(**run, keep_steps=kept_steps(scale), out=out)  # type: ignore[arg-type]
+def recipe(arguments: Arguments, arch: str = "gpt1") -> gb.Pretrain:
+    """The preset `gpt1` has the paper's learning rate of 2.5e-4 with a cosine decay. Table 5 also has `lstm`."""
+    return gb.Pretrain(
+        arch=arch,
+        data=f"{arguments.data}/books",
+        lowercase=True,
+        batch_size=64,
+        seq_len=512,
+        steps=3_000_000,  # 100 epochs of a billion tokens
+        warmup=2000,
+        keep_steps=KEPT_STEPS,
+        out=f"{arguments.out}/pretrained/{arch}",
+    )
 
 
 if __name__ == "__main__":
-    pretrain_or_plan(lambda scale: [recipe(scale)], "v5e-8")
+    pretrain_or_plan(lambda arguments: [recipe(arguments)], "v5e-8")

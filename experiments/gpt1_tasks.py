@@ -1,36 +1,37 @@
 """GPT-1 (Radford et al. 2018), Tables 2 to 4: inference, question answering, similarity and classification.
 
-    python experiments/gpt1_tasks.py smoke|small|paper|released
+    python experiments/gpt1_tasks.py paper|released
     python experiments/gpt1_tasks.py released --tasks STS-B --seeds 1
 
-After gpt1_pretrain.py. smoke: seconds. small: two cores, about 10 minutes. paper: a v5e-8, some hours.
+paper: a v5e-8, some hours after gpt1_pretrain.py.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import gpt1_pretrain
 import labelled
-from scales import Scale, published, tabulate
+from command import Arguments, published, tabulate
 
 import gptbert as gb
 
-RELEASED = "openai-community/openai-gpt"
-RECIPE = {"epochs": 3, "batch_size": 32, "seq_len": 512, "optimizer": "adamw", "lr": 6.25e-5, "weight_decay": 0.01}
+RELEASED = ["openai-community/openai-gpt"]
+RECIPE: Any = {"epochs": 3, "batch_size": 32, "seq_len": 512, "optimizer": "adamw", "lr": 6.25e-5, "weight_decay": 0.01}
 RECIPE |= {"schedule": "gpt1", "warmup": 0.002}  # each task adds half of the language model's loss
 
 TASKS = ["MNLI", "SciTail", "QNLI", "RTE", "Story Cloze", "RACE", "CoLA", "SST-2", "MRPC", "STS-B", "QQP"]
 PAPER = {"GPT-1": [82.1, 88.3, 88.1, 56.0, 86.5, 59.0, 45.4, 91.3, 82.3, 82.0, 70.3, 81.4]}
 
 
-def start(scale: Scale, released: str | None) -> gb.Model:
-    return gb.load(released) if released else gb.pretrain(gpt1_pretrain.recipe(scale)).model
+def start(arguments: Arguments, released: str | None) -> gb.Model:
+    return gb.load(released) if released else gb.pretrain(gpt1_pretrain.recipe(arguments)).model
 
 
-def scores(settings: gb.Finetune, task: str) -> dict[str, float]:
-    return labelled.scores(gb.finetune(settings), task, "pearson" if task == "STS-B" else None)
+def scores(result: gb.Result, task: str) -> dict[str, float]:
+    return labelled.scores(result, task, "pearson" if task == "STS-B" else None)
 
 
-def notes(tasks: list[str]) -> list[str]:
+def notes(tasks: Collection[str]) -> list[str]:
     return [
         "CoLA: Matthews; MRPC, QQP: F1; STS-B: Pearson; otherwise accuracy.",
         "The paper's QNLI is version 1, and today's is version 2." * ("QNLI" in tasks),
@@ -38,18 +39,16 @@ def notes(tasks: list[str]) -> list[str]:
     ]
 
 
-def experiment(scale: Scale) -> gb.Table:
+def experiment(arguments: Arguments) -> gb.Table:
     def trial(task: str, model: str | None = None, **cell: Any) -> dict[str, float]:
-        return scores(labelled.settings(scale, task, RECIPE, model=start(scale, model), **cell), task)
+        return scores(labelled.finetune(arguments, task, model=start(arguments, model), **RECIPE, **cell), task)
 
-    tasks = scale.pick(["SST-2", "STS-B", "PIQA"], ["RTE", "PIQA", "CoLA", "SST-2", "MRPC", "STS-B"], TASKS)
-    tasks = labelled.checked(scale, scale.tasks(tasks))
-    table = scale.sweep("gpt1_tasks", trial, **scale.models(RELEASED), task=tasks)
+    labelled.require(arguments, arguments.tasks)
+    table = arguments.sweep("gpt1_tasks", trial, **arguments.models, task=arguments.tasks)
     table = table.show(across="task", title="GPT-1, Tables 2 to 4")
-    other = scale.pick("", "PIQA stands in for Story Cloze and RACE.", "Story Cloze has only a test score. No SNLI.")
     table = labelled.beside(table, "test", published([*TASKS, "MNLI-mm"], PAPER))
-    return table.noting(*notes(tasks), f"{labelled.differences(scale)} {other}")
+    return table.noting(*notes(arguments.tasks), "Story Cloze has only a test score. No SNLI.")
 
 
 if __name__ == "__main__":
-    tabulate(experiment, "model", "tasks", "precision")
+    tabulate(experiment, TASKS, released=RELEASED)

@@ -1,43 +1,31 @@
 """GPT-2 (Radford et al. 2019), section 2: pretraining the largest model.
 
-    python experiments/gpt2_pretrain.py smoke|small|paper [--plan]
+    python experiments/gpt2_pretrain.py paper [--plan]
 
-smoke: seconds. small: two cores, about 6 minutes. paper: a v5e-16, about 10 days, on DATA/webtext.
-The paper gives neither its rates nor its number of steps: these are GPT-3's rate, and 105 billion tokens.
-Below the paper's scale it shares gpt1_pretrain.py's run, whose model is a tiny GPT-2.
+A v5e-16, about 10 days by estimate, on DATA/webtext.
+The paper gives neither its learning rate nor its number of steps: these are GPT-3's rate, and 105 billion tokens.
+To score the run, give its folder as --model to gpt2_language_modelling.py or gpt2_prompted.py.
 """
 
-from typing import Any
-
-import gpt1_pretrain
-from scales import Scale, pretrain_or_plan
+from command import Arguments, pretrain_or_plan
 
 import gptbert as gb
 
 
-def recipe(scale: Scale, arch: str = "gpt2-xl") -> gb.Pretrain:
-    if scale.name != "paper":
-        return gpt1_pretrain.recipe(scale)
+def recipe(arguments: Arguments) -> gb.Pretrain:
     return gb.Pretrain(
-        arch=arch,
-        data=f"{scale.data}/webtext",
+        arch="gpt2-xl",
+        data=f"{arguments.data}/webtext",
         tokenizer="openai-community/gpt2",
         holdout=0.001,
+        batch_size=512,
+        seq_len=1024,
         steps=200_000,
+        lr=2.5e-4,
         dropout=0.0,
-        out=f"{scale.out}/pretrained/{arch}",
+        out=f"{arguments.out}/pretrained/gpt2-xl",
     )
 
 
-def models(scale: Scale) -> dict[str, Any]:
-    """The tables score the released weights. To score a run of your own, give its folder as --model."""
-    if "model" in scale.given:
-        return {name: name for name in scale.given["model"]}
-    if scale.name == "smoke":
-        return {"tiny": gb.pretrain(recipe(scale)).out}
-    sizes = {"117M": "gpt2", "345M": "gpt2-medium", "762M": "gpt2-large", "1542M": "gpt2-xl"}
-    return {size: f"openai-community/{name}" for size, name in sizes.items() if scale.is_full or size == "117M"}
-
-
 if __name__ == "__main__":
-    pretrain_or_plan(lambda scale: [recipe(scale)], "v5e-16")
+    pretrain_or_plan(lambda arguments: [recipe(arguments)], "v5e-16")

@@ -1,29 +1,22 @@
 """GPT-3 (Brown et al. 2020), Table 2.1 and appendix B: pretraining the largest model, with its growing batch.
 
-    python experiments/gpt3_pretrain.py smoke|small|paper [--plan]
+    python experiments/gpt3_pretrain.py paper [--plan]
 
-smoke: seconds. small: two cores, about 7 minutes. paper: a v5p-1024, about 40 days, on DATA/webtext.
+A v5p-1024, about 40 days by estimate, on DATA/webtext.
 The paper mixes five corpora, which `data={folder: weight}` would do; it gives 4 to 12 billion tokens for the ramp.
 """
 
 import math
 
-from scales import Scale, pretrain_or_plan
+from command import Arguments, pretrain_or_plan
 
 import gptbert as gb
 
 MILLIONS_IN_A_BATCH = {"small": 0.5, "medium": 0.5, "large": 0.5, "xl": 1, "2.7b": 1, "6.7b": 2, "13b": 2, "175b": 3.2}
 
 
-def recipe(scale: Scale, size: str) -> gb.Pretrain:
-    """Below the paper's scale, `size` is layers x width."""
-    out = f"{scale.out}/pretrained/gpt3-{size}"
-    if scale.name != "paper":
-        layers, width = map(int, size.split("x"))
-        run = scale.pretraining("gpt", layers=layers, width=width, init_std=0.9 / width**0.5, context=256)
-        return gb.Pretrain(
-            **run | scale.pick({}, {"seq_len": 256, "batch_size": 8}, {}), ramp_steps=run["steps"] // 2, out=out
-        )
+def recipe(arguments: Arguments, size: str = "175b") -> gb.Pretrain:
+    """The presets have Table 2.1's learning rates, with a cosine decay to a tenth."""
     first, rows = 16, round(MILLIONS_IN_A_BATCH[size] * 512)
     ramp = round(2 * 8e9 / 2048 / (first + rows))
 
@@ -37,7 +30,7 @@ def recipe(scale: Scale, size: str) -> gb.Pretrain:
 
     return gb.Pretrain(
         arch=f"gpt3-{size}",
-        data=f"{scale.data}/webtext",
+        data=f"{arguments.data}/webtext",
         tokenizer="openai-community/gpt2",
         holdout=0.001,
         batch_size=rows,
@@ -46,9 +39,9 @@ def recipe(scale: Scale, size: str) -> gb.Pretrain:
         warmup=step_at(375e6),
         decay_steps=step_at(260e9),
         steps=step_at(300e9),
-        out=out,
+        out=f"{arguments.out}/pretrained/gpt3-{size}",
     )
 
 
 if __name__ == "__main__":
-    pretrain_or_plan(lambda scale: [recipe(scale, scale.pick("1x16", "2x128", "175b"))], "v5p-1024")
+    pretrain_or_plan(lambda arguments: [recipe(arguments)], "v5p-1024")

@@ -1,9 +1,9 @@
 """GPT-BERT (Charpentier and Samuel 2024): one Transformer on a mix of causal and masked next-token rows.
 
-    python experiments/hybrid.py smoke|small|paper [--plan]
+    python experiments/hybrid.py paper [--plan]
 
 The worked example of an objective of your own. elmo_comparison.py sets the model beside the others.
-smoke: seconds. small: two cores, about 9 minutes. paper: a v5e-8, about an hour, on DATA/books and DATA/wikipedia.
+A v5e-8, about an hour by estimate, on DATA/books and DATA/wikipedia.
 The masking rate falls from 30% to 15%, as in the paper. It masks spans of tokens in LTG-BERT; this, spans of words.
 A state predicts the next token, and the model records that for `fill_mask`, `score` and the benchmarks.
 To use it left to right, call `model.with_config(attention="causal")`.
@@ -13,7 +13,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from scales import Scale, pretrain_or_plan
+from command import Arguments, pretrain_or_plan
 
 import gptbert as gb
 
@@ -70,9 +70,22 @@ class Hybrid(gb.Objective):
         return terms
 
 
-def recipe(scale: Scale) -> gb.Pretrain:
-    return gb.Pretrain(**scale.at_budget("bert"), objective=Hybrid(), out=f"{scale.out}/pretrained/equal-hybrid")
+def recipe(arguments: Arguments) -> gb.Pretrain:
+    """At the budget of elmo_comparison.py."""
+    return gb.Pretrain(
+        arch=gb.preset("bert-base", vocab_size=30_000),
+        objective=Hybrid(),
+        data=[f"{arguments.data}/books", f"{arguments.data}/wikipedia"],
+        tokenizer="wordpiece",
+        lowercase=False,
+        holdout=0.001,
+        batch_size=256,
+        seq_len=128,
+        steps=100_000,
+        validate_every=0,
+        out=f"{arguments.out}/pretrained/equal-hybrid",
+    )
 
 
 if __name__ == "__main__":
-    pretrain_or_plan(lambda scale: [recipe(scale)], "v5e-8")
+    pretrain_or_plan(lambda arguments: [recipe(arguments)], "v5e-8")

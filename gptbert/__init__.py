@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from gptbert.settings import document_fields
 
+__version__ = "0.2.0"
+
 if TYPE_CHECKING:
     from gptbert import glue, nn, prompting
     from gptbert.baselines.translate import Translate

@@ -39,7 +39,7 @@ COMMANDS = {  # those that need a bucket or a TPU are left to test_tpu_setup.py 
 }
 NUMBER = r"-?\d+\.\d+"
 PRINTED = {
-    "README-0": rf"'accuracy': {NUMBER}.*'label': '[01]', 'probabilities'",
+    "README-0": rf"(?s).*'token': .*'probability': {NUMBER}",
     "README.zh-0": rf"'accuracy': {NUMBER}.*'label': '[01]', 'probabilities'",
     "ablations-0": rf"(?s)token.* {NUMBER} ± {NUMBER}.*word.* {NUMBER} ± {NUMBER}",
     "data-0": r"^\['a.*'unbel.*'lazy', 'dog'\]$",
@@ -151,7 +151,7 @@ def test_the_ablation_tutorial_compares_two_models_that_differ_only_in_the_block
 @pytest.mark.parametrize("name", ["api.md", "tutorial_finetuning.ipynb"])
 def test_generated_files_are_up_to_date(name):
     expected = runpy.run_path(str(ROOT / "docs/generate.py"))["GENERATED"][name]()
-    assert (ROOT / "docs" / name).read_text().splitlines() == expected.splitlines(), "Run `make docs`."
+    assert (ROOT / "docs" / name).read_text().splitlines() == expected.splitlines(), "Run `python docs/generate.py`."
 
 
 def check_result(command, flags, inputs, found):
@@ -208,11 +208,20 @@ def test_the_reference_has_every_public_name_and_command():
     assert {*gb.__all__, *gb.nn.__all__, *gb.prompting.__all__, *_COMMANDS} <= named
 
 
-def test_the_experiments_page_shows_the_committed_figures():
-    parts = re.split(r"\]\(\.\./(experiments/results/[\w/]+\.md)\)", PAGES["experiments"])[1:]
-    assert {ROOT / name for name in parts[::2]} == set(ROOT.glob("experiments/results/**/*.md"))
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/*.md") if page.stem != "api") < 30_000
+
+
+def test_the_citation_has_the_version():
+    assert f"\nversion: {gb.__version__}\n" in (ROOT / "CITATION.cff").read_text()
+
+
+def test_the_results_page_shows_the_committed_figures():
+    parts = re.split(r"\]\(\.\./(experiments/[\w/]+\.md)\)", PAGES["results"])[1:]
+    assert {ROOT / name for name in parts[::2]} == set(ROOT.glob("experiments/**/*.md"))
     for name, text in zip(parts[::2], parts[1::2], strict=True):
         committed = (ROOT / name).read_text()
+        assert re.search(r"commit \w+\.\nProcessor: |The commit and the processor were not recorded", committed), name
         assert not [figure for figure in re.findall(r"[\d.]+ ± [\d.]+", text) if figure not in committed], name
         signed = r"([+-]\d\.\d+)"
         intervals = np.array(re.findall(rf"{signed} \(95% interval {signed} to {signed}", committed), float)

@@ -1,26 +1,105 @@
-"""Every experiment's command at its smallest scale. `make test-examples` runs them."""
+"""The papers' scripts, shrunk. `make test-examples` runs them."""
 
 import dataclasses
+import gzip
 import json
 import re
-import runpy
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+import shrinking
 import texts
 import tiny
+from shrinking import FOLDER
 
 import gptbert as gb
 from gptbert.data.tokens.phases import Phase
 from gptbert.study.cells import Cell
+from gptbert.train.hyperparameters import defaults_for
 
-FOLDER = Path(__file__).parent.parent / "experiments"
-SHARED = ["scales", "labelled", "laptop", "laptop_data", "laptop_measures"]  # test_laptop.py runs the last
-WITHOUT_SCALES = ["every_task", "modern_recipe", "tiny_models", "tiny_shakespeare"]
-SCRIPTS = sorted({path.stem for path in FOLDER.glob("*.py")} - {*SHARED, *WITHOUT_SCALES})
+RECIPES = ["bert_pretrain", "ettin_pretrain", "gpt1_pretrain", "gpt2_pretrain", "gpt3_pretrain", "hybrid"]
+TABLES = {  # a task, whether `paper` pretrains, and the family of the released model
+    "bert_features": ("WNUT-17", True, "bert"),
+    "bert_glue": ("SST-2", True, "bert"),
+    "bert_mask_mix": ("NER, features", True, None),
+    "bert_objectives": ("SST-2", True, None),
+    "bert_size": ("MRPC", True, "bert"),
+    "bert_squad": ("SQuAD 1.1", True, "bert"),
+    "bert_swag": ("PIQA", True, "bert"),
+    "cove_translation": (None, True, None),
+    "elmo_comparison": ("SST-2", True, None),
+    "ettin_zero_shot": (None, False, "gpt"),
+    "gpt1_ablations": ("CoLA", True, "gpt"),
+    "gpt1_layers": ("CoLA", True, "gpt"),
+    "gpt1_tasks": ("STS-B", True, "gpt"),
+    "gpt1_zero_shot": ("SST-2", True, "gpt"),
+    "gpt2_language_modelling": ("LAMBADA", False, "gpt"),
+    "gpt2_prompted": ("NQ", False, "gpt"),
+    "gpt3_scaling": (None, True, None),
+    "gpt3_shots": ("SST-2", True, "gpt"),
+    "masking_units": ("SQuAD 1.1", True, "bert"),
+    "modernbert_cola": (None, False, "bert"),
+}
+RUNS = [(name, "paper" if pretrains else "released", False) for name, (_, pretrains, _) in TABLES.items()]
+RUNS += [
+    pytest.param(name, scale, True, marks=pytest.mark.slow)
+    for name, (_, *has) in TABLES.items()
+    for scale, has_it in zip(["paper", "released"], has, strict=True)
+    if has_it
+]
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(name, *flags):
+        shrinking.run(monkeypatch, name, *flags)
+        return capsys.readouterr()
+
+    monkeypatch.syspath_prepend(FOLDER)
+    return run
+
+
+@pytest.fixture(scope="module")
+def released(real_data, tmp_path_factory):
+    """The first lines of the original files, made-up files for the rest, and models that stand in for released ones."""
+    folder = tmp_path_factory.mktemp("released")
+
+    def write(content, *names):
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+
+    lines = {"stsb/*.tsv": 9, "stsb/original/*": 7, "cola/*.tsv": 24, "wnut17/*": 1500, "lambada/*": 2, "mrpc/*": 9}
+    lines |= {
+        "sst2/*": 60,
+        "nq_open/*": 12,
+        "chnsenticorp/*": 9,
+        "afqmc/*": 4,
+        "arc/*": 2,
+        "siqa/*": 2,
+        "winogrande/*": 2,
+    }
+    for pattern, count in (lines | {"wsc/*": None}).items():
+        for path in real_data.glob(pattern):
+            write(b"".join(path.read_bytes().splitlines(keepends=True)[:count]), str(path.relative_to(real_data)))
+    write(b"Rome\tB-location\nis\tO\n", "wnut17/emerging.dev.conll", "wnut17/emerging.test.annotated")
+    write(b"Rome B-LOC\nis O\n", *(f"conll2003/eng.{split}" for split in ("train", "testa", "testb")))
+    question = {"id": "1", "question": "Who?", "answers": [{"text": "dog", "answer_start": 2}]}
+    squad = json.dumps({"data": [{"paragraphs": [{"context": "A dog ran.", "qas": [question]}]}]}).encode()
+    for split in ("train", "dev"):
+        write(squad, f"squad_v1/{split}-v1.1.json", f"cmrc2018/cmrc2018_{split}.json")
+    write(b'{"goal": "Go", "sol1": "a", "sol2": "b", "label": 0}\n', "piqa/train.jsonl", "piqa/valid.jsonl")
+    sentences = "".join(f"the {word} ran\n" for word in texts.WORDS).encode()
+    for name in ("wmt/train", "multi30k/train", "multi30k/val", "multi30k/test_2016_flickr"):
+        write(sentences, f"{name}.en.gz", f"{name}.de.gz")
+    write(b"the 1 2 3 4 5 6 7 8\nran 8 7 6 5 4 3 2 1\n", "glove.840B.300d.txt")
+    corpora = ["books", "wikipedia", "wikipedia-zh", "webtext", "ettin/pretraining", "ettin/extension", "ettin/decay"]
+    for number, name in enumerate(corpora):
+        texts.write_documents(folder / name, 4, 30 + number)
+    for family, layers in (("bert", 2), ("gpt", 1)):
+        tiny.random_model(family, layers=layers, context=512).save(folder / family)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -28,74 +107,30 @@ def out(tmp_path_factory):
     return tmp_path_factory.mktemp("experiments")
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_smoke(name, real_data, out, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(FOLDER)
-    monkeypatch.setattr(sys, "argv", [f"{name}.py", "smoke", "--data", str(real_data), "--out", str(out)])
-    runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
-    printed = capsys.readouterr().out
-    if name.endswith(("_pretrain", "hybrid")):
-        assert "token_loss" in printed
-        return
-    assert {cell.state for cell in gb.Table.read(out / "smoke" / name).cells} == {"done"}
-    assert "Scale: smoke." in printed and "|---|" in (out / f"smoke/results/{name}.md").read_text()
+def test_every_script_is_tested():
+    assert {path.stem for path in FOLDER.glob("*.py")} == {*RECIPES, *TABLES, "command", "labelled"}
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(name, *flags):
-        monkeypatch.setattr(sys, "argv", [f"{name}.py", *map(str, flags)])
-        runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
-        return capsys.readouterr()
-
-    monkeypatch.syspath_prepend(FOLDER)
-    return run
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_pretrains(name, released, command, out, monkeypatch):
+    shrinking.shrink(monkeypatch)
+    losses = re.findall(r"'token_loss': ([\d.]+)", command(name, "paper", "--data", released, "--out", out).out)
+    assert len(losses) == {"bert_pretrain": 2, "ettin_pretrain": 6}.get(name, 1)
+    assert all(0 < float(loss) < 6.5 for loss in losses)
 
 
-@pytest.mark.parametrize("name", WITHOUT_SCALES)
-def test_the_scripts_without_scales_run_when_shrunk(name, real_data, command, tmp_path, monkeypatch):
-    pretrain, finetune = gb.pretrain, gb.finetune
-
-    def few_steps(settings):
-        name = getattr(settings.arch, "name", settings.arch)
-        arch = tiny.arch("bert" if name.startswith("bert") else "gpt", layers=1, context=64)
-        shape = {"steps": 2, "warmup": 0, "batch_size": 4, "validation_tokens": 64, "seed": 0}
-        return pretrain(dataclasses.replace(settings, arch=arch, tokenizer="bytes", **shape))
-
-    def few_examples(settings):
-        fresh = {"model": None, "arch": tiny.arch("bert", layers=1, context=64), "tokenizer": "bytes"}
-        return finetune(dataclasses.replace(settings, **fresh, limit=8, batch_size=8, seq_len=16))
-
-    texts.write_documents(tmp_path / "english_novels", 4, 200)
-    for folder in ("sst2", "stsb", "piqa", "tinyshakespeare"):
-        (tmp_path / folder).symlink_to(real_data / folder)
-    monkeypatch.setenv("GPTBERT_DATA", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(gb, "pretrain", few_steps)
-    monkeypatch.setattr(gb, "finetune", few_examples)
-    flags = {"every_task": ["bert-regress"], "tiny_models": ["runs", "gpt-tiny"]}.get(name, ["runs"])
-    printed = command(name, *flags).out
-    assert re.search(r"\d\.\d{3}", printed) and "failed" not in printed
-
-
-@pytest.fixture(scope="module")
-def released(real_data, tmp_path_factory):
-    """The first lines of the original files, and models that stand in for released ones."""
-    folder = tmp_path_factory.mktemp("released")
-    lines = {"stsb/*.tsv": 9, "stsb/original/*": 7, "cola/*.tsv": 24, "wnut17/*": 1500, "lambada/*": 2, "mrpc/*": 9}
-    for pattern, count in (lines | {"sst2/*": 20, "nq_open/*": 12}).items():
-        for path in real_data.glob(pattern):
-            (copy := folder / path.relative_to(real_data)).parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:count]))
-    (folder / "wnut17/emerging.dev.conll").write_text("Rome\tB-location\nis\tO\n")
-    (folder / "wnut17/emerging.test.annotated").write_text("Paris\tB-location\nis\tO\n")
-    for split in ("train", "dev"):
-        question = {"id": "1", "question": "Who?", "answers": [{"text": "dog", "answer_start": 2}]}
-        (path := folder / f"squad_v1/{split}-v1.1.json").parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps({"data": [{"paragraphs": [{"context": "A dog ran.", "qas": [question]}]}]}))
-    for family, layers in (("bert", 2), ("gpt", 1), ("deep-gpt", 12)):
-        tiny.random_model(family.removeprefix("deep-"), layers=layers, context=512).save(folder / family)
-    return folder
+@pytest.mark.parametrize(("name", "scale", "every_value"), RUNS)
+def test_a_table_is_made(name, scale, every_value, released, command, out, monkeypatch):
+    shrinking.shrink(monkeypatch, every_value)
+    task, _, family = TABLES[name]
+    flags = [*["--tasks", task] * bool(task), *["--model", released / str(family)] * (scale == "released")]
+    flags += ["--seeds", 1] * (name not in ("cove_translation", "ettin_zero_shot", "gpt3_scaling"))
+    command(name, scale, "--data", released, "--out", out, *flags)
+    cells = gb.Table.read(out / scale / name).cells
+    assert all(cell.metrics and np.isfinite(list(cell.metrics.values())).all() for cell in cells)
+    table = (out / f"{scale}/results/{name}.md").read_text()
+    assert re.search(rf"python experiments/{name}.py {scale}.* commit \w+.*\nProcessor: \d+ cores of \w", table)
+    assert "--data" not in table and "--out" not in table
 
 
 def test_released_weights_give_a_table_with_test_beside_test(released, command, tmp_path):
@@ -111,29 +146,6 @@ def test_released_weights_give_a_table_with_test_beside_test(released, command, 
     assert published[0][heading.index("STS-B test")] == "0.858" and published[2][heading.index("STS-B dev")] == "0.8848"
     assert not (tmp_path / "released/pretrained").exists()
     assert "Cell:" not in command("bert_glue", *flags, "--tasks", "STS-B", "--lr", 1e-4).err
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "model", "task"),
-    [
-        ("bert_squad", "bert", "SQuAD 1.1"),
-        ("bert_features", "bert", "WNUT-17"),
-        ("bert_size", "bert", "MRPC"),
-        ("masking_units", "bert", "SQuAD 1.1"),
-        ("gpt1_tasks", "gpt", "STS-B"),
-        ("gpt1_ablations", "gpt", "CoLA"),
-        ("gpt1_layers", "deep-gpt", "CoLA"),
-        ("gpt1_zero_shot", "gpt", "SST-2"),
-        ("gpt2_language_modelling", "gpt", "LAMBADA"),
-        ("gpt2_prompted", "gpt", "NQ"),
-        ("gpt3_shots", "gpt", "SST-2"),
-    ],
-)
-def test_every_released_scale_runs(name, model, task, released, command, tmp_path):
-    flags = ["--model", released / model, "--tasks", task, "--seeds", 1]
-    assert "Scale: released." in command(name, "released", "--data", released, "--out", tmp_path, *flags).out
-    assert {cell.state for cell in gb.Table.read(tmp_path / "released" / name).cells} == {"done"}
 
 
 @pytest.mark.parametrize(
@@ -158,14 +170,14 @@ def test_mnli_has_both_dev_sets_and_the_average_is_the_papers(tmp_path, monkeypa
     monkeypatch.syspath_prepend(FOLDER)
     import bert_glue
     import labelled
-    from scales import Scale
+    from command import Arguments
 
-    scale = Scale("released", str(tmp_path), "out")
-    assert labelled.files(scale, "MNLI")["dev"]["mismatched"] == "tfds:glue/mnli:validation_mismatched"
+    arguments = Arguments(str(tmp_path), "out")
+    assert labelled.files(arguments, "MNLI")["dev"]["mismatched"] == "tfds:glue/mnli:validation_mismatched"
     (tmp_path / "MNLI").mkdir()
     for name in ("train", "dev_matched"):
         (tmp_path / f"MNLI/{name}.tsv").touch()
-    assert labelled.files(scale, "MNLI")["dev"]["mismatched"] == f"{tmp_path}/MNLI/dev_mismatched.tsv"
+    assert labelled.files(arguments, "MNLI")["dev"]["mismatched"] == f"{tmp_path}/MNLI/dev_mismatched.tsv"
 
     base = dict(zip(bert_glue.COLUMNS, np.divide(bert_glue.ON_TEST["BERT-base"], 100), strict=True))
     metrics = {task: {"dev": base[task]} for task in labelled.GLUE}
@@ -179,15 +191,35 @@ def test_mnli_has_both_dev_sets_and_the_average_is_the_papers(tmp_path, monkeypa
 def test_gpt3s_schedule_is_the_papers_in_tokens(size, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
     import gpt3_pretrain
-    from scales import Scale
+    from command import Arguments
 
-    run = gpt3_pretrain.recipe(Scale("paper", "data", "out"), size)
+    run = gpt3_pretrain.recipe(Arguments("data", "out"), size)
     ramp = {name: getattr(run, name) for name in ("batch_size", "ramp_steps", "ramp_from")}
     tokens = [
         2048 * Phase(step=0, seed=0, weights={}, length=2048, **ramp).rows(step)
         for step in (1, run.warmup, run.decay_steps, run.steps)
     ]
     assert tokens == pytest.approx([32768, 375e6, 260e9, 300e9], rel=0.02)
+
+
+def test_ettins_phases_are_the_papers_in_tokens_and_learning_rates(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    import ettin_pretrain
+    from command import Arguments
+
+    first, second, third = ettin_pretrain.phases(Arguments("data", "out"), "encoder")
+    ramp = {name: getattr(first, name) for name in ("batch_size", "ramp_steps", "ramp_from")}
+    phase = Phase(step=0, seed=0, weights={}, length=1024, **ramp)
+    tokens = [1024 * phase.rows(step) for step in (first.warmup, first.ramp_steps, first.steps)]
+    tokens += [
+        (run.steps - trunk.steps) * run.batch_size * run.seq_len for trunk, run in [(first, second), (second, third)]
+    ]
+    assert tokens == pytest.approx([4e9, 125e9, 1.7e12, 250e9, 50e9], rel=0.002)
+    rates, chosen, start = [], defaults_for(first.arch), first.warmup
+    for run in (first, second, third):
+        schedule = (chosen := chosen.overridden(run)).make_schedule(run.steps)
+        rates, start = [*rates, schedule(start), schedule(run.steps)], run.steps
+    assert rates == pytest.approx(3e-3 * np.array([1, 1, 1, 0.5, 0.5, 0.02]))
 
 
 def test_the_hybrid_is_a_language_model_on_causal_rows_and_a_shifted_masked_one_on_the_rest(corpus, monkeypatch):
@@ -220,46 +252,17 @@ def test_the_hybrid_is_a_language_model_on_causal_rows_and_a_shifted_masked_one_
     assert term.total / term.count == pytest.approx(np.mean(means), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["gpt1_pretrain", "gpt2_pretrain", "gpt3_pretrain", "bert_pretrain", "hybrid"])
+@pytest.mark.parametrize("name", RECIPES)
 def test_the_papers_recipes_fit_their_slices_by_the_estimate(name, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(FOLDER)
     monkeypatch.setattr("gptbert.devices.chips.has_compiler", lambda target: False)
     monkeypatch.setattr(gb, "connect", lambda **options: None)
-    monkeypatch.setattr(sys, "argv", [f"{name}.py", "paper", "--plan"])
     with pytest.raises(SystemExit) as ended:
-        runpy.run_path(FOLDER / f"{name}.py", run_name="__main__")
+        shrinking.run(monkeypatch, name, "paper", "--plan")
     shown = capsys.readouterr().out
     assert not ended.value.code and shown.count("fits=True") == shown.count("estimated=True") > 0
 
 
 def test_experiments_use_public_names_alone():
-    for path in FOLDER.glob("*.py"):
-        code = path.read_text()
-        assert "from gptbert" not in code and set(re.findall(r"\bgb\.(\w+)", code)) <= set(gb.__all__), path.name
-
-
-def test_a_cells_time_includes_an_attempt_that_was_killed(tmp_path):
-    (script := tmp_path / "killed.py").write_text(
-        f"""
-import os, sys, time
-sys.path.insert(0, {str(FOLDER)!r})
-import scales
-
-def trial(seed, out):
-    if not os.path.exists("killed"):
-        os.mkdir("killed")
-        time.sleep(2)
-        os.kill(os.getpid(), 9)
-    return 1.0
-
-scales._RECORD_EVERY = 0.1
-for _ in range(2):
-    (cell,) = scales.Scale("smoke", "data", "out").cells("sweep", trial).cells
-print(scales._seconds(cell.folder)[0])
-"""
-    )
-    first, second = (
-        subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True) for _ in "12"
-    )
-    assert first.returncode == -9 and float(second.stdout) > 1
-    assert second.stderr.count("Cell:") == 1
+    for path in FOLDER.rglob("*.py"):
+        names = set(re.findall(r"\bgb\.(\w+)", code := path.read_text()))
+        assert "from gptbert" not in code and names <= {*gb.__all__, "__version__"}, path.name

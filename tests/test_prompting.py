@@ -152,6 +152,16 @@ def test_the_choice_benchmarks_prompts(tmp_path):
     jsonl(tmp_path / "valid.jsonl", [{"goal": "Go", "sol1": "a ", "sol2": "b"}])
     (tmp_path / "valid-labels.lst").write_text("1\n")
     assert pairs(prompting.Piqa(), tmp_path) == ([("Question: Go\nAnswer:", " a "), ("Question: Go\nAnswer:", " b")], 1)
+    options = [{"text": "ice", "label": "1"}, {"text": "fog", "label": "2"}]
+    for layout in [
+        {"question": {"stem": "Which?", "choices": options}, "answerKey": "2"},
+        {"question": "Which?", "choices": {"text": ["ice", "fog"], "label": ["A", "B"]}, "answerKey": "B"},
+        {"query": "Question: Which?\nAnswer:", "choices": ["ice", "fog"], "gold": 1},
+    ]:
+        assert pairs(prompting.Arc(), [layout]) == ([("Question: Which?\nAnswer:", a) for a in (" ice", " fog")], 1)
+    social = {"context": "Al left.", "question": "Why?", "answerA": "x", "answerB": "y", "answerC": "z", "label": "1"}
+    assert pairs(prompting.Siqa(), [social]) == ([("Q: Al left. Why?\nA:", a) for a in (" x", " y", " z")], 0)
+    assert len(pairs(prompting.Siqa(), [social | {"answerD": "w", "label": "D"}])[0]) == 4
     schema = "<txt1>\nHe hit Al and </txt1><pron> his </pron><txt2> dog fled.\n</txt2>"
     answers = "<answers><answer>The man </answer><answer>Al</answer></answers><correctAnswer> B. </correctAnswer>"
     (tmp_path / "a.xml").write_text(f"<collection><schema><text>{schema}</text>{answers}</schema></collection>")
@@ -248,6 +258,8 @@ def test_mistakes(model, options, message):
     [
         (prompting.Lambada(), "lambada", 5153),
         (prompting.Piqa(), "piqa/valid.jsonl", 1838),
+        (prompting.Arc(), "arc/challenge_test.jsonl", 1172),
+        (prompting.Siqa(), "siqa", 1954),
         (prompting.Winograd(), "wsc", 273),
         (prompting.OpenQa(), "nq_open", 3610),
         (prompting.Translation(languages=("fr", "en")), "wmt14_fr_en", 3003),

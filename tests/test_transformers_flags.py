@@ -139,18 +139,6 @@ def test_help_names_aliases_and_python_fields(parsers):
         assert (f"Masked({field.name}=...)" in text) == bool(field.metadata["flag"])
 
 
-def alias_row(alias):
-    values = f"only `{'` and `'.join(alias.translations)}`" if alias.kind == "value" and alias.translations else ""
-    limits = [", ".join(f"`{each}`" for each in alias.commands), "whole numbers" * (alias.kind == "count"), values]
-    ours = next(iter(alias.translations.values()), alias.ours)
-    return f"| `{alias.theirs}` | `{ours}` | {'; '.join(filter(None, limits))} |"
-
-
-def difference_row(difference):
-    advice = re.sub(r"--[\w-]+", r"`\g<0>`", difference.advice)
-    return f"| {', '.join(f'`{flag}`' for flag in difference.theirs.split())} | {advice} |"
-
-
-def test_the_page_lists_the_flags_of_the_code():
+def test_the_page_lists_the_aliases_of_the_code():
     rows = [line for line in PAGE.splitlines() if line.startswith("| `--")]
-    assert rows == [*map(alias_row, ALIASES), *map(difference_row, DIFFERENCES)]
+    assert rows == [f"| `{each.theirs}` | `{next(iter(each.translations.values()), each.ours)}` |" for each in ALIASES]

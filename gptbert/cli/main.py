@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib
-import importlib.metadata
 import io
 import json
 import os
@@ -11,6 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
+from gptbert import __version__
 from gptbert.cli.flags import Action, add_flags, take
 from gptbert.cli.spellings import hint_for, respelt, show_aliases
 from gptbert.errors import DivergedError, UsageError
@@ -116,7 +116,7 @@ def run(argv: Sequence[str]) -> None:
         print(f"usage: gptbert COMMAND [--help] ...\n\nPretrain and fine-tune GPT and BERT in JAX.\n\n{listing}")
         return
     if argv[0] == "--version":
-        print(f"gptbert {importlib.metadata.version('gptbert')}")
+        print(f"gptbert {__version__}")
         return
     name, *rest = argv
     if name not in _COMMANDS:

@@ -1,7 +1,7 @@
 """What the flags of transformers' `TrainingArguments`, configurations and example scripts correspond to here.
 
 A flag is an alias only if it means exactly the same. Any other flag is refused, with the difference.
-docs/from_transformers.md shows both tables, and a test keeps it equal to them.
+docs/from_transformers.md shows the aliases, and a test keeps it equal to them.
 """
 
 from collections.abc import Mapping
@@ -186,7 +186,7 @@ DIFFERENCES = (
     ),
     Difference(
         "--dataset_name --dataset_config_name --task_name",
-        "Give files or tfds:NAME to --data or --train; data sets are not downloaded from the Hugging Face Hub. "
+        "Give files, hf://datasets/OWNER/NAME/FILES or tfds:NAME to --data or --train. "
         "In finetune, --task names the kind of task, such as classify.",
     ),
     Difference("--config_name --model_type", "Use --arch, which names a preset and starts from random weights."),

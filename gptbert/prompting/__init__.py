@@ -5,13 +5,13 @@ from gptbert.prompting.generation import OpenQa, Summarization
 from gptbert.prompting.lambada import Lambada
 from gptbert.prompting.minimal_pairs import Blimp, MinimalPairs
 from gptbert.prompting.perplexity import Perplexity, Ptb, WikiText
-from gptbert.prompting.ranking import Cola, Piqa, Race, Sst2, StoryCloze, Winograd
+from gptbert.prompting.ranking import Arc, Cola, Piqa, Race, Siqa, Sst2, StoryCloze, Winograd
 from gptbert.prompting.translation import Translation
 from gptbert.settings import document_fields
 
 __all__ = [
-    "Blimp", "Cola", "Lambada", "MinimalPairs", "OpenQa", "Perplexity", "Piqa", "Prompt", "Ptb", "Race", "Sst2",
-    "StoryCloze", "Summarization", "Translation", "WikiText", "Winograd",
+    "Arc", "Blimp", "Cola", "Lambada", "MinimalPairs", "OpenQa", "Perplexity", "Piqa", "Prompt", "Ptb", "Race", "Siqa",
+    "Sst2", "StoryCloze", "Summarization", "Translation", "WikiText", "Winograd",
 ]  # fmt: skip
 
 # Under their names on the command line.
@@ -21,6 +21,8 @@ BENCHMARKS: dict[str, type] = {
     "wikitext": WikiText,
     "ptb": Ptb,
     "piqa": Piqa,
+    "arc": Arc,
+    "siqa": Siqa,
     "winograd": Winograd,
     "storycloze": StoryCloze,
     "race": Race,

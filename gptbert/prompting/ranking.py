@@ -100,6 +100,26 @@ class Piqa(Ranking):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Arc(Piqa):
+    """ARC (Easy or Challenge): science questions, by the likelihood of each answer per character."""
+
+    usual, split = "character", "test"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Siqa(Ranking):
+    """Social IQa (SIQA): choosing one of three answers about a situation, by likelihood."""
+
+    form, cue = "lm-eval's prompt 'Q: ...\\nA:'", "A:"
+
+    def items(self, source: Source) -> list[Item]:
+        return [
+            Item((f"Q: {each.texts[0]} {each.texts[1]}\nA:",), tuple(f" {text}" for text in each.texts[2:]), each.label)
+            for each in read_choices(source, verbatim=True)
+        ]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class StoryCloze(Ranking):
     """Story Cloze: choosing a story's ending by likelihood."""
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import filelock
 
+from gptbert import __version__
 from gptbert.console import note, working
 from gptbert.devices import hosts, stopping
 from gptbert.devices.connecting import all_devices
@@ -40,7 +41,7 @@ from gptbert.store.files import (
 )
 from gptbert.store.records import Json
 
-_PACKAGES = "gptbert jax jaxlib flax optax orbax-checkpoint tokenizers sentencepiece numpy libtpu"
+_PACKAGES = "jax jaxlib flax optax orbax-checkpoint tokenizers sentencepiece numpy libtpu"
 SOURCE = "gptbert source"
 
 
@@ -54,7 +55,7 @@ def _installed() -> dict[str, str]:
 
 
 def versions() -> dict[str, str]:
-    return {"python": platform.python_version(), SOURCE: library_source(), **_installed()}
+    return {"python": platform.python_version(), SOURCE: library_source(), **_installed(), "gptbert": __version__}
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """A reader for each known multiple-choice data set. Each gives records in the usual layout, which choices.py reads."""
 
+import itertools
 import re
+import string
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -53,6 +55,11 @@ def with_swag_opening(record: Record, endings: list[str]) -> list[str]:
     return [f"{record.text(column).strip()} {ending}" for ending in endings] if column else endings
 
 
+def lettered_answers(record: Record) -> list[str]:
+    """SIQA's columns: answerA, answerB and so on."""
+    return list(itertools.takewhile(bool, (record.find(f"answer{letter}") or "" for letter in string.ascii_uppercase)))
+
+
 def first_label(record: Record) -> int | None:
     """The number by which a known data set's labels mean the first candidate."""
     story_cloze = record.find("AnswerRightEnding") or record.where.startswith("tfds:story_cloze")
@@ -62,7 +69,7 @@ def first_label(record: Record) -> int | None:
 
 
 def labels_beside(files: Iterable[Path]) -> list[Path]:
-    """PIQA keeps the labels of valid.jsonl in valid-labels.lst. No other file is read without being named."""
+    """PIQA and SIQA keep the labels of X.jsonl in X-labels.lst. No other file is read without being named."""
     named = (path.with_name(f"{path.name.split('.')[0]}-labels.lst") for path in files)
     return [path for path in named if path.exists()]
 
@@ -77,6 +84,9 @@ def _with_piqa_labels(path: Path, records: Iterator[Record], source: Source) -> 
 
 
 def _arc_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    prompted = re.fullmatch(r"Question: (.*)\nAnswer:", str(fields.get("query")), re.DOTALL)
+    if prompted and fields.get("gold") in range(26) and "question" not in fields:  # OLMo's copy, in lm-eval's prompt
+        return fields | {"question": prompted[1], "answerKey": chr(65 + int(fields["gold"]))}
     if isinstance(fields.get("question"), dict):  # the original files
         fields = fields | {"question": fields["question"].get("stem"), "choices": fields["question"].get("choices")}
     if isinstance(choices := fields.get("choices"), list) and all(isinstance(each, dict) for each in choices):

@@ -18,7 +18,7 @@ _LABELS = ("label", "answer", "answerKey", "AnswerRightEnding")
 
 
 def read_choices(source: Source, candidates: Sequence[str] = (), verbatim: bool = False) -> list[Example]:
-    """PIQA, RACE, Story Cloze, SWAG, COPA, ARC and the Winograd schemas need no column names.
+    """PIQA, RACE, Story Cloze, SWAG, COPA, ARC, SIQA and the Winograd schemas need no column names.
 
     Unless `verbatim`, texts lose the spaces round them.
     """
@@ -63,7 +63,8 @@ def _context(record: Record, source: Source) -> tuple[str, str]:
 def _candidates(record: Record, named: Sequence[str], source: Source) -> tuple[list[str], int | None]:
     """The candidates, and the number by which labels mean the first, if the layout tells."""
     numbered = sorted((int(match[1]), name) for name in record.fields if (match := _NUMBERED.fullmatch(name)))
-    columns = [record.column(name) for name in named] or [name for _, name in numbered] or [record.find(*_LISTS) or ""]
+    columns = [record.column(name) for name in named] or [name for _, name in numbered]
+    columns = columns or choice_sets.lettered_answers(record) or [record.find(*_LISTS) or ""]
     require(
         columns[0], f"{record.where} has the columns {', '.join(record.fields)}; name the candidates with --candidates."
     )
@@ -75,6 +76,8 @@ def _candidates(record: Record, named: Sequence[str], source: Source) -> tuple[l
     texts = [text for name in columns[: len(cells)] for text in record.texts(name)]
     texts = texts if named else choice_sets.with_swag_opening(record, texts)
     require(len(texts) > 1, f"{record.where} has {len(texts)} candidate(s); give two or more.")
+    if not named and len(columns) == 3 and columns[0] == "answerA":  # SIQA
+        return texts, 1
     if (first := choice_sets.first_label(record)) is not None:
         return texts, first
     from_python = source.items is not None and isinstance(source.items[0], list | tuple)

@@ -1,0 +1,113 @@
+"""Should an encoder start as a decoder? Four objectives, with nothing else changed.
+
+    python experiments/laptop/encoder_or_decoder.py [--data DATA] [--seeds 3]
+
+Ettin (Weller et al. 2025) finds that a decoder, continued briefly as an encoder, stays behind a true encoder.
+Gisserot-Boukhlef et al. (2025) find that causal and then masked pretraining is the best use of a budget. The arms here
+split a fixed budget, as theirs do. The models have 2 layers of 128, and the longer runs read the novels over twice.
+
+Every arm has the same initial weights, vocabulary, text, batch shape, steps, optimiser and schedule. A masked sequence
+gives two of its 64 places to [CLS] and [SEP].
+The main measure is `tagging`: part-of-speech accuracy after fine-tuning on 200 sentences, always as an encoder.
+`probe` is a linear layer on the frozen model, with the attention and the input format that it was pretrained with.
+Dev chooses the fine-tuning's learning rate for each model, and the pretraining's for each arm and budget, by `tagging`.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import sentences
+from papers import Arguments, tabulate
+
+import gptbert as gb
+
+DECODER = gb.preset("gpt-modern-tiny", vocab_size=4096)
+ENCODER = gb.preset("gpt-modern-tiny", vocab_size=4096, attention="bidirectional")
+PRETRAINING: Any = {"tokenizer": "wordpiece", "lowercase": False, "batch_size": 32, "seq_len": 64, "optimizer": "muon"}
+PRETRAINING |= {"schedule": "linear", "validate_every": 0, "validation_tokens": 32768}
+BUDGETS = [1000, 6000]  # steps: 2 and 12 million tokens
+PRETRAINING_RATES = [3.5e-3, 7e-3, 1.4e-2, 2.8e-2]
+CAUSAL_PART = 0.25  # of the steps of "causal then masked"
+MASKED = gb.Masked(rate=0.3, sentence_task="none")
+
+FINE_TUNING: Any = {"epochs": 10, "batch_size": 16, "seq_len": 64, "validate_every": 0, "checkpoint_every": 0}
+RATES = {"tagging": [1e-3, 3e-3, 1e-2], "probe": [1e-2, 3e-2, 1e-1]}
+SENTENCES = 200
+WORKERS = 2  # one for each core, or for each chip
+
+
+@dataclasses.dataclass(frozen=True)
+class Hybrid(gb.Objective):
+    """GPT-BERT (Charpentier and Samuel 2024): one row in 16 is causal. Position k always predicts token k + 1."""
+
+    masked: gb.Masked = dataclasses.replace(MASKED, next_token=True)
+
+    def adapt(self, model: Any) -> Any:
+        return self.masked.adapt(model)
+
+    def stride(self, seq_len: int) -> int:
+        return self.masked.stride(seq_len)
+
+    def batch(self, windows: gb.Windows, layout: gb.Layout) -> dict[str, Any]:
+        clean, chosen = self.masked.uncorrupted(rows := self.masked.batch(windows, layout))
+        causal = windows.uniform("causal") < 1 / 16
+        scored = np.where(causal[:, None], np.arange(layout.seq_len) < rows["lengths"][:, None], chosen)[:, 1:]
+        inputs = {"tokens": np.where(causal[:, None], clean, rows["tokens"]), "lengths": rows["lengths"]}
+        return inputs | {"causal": causal, "targets": clean[:, 1:], "scored": scored}
+
+    def loss(self, network: gb.nn.Network, batch: dict[str, Any]) -> dict[str, gb.Term]:
+        states = network(batch["tokens"], batch["lengths"], causal_B=batch["causal"])[:, :-1]
+        counts = batch["scored"].sum(axis=1, keepdims=True)  # rows count equally
+        total, _ = network.token_losses(states, batch["targets"], batch["scored"] / counts.clip(1))
+        return {"token_loss": gb.Term(total, (counts > 0).sum())}
+
+
+ARMS: dict[str, Any] = {
+    "causal": {"arch": DECODER, "objective": gb.Causal()},
+    "masked": {"arch": ENCODER, "objective": MASKED},
+    "causal then masked": {"arch": ENCODER, "objective": MASKED},
+    "hybrid": {"arch": ENCODER, "objective": Hybrid()},
+}
+
+
+def pretrained(text: str, arm: str, steps: int, lr: float, seed: int, out: Any) -> gb.Model:
+    run = PRETRAINING | {"data": text, "lr": lr, "warmup": steps // 50, "decay_steps": steps, "seed": seed}
+    if arm == "causal then masked":  # a branch goes on with the optimiser's state and the schedule
+        trunk = gb.pretrain(gb.Pretrain(**run | ARMS["causal"], steps=round(CAUSAL_PART * steps), out=out / "trunk"))
+        run = {"branch_from": trunk.out}
+    return gb.pretrain(gb.Pretrain(**run | ARMS[arm], steps=steps, out=out / "pretrained")).model
+
+
+def trial(data: str, arm: str, steps: int, lr: float, seed: int, out: Any) -> dict[str, float]:
+    model, tagged = pretrained(f"{data}/english_novels", arm, steps, lr, seed, out), sentences.tagged(data, "English")
+    shared = FINE_TUNING | {"task": gb.Tag(labels=tagged.tags, lm_weight=0, piece="last"), "seed": seed}
+    shared |= {"train": tagged.train(SENTENCES, seed), "dev": tagged.dev}
+    starts: Any = {"tagging": {"model": model.with_config(attention="bidirectional")}}
+    starts["probe"] = {"model": model, "freeze_backbone": True}
+    scores = {}
+    for measure, start in starts.items():
+        tried = [gb.Finetune(**shared | start, lr=rate, out=out / f"{measure}-{rate}") for rate in RATES[measure]]
+        best = max(map(gb.finetune, tried), key=lambda run: run.metrics["accuracy"])
+        scores[f"dev {measure}"] = best.metrics["accuracy"]
+        scores[f"test {measure}"] = gb.evaluate(gb.Evaluate(model=best.model, data=tagged.test)).metrics["accuracy"]
+    return scores
+
+
+def experiment(arguments: Arguments) -> gb.Table:
+    arguments.require(*sentences.NEEDED["English"])
+    grid: Any = {"arm": list(ARMS), "lr": PRETRAINING_RATES, "steps": BUDGETS}
+    options: Any = {"seeds": arguments.seeds, "out": f"{arguments.out}/encoder_or_decoder", "workers": WORKERS}
+    table = gb.sweep(functools.partial(trial, arguments.data), grid, keep_checkpoints=False, **options)
+    table = table.best("lr", on="max:dev tagging").show("test tagging", "test probe", title="Encoder or decoder?")
+    if arguments.seeds > 1 and all(cell.state == "done" for cell in table.cells):
+        for cell in table.cells:
+            if cell.seed == 0 and cell.arm["arm"] != "masked":
+                gap = table.difference(cell.arm, cell.arm | {"arm": "masked"}, "test tagging")
+                table = table.noting(f"At {cell.arm['steps']} steps, {cell.arm['arm']} minus masked, tagging: {gap}.")
+    return table
+
+
+if __name__ == "__main__":
+    tabulate(experiment, plot=True)
