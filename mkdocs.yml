@@ -15,6 +15,7 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy]
+extra_css: [docs/site.css]
 plugins: [search]
 markdown_extensions:
   - pymdownx.highlight

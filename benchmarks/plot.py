@@ -25,7 +25,7 @@ def main() -> None:
     ratios = dict(re.findall(r"^\| `(\S+)` .* \*\*([\d.]+)\*\* ", (_DOCS / "performance.md").read_text(), re.MULTILINE))
     axes = (figure := Figure(figsize=(7.2, 3.8), layout="constrained")).subplots()
     values = [float(ratios[row]) for row in _ROWS]
-    axes.barh(list(_ROWS.values()), values, color=["tab:blue" if value > 1 else "tab:gray" for value in values])
+    axes.barh(list(_ROWS.values()), values, color=["tab:blue" if value > 1.1 else "tab:gray" for value in values])
     for place, value in enumerate(values):
         axes.text(0.03, place, f"{value:.2f}", color="white", va="center")
     axes.axvline(1, color="black", linewidth=1)
