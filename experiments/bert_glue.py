@@ -27,7 +27,7 @@ ON_TEST = {
 }
 ON_DEV = {"transformers' cased BERT-base": [83.91, 84.10, 87.49, 90.66, 92.32, 56.53, 88.48, 88.85, 65.70]}
 TINY_ON_TEST = {"BERT-Tiny": [83.2, 0.0, 73.6, 81.1, 57.2]}
-FLAGS = PRECISION | {
+FLAGS: dict[str, Any] = PRECISION | {
     "lr": {"nargs": "+", "type": float, "help": "The learning rates to choose among."},
     "optimizer": {"nargs": "+", "choices": ["bert-adam", "adamw"], "help": "A row for each."},
 }
