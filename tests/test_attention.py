@@ -135,7 +135,7 @@ def test_attention_in_chunks_changes_no_value_gradient_or_dropout_bit(direction,
 
     stored = results(Execution(query_chunk=0))
     tiny.assert_trees_close(results(Execution(query_chunk=chunk)), stored, atol=1e-6)
-    assert abs(stored[1] - stored[0][0]) > 2e-5  # other dropout bits would show
+    assert abs(stored[1] - stored[0][0]) > (1e-4 if packed else 2e-5)  # other dropout bits would show
 
 
 def test_prompts_in_chunks_are_scored_and_continued_alike():
