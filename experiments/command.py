@@ -149,7 +149,8 @@ def _processor() -> str:
     listed = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     found = re.search(r"cpu family\s*: (\d+)\nmodel\s*: (\d+)\nmodel name\s*: (.*)", listed)
     name = f"{found[3]} (family {found[1]}, model {found[2]})" if found else platform.machine()
-    return f"{os.cpu_count()} cores of {name}"
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return f"{cores} core{'s' * (cores != 1)} of {name}"
 
 
 def pretrain_or_plan(phases: Callable[[Arguments], list[gb.Pretrain]], target: str) -> None:
