@@ -11,7 +11,8 @@ import gptbert as gb
 
 FOLDER = shrinking.FOLDER / "laptop"
 OTHERS = ["blimp_record", "encoder_or_decoder", "scaling", "tiny_shakespeare", "translator"]
-ABLATIONS = sorted({path.stem for path in FOLDER.glob("results/*.md")} - set(OTHERS))
+WITH_THE_PEER = ["cola_agreement", "mrpc_agreement"]  # tests/peers runs these
+ABLATIONS = sorted({path.stem for path in FOLDER.glob("results/*.md")} - {*OTHERS, *WITH_THE_PEER})
 
 
 @pytest.fixture(scope="module")

@@ -4,13 +4,14 @@
 
 Ettin (Weller et al. 2025) finds that a decoder, continued briefly as an encoder, stays behind a true encoder.
 Gisserot-Boukhlef et al. (2025) find that causal and then masked pretraining is the best use of a budget. The arms here
-split a fixed budget, as theirs do. The models have 2 layers of 128, and the longer runs read the novels over twice.
+split a fixed budget, as theirs do. The models have 2 layers of 128, and the longer runs read the novels 1.6 times.
 
 Every arm has the same initial weights, vocabulary, text, batch shape, steps, optimiser and schedule. A masked sequence
 gives two of its 64 places to [CLS] and [SEP].
 The main measure is `tagging`: part-of-speech accuracy after fine-tuning on 200 sentences, always as an encoder.
 `probe` is a linear layer on the frozen model, with the attention and the input format that it was pretrained with.
-Dev chooses the fine-tuning's learning rate for each model, and the pretraining's for each arm and budget, by `tagging`.
+Dev chooses the fine-tuning's learning rate for each model. It chooses the pretraining's for each arm and budget, by
+the first seed's `tagging`, and the other seeds use that rate.
 """
 
 import dataclasses
@@ -27,8 +28,8 @@ DECODER = gb.preset("gpt-modern-tiny", vocab_size=4096)
 ENCODER = gb.preset("gpt-modern-tiny", vocab_size=4096, attention="bidirectional")
 PRETRAINING: Any = {"tokenizer": "wordpiece", "lowercase": False, "batch_size": 32, "seq_len": 64, "optimizer": "muon"}
 PRETRAINING |= {"schedule": "linear", "validate_every": 0, "validation_tokens": 32768}
-BUDGETS = [1000, 6000]  # steps: 2 and 12 million tokens
-PRETRAINING_RATES = [3.5e-3, 7e-3, 1.4e-2, 2.8e-2]
+BUDGETS = [1000, 4000]  # steps: 2 and 8 million tokens
+PRETRAINING_RATES = [3e-3, 1e-2, 3e-2]
 CAUSAL_PART = 0.25  # of the steps of "causal then masked"
 MASKED = gb.Masked(rate=0.3, sentence_task="none")
 
@@ -97,17 +98,32 @@ def trial(data: str, arm: str, steps: int, lr: float, seed: int, out: Any) -> di
 
 def experiment(arguments: Arguments) -> gb.Table:
     arguments.require(*sentences.NEEDED["English"])
-    grid: Any = {"arm": list(ARMS), "lr": PRETRAINING_RATES, "steps": BUDGETS}
-    options: Any = {"seeds": arguments.seeds, "out": f"{arguments.out}/encoder_or_decoder", "workers": WORKERS}
-    table = gb.sweep(functools.partial(trial, arguments.data), grid, keep_checkpoints=False, **options)
-    table = table.best("lr", on="max:dev tagging").show("test tagging", "test probe", title="Encoder or decoder?")
-    if arguments.seeds > 1 and all(cell.state == "done" for cell in table.cells):
-        for cell in table.cells:
-            if cell.seed == 0 and cell.arm["arm"] != "masked":
-                gap = table.difference(cell.arm, cell.arm | {"arm": "masked"}, "test tagging")
-                table = table.noting(f"At {cell.arm['steps']} steps, {cell.arm['arm']} minus masked, tagging: {gap}.")
+    grid: Any = {"arm": list(ARMS), "steps": BUDGETS}
+    out = f"{arguments.out}/encoder_or_decoder"
+    sweep = functools.partial(gb.sweep, workers=WORKERS, keep_checkpoints=False, skip_finished=True)
+    run = functools.partial(trial, arguments.data)
+    search = sweep(run, grid | {"lr": PRETRAINING_RATES}, seeds=1, out=f"{out}/search")
+    if any(cell.state != "done" for cell in search.cells):
+        return search
+    tried: dict[tuple[str, int], dict[float, Any]] = {}
+    for cell in search.cells:
+        tried.setdefault((cell.arm["arm"], int(cell.arm["steps"])), {})[float(cell.arm["lr"])] = cell.metrics
+
+    def at_the_best_rate(arm: str, steps: int, seed: int, out: Any) -> dict[str, float]:
+        lr, scores = max(tried[arm, steps].items(), key=lambda each: each[1]["dev tagging"])
+        return run(arm, steps, lr, seed, out) if seed else scores
+
+    table = sweep(at_the_best_rate, grid, seeds=arguments.seeds, out=f"{out}/seeds")
+    table = table.show("test tagging", "test probe", title="Encoder or decoder?")
+    is_paired = arguments.seeds > 1 and all(cell.state == "done" for cell in table.cells)
+    for (arm, steps), rates in tried.items():
+        found = ", ".join(f"{scores['dev tagging']:.3f} at {lr}" for lr, scores in rates.items())
+        table = table.noting(f"{arm}, {steps} steps. The search, by dev tagging: {found}.")
+        if is_paired and arm != "masked":
+            gap = table.difference({"arm": arm, "steps": steps}, {"arm": "masked", "steps": steps}, "test tagging")
+            table = table.noting(f"{arm} minus masked, {steps} steps, test tagging: {gap}.")
     return table
 
 
 if __name__ == "__main__":
-    tabulate(experiment, plot=True)
+    tabulate(experiment, plot={"x": "steps", "y": "test tagging", "log": "x"})

@@ -1,0 +1,158 @@
+"""Do two doubtful scores come from our trainer? transformers runs the same recipes, on models that a laptop can repeat.
+
+    python experiments/laptop/agreement.py mrpc_agreement   # BERT's recipe, from BERT-Tiny
+    python experiments/laptop/agreement.py cola_agreement   # GPT-1's recipe, without pretraining
+
+It needs the `peers` extra. The peer reads, initialises, batches, trains and scores without gptbert. On CoLA, both
+sides use one vocabulary, which gptbert learns from the training set.
+"""
+
+import csv
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from papers import Arguments, tabulate
+
+import gptbert as gb
+
+EPOCHS, BATCH_SIZE, WEIGHT_DECAY, BETAS = 3, 32, 0.01, (0.9, 0.999)
+BERT, BERT_LR = "google/bert_uncased_L-2_H-128_A-2", 1e-4
+LAYERS, WIDTH, HEADS, CONTEXT, VOCABULARY = 2, 128, 2, 64, 4096
+GPT_LR = 6.25e-5 * 768 / WIDTH  # the paper's, scaled for the width
+RECIPE: Any = {"epochs": EPOCHS, "batch_size": BATCH_SIZE, "weight_decay": WEIGHT_DECAY, "validate_every": 0}
+
+Row = tuple[Any, int]  # the input and its label
+
+
+def rows(*paths: str) -> list[list[str]]:
+    lines = [line for path in paths for line in Path(path).read_text("utf-8-sig").splitlines()]
+    return list(csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def descend(model: Any, examples: list[Row], loss: Callable[..., Any], options: Callable[[int, int], Any]) -> None:
+    """`options` gives AdamW's learning rate, epsilon and weight decay from the steps done and the steps in all."""
+    groups = [{"params": [each for each in model.parameters() if each.ndim == axes]} for axes in (2, 1)]
+    optimizer = torch.optim.AdamW(groups, betas=BETAS, fused=True)
+    loader = torch.utils.data.DataLoader(examples, BATCH_SIZE, shuffle=True, collate_fn=list)
+    model.train()
+    for done, batch in enumerate(batch for _ in range(EPOCHS) for batch in loader):
+        now = options(done, EPOCHS * len(loader))
+        optimizer.param_groups[0] |= now
+        optimizer.param_groups[1] |= now | {"weight_decay": 0}
+        inputs, labels = zip(*batch, strict=True)
+        loss(inputs, torch.tensor(labels)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+    model.eval()
+
+
+def predictions(logits: Callable[[Any], Any], examples: list[Row]) -> Iterator[int]:
+    for start in range(0, len(examples), BATCH_SIZE):
+        with torch.inference_mode():
+            yield from logits([each for each, _ in examples[start : start + BATCH_SIZE]]).argmax(-1).tolist()
+
+
+def bert_adam(done: int, steps: int) -> dict[str, float]:
+    """BERT's optimiser has no bias correction, so these values cancel AdamW's."""
+    warmup = steps // 10
+    first, second = 1 - BETAS[0] ** (done + 1), (1 - BETAS[1] ** (done + 1)) ** 0.5
+    lr = BERT_LR * (done / warmup if done < warmup else 1 - done / steps)
+    return {"lr": lr * first / second, "eps": 1e-6 / second, "weight_decay": WEIGHT_DECAY * second / first}
+
+
+def peer_mrpc(train_file: str, dev_file: str) -> float:
+    tokenizer = transformers.BertTokenizer.from_pretrained(BERT)
+    model = transformers.BertForSequenceClassification.from_pretrained(BERT, num_labels=2)
+    train, dev = ([(row[3:], int(row[0])) for row in rows(file)[1:]] for file in (train_file, dev_file))
+
+    def logits(pairs: Any) -> Any:
+        first, second = map(list, zip(*pairs, strict=True))
+        batch = tokenizer(first, second, padding=True, truncation=True, max_length=128, return_tensors="pt")
+        return model(**batch).logits
+
+    descend(model, train, lambda pairs, labels: torch.nn.functional.cross_entropy(logits(pairs), labels), bert_adam)
+    return float(np.equal(list(predictions(logits, dev)), [label for _, label in dev]).mean())
+
+
+def peer_cola(train_file: str, dev_files: list[str], tokenizer: gb.Tokenizer) -> float:
+    start, extract = len(tokenizer), len(tokenizer) + 2  # the delimiter is between them
+    sizes = {"n_layer": LAYERS, "n_embd": WIDTH, "n_head": HEADS, "n_positions": CONTEXT, "vocab_size": extract + 1}
+    lm, head = transformers.OpenAIGPTLMHeadModel(transformers.OpenAIGPTConfig(**sizes)), torch.nn.Linear(WIDTH, 2)
+    torch.nn.init.normal_(head.weight, std=0.02)
+    torch.nn.init.zeros_(head.bias)
+    classifier = torch.nn.Sequential(torch.nn.Dropout(0.1), head)
+    train, dev = (
+        [(torch.tensor([start, *tokenizer.encode(row[3])[: CONTEXT - 2], extract]), int(row[1])) for row in part]
+        for part in (rows(train_file), rows(*dev_files))
+    )
+
+    def forward(sentences: Any) -> tuple[Any, ...]:
+        """Padding comes last, where causal attention hides it."""
+        ids = torch.nn.utils.rnn.pad_sequence(list(sentences), batch_first=True)
+        states, last = lm.transformer(ids).last_hidden_state, torch.tensor([len(each) - 1 for each in sentences])
+        return classifier(states[torch.arange(len(ids)), last]), ids, states, last
+
+    def loss(sentences: Any, labels: Any) -> Any:
+        logits, ids, states, last = forward(sentences)
+        real = torch.arange(ids.shape[1] - 1) < last[:, None]
+        each = torch.nn.functional.cross_entropy(lm.lm_head(states[:, :-1][real]), ids[:, 1:][real], reduction="none")
+        lm_loss = (each / last.repeat_interleave(last)).sum() / len(ids)  # sentences count equally
+        return torch.nn.functional.cross_entropy(logits, labels) + 0.5 * lm_loss
+
+    def adamw(done: int, steps: int) -> dict[str, float]:
+        lr = GPT_LR * min(done / steps / 0.002, 1) * (1 - done / steps)
+        return {"lr": lr, "eps": 1e-8, "weight_decay": WEIGHT_DECAY}
+
+    descend(torch.nn.ModuleList([lm, classifier]), train, loss, adamw)
+    predicted = list(predictions(lambda sentences: forward(sentences)[0], dev))
+    # Of two classes, Matthews's correlation is Pearson's.
+    return float(np.corrcoef(predicted, [label for _, label in dev])[0, 1]) if len(set(predicted)) > 1 else 0.0
+
+
+def compared(arguments: Arguments, name: str, metric: str, peer: Callable[[], float], **ours: Any) -> gb.Table:
+    def trial(library: str, seed: int, out: Any) -> dict[str, float]:
+        if library == "transformers":
+            torch.manual_seed(seed)
+            return {metric: peer()}
+        result = gb.finetune(gb.Finetune(**RECIPE | ours, by_length="grouped" in library, seed=seed, out=out))
+        return {metric: result.metrics[metric]}
+
+    arms = ["gptbert", "gptbert, grouped by length"]
+    options: Any = {"seeds": arguments.seeds, "out": f"{arguments.out}/{name}", "keep_checkpoints": False}
+    table = gb.sweep(trial, {"library": [*arms, "transformers"]}, skip_finished=True, **options)
+    if arguments.seeds > 1 and all(cell.state == "done" for cell in table.cells):
+        gaps = {arm: table.difference(arm, "transformers", metric) for arm in arms}
+        table = table.noting(*(f"{arm}, minus transformers: {gap}." for arm, gap in gaps.items()))
+    return table
+
+
+def mrpc(arguments: Arguments) -> gb.Table:
+    arguments.require(*(names := ["mrpc/train.tsv", "mrpc/dev.tsv"]))
+    train, dev = (f"{arguments.data}/{name}" for name in names)
+    ours: Any = {"model": BERT, "task": gb.Classify(), "train": train, "dev": dev, "seq_len": 128}
+    ours |= {"optimizer": "bert-adam", "lr": BERT_LR, "eps": 1e-6, "warmup": 0.1}
+    table = compared(arguments, "mrpc_agreement", "accuracy", lambda: peer_mrpc(train, dev), **ours)
+    return table.show(title="BERT-Tiny on MRPC's dev set")
+
+
+def cola(arguments: Arguments) -> gb.Table:
+    arguments.require(
+        *(names := [f"cola/{part}.tsv" for part in ("in_domain_train", "in_domain_dev", "out_of_domain_dev")])
+    )
+    train, *dev = (f"{arguments.data}/{name}" for name in names)
+    tokenizer = gb.train_tokenizer([{"text": row[3]} for row in rows(train)], "bpe", VOCABULARY, lowercase=True)
+    arch = gb.preset("gpt1", layers=LAYERS, width=WIDTH, heads=HEADS, context=CONTEXT, vocab_size=len(tokenizer))
+    ours: Any = {"arch": arch, "tokenizer": tokenizer, "task": gb.Classify(), "seq_len": CONTEXT}
+    ours |= {"train": train, "dev": f"{arguments.data}/cola/*_dev.tsv"}
+    ours |= {"optimizer": "adamw", "lr": GPT_LR, "schedule": "gpt1", "warmup": 0.002}
+    table = compared(arguments, "cola_agreement", "matthews", lambda: peer_cola(train, dev, tokenizer), **ours)
+    return table.show(title="A small GPT-1, without pretraining, on CoLA's dev set")
+
+
+if __name__ == "__main__":
+    tabulate({"mrpc_agreement": (mrpc, False), "cola_agreement": (cola, False)}, seeds=8)
