@@ -139,7 +139,7 @@ class Model(ModelParts):
         batch_size: int | None = None,
         special_tokens: bool | None = None,
     ) -> list[Any]:
-        """Returns the most likely tokens and their probabilities, for each text and each `[MASK]` in it."""
+        """Returns the most likely tokens, their ids and their probabilities, for each text and each `[MASK]` in it."""
         return _as_given(texts, filling.fill_mask(Runner(self, batch_size), _texts(texts), top_k, special_tokens))
 
     def embed(

@@ -87,6 +87,9 @@ def test_fill_mask_reads_the_logits_at_each_mask(bert):
         [[guess["probability"] for guess in each] for each in three], -np.sort(-wanted)[:, :2], atol=1e-6
     )
     assert len(one) == 1
+    everything = bert.fill_mask("[MASK]", top_k=len(bert.tokenizer))[0]
+    tokens = {guess["id"]: guess["token"] for guess in everything}
+    assert (tokens[ord("a")], tokens[ord("\n")]) == ("a", "\n")
 
 
 def test_features_per_token_word_and_text(bert):

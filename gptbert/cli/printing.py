@@ -39,3 +39,8 @@ def prediction_line(prediction: dict[str, Any]) -> str:
     if "tags" in prediction:
         return " ".join(map("/".join, zip(prediction["words"], prediction["tags"], strict=True)))
     return prediction["text"]
+
+
+def visible(token: str) -> str:
+    """White space is shown in quotes."""
+    return token.strip() or repr(token)

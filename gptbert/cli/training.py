@@ -10,7 +10,7 @@ from gptbert import saved
 from gptbert.builtin import OBJECTIVES, TASKS
 from gptbert.cli.flags import Action, Flags, add_flags, add_task_flags, flag_options, spelt, take
 from gptbert.cli.opening import with_opened_model
-from gptbert.cli.printing import score_lines
+from gptbert.cli.printing import score_lines, visible
 from gptbert.errors import require
 from gptbert.model import as_model
 from gptbert.nn.config import Config
@@ -130,7 +130,7 @@ def demo(parser: argparse.ArgumentParser) -> Action:
         from gptbert.demo.tour import run_demo
 
         found = run_demo(**flags)
-        guesses = ", ".join(f"{guess['token']} ({guess['probability']:.0%})" for guess in found["filled"])
+        guesses = ", ".join(f"{visible(guess['token'])} ({guess['probability']:.0%})" for guess in found["filled"])
         lines = [
             f"GPT continues   {found['prompt']} |{found['continuation']}",
             f"BERT fills      {found['masked']} -> {guesses}",

@@ -9,6 +9,7 @@ import numpy as np
 from gptbert.cli.flags import Action, Flags, add_flags
 from gptbert.cli.inputs import MODEL_HELP, add_inputs, take_inputs, take_model
 from gptbert.cli.opening import chosen_changes, chosen_step
+from gptbert.cli.printing import visible
 from gptbert.cli.streaming import chunks, write_vectors
 from gptbert.data.datasets.examples import Example, read_examples
 from gptbert.data.datasets.templates import unescaped
@@ -74,7 +75,9 @@ def fill_mask(parser: argparse.ArgumentParser) -> Action:
         texts: Any = take_inputs(flags)
         predictions, lines = take_model(flags).fill_mask(texts, **flags), []
         for text, masks in zip(texts, predictions, strict=True):
-            lines += [text, *("  " + ", ".join(f"{g['token']} {g['probability']:.4f}" for g in each) for each in masks)]
+            lines.append(text)
+            for each in masks:
+                lines.append("  " + ", ".join(f"{visible(g['token'])} {g['probability']:.4f}" for g in each))
         return {"predictions": predictions}, "\n".join(lines)
 
     return act

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gptbert.hub.file_names import FileNames, file_name_if_path
-from gptbert.hub.run_records import RunRecord, Scores, sources_in
+from gptbert.hub.run_records import RunRecord, Scores, phases_of, sources_in
 from gptbert.tasks.parts import ModelParts
 
 _PIPELINES = {
@@ -64,7 +64,8 @@ def model_card(model: ModelParts, architecture: str, dtype: str, run: RunRecord 
     """It holds no date, so that exporting the same model again gives the same file."""
     pipeline = next((tag for end, tag in _PIPELINES.items() if architecture.endswith(end)), "feature-extraction")
     card, config = _Card(run), model.config
-    base = str(card.settings.get("model") or "")
+    phases = phases_of(run) if run else []
+    base = _Card(phases[0]).base if phases else ""
     lost_head = "head" not in model.params and bool(model.missing_task or (model.task and model.task.head(config)))
     scores = run.scores if run and not lost_head else []
     facts = {
@@ -86,7 +87,15 @@ def model_card(model: ModelParts, architecture: str, dtype: str, run: RunRecord 
     if run is None:
         parts.append("No training run was given to the export, so this card has no recipe, data or scores.")
     else:
-        parts += ["## Recipe", *card.recipe(run, base), "## Data", *card.data(run), "## Scores"]
+        parts += ["## Training", f"{_Card(phases[0]).origin(phases[0])} These are the weights of step {run.step:,}."]
+        for phase in phases:
+            if parent := phase.configuration["parent"]:
+                parts.append(f"### Steps {parent['step'] + 1:,} to {phase.step:,}")
+            elif phase is not run:
+                parts.append(f"### Steps 1 to {phase.step:,}")
+            own = _Card(phase)
+            parts += [*own.recipe(phase), *own.data(phase)]
+        parts.append("## Scores")
         if lost_head:
             parts.append("The run's scores are not shown, because the task's head was left out of this export.")
         elif not scores:
@@ -103,7 +112,7 @@ class _Card:
     def __init__(self, run: RunRecord | None) -> None:
         self.settings = run.settings if run else {}
         given = [self.settings.get(name) for name in (*_DATA, "test", "word_vectors")]
-        base = str(self.settings.get("model") or "")
+        base = self.base = str(self.settings.get("model") or "")
         protocols = [each.protocol for each in run.scores] if run else []
         self._names = FileNames([*sources_in(given), *[base] * (not _is_from_the_hub(base))], protocols)
 
@@ -155,10 +164,20 @@ class _Card:
             eval_results=results or None,
         ).to_yaml()
 
-    def recipe(self, run: RunRecord, base: str) -> list[str]:
+    def origin(self, run: RunRecord) -> str:
+        if parent := run.configuration["parent"]:
+            return (
+                f"Training went on from step {parent['step']:,} of another run. The export did not find that "
+                "checkpoint, so **this card lacks the recipe and the data of the earlier steps.**"
+            )
+        if not run.configuration.get("initial_weights"):
+            return "Training started from random weights."
+        is_named = self.base and not re.match(r"\w+\(|<", self.base)  # not a Model's repr
+        start = self.code(self.base) if is_named else "a model that was given in Python"
+        return f"Training started from {start}. This card does not describe that model's own training or data."
+
+    def recipe(self, run: RunRecord) -> list[str]:
         resolved, last = run.configuration, run.attempts[-1]
-        start = "random weights" if not resolved.get("initial_weights") else "a model that was loaded in Python"
-        start = self.code(base) if base and not re.match(r"\w+\(|<", base) else start  # not a Model's repr
         used = {name: term for name, term in _RESOLVED.items() if name not in _unused(resolved)}
         rows = [(f"{term} (`{name}`)", _without_hashes(resolved.get(name))) for name, term in used.items()]
         rows += [(f"{term} (`{name}`)", self.settings.get(name)) for name, term in _GIVEN.items()]
@@ -177,7 +196,6 @@ class _Card:
             for change in each.get("changes", ())
         ]
         return [
-            f"Training started from {start}. These are the weights of step {run.step:,}.",
             self.table(["Setting", "Value"], rows),
             *changes,
             *["The table shows the last settings."] * bool(changes),
@@ -196,16 +214,17 @@ class _Card:
                 rows.append([split, ", ".join(map(self.code, sources)) or unnamed, f"{size:,} {unit}", fingerprints])
         if not rows:
             return ["The run did not record the names of its data."]
-        return [_table(["Split", "Source", "Size", "Fingerprint"], rows)]
+        return [_table(["Data", "Source", "Size of the set", "Fingerprint"], rows)]
 
     def scores(self, scores: Scores) -> list[str]:
         rows = [
             [self.code(name), _number(value), _number(scores.standard_errors.get(name), "")]
             for name, value in scores.metrics.items()
         ]
+        columns = 3 if any(error for *_, error in rows) else 2
         return [
             f"### {scores.split.capitalize()}",
-            _table(["Metric", "Score", "Standard error"], rows),
+            _table(["Metric", "Score", "Standard error"][:columns], [row[:columns] for row in rows]),
             f"Protocol: {self.code(scores.protocol)}",
         ]
 
@@ -214,6 +233,10 @@ def _unused(resolved: dict[str, Any]) -> set[str]:
     """A run records the default of every hyperparameter, even if a user's schedule or optimizer replaces it."""
     schedule, optimizer = resolved.get("schedule"), resolved.get("optimizer")
     unused = set() if schedule in ("linear", "cosine", "wsd") else {"final_lr_ratio"}
+    if resolved.get("keep") != "best" and not resolved.get("patience"):
+        unused.add("keep_best")
+    if not resolved.get("hooks"):
+        unused.add("hooks")
     if not isinstance(optimizer, str):
         unused |= {"weight_decay", "betas", "eps"}
     if schedule != "wsd":

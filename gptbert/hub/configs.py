@@ -84,7 +84,10 @@ def write_config(config: Config) -> Options:
         for name, fields in lost.items()
         if len(fields) == min(map(len, lost.values()))
     ]
-    raise UsageError(f"No class of transformers computes this model: {'; '.join(reasons[:2])}. Use Model.save instead.")
+    raise UsageError(
+        f"No class of transformers computes this model: {'; '.join(reasons[:2])}. "
+        "So it cannot be exported, and only gptbert can load it."
+    )
 
 
 def _computed(config: Config) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Reading what a run's folder says about its weights, for the model card."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from gptbert.store.files import as_described, read_versioned
+from gptbert.errors import UsageError
+from gptbert.store.files import as_described, as_folder, is_remote, read_versioned
 
 
 class Scores(NamedTuple):
@@ -15,9 +17,10 @@ class Scores(NamedTuple):
 
 
 class RunRecord(NamedTuple):
+    folder: Path
     configuration: dict[str, Any]  # the run's spec, with its data set's record
     attempts: list[dict[str, Any]]  # one for each time that the run was started or resumed
-    settings: dict[str, Any]  # as they were last given
+    settings: dict[str, Any]  # as they were last given, or inherited from a trunk
     step: int  # of the weights
     scores: list[Scores]  # empty unless these are the weights that the run scored
 
@@ -41,7 +44,28 @@ def read_run(folder: Path, step: int | None = None, with_test: bool = True) -> R
             scores += [_scores("test", test, _overlap(settings, test["protocol"]))] if test else []
         spec = record["configuration"]
         of_data = {"data" if name == "sources" else name: value for name, value in spec["data"].items()}
-        return RunRecord(of_data | spec | {"data": of_data.get("data")}, record["attempts"], settings, step, scores)
+        if spec["parent"]:
+            inherited = of_data.get("carried", {}).get("settings", {})
+            settings = settings | {name: value for name, value in inherited.items() if not settings.get(name)}
+        resolved = of_data | spec | {"data": of_data.get("data")}
+        return RunRecord(folder, resolved, record["attempts"], settings, step, scores)
+
+
+def phases_of(run: RunRecord) -> list[RunRecord]:
+    """Its trunks, from the earliest that can still be found, and then the run itself."""
+    if parent := run.configuration["parent"]:
+        from gptbert.store.checkpoints import fingerprint
+
+        step, named = parent["step"], parent["run"]
+        beside = run.folder.parent / PurePosixPath(named).name  # runs are often moved together
+        is_in_reach = is_remote(run.folder) or "://" not in named  # a local run never makes an export ask a bucket
+        for place in [beside, named][: 1 + is_in_reach]:
+            with suppress(OSError, UsageError):
+                trunk = as_folder(place)
+                is_same = fingerprint(trunk / "checkpoints", step) == parent["fingerprint"]
+                if is_same and (record := read_run(trunk, step, with_test=False)):
+                    return [*phases_of(record), run]
+    return [run]
 
 
 def _scores(split: str, stored: dict[str, Any], warning: str) -> Scores:

@@ -76,8 +76,9 @@ def fill_mask(runner: Runner, texts: Sequence[str], top_k: int, special_tokens: 
     return [
         [
             [
-                {"token": tokenizer.decode([i]).strip(), "probability": float(share)}
+                {"token": text.strip() or text, "id": int(i), "probability": float(share)}
                 for share, i in zip(*pair, strict=True)
+                for text in [tokenizer.decode([i])]
             ]
             for pair in zip(shares_PK[: len(at)], ids_PK, strict=False)
         ]

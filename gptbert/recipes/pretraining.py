@@ -15,8 +15,10 @@ from gptbert.data.tokens.stream import Stream
 from gptbert.data.tokens.vocabulary import vocabulary_for
 from gptbert.devices import hosts, stopping
 from gptbert.devices.connecting import connect
-from gptbert.errors import require
+from gptbert.errors import UsageError, require
+from gptbert.hub.configs import write_config
 from gptbert.model import Model
+from gptbert.nn.config import Config
 from gptbert.recipes import inheriting
 from gptbert.recipes.corpora import Corpora, splits_of
 from gptbert.recipes.streams import Streams, open_streams, spot_checks, token_root
@@ -46,8 +48,18 @@ def pretrain(settings: Pretrain) -> Result:
     with run_context(settings.out, settings.cache) as (_, cache):
         settings = dataclasses.replace(settings, cache=cache)
         data = CorpusDataset(settings, earlier_run(settings), for_training=True)
+        _note_if_not_exportable(data.model.config)
         hooks = release_loaded_weights(settings, data.model)
         return Trainer(settings, data.task, data, model=data.model, hooks=hooks).run()
+
+
+def _note_if_not_exportable(config: Config) -> None:
+    """Said before training, since it is too late afterwards. Nobody expects it of their own code or of an LSTM."""
+    try:
+        if config.attends and not (config.block or config.backbone):
+            write_config(config)
+    except UsageError as error:
+        note(str(error))
 
 
 def prepare(settings: Pretrain) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from etils import epath
 
 from gptbert.errors import UsageError
 from gptbert.store.files import NO_ROOM
+from gptbert.store.records import digest
 from gptbert.store.weights import Params
 
 Exchange = Callable[[Any, int], list[Any]]  # from one host's message and the seconds to wait, to every host's
@@ -112,6 +113,12 @@ def read_tree(folder: Path, step: int, name: str, shardings_of: Callable[[Params
 def read_progress(folder: Path, step: int) -> dict[str, Any]:
     with _readable(folder, step):
         return json.loads((folder / str(step) / "progress" / "metadata").read_bytes())
+
+
+def fingerprint(folder: Path, step: int) -> str:
+    """Tells a checkpoint from another run's of the same step, without reading its weights."""
+    progress = read_progress(folder, step)
+    return digest([progress["tokens"], progress["loss"]])
 
 
 def by_path(tree: Any) -> dict[str, Any]:

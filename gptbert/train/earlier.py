@@ -10,9 +10,9 @@ from gptbert.nn.config import as_tuples
 from gptbert.runs.folder import RunFolder
 from gptbert.runs.spec import CARRIED, Parent, Spec
 from gptbert.settings import is_given, usual
-from gptbert.store.checkpoints import read_progress
+from gptbert.store.checkpoints import fingerprint
 from gptbert.store.files import PathLike, as_folder
-from gptbert.store.records import Json, digest
+from gptbert.store.records import Json
 from gptbert.train.settings import Training
 
 
@@ -98,5 +98,4 @@ def parent_of(settings: Training, earlier: Earlier | None) -> Parent | None:
         "A run keeps those that keep_steps and keep_tokens name.",
     )
     assert step is not None
-    progress = read_progress(trunk.checkpoints, step)
-    return Parent(str(path), step, digest([progress["tokens"], progress["loss"]]))
+    return Parent(str(path), step, fingerprint(trunk.checkpoints, step))

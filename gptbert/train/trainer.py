@@ -164,6 +164,8 @@ class Trainer:
         """Takes the state from the run's own checkpoint of `step`, from its trunk's, or from the starting model."""
         run, folder = self._run, self.folder
         if step is None:
+            if parent := run.spec.parent:
+                note(f"Going on from step {parent.step:,} of {parent.run}.")
             self.state, self._unused, self.hook_state, self.progress = states.first(run, self._programs)
         else:
             note(f"Resuming from step {step:,}.")
