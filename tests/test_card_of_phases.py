@@ -1,5 +1,6 @@
 """A model card never passes the last phase of training off as the whole."""
 
+import json
 import shutil
 
 import pytest
@@ -45,6 +46,16 @@ def test_a_trunk_is_described_only_if_it_is_the_same_run(fate, runs, tmp_path):
     text, is_found = card(moved / "b", tmp_path / "export"), fate == "moved too"
     assert ("random weights" in text, "Steps 1 to 2" in text, "lacks the recipe" not in text) == (is_found,) * 3
     assert "Steps 3 to 3" in text
+
+
+@pytest.mark.parametrize(("change", "is_described"), [("steps: 2 -> 9", True), ("data.sources: 1 -> 2", False)])
+def test_a_trunks_later_settings_are_not_shown_for_its_earlier_steps(change, is_described, runs, tmp_path):
+    moved = shutil.copytree(runs, tmp_path / "moved")
+    record = json.loads((moved / "a/run.json").read_text())
+    record["attempts"].append(record["attempts"][0] | {"from_step": 2, "changes": [change]})
+    (moved / "a/run.json").write_text(json.dumps(record))
+    first = card(moved / "b", tmp_path / "export").split("### Steps ")[1]
+    assert ("0.0123" in first, "does not describe" not in first) == (is_described, is_described)
 
 
 @pytest.mark.parametrize("fields", [{}, {"window": 4}])

@@ -117,7 +117,10 @@ def test_the_arms_of_encoder_or_decoder_share_all_but_the_objective(data, monkey
     import encoder_or_decoder as study
 
     shared = study.PRETRAINING | {"data": data / "english_novels"}
-    models = [gb.dataset(gb.Pretrain(**shared | arm)).model for arm in study.ARMS.values()]
+    sets = {name: gb.dataset(gb.Pretrain(**shared | arm)) for name, arm in study.ARMS.items()}
+    masked = sets["masked"].task.uncorrupted(sets["masked"].batch(3))[0]
+    assert (sets["causal"].batch(3)["tokens"][:, :62] == masked[:, 1:-1]).mean() > 0.99
+    models = [each.model for each in sets.values()]
     assert len({tuple(model.tokenizer.tokens(range(len(model.tokenizer)))) for model in models}) == 1
     differing = {
         name for model in models for name, own in vars(model.config).items() if own != vars(models[0].config)[name]

@@ -61,7 +61,7 @@ def bert_adam(done: int, steps: int) -> dict[str, float]:
     """BERT's optimiser has no bias correction, so these values cancel AdamW's."""
     warmup = steps // 10
     first, second = 1 - BETAS[0] ** (done + 1), (1 - BETAS[1] ** (done + 1)) ** 0.5
-    lr = BERT_LR * (done / warmup if done < warmup else 1 - done / steps)
+    lr = BERT_LR * (done / warmup if done < warmup else (steps - done) / (steps - warmup))
     return {"lr": lr * first / second, "eps": 1e-6 / second, "weight_decay": WEIGHT_DECAY * second / first}
 
 
@@ -135,7 +135,7 @@ def mrpc(arguments: Arguments) -> gb.Table:
     arguments.require(*(names := ["mrpc/train.tsv", "mrpc/dev.tsv"]))
     train, dev = (f"{arguments.data}/{name}" for name in names)
     ours: Any = {"model": BERT, "task": gb.Classify(), "train": train, "dev": dev, "seq_len": 128}
-    ours |= {"optimizer": "bert-adam", "lr": BERT_LR, "eps": 1e-6, "warmup": 0.1}
+    ours |= {"optimizer": "bert-adam", "lr": BERT_LR, "eps": 1e-6, "schedule": "linear", "warmup": 0.1}
     table = compared(arguments, "mrpc_agreement", "accuracy", lambda: peer_mrpc(train, dev), **ours)
     return table.show(title="BERT-Tiny on MRPC's dev set")
 

@@ -6,10 +6,13 @@ Ettin (Weller et al. 2025) finds that a decoder, continued briefly as an encoder
 Gisserot-Boukhlef et al. (2025) find that causal and then masked pretraining is the best use of a budget. The arms here
 split a fixed budget, as theirs do. The models have 2 layers of 128, and the longer runs read the novels 1.6 times.
 
-Every arm has the same initial weights, vocabulary, text, batch shape, steps, optimiser and schedule. A masked sequence
-gives two of its 64 places to [CLS] and [SEP].
-The main measure is `tagging`: part-of-speech accuracy after fine-tuning on 200 sentences, always as an encoder.
-`probe` is a linear layer on the frozen model, with the attention and the input format that it was pretrained with.
+Every arm has the same initial weights, vocabulary, optimiser and schedule, and reads the same windows of text in the
+same order. The budget is in tokens, not FLOPs: the masked arm makes the fewest predictions, and is the cheapest.
+
+The main measure is `tagging`: part-of-speech accuracy after fine-tuning on 200 sentences, always as an encoder. So the
+causal arm first meets [CLS] and bidirectional attention there. `probe` is a linear layer on the frozen model, with its
+own attention. Both read a word's last token, where the causal and hybrid arms learned to predict the next one.
+
 Dev chooses the fine-tuning's learning rate for each model. It chooses the pretraining's for each arm and budget, by
 the first seed's `tagging`, and the other seeds use that rate.
 """
@@ -27,7 +30,13 @@ import gptbert as gb
 DECODER = gb.preset("gpt-modern-tiny", vocab_size=4096)
 ENCODER = gb.preset("gpt-modern-tiny", vocab_size=4096, attention="bidirectional")
 PRETRAINING: Any = {"tokenizer": "wordpiece", "lowercase": False, "batch_size": 32, "seq_len": 64, "optimizer": "muon"}
-PRETRAINING |= {"schedule": "linear", "validate_every": 0, "validation_tokens": 32768}
+PRETRAINING |= {
+    "documents": "paragraph",
+    "schedule": "wsd",
+    "cooldown": 0.2,
+    "validate_every": 0,
+    "validation_tokens": 32768,
+}
 BUDGETS = [1000, 4000]  # steps: 2 and 8 million tokens
 PRETRAINING_RATES = [3e-3, 1e-2, 3e-2]
 CAUSAL_PART = 0.25  # of the steps of "causal then masked"
@@ -37,6 +46,16 @@ FINE_TUNING: Any = {"epochs": 10, "batch_size": 16, "seq_len": 64, "validate_eve
 RATES = {"tagging": [1e-3, 3e-3, 1e-2], "probe": [1e-2, 3e-2, 1e-1]}
 SENTENCES = 200
 WORKERS = 2  # one for each core, or for each chip
+
+
+@dataclasses.dataclass(frozen=True)
+class Causal(gb.Causal):
+    """On the masked arm's windows, so that a branch reads on where it stopped."""
+
+    uses_boundaries = True
+
+    def stride(self, seq_len: int) -> int:
+        return MASKED.stride(seq_len)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +85,7 @@ class Hybrid(gb.Objective):
 
 
 ARMS: dict[str, Any] = {
-    "causal": {"arch": DECODER, "objective": gb.Causal()},
+    "causal": {"arch": DECODER, "objective": Causal()},
     "masked": {"arch": ENCODER, "objective": MASKED},
     "causal then masked": {"arch": ENCODER, "objective": MASKED},
     "hybrid": {"arch": ENCODER, "objective": Hybrid()},
@@ -89,9 +108,10 @@ def trial(data: str, arm: str, steps: int, lr: float, seed: int, out: Any) -> di
     starts["probe"] = {"model": model, "freeze_backbone": True}
     scores = {}
     for measure, start in starts.items():
-        tried = [gb.Finetune(**shared | start, lr=rate, out=out / f"{measure}-{rate}") for rate in RATES[measure]]
-        best = max(map(gb.finetune, tried), key=lambda run: run.metrics["accuracy"])
-        scores[f"dev {measure}"] = best.metrics["accuracy"]
+        tried = {rate: gb.Finetune(**shared | start, lr=rate, out=out / f"{measure}-{rate}") for rate in RATES[measure]}
+        runs = {rate: gb.finetune(settings) for rate, settings in tried.items()}
+        rate, best = max(runs.items(), key=lambda each: each[1].metrics["accuracy"])
+        scores |= {f"{measure} rate": rate, f"dev {measure}": best.metrics["accuracy"]}
         scores[f"test {measure}"] = gb.evaluate(gb.Evaluate(model=best.model, data=tagged.test)).metrics["accuracy"]
     return scores
 
@@ -100,14 +120,13 @@ def experiment(arguments: Arguments) -> gb.Table:
     arguments.require(*sentences.NEEDED["English"])
     grid: Any = {"arm": list(ARMS), "steps": BUDGETS}
     out = f"{arguments.out}/encoder_or_decoder"
-    sweep = functools.partial(gb.sweep, workers=WORKERS, keep_checkpoints=False, skip_finished=True)
+    sweep = functools.partial(gb.sweep, workers=WORKERS, keep_checkpoints=False)
     run = functools.partial(trial, arguments.data)
     search = sweep(run, grid | {"lr": PRETRAINING_RATES}, seeds=1, out=f"{out}/search")
-    if any(cell.state != "done" for cell in search.cells):
-        return search
     tried: dict[tuple[str, int], dict[float, Any]] = {}
     for cell in search.cells:
-        tried.setdefault((cell.arm["arm"], int(cell.arm["steps"])), {})[float(cell.arm["lr"])] = cell.metrics
+        scores = cell.metrics if cell.state == "done" else {"dev tagging": 0}  # a run that diverges loses
+        tried.setdefault((cell.arm["arm"], int(cell.arm["steps"])), {})[float(cell.arm["lr"])] = scores
 
     def at_the_best_rate(arm: str, steps: int, seed: int, out: Any) -> dict[str, float]:
         lr, scores = max(tried[arm, steps].items(), key=lambda each: each[1]["dev tagging"])
@@ -118,10 +137,12 @@ def experiment(arguments: Arguments) -> gb.Table:
     is_paired = arguments.seeds > 1 and all(cell.state == "done" for cell in table.cells)
     for (arm, steps), rates in tried.items():
         found = ", ".join(f"{scores['dev tagging']:.3f} at {lr}" for lr, scores in rates.items())
-        table = table.noting(f"{arm}, {steps} steps. The search, by dev tagging: {found}.")
-        if is_paired and arm != "masked":
-            gap = table.difference({"arm": arm, "steps": steps}, {"arm": "masked", "steps": steps}, "test tagging")
-            table = table.noting(f"{arm} minus masked, {steps} steps, test tagging: {gap}.")
+        own = {"arm": arm, "steps": steps}
+        chosen = "; ".join(f"{name} {list(table.values(own, f'{name} rate').values())}" for name in RATES)
+        table = table.noting(f"{arm}, {steps} steps. Dev tagging in the search: {found}. Fine-tuning rates: {chosen}.")
+        for measure in RATES if is_paired and arm != "masked" else ():
+            gap = table.difference(own, own | {"arm": "masked"}, f"test {measure}")
+            table = table.noting(f"{arm} minus masked, {steps} steps, {measure}: {gap}.")
     return table
 
 

@@ -51,6 +51,7 @@ _RESOLVED = {
     "hooks": "Hooks",
     "seed": "Seed",
 }
+_LENGTH_OR_SCORING = re.compile(r"(data\.)?(steps|epochs|validat.*|dev\b.*|scores.*)")
 _GIVEN = {
     "weights": "Weights of the sources",
     "limit": "Examples or documents used from each source",
@@ -93,8 +94,7 @@ def model_card(model: ModelParts, architecture: str, dtype: str, run: RunRecord 
                 parts.append(f"### Steps {parent['step'] + 1:,} to {phase.step:,}")
             elif phase is not run:
                 parts.append(f"### Steps 1 to {phase.step:,}")
-            own = _Card(phase)
-            parts += [*own.recipe(phase), *own.data(phase)]
+            parts += _Card(phase).phase(phase)
         parts.append("## Scores")
         if lost_head:
             parts.append("The run's scores are not shown, because the task's head was left out of this export.")
@@ -167,14 +167,23 @@ class _Card:
     def origin(self, run: RunRecord) -> str:
         if parent := run.configuration["parent"]:
             return (
-                f"Training went on from step {parent['step']:,} of another run. The export did not find that "
-                "checkpoint, so **this card lacks the recipe and the data of the earlier steps.**"
+                f"Training went on from step {parent['step']:,} of another run. The export could not identify "
+                "that run, so **this card lacks the recipe and the data of the earlier steps.**"
             )
         if not run.configuration.get("initial_weights"):
             return "Training started from random weights."
         is_named = self.base and not re.match(r"\w+\(|<", self.base)  # not a Model's repr
         start = self.code(self.base) if is_named else "a model that was given in Python"
         return f"Training started from {start}. This card does not describe that model's own training or data."
+
+    def phase(self, run: RunRecord) -> list[str]:
+        """A run records its last settings, which do not describe weights from before a change."""
+        later = [each for each in run.attempts if each.get("changes") and each["from_step"] >= run.step]
+        changed = dict.fromkeys(change.split(": ")[0] for each in later for change in each["changes"])
+        if not all(map(_LENGTH_OR_SCORING.fullmatch, changed)):
+            names = ", ".join(map(self.code, changed))
+            return [f"The run later changed {names}, so **its record does not describe these steps.**"]
+        return [*self.recipe(run), *self.data(run)]
 
     def recipe(self, run: RunRecord) -> list[str]:
         resolved, last = run.configuration, run.attempts[-1]

@@ -20,7 +20,7 @@ class FileNames:
 
     def only(self, text: str) -> str:
         for path in self._paths:
-            text = text.replace(path, PurePosixPath(path).name)
+            text = text.replace(path, path.rstrip("/").rpartition("/")[2])
         return _FOLDERS.sub("", text)
 
 

@@ -53,7 +53,7 @@ def read_run(folder: Path, step: int | None = None, with_test: bool = True) -> R
 
 def phases_of(run: RunRecord) -> list[RunRecord]:
     """Its trunks, from the earliest that can still be found, and then the run itself."""
-    if parent := run.configuration["parent"]:
+    if (parent := run.configuration["parent"]) and parent["step"]:  # nothing tells untrained checkpoints apart
         from gptbert.store.checkpoints import fingerprint
 
         step, named = parent["step"], parent["run"]
@@ -63,7 +63,7 @@ def phases_of(run: RunRecord) -> list[RunRecord]:
             with suppress(OSError, UsageError):
                 trunk = as_folder(place)
                 is_same = fingerprint(trunk / "checkpoints", step) == parent["fingerprint"]
-                if is_same and (record := read_run(trunk, step, with_test=False)):
+                if is_same and trunk != run.folder and (record := read_run(trunk, step, with_test=False)):
                     return [*phases_of(record), run]
     return [run]
 

@@ -19,7 +19,7 @@ def test_cancelling_the_bias_correction_gives_berts_optimiser(monkeypatch):
     for done in range(20):
         gradient = 2e-5 * weight  # so small that epsilon matters
         mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
-        lr = 0.1 * (done / 2 if done < 2 else 1 - done / 20)
+        lr = 0.1 * (done / 2 if done < 2 else (20 - done) / 18)
         weight = weight - lr * (mean / (square.sqrt() + 1e-6) + 0.01 * weight)
     agreement.descend(layer, [(None, 0)], lambda *_: 1e-5 * layer.weight.square().sum(), agreement.bert_adam)
     torch.testing.assert_close(layer.weight.detach(), weight, rtol=1e-6, atol=0)
