@@ -8,7 +8,8 @@ sides use one vocabulary, which gptbert learns from the training set.
 """
 
 import csv
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,13 @@ import gptbert as gb
 EPOCHS, BATCH_SIZE, WEIGHT_DECAY, BETAS = 3, 32, 0.01, (0.9, 0.999)
 BERT, BERT_LR = "google/bert_uncased_L-2_H-128_A-2", 1e-4
 LAYERS, WIDTH, HEADS, CONTEXT, VOCABULARY = 2, 128, 2, 64, 4096
-GPT_LR = 6.25e-5 * 768 / WIDTH  # the paper's, scaled for the width
+GPT_LR = 1.5e-3  # with the paper's, even scaled for the width, both libraries predict a single class
 RECIPE: Any = {"epochs": EPOCHS, "batch_size": BATCH_SIZE, "weight_decay": WEIGHT_DECAY, "validate_every": 0}
 
+GROUPED = "gptbert, grouped by length"  # as the papers' scripts fine-tune
+
 Row = tuple[Any, int]  # the input and its label
+Scores = dict[str, float]
 
 
 def rows(*paths: str) -> list[list[str]]:
@@ -51,10 +55,16 @@ def descend(model: Any, examples: list[Row], loss: Callable[..., Any], options: 
     model.eval()
 
 
-def predictions(logits: Callable[[Any], Any], examples: list[Row]) -> Iterator[int]:
-    for start in range(0, len(examples), BATCH_SIZE):
-        with torch.inference_mode():
-            yield from logits([each for each, _ in examples[start : start + BATCH_SIZE]]).argmax(-1).tolist()
+def probabilities(logits: Callable[[Any], Any], examples: list[Row]) -> np.ndarray:
+    """Of class 1."""
+    with torch.inference_mode():
+        batches = torch.utils.data.DataLoader([each for each, _ in examples], BATCH_SIZE, collate_fn=list)
+        return torch.cat([logits(batch).softmax(-1)[:, 1] for batch in batches]).numpy()
+
+
+def area_under_roc(found: np.ndarray, labels: np.ndarray) -> float:
+    """A weak model's Matthews correlation depends much on where its threshold falls. This measure has none."""
+    return float((found[labels == 1, None] > found[labels == 0]).mean())
 
 
 def bert_adam(done: int, steps: int) -> dict[str, float]:
@@ -65,7 +75,7 @@ def bert_adam(done: int, steps: int) -> dict[str, float]:
     return {"lr": lr * first / second, "eps": 1e-6 / second, "weight_decay": WEIGHT_DECAY * second / first}
 
 
-def peer_mrpc(train_file: str, dev_file: str) -> float:
+def peer_mrpc(train_file: str, dev_file: str) -> Scores:
     tokenizer = transformers.BertTokenizer.from_pretrained(BERT)
     model = transformers.BertForSequenceClassification.from_pretrained(BERT, num_labels=2)
     train, dev = ([(row[3:], int(row[0])) for row in rows(file)[1:]] for file in (train_file, dev_file))
@@ -76,10 +86,10 @@ def peer_mrpc(train_file: str, dev_file: str) -> float:
         return model(**batch).logits
 
     descend(model, train, lambda pairs, labels: torch.nn.functional.cross_entropy(logits(pairs), labels), bert_adam)
-    return float(np.equal(list(predictions(logits, dev)), [label for _, label in dev]).mean())
+    return {"accuracy": float(np.equal(probabilities(logits, dev) > 0.5, [label for _, label in dev]).mean())}
 
 
-def peer_cola(train_file: str, dev_files: list[str], tokenizer: gb.Tokenizer) -> float:
+def peer_cola(train_file: str, dev_files: list[str], tokenizer: gb.Tokenizer) -> Scores:
     start, extract = len(tokenizer), len(tokenizer) + 2  # the delimiter is between them
     sizes = {"n_layer": LAYERS, "n_embd": WIDTH, "n_head": HEADS, "n_positions": CONTEXT, "vocab_size": extract + 1}
     lm, head = transformers.OpenAIGPTLMHeadModel(transformers.OpenAIGPTConfig(**sizes)), torch.nn.Linear(WIDTH, 2)
@@ -109,25 +119,33 @@ def peer_cola(train_file: str, dev_files: list[str], tokenizer: gb.Tokenizer) ->
         return {"lr": lr, "eps": 1e-8, "weight_decay": WEIGHT_DECAY}
 
     descend(torch.nn.ModuleList([lm, classifier]), train, loss, adamw)
-    predicted = list(predictions(lambda sentences: forward(sentences)[0], dev))
+    found, labels = probabilities(lambda sentences: forward(sentences)[0], dev), np.array([label for _, label in dev])
     # Of two classes, Matthews's correlation is Pearson's.
-    return float(np.corrcoef(predicted, [label for _, label in dev])[0, 1]) if len(set(predicted)) > 1 else 0.0
+    matthews = float(np.corrcoef(found > 0.5, labels)[0, 1]) if (found > 0.5).std() else 0.0
+    return {"matthews": matthews, "AUC": area_under_roc(found, labels)}
 
 
-def compared(arguments: Arguments, name: str, metric: str, peer: Callable[[], float], **ours: Any) -> gb.Table:
-    def trial(library: str, seed: int, out: Any) -> dict[str, float]:
+def compared(
+    arguments: Arguments,
+    name: str,
+    peer: Callable[[], Scores],
+    arms: list[str],
+    ours: dict[str, Any],
+    scores: Callable[[gb.Result], Scores],
+) -> gb.Table:
+    def trial(library: str, seed: int, out: Any) -> Scores:
         if library == "transformers":
             torch.manual_seed(seed)
-            return {metric: peer()}
-        result = gb.finetune(gb.Finetune(**RECIPE | ours, by_length="grouped" in library, seed=seed, out=out))
-        return {metric: result.metrics[metric]}
+            return peer()
+        return scores(gb.finetune(gb.Finetune(**RECIPE | ours, by_length=library == GROUPED, seed=seed, out=out)))
 
-    arms = ["gptbert", "gptbert, grouped by length"]
     options: Any = {"seeds": arguments.seeds, "out": f"{arguments.out}/{name}", "keep_checkpoints": False}
     table = gb.sweep(trial, {"library": [*arms, "transformers"]}, skip_finished=True, **options)
     if arguments.seeds > 1 and all(cell.state == "done" for cell in table.cells):
-        gaps = {arm: table.difference(arm, "transformers", metric) for arm in arms}
-        table = table.noting(*(f"{arm}, minus transformers: {gap}." for arm, gap in gaps.items()))
+        for arm, metric in itertools.product(arms, table.cells[0].metrics):
+            table = table.noting(
+                f"{arm}, minus transformers, {metric}: {table.difference(arm, 'transformers', metric)}."
+            )
     return table
 
 
@@ -136,7 +154,11 @@ def mrpc(arguments: Arguments) -> gb.Table:
     train, dev = (f"{arguments.data}/{name}" for name in names)
     ours: Any = {"model": BERT, "task": gb.Classify(), "train": train, "dev": dev, "seq_len": 128}
     ours |= {"optimizer": "bert-adam", "lr": BERT_LR, "eps": 1e-6, "schedule": "linear", "warmup": 0.1}
-    table = compared(arguments, "mrpc_agreement", "accuracy", lambda: peer_mrpc(train, dev), **ours)
+
+    def scores(result: gb.Result) -> Scores:
+        return {"accuracy": result.metrics["accuracy"]}
+
+    table = compared(arguments, "mrpc_agreement", lambda: peer_mrpc(train, dev), ["gptbert", GROUPED], ours, scores)
     return table.show(title="BERT-Tiny on MRPC's dev set")
 
 
@@ -150,7 +172,13 @@ def cola(arguments: Arguments) -> gb.Table:
     ours: Any = {"arch": arch, "tokenizer": tokenizer, "task": gb.Classify(), "seq_len": CONTEXT}
     ours |= {"train": train, "dev": f"{arguments.data}/cola/*_dev.tsv"}
     ours |= {"optimizer": "adamw", "lr": GPT_LR, "schedule": "gpt1", "warmup": 0.002}
-    table = compared(arguments, "cola_agreement", "matthews", lambda: peer_cola(train, dev, tokenizer), **ours)
+
+    def scores(result: gb.Result) -> Scores:
+        _, labels, _, sentences = zip(*rows(*dev), strict=True)
+        found = np.array([each["probabilities"]["1"] for each in result.model.predict(list(sentences))])
+        return {"matthews": result.metrics["matthews"], "AUC": area_under_roc(found, np.array(labels, int))}
+
+    table = compared(arguments, "cola_agreement", lambda: peer_cola(train, dev, tokenizer), [GROUPED], ours, scores)
     return table.show(title="A small GPT-1, without pretraining, on CoLA's dev set")
 
 

@@ -2,6 +2,7 @@
 
 import csv
 
+import numpy as np
 import pytest
 import shrinking
 import torch
@@ -25,6 +26,13 @@ def test_cancelling_the_bias_correction_gives_berts_optimiser(monkeypatch):
     torch.testing.assert_close(layer.weight.detach(), weight, rtol=1e-6, atol=0)
 
 
+def test_the_area_under_the_roc_curve_by_hand(monkeypatch):
+    monkeypatch.syspath_prepend(shrinking.FOLDER / "laptop")
+    import agreement
+
+    assert agreement.area_under_roc(np.array([0.1, 0.4, 0.35, 0.8]), np.array([0, 0, 1, 1])) == 3 / 4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["cola_agreement", "mrpc_agreement"])
 def test_both_libraries_give_a_score(name, real_data, monkeypatch, tmp_path):
@@ -33,4 +41,4 @@ def test_both_libraries_give_a_score(name, real_data, monkeypatch, tmp_path):
         copy.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:40]))
     shrinking.run(monkeypatch, "laptop/agreement", name, "--data", tmp_path, "--out", tmp_path, "--seeds", 1)
     rows = csv.DictReader((tmp_path / f"laptop/results/{name}.csv").read_text().splitlines())
-    assert [abs(float(row["seed 0"])) <= 1 for row in rows] == [True] * 3
+    assert [abs(float(row["seed 0"])) <= 1 for row in rows] == [True] * {"cola_agreement": 4, "mrpc_agreement": 3}[name]
