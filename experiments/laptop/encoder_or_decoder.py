@@ -43,7 +43,7 @@ CAUSAL_PART = 0.25  # of the steps of "causal then masked"
 MASKED = gb.Masked(rate=0.3, sentence_task="none")
 
 FINE_TUNING: Any = {"epochs": 10, "batch_size": 16, "seq_len": 64, "validate_every": 0, "checkpoint_every": 0}
-RATES = {"tagging": [1e-3, 3e-3, 1e-2], "probe": [1e-2, 3e-2, 1e-1]}
+RATES = {"tagging": [1e-3, 3e-3, 1e-2], "probe": [3e-2, 1e-1, 3e-1]}
 SENTENCES = 200
 WORKERS = 2  # one for each core, or for each chip
 
