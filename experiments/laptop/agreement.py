@@ -26,7 +26,7 @@ LAYERS, WIDTH, HEADS, CONTEXT, VOCABULARY = 2, 128, 2, 64, 4096
 GPT_LR = 1.5e-3  # with the paper's, even scaled for the width, both libraries predict a single class
 RECIPE: Any = {"epochs": EPOCHS, "batch_size": BATCH_SIZE, "weight_decay": WEIGHT_DECAY, "validate_every": 0}
 
-GROUPED = "gptbert, grouped by length"  # as the papers' scripts fine-tune
+BY_LENGTH = {"gptbert": False, "gptbert, grouped by length": True}  # the papers' scripts group
 
 Row = tuple[Any, int]  # the input and its label
 Scores = dict[str, float]
@@ -129,7 +129,6 @@ def compared(
     arguments: Arguments,
     name: str,
     peer: Callable[[], Scores],
-    arms: list[str],
     ours: dict[str, Any],
     scores: Callable[[gb.Result], Scores],
 ) -> gb.Table:
@@ -137,12 +136,12 @@ def compared(
         if library == "transformers":
             torch.manual_seed(seed)
             return peer()
-        return scores(gb.finetune(gb.Finetune(**RECIPE | ours, by_length=library == GROUPED, seed=seed, out=out)))
+        return scores(gb.finetune(gb.Finetune(**RECIPE | ours, by_length=BY_LENGTH[library], seed=seed, out=out)))
 
     options: Any = {"seeds": arguments.seeds, "out": f"{arguments.out}/{name}", "keep_checkpoints": False}
-    table = gb.sweep(trial, {"library": [*arms, "transformers"]}, skip_finished=True, **options)
+    table = gb.sweep(trial, {"library": [*BY_LENGTH, "transformers"]}, skip_finished=True, **options)
     if arguments.seeds > 1 and all(cell.state == "done" for cell in table.cells):
-        for arm, metric in itertools.product(arms, table.cells[0].metrics):
+        for arm, metric in itertools.product(BY_LENGTH, table.cells[0].metrics):
             table = table.noting(
                 f"{arm}, minus transformers, {metric}: {table.difference(arm, 'transformers', metric)}."
             )
@@ -158,7 +157,7 @@ def mrpc(arguments: Arguments) -> gb.Table:
     def scores(result: gb.Result) -> Scores:
         return {"accuracy": result.metrics["accuracy"]}
 
-    table = compared(arguments, "mrpc_agreement", lambda: peer_mrpc(train, dev), ["gptbert", GROUPED], ours, scores)
+    table = compared(arguments, "mrpc_agreement", lambda: peer_mrpc(train, dev), ours, scores)
     return table.show(title="BERT-Tiny on MRPC's dev set")
 
 
@@ -178,7 +177,7 @@ def cola(arguments: Arguments) -> gb.Table:
         found = np.array([each["probabilities"]["1"] for each in result.model.predict(list(sentences))])
         return {"matthews": result.metrics["matthews"], "AUC": area_under_roc(found, np.array(labels, int))}
 
-    table = compared(arguments, "cola_agreement", lambda: peer_cola(train, dev, tokenizer), [GROUPED], ours, scores)
+    table = compared(arguments, "cola_agreement", lambda: peer_cola(train, dev, tokenizer), ours, scores)
     return table.show(title="A small GPT-1, without pretraining, on CoLA's dev set")
 
 

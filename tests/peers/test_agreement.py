@@ -41,4 +41,4 @@ def test_both_libraries_give_a_score(name, real_data, monkeypatch, tmp_path):
         copy.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:40]))
     shrinking.run(monkeypatch, "laptop/agreement", name, "--data", tmp_path, "--out", tmp_path, "--seeds", 1)
     rows = csv.DictReader((tmp_path / f"laptop/results/{name}.csv").read_text().splitlines())
-    assert [abs(float(row["seed 0"])) <= 1 for row in rows] == [True] * {"cola_agreement": 4, "mrpc_agreement": 3}[name]
+    assert [abs(float(row["seed 0"])) <= 1 for row in rows] == [True] * {"cola_agreement": 6, "mrpc_agreement": 3}[name]
