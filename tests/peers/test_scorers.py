@@ -1,19 +1,25 @@
 """Our benchmarks, backend and metrics against lm-eval, seqeval and sacreBLEU."""
 
 import json
+from pathlib import Path
+from xml.etree import ElementTree
 
+import datasets
 import lm_eval
 import pytest
 import sacrebleu
 import seqeval.metrics
 import texts
 import tiny
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lm_eval.api.instance import Instance
+from lm_eval.api.task import ConfigurableTask
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
+from lm_eval.tasks.wsc273 import utils as wsc273
 
 import gptbert as gb
 from gptbert.data.io.source import Source
@@ -74,6 +80,32 @@ def test_piqa_scores_as_the_harness_scores_it(backends, tmp_path, monkeypatch):
         assert (theirs["acc,none"], theirs["acc_norm,none"], theirs["acc_stderr,none"]) == pytest.approx(
             (ours.metrics["accuracy"], ours.metrics["accuracy_per_character"], ours.standard_errors["accuracy"])
         )
+
+
+@pytest.mark.slow
+def test_wsc273_differs_from_the_published_score_by_the_harness_doubling_a_space(real_data):
+    schemas, name = [], "HuggingFaceTB/SmolLM2-135M"
+    for schema in ElementTree.parse(real_data / "wsc/WSCollection.xml").findall("schema")[:273]:
+        before, pronoun, after = (" ".join(schema.findtext(f"text/{tag}").split()) for tag in ("txt1", "pron", "txt2"))
+        text = f"{before} {pronoun}{' ' * (after[0] not in '.,;:!?')}{after}"
+        options = [" ".join(each.text.split()) for each in schema.iter("answer")]
+        label = "AB".index(schema.findtext("correctAnswer").strip()[0])
+        schemas.append(
+            {"text": text, "pronoun": pronoun, "pronoun_loc": len(before) + 1, "options": options, "label": label}
+        )
+    task = yaml.load(Path(wsc273.__file__).with_name("default.yaml").read_text(), yaml.BaseLoader)
+    task = {field: task[field] for field in ("task", "output_type", "doc_to_text", "doc_to_target", "doc_to_choice")}
+    task |= {"custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(schemas)}, "test_split": "test"}
+    task |= {"process_docs": wsc273.process_doc}
+    peer = HFLM(name, device="cpu", dtype="float32", batch_size=16)
+
+    def harness(**changes):
+        found = lm_eval.evaluate(peer, {"wsc273": ConfigurableTask(config=task | changes)}, bootstrap_iters=0)
+        return found["results"]["wsc273"]["acc,none"]
+
+    ours = gb.evaluate(gb.Evaluate(model=name, task="winograd", data=real_data / "wsc")).metrics["accuracy"]
+    assert ours == pytest.approx(harness(target_delimiter=""), abs=1.1 / 273)
+    assert harness() == pytest.approx(0.597, abs=3.1 / 273)  # Ettin's table
 
 
 def test_the_wikitext_detokeniser(real_data):
