@@ -106,7 +106,7 @@ def trial(data: str, arm: str, steps: int, lr: float, seed: int, out: Any) -> di
     shared |= {"train": tagged.train(SENTENCES, seed), "dev": tagged.dev}
     starts: Any = {"tagging": {"model": model.with_config(attention="bidirectional")}}
     starts["probe"] = {"model": model, "freeze_backbone": True}
-    scores = {}
+    scores: dict[str, float] = {}
     for measure, start in starts.items():
         tried = {rate: gb.Finetune(**shared | start, lr=rate, out=out / f"{measure}-{rate}") for rate in RATES[measure]}
         runs = {rate: gb.finetune(settings) for rate, settings in tried.items()}
