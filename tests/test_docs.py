@@ -222,7 +222,7 @@ def test_the_results_page_shows_the_committed_figures():
     for name, text in zip(parts[::2], parts[1::2], strict=True):
         committed = (ROOT / name).read_text()
         assert re.search(r"commit \w+\.\nProcessor: |The commit and the processor were not recorded", committed), name
-        assert not [figure for figure in re.findall(r"[\d.]+ ± [\d.]+", text) if figure not in committed], name
+        assert not [figure for figure in re.findall(r"[\d.]+ ± [\d.]*\d", text) if figure not in committed], name
         signed = r"([+-]\d\.\d+)"
         intervals = np.array(re.findall(rf"{signed} \(95% interval {signed} to {signed}", committed), float)
         for shown in re.findall(rf"{signed} \({signed} to {signed}\)", text):
