@@ -10,6 +10,7 @@ import tiny
 
 import gptbert as gb
 from gptbert import prompting
+from gptbert.baselines.translate import Translate
 from gptbert.data.io.source import Source
 from gptbert.prompting.engine import Engine, _windows
 from gptbert.prompting.perplexity import detokenised
@@ -204,6 +205,33 @@ def test_translation_reads_aligned_files_and_scores_the_first_sentence(model, an
     (tmp_path / "test.en").write_text("one\n")
     with pytest.raises(gb.UsageError, match="1 lines and"):
         run(model, "translation", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("origin", "goal", "languages"),
+    [
+        ("europarl-v7.sv-en.sv", "europarl-v7.sv-en.en", ("sv", "en")),
+        ("europarl-v7.sv-en.en", "europarl-v7.sv-en.sv", ("English", "Swedish")),
+        ("test.sv", "test.da", ("SV", "da")),
+        ("test.sv.txt", "test.en.txt", ("sv", "en")),
+        ("test.src", "test.ref", ()),
+        ("test.source", "test.target", ("sv", "da")),
+        ("test.y", "test.x", None),
+    ],
+)
+def test_the_direction_never_comes_from_the_alphabet(origin, goal, languages, file, tmp_path):
+    files = [file(origin, "from\n"), file(goal, "to\n")]
+
+    def read(data):
+        (example,) = Translate(languages=languages or ()).read(Source.of(data))
+        return (*example.texts, *example.label)
+
+    assert read(files) == ("from", "to")
+    if languages is None:
+        with pytest.raises(gb.UsageError, match="from which to which"):
+            read(tmp_path)
+    else:
+        assert read(tmp_path) == ("from", "to")
 
 
 def test_a_long_article_loses_its_end_and_keeps_the_cue(model, answering, tmp_path):

@@ -34,8 +34,7 @@ def aligned_files(source: Source) -> dict[str, Path]:
     files = source.files(any_format=True) if source.is_files and not table_options(source) else []
     if len(files) != 2 or any(format_of(path) != "text" for path in files):
         return {}
-    parts = [re.split(r"[._-]", path.name) for path in files]
-    endings = [next(filter(language_name, reversed(own)), path.stem) for own, path in zip(parts, files, strict=True)]
+    endings = [next(filter(language_name, reversed(_parts(path))), path.stem) for path in files]
     return dict(zip(endings if len(set(endings)) == 2 else ["source", "target"], files, strict=True))
 
 
@@ -69,6 +68,8 @@ def translation_columns(source: Source, record: Record, languages: Sequence[str]
             "Name the source's column with text, and the target's with label.",
         )
         return [record.column(source.text[0]), record.column(source.label) if source.label else ""]
+    if (files := aligned_files(source)) and not all(map(language_name, files)):
+        return _from_and_to(files, languages, is_ordered=len(source.locations) == 2)
     if record.find("source") and (record.find("target") or not source.labelled):
         return [record.column("source"), record.find("target") or ""]
     named = {language_name(column): column for column in record.fields if language_name(column)}
@@ -81,6 +82,31 @@ def translation_columns(source: Source, record: Record, languages: Sequence[str]
         "or with --text and --label.",
     )
     return [named[language] for language in wanted]
+
+
+def _from_and_to(files: dict[str, Path], languages: Sequence[str], is_ordered: bool) -> list[str]:
+    """By the last part in which the files' names differ. The alphabetical order of a folder or a glob means nothing."""
+
+    def plain(name: str) -> str:
+        return language_name(name) or name.casefold()
+
+    one, other = files.values()
+    pairs = zip(_parts(one), _parts(other), strict=False)
+    first, second = map(plain, [("", ""), *(pair for pair in pairs if pair[0] != pair[1])][-1])
+    hints = [] if is_ordered else [("source", "target"), ("src", "tgt")]
+    for origin, goal in [list(map(plain, languages))] * (len(languages) == 2) + hints:
+        if (is_forward := origin == first or goal == second) != (origin == second or goal == first):
+            return list(files) if is_forward else list(files)[::-1]
+    require(
+        is_ordered,
+        f"The names {one.name} and {other.name} do not say from which to which; give the two files, the source first, "
+        "or their endings with --languages.",
+    )
+    return list(files)
+
+
+def _parts(path: Path) -> list[str]:
+    return re.split(r"[._-]", path.name)
 
 
 def _segments(path: Path, encoding: str) -> Iterator[str]:
