@@ -33,6 +33,15 @@ def test_a_list_of_labels_as_people_and_pandas_write_it(cell):
     assert found == [("joy", "fear"), (), (), (), ("3",), ("sad face",)]
 
 
+@pytest.mark.parametrize("write", [str, json.dumps, lambda labels: str(np.array(labels))])
+@pytest.mark.parametrize(
+    "labels", [["iPhone 11 64GB", "sale"], ["the 90s' 2 hits", 'a 5" 3', "'a' \"b\" 1"], [2, -1, 30]]
+)
+def test_a_written_list_keeps_its_labels(labels, write):
+    (example,) = gb.MultiLabel().read(Source.of([{"text": "a", "label": write(labels)}]))
+    assert example.label == tuple(map(str, labels))
+
+
 @pytest.mark.parametrize(
     ("cell", "message"), [("[joy", "give a list"), ([0, 1, 0], "0 or 1 for every label"), ([["a"]], "give a list")]
 )

@@ -27,6 +27,9 @@ from gptbert.tasks.supervised.labels import LABEL_SEPARATORS, Classes, WithClass
 from gptbert.tasks.supervised.sequence_level import SequenceLevelTask
 from gptbert.tasks.supervised.with_head import mean_over
 
+# NumPy prints no commas between items.
+_QUOTED_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=['"\d.])\s+(?=['"\d-])""")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MultiLabel(WithClasses, SequenceLevelTask):
@@ -120,7 +123,7 @@ def _labels_in(record: Record, column: str) -> tuple[str, ...]:
         value = text = record.text(column).strip()
         if text.startswith(("[", "(", "{")):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = ast.literal_eval(re.sub(r"(?<=['\"\d])\s+(?=['\"\d])", ",", text))  # NumPy prints no commas
+                value = ast.literal_eval(_QUOTED_OR_GAP.sub(lambda found: found[1] or ",", text))
         else:
             value = re.split(LABEL_SEPARATORS, text)
     value = value.tolist() if hasattr(value, "tolist") else value
