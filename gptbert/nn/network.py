@@ -40,8 +40,9 @@ class AuxiliaryNetwork:
 
 
 def _transformed(config: Config, x_D: Array, name: str) -> Array:
-    """BERT's dense layer, activation and norm. It has GELU where the blocks have SiLU."""
-    activation = "gelu" if config.activation in ("silu", "swiglu") else config.activation
+    """BERT's dense layer, activation and norm. It has GELU where the blocks have SiLU, and RoBERTa's is exact."""
+    is_exact = config.activation in ("silu", "swiglu") or (config.position_offset and config.activation == "gelu-tanh")
+    activation = "gelu" if is_exact else config.activation
     return norm(config, activate(activation, dense(config, x_D, config.width, name)), "norm")
 
 

@@ -69,6 +69,11 @@ def test_relu_comes_from_there_and_goes_back(name, option, tmp_path):
     assert torch.equal(getattr(transformers, name).from_pretrained(tmp_path / "back")(torch.tensor(IDS))[0], expected)
 
 
+def test_robertas_head_has_the_exact_gelu_whatever_the_blocks_have(tmp_path):
+    peer = uploaded(tmp_path, "RobertaForMaskedLM", hidden_act="gelu_new")
+    np.testing.assert_allclose(gb.load(tmp_path).logits(IDS), peer(torch.tensor(IDS))[0].detach(), atol=2e-5)
+
+
 def test_roberta_with_relu_has_no_language_model_head_here(tmp_path):
     peer = uploaded(tmp_path, "RobertaForMaskedLM", hidden_act="relu")
     model = gb.load(tmp_path)
