@@ -97,7 +97,7 @@ def save_description(model: ModelParts, folder: Path, files: int | None = None) 
         "config_class": _config_class(config),
         "recipe": config.recipe and config.recipe.to_json(),
         "task": describe(task),
-        "task_source": None if is_built_in(type(task)) or task is None else _task_source(task, config),
+        "task_hashes": None if is_built_in(type(task)) or task is None else _task_hashes(task, config),
         "seq_len": model.seq_len,
         "columns": model.columns._asdict(),
         "sentence_files": sorted(model.sentence_files),
@@ -127,7 +127,7 @@ def _config_class(config: Config) -> Json | None:
     return describe(type(config)) if has_code or not survives else None
 
 
-def _task_source(task: Any, config: Config) -> list[str]:
+def _task_hashes(task: Any, config: Config) -> list[str]:
     return [source_hash(each) for each in (task, task.head(config))]
 
 
@@ -146,13 +146,13 @@ def fixed_output(model: ModelParts) -> list[float] | None:
     return np.nan_to_num(on_host(_some_states(network, without_task(model.params), tokens_1T))).ravel().tolist()
 
 
-def _require_same_code(model: ModelParts, output: list[float] | None, task_source: Any, folder: Path) -> None:
+def _require_same_code(model: ModelParts, output: list[float] | None, task_hashes: Any, folder: Path) -> None:
     changed = []
     if output and not np.allclose(fixed_output(model) or 0, output, rtol=0, atol=1e-3 * np.abs(output).max()):
         changed.append(name_of(model.config.block or model.config.backbone or type(model.config)))
     elif not (output or is_built_in(model.config)):
         note(f"{folder} stored no output by which to check that your code is the one that it was trained with.")
-    if task_source and model.task and task_source != _task_source(model.task, model.config):
+    if task_hashes and model.task and task_hashes != _task_hashes(model.task, model.config):
         changed.append(name_of(type(model.task)))
     require(
         not changed,
@@ -310,7 +310,7 @@ def read_saved(
     require_fitting_weights(model, str(run or folder))
     if not allow_changed_code:
         _require_same_code(
-            dataclasses.replace(model, execution=Execution(mesh=mesh)), output, description["task_source"], folder
+            dataclasses.replace(model, execution=Execution(mesh=mesh)), output, description["task_hashes"], folder
         )
     if model.missing_task:
         note(

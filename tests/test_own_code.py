@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import runpy
 import sys
 import types
 
@@ -20,6 +21,7 @@ from test_resuming import interrupt
 
 import gptbert as gb
 from gptbert.cli.main import main
+from gptbert.store.code import source_hash
 from gptbert.store.records import describe, public_or_hashed
 
 
@@ -168,6 +170,35 @@ def test_a_hook_is_its_source_and_its_plain_fields(tmp_path, monkeypatch):
     for arguments, name in {("edited", HOOK.replace("+ 1", "+ 2")): "source", ("same", HOOK, "y"): "fields"}.items():
         with pytest.raises(gb.UsageError, match=f"hooks.1.{name}"):
             run(*arguments)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        *(f"@{each}\n    def limit(self): return 5" for each in ("property", "staticmethod", "classmethod", "jax.jit")),
+        *(f"@functools.{each}\n    def limit(self): return 5" for each in ("cache", "cached_property")),
+        "def limit(self, value=LIMIT): return value",
+        "def limit(self, *, value=LIMIT): return value",
+    ],
+)
+@pytest.mark.parametrize("base", ["object", "flax.linen.Module"])
+def test_every_kind_of_method_is_part_of_the_source(base, method, tmp_path):
+    def hashed(name, source):
+        (tmp_path / name).write_text(source)
+        return source_hash(runpy.run_path(str(tmp_path / name))["Own"]())
+
+    source = f"import functools, flax.linen, jax\nLIMIT = 5\nclass Own({base}):\n    {method}\n"
+    assert hashed("one.py", source) == hashed("same.py", source) != hashed("other.py", source.replace("5", "3"))
+
+
+class Head(nn.Module):
+    def __call__(self, x):
+        return f"{x['a']}"
+
+
+def test_the_source_is_the_same_under_another_flax_or_python():
+    """`make test-newest` runs this too."""
+    assert source_hash(Head()) == "ec3eb5e25f669624"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -80,6 +80,8 @@ def test_what_was_stored_with_a_users_own_code_resumes_or_counts_as_finished(fol
     expected = json.loads(Path("expected.json").read_text())
     assert stored_code.sweep().cells[0].metrics == expected["metrics"]
     assert "Training" not in capsys.readouterr().err
+    (tuned,) = Path("sweep").rglob("model.json")
+    assert gb.load(tuned.parent, task=stored_code.Doubled()).task.labels == ("dog", "fox")
     with monkeypatch.context() as edited, pytest.raises(gb.UsageError, match="has changed"):
         edited.setattr(stored_code, "GAIN", 0.7)
         gb.pretrain(stored_code.pretraining("run"))

@@ -27,11 +27,12 @@ _TASKS: dict[str, Json] = {
 }
 _REGRESS = {"label_mean": None, "label_scale": None, "activation": None}
 _SPEC: Json = {}
+_MODEL: Json = {"task_hashes": None}
 
 
 def with_added(stored: Json) -> Json:
     if "config" in stored:  # a model
-        return stored | {"config": _CONFIG | stored["config"], "task": task_with_added(stored["task"])}
+        return _MODEL | stored | {"config": _CONFIG | stored["config"], "task": task_with_added(stored["task"])}
     if spec := stored.get("configuration"):
         added = {"arch": _CONFIG | spec["arch"], "task": task_with_added(spec["task"])}
         return stored | {"configuration": _SPEC | spec | added | {"data": _data_with_added(spec["data"])}}

@@ -19,7 +19,7 @@ def _with_recipe(stored: Json) -> Json:
     origin = config.pop("origin")
     recipe = RELEASED if origin == "released" else PRESETS[origin].recipe if origin in PRESETS else None
     usual = {"columns": {"text": [], "label": None}, "sentence_files": []}
-    added = {"recipe": recipe and recipe.to_json(), "output": None, "task_source": None, "corpus_positions": {}}
+    added = {"recipe": recipe and recipe.to_json(), "output": None, "corpus_positions": {}}
     users = {name: without_fingerprints(stored.get(name)) for name in ("task", "config_class")}
     return usual | stored | added | users | {"config": config}
 

@@ -14,6 +14,8 @@ from typing import Any
 
 import jax
 
+_LIBRARIES = ("gptbert", "flax", "builtins", "abc", "typing")  # whose upgrade is no change to a user's class
+
 
 def package_of(value: Any) -> str:
     """Where a function, a class or an object's class is defined."""
@@ -58,13 +60,20 @@ def source_hash(code: Any) -> str:
     Comments, docstrings and layout do not count.
     """
     if not inspect.isroutine(code):
-        classes = [each for each in type(code).__mro__ if package_of(each) not in ("gptbert", "builtins", "abc")]
+        classes = [each for each in type(code).__mro__ if package_of(each) not in _LIBRARIES]
         members = [(name, each) for cls in classes for name, each in vars(cls).items() if name[:2] != "__"]
         members += [("__call__", vars(cls)["__call__"]) for cls in classes if "__call__" in vars(cls)]
     else:
         members = [("", getattr(code, "__func__", code))]
+    members = [(name, _undecorated(each)) for name, each in members]
     found = [(name, _text_of(each)) for name, each in members if inspect.isfunction(each) or is_plain(each)]
+    found = [(name, text) for name, text in found if text not in ("None", "()")]  # Flax adds such attributes
     return hashlib.sha256(ascii(sorted(found)).encode()).hexdigest()[:16]
+
+
+def _undecorated(member: Any) -> Any:
+    """The function in a property, a static or class method, or a wrapper such as `jax.jit`."""
+    return inspect.unwrap(getattr(member, "fget", getattr(member, "func", member)))
 
 
 def _globals_read(code: types.CodeType) -> list[str]:
@@ -73,12 +82,12 @@ def _globals_read(code: types.CodeType) -> list[str]:
     return inner + [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
 
 
-def _text_of(member: Any) -> str:
-    if is_plain(member):
-        return repr(member)
-    function = inspect.unwrap(member)
+def _text_of(function: Any) -> str:
+    if is_plain(function):
+        return repr(function)
     read = {name: function.__globals__.get(name, function) for name in _globals_read(function.__code__)}
     read |= inspect.getclosurevars(function).nonlocals
+    read |= {f"{name}=": each.default for name, each in inspect.signature(function).parameters.items()}
     named = sorted((name, each) for name, each in read.items() if is_plain(each))
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
@@ -88,4 +97,4 @@ def _text_of(member: Any) -> str:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and ast.get_docstring(node) is not None:
             del node.body[0]
-    return repr([ast.unparse(tree), named])
+    return repr([ast.unparse(tree).replace('"', "'"), named])  # Python 3.12 chooses other quotes for f-strings
