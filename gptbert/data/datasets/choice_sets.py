@@ -63,7 +63,9 @@ def lettered_answers(record: Record) -> list[str]:
 def first_label(record: Record) -> int | None:
     """The number by which a known data set's labels mean the first candidate."""
     story_cloze = record.find("AnswerRightEnding") or record.where.startswith("tfds:story_cloze")
-    if story_cloze or all(map(record.find, ("sentence", "option1", "answer"))):  # or WinoGrande
+    winogrande = all(map(record.find, ("sentence", "option1", "answer")))
+    siqa = record.find("context") and lettered_answers(record) == ["answerA", "answerB", "answerC"]
+    if story_cloze or winogrande or siqa:
         return 1
     return 0 if record.find("sol1") else None  # PIQA
 

@@ -76,8 +76,6 @@ def _candidates(record: Record, named: Sequence[str], source: Source) -> tuple[l
     texts = [text for name in columns[: len(cells)] for text in record.texts(name)]
     texts = texts if named else choice_sets.with_swag_opening(record, texts)
     require(len(texts) > 1, f"{record.where} has {len(texts)} candidate(s); give two or more.")
-    if not named and len(columns) == 3 and columns[0] == "answerA":  # SIQA
-        return texts, 1
     if (first := choice_sets.first_label(record)) is not None:
         return texts, first
     from_python = source.items is not None and isinstance(source.items[0], list | tuple)
