@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import sentencepiece
@@ -19,23 +19,6 @@ Spans = tuple[list[int], list[tuple[int, int]]]  # ids, and the characters that 
 _MANY_TEXTS, _MOST_KNOWN = 256, 2**18
 
 
-class Backend(Protocol):
-    file: str
-    size: int
-    is_wordpiece: bool
-    truncation_side: Any
-    controls: frozenset[int]  # ids that stand for no text
-
-    def encode(self, texts: list[str]) -> list[Spans]: ...
-    def encode_ids(self, texts: list[str]) -> list[list[int]]: ...
-    def decode(self, ids: list[int]) -> str: ...
-    def token(self, token_id: int) -> str: ...
-    def find(self, token: str) -> int | None: ...
-    def extended(self, tokens: Sequence[str], control: bool) -> "Backend": ...
-    def matching(self, ids: Container[int]) -> "Backend": ...
-    def serialize(self) -> bytes: ...
-
-
 class Tokenizers:
     """WordPiece, byte-level BPE, plain bytes, and anything else that a tokenizer.json describes."""
 
@@ -43,7 +26,7 @@ class Tokenizers:
 
     def __init__(self, content: bytes) -> None:
         self._inner = tokenizers.Tokenizer.from_buffer(content)
-        self.truncation_side = (self._inner.truncation or {}).get("direction", "right")
+        self.truncation_side: Any = (self._inner.truncation or {}).get("direction", "right")
         self._inner.no_truncation()  # some released files cut every text at 128 tokens
         self._inner.no_padding()
         self._inner.encode_special_tokens = True  # text that spells a special token stays text
@@ -210,6 +193,9 @@ class SentencePiece:
 
     def serialize(self) -> bytes:
         return self._inner.serialized_model_proto()
+
+
+Backend = Tokenizers | SentencePiece
 
 
 def _is_word(token: str) -> bool:
