@@ -15,7 +15,7 @@ from gptbert.cli.main import main
 
 
 @pytest.fixture
-def settings(tmp_path):
+def settings(tmp_path, own_compilation_cache):
     train, dev = (texts.write_labelled(tmp_path / name, rows) for name, rows in (("train.tsv", 24), ("dev.tsv", 8)))
     model = tiny.random_model("gpt", layers=1)
     return gb.Finetune(model=model, train=train, dev=dev, epochs=1, batch_size=8, cache=tmp_path / "cache")

@@ -129,7 +129,7 @@ def test_a_table_is_made(name, scale, every_value, released, command, out, monke
     cells = gb.Table.read(out / scale / name).cells
     assert all(cell.metrics and np.isfinite(list(cell.metrics.values())).all() for cell in cells)
     table = (out / f"{scale}/results/{name}.md").read_text()
-    assert re.search(rf"python experiments/{name}.py {scale}.* commit \w+.*\nProcessor: \d+ cores of \w", table)
+    assert re.search(rf"python experiments/{name}.py {scale}.* commit \w+.*\nProcessor: \d+ cores? of \w", table)
     assert "--data" not in table and "--out" not in table
 
 
