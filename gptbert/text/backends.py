@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import sentencepiece
@@ -26,7 +26,7 @@ class Tokenizers:
 
     def __init__(self, content: bytes) -> None:
         self._inner = tokenizers.Tokenizer.from_buffer(content)
-        self.truncation_side: Any = (self._inner.truncation or {}).get("direction", "right")
+        self.truncation_side = (self._inner.truncation or {}).get("direction", "right")
         self._inner.no_truncation()  # some released files cut every text at 128 tokens
         self._inner.no_padding()
         self._inner.encode_special_tokens = True  # text that spells a special token stays text
@@ -147,7 +147,8 @@ class Tokenizers:
 
 
 class SentencePiece:
-    file, is_wordpiece, truncation_side = "sentencepiece.model", False, "right"
+    file, is_wordpiece = "sentencepiece.model", False
+    truncation_side: Literal["right"] = "right"
 
     def __init__(self, content: bytes) -> None:
         self._inner = sentencepiece.SentencePieceProcessor(model_proto=content)
