@@ -87,6 +87,14 @@ def test_the_advice_names_what_to_change(name, content, options, message, file):
         read(file(name, content), **options)
 
 
+@pytest.mark.parametrize("header", ["review,sentiment", "text,sentiment"])
+def test_a_header_with_other_names_is_no_class(header, file):
+    rows = "fine,positive\ndull,negative\n" * 10
+    with pytest.raises(gb.UsageError, match="seems to be a header"):
+        read(file("a.csv", f"{header}\n{rows}"), columns=["text", "label"])
+    assert len(read(file("a.csv", rows), columns=["text", "label"])) == 20
+
+
 def test_the_flags_reach_every_source_or_are_refused(file):
     table, lines = file("a.label", "7 It is in\n"), file("a.jsonl", '{"text": "It lifts", "label": 8}')
     flags = {"arch": "gpt-tiny", "columns": ("label", "text"), "separator": " "}

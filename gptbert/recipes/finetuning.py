@@ -15,6 +15,7 @@ from gptbert.devices import hosts
 from gptbert.devices.mesh import platform_of
 from gptbert.errors import require
 from gptbert.inference.predicting import Predictor, task_of
+from gptbert.migration.labels import with_numbered_labels
 from gptbert.model import Model
 from gptbert.nn.network import tokens_per_compile
 from gptbert.recipes import dev_sets, inheriting
@@ -58,7 +59,7 @@ def finetune(settings: Finetune) -> Result:
         with pinning({}):  # so that the test sets have the commits of the others
             data = LabelledDataset(settings, earlier, for_training=True)
             hooks = [*release_loaded_weights(settings, data.model), _Conclude(data)]
-            hooks += [FinalScores(settings, data.examples)] if dev_sets.test_sources(settings) else []
+            hooks += [FinalScores(data._settings, data.examples)] if dev_sets.test_sources(settings) else []
             return Trainer(settings, data.task, data, model=data.model, hooks=hooks).run()
 
 
@@ -80,6 +81,8 @@ class LabelledDataset(Dataset):
 
     def __init__(self, given: Finetune, earlier: Earlier | None, for_training: bool = False) -> None:
         self._given, self._earlier, self._settings = given, earlier, inheriting.for_examples(given, earlier)
+        self._names_labels = not earlier or earlier.is_trunk or earlier.carried.get("names_labels", False)
+        self._settings = self._settings if self._names_labels else with_numbered_labels(self._settings)
         self.cache = EncodingCache(cache_root(given.cache), as_folder(given.out) if given.out else None)
         with pinning(earlier.carried.get("commits", {}) if earlier else {}) as self._commits:
             self._encode(for_training)
@@ -109,7 +112,7 @@ class LabelledDataset(Dataset):
             model = with_word_vectors(model, settings)
             table_VE = model.params["tokens"]["embedding"]
             self._identity["word_vectors"] = digest(table_VE[table_VE.any(axis=1)])
-        task, config = data.fitted(_given_task(settings, model), model.config), model.config
+        task, config = _fitted_task(settings, model, data), model.config
         self._fitted = task = inheriting.with_stored_fields(task, settings.task, earlier)
         unordered = holds_out and _has_unordered_classes(settings, model, data)
         self.batch_size, seq_len = batch_shape(settings, config, task)
@@ -189,7 +192,12 @@ class LabelledDataset(Dataset):
         carried = inheriting.carried(self._given, settings, settings.task, self._fitted, self._commits)
         data = {"task": self.task, "train": self.examples.summary["record"], "dev": self.examples.dev_record}
         named = {name: getattr(settings, name) for name in chosen}
-        return self._identity | named | data | {CARRIED: carried | {"sizes": self._sizes}}
+        return (
+            self._identity
+            | named
+            | data
+            | {CARRIED: carried | {"sizes": self._sizes, "names_labels": self._names_labels}}
+        )
 
     def for_run(self, earlier: Earlier | None) -> "LabelledDataset":
         return self if earlier == self._earlier else LabelledDataset(self._given, earlier)
@@ -230,15 +238,21 @@ def _has_unordered_classes(settings: Finetune, model: Model, data: LabelledExamp
 
 
 def _train_vocabulary(examples: Sequence[Example], kind: VocabularyKind, size: int, lowercase: bool) -> Tokenizer:
-    texts = [text for example in examples for text in example.texts]
-    texts += [
-        text
-        for each in examples
-        if isinstance(each.label, tuple) and each.words is None
-        for text in each.label
-        if isinstance(text, str)
-    ]
-    return train_vocabulary(texts[:: 1 + sum(map(len, texts)) // SAMPLE_CHARACTERS], kind, size, lowercase)
+    def texts_of(example: Example) -> list[str]:
+        targets = example.label if isinstance(example.label, tuple) and example.words is None else ()
+        return [*example.texts, *(text for text in targets if isinstance(text, str))]
+
+    # Whole examples are skipped: every second text would be only the first of each pair.
+    stride = 1 + sum(len(text) for each in examples for text in texts_of(each)) // SAMPLE_CHARACTERS
+    return train_vocabulary([text for each in examples[::stride] for text in texts_of(each)], kind, size, lowercase)
+
+
+def _fitted_task(settings: Finetune, model: Model, data: LabelledExamples) -> Supervised:
+    given = _given_task(settings, model)
+    task = data.fitted(given, model.config)
+    if settings.keep_head and model.columns.unordered and isinstance(given, Classify):
+        return task.adjusted({"positive": given.positive}, trains_on=False)  # nobody listed a second class
+    return task
 
 
 def _given_task(settings: Finetune, model: Model) -> Supervised:

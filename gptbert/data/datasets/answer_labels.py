@@ -39,6 +39,13 @@ def answer_indices(rows: Sequence[Labelled]) -> list[int]:
             f"{rows[at].record.where} has {labels[at]!r:.40} in {rows[at].column!r}, which names none of its "
             f"{len(rows[at].choices)} choices as the other labels do; fix it. An unlabelled split is for predict."
         )
+    if fitting[0] == "class":
+        for row, label, spelt, declared in zip(rows, labels, readings["text"], readings["class"], strict=True):
+            if spelt not in (-1, declared):
+                raise UsageError(
+                    f"{row.record.where} has {label!r}, which is choice {spelt + 1} but class {declared + 1}; "
+                    f"give the choices in the order of the classes: {', '.join(row.record.classes[row.column])}."
+                )
     rivals = [name for name in fitting if name.startswith("number") and readings[name] != readings[fitting[0]]]
     # Labels that are all texts, and could be numbers from 0 or from 1 alike, are texts.
     if (

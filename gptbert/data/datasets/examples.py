@@ -1,5 +1,6 @@
 """An example for a task, and reading those that are one text or a pair with a label."""
 
+import collections
 import itertools
 import math
 import re
@@ -57,7 +58,21 @@ def read_examples(source: Source, labels: Sequence[str] = LABELS, read_label: An
     )
     if source.labelled:
         refuse_totals([example[:3] for example in examples])
+    if source.labelled and source.columns and source.is_files:
+        _refuse_header(examples, len(source.files()))
     return examples
+
+
+def _refuse_header(examples: Sequence[Example], files: int) -> None:
+    """Where the columns are named by the user, a header with other names would become a class of its own."""
+    counts = collections.Counter(str(example.label) for example in examples)
+    first = examples[0]
+    own = counts.pop(name := str(first.label))
+    require(
+        own > files or _NUMBER.fullmatch(name) or not counts or min(counts.values()) < 10 * files,
+        f"{first.where} alone has the label {name:.40}, so it seems to be a header; use --text and --label in place "
+        "of --columns. If it is data, move it down.",
+    )
 
 
 def _examples(

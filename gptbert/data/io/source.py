@@ -12,7 +12,7 @@ from gptbert.console import note_once
 from gptbert.data.datasets.glue_files import with_known_columns
 from gptbert.data.io.files import find_files, format_of, is_location, is_tfds, read_lines, text_encoding
 from gptbert.data.io.headers import known_names
-from gptbert.data.io.records import Record, read_records
+from gptbert.data.io.records import Record, named_record, read_records
 from gptbert.data.io.table_settings import TABLE_FIELDS, TableSettings, checked_table, table_options
 from gptbert.data.io.tfds import TfdsSource
 from gptbert.errors import UsageError, require
@@ -129,6 +129,8 @@ class Source(TableSettings):
         """
         if not self.locations:
             records = (_record(self.items[index], index, positional) for index in range(len(self.items)))
+            if classes := _declared_classes(self.items):
+                records = (named_record(each.where, each.fields, classes) for each in records)
             yield self._kept(records, blank_rows)
         for location in self.locations:
             if is_tfds(location):
@@ -206,6 +208,14 @@ def refuse_unused_table_options(settings: TableSettings, data: Sequence[Any]) ->
         served = {"columns": {"table", "text", "workbook"}, "sheet": {"workbook"}}.get(name, {"table", "text"})
         kind = "a workbook" if name == "sheet" else "a table in a file" if name == "columns" else "a CSV or TSV file"
         require(formats & served, f"{name} has no effect, as none of the data is {kind}; leave it out.")
+
+
+def _declared_classes(items: Any) -> dict[str, tuple[str, ...]]:
+    """A Hugging Face data set holds labels as numbers, and their names in its features."""
+    if not isinstance(features := getattr(items, "features", None), Mapping):
+        return {}
+    kinds: dict[str, Any] = {column: getattr(kind, "feature", kind) for column, kind in features.items()}
+    return {column: tuple(kind.names) for column, kind in kinds.items() if getattr(kind, "names", None)}
 
 
 def _record(item: Any, index: int, positional: Sequence[str]) -> Record:

@@ -60,18 +60,24 @@ class Classes:
 
     def index(self, label: Any, where: str = "A prediction", declared: tuple[str, ...] = ()) -> int:
         """By name. An integer that is no name is an index, if no class is named by one."""
+        if declared and _needs_declared_order(self, declared) and label_name(label) in declared:
+            return declared.index(label_name(label))
         if (key := self.key(label)) in self._indices:
             return self._indices[key]
-        name = label_name(label)
-        numbered = [str(index) for index in range(len(self.names))]
-        if name in declared and [each.removeprefix("label_") for each in self._indices] == numbered[: len(declared)]:
-            return declared.index(name)  # the model knows only numbers, and the data set says which is which
+        name, numbered = label_name(label), map(str, range(len(self.names)))
         if name in numbered and not any(map(str.isdecimal, self._indices)):
             return int(name)
         raise UsageError(
             f"{where} has the label {name!r}, which is not among {listed(self.names)}; "
             "fix it or, for training, list every class with --labels."
         )
+
+
+@functools.lru_cache(maxsize=16)
+def _needs_declared_order(classes: Classes, declared: tuple[str, ...]) -> bool:
+    """The model knows only numbers, and the data set says which is which. Yelp's class 0 is named 1."""
+    numbers = [classes.key(name).removeprefix("label_") for name in classes.names]
+    return numbers == list(map(str, range(len(declared)))) and not all(name in classes for name in declared)
 
 
 class WithClasses:

@@ -86,13 +86,18 @@ class Regress(SequenceLevelTask):
         return True
 
     def fitted(self, examples: Sequence[Example], config: Config) -> Self:
-        mean, scale = self.before_sampling(examples).units
+        """A new head's outputs are near 0, and fine-tuning is too short to move them far."""
+        task = self.before_sampling(examples)
+        mean, scale = task.units
+        if not task.activation and (task.label_mean, task.label_scale) == (None, None):
+            labels = np.array([self.target(example) for example in examples], np.float64)
+            mean, scale = float(np.float32(labels.mean())), float(np.float32(labels.std())) or 1.0
         # In a fitted task, None stands for a mean of 0 and a scale of 1.
         units: dict[str, Any] = {"label_mean": mean or None, "label_scale": None if scale == 1 else scale}
         return dataclasses.replace(super().fitted(examples, config), **units)
 
     def before_sampling(self, examples: Sequence[Example]) -> Self:
-        """A new head's outputs are near 0, and fine-tuning is too short to move them far."""
+        """STS-B's labels stay as they are. A sample might not show their range."""
         labels = np.array([self.target(example) for example in examples], np.float64)
         mean, scale = self.units
         if self.activation:
@@ -103,9 +108,7 @@ class Regress(SequenceLevelTask):
                 f"{labels.min():g} to {labels.max():g}; rescale them, or train a new head without that activation.",
             )
         is_sts = len(examples[0].texts) == 2 and 0 <= labels.min() < 1 and 4 <= labels.max() <= 5
-        if not (is_sts or self.activation or (self.label_mean, self.label_scale) != (None, None)):
-            mean, scale = float(np.float32(labels.mean())), float(np.float32(labels.std())) or 1.0
-        return dataclasses.replace(self, label_mean=mean, label_scale=scale)
+        return dataclasses.replace(self, label_mean=mean, label_scale=scale) if is_sts else self
 
     def adjusted(self, changes: Mapping[str, Any], trains_on: bool) -> Self:
         """A kept head keeps its units."""
