@@ -12,6 +12,7 @@ import gptbert as gb
 from gptbert import prompting
 from gptbert.baselines.translate import Translate
 from gptbert.data.io.source import Source
+from gptbert.metrics.generated import sentences_of
 from gptbert.prompting.engine import Engine, _windows
 from gptbert.prompting.perplexity import detokenised
 
@@ -232,6 +233,29 @@ def test_the_direction_never_comes_from_the_alphabet(origin, goal, languages, fi
             read(tmp_path)
     else:
         assert read(tmp_path) == ("from", "to")
+    if origin == "test.src":
+        with pytest.raises(gb.UsageError, match="named as the source"):
+            read(files[::-1])
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Am 3. Oktober feiert Deutschland die Einheit.", "Das ist alles."],
+        ["Prof. Smith met Sen. Jones on Jan. 5 in the U.S. Senate.", "He is 25.", '"Why?" she asked.'],
+        ["Он пришёл.", "Она ушла."],
+        ["그는 왔다.", "그녀는 갔다."],
+        ["वह आया।", "वह गई।"],
+    ],
+)
+def test_an_answer_is_cut_only_where_a_sentence_ends(sentences):
+    assert sentences_of(" ".join(sentences)) == sentences
+
+
+@pytest.mark.parametrize("cell", ["['May 1972', '1972']", '["May 1972", "1972"]'])
+def test_a_written_list_is_not_one_answer(cell, model):
+    with pytest.raises(gb.UsageError, match="list written out as text"):
+        run(model, "open-qa", [{"question": "when", "answer": cell}])
 
 
 def test_a_long_article_loses_its_end_and_keeps_the_cue(model, answering, tmp_path):

@@ -1,6 +1,7 @@
 """Scores of generated text against references."""
 
 import dataclasses
+import itertools
 import re
 import types
 from collections.abc import Sequence
@@ -10,12 +11,17 @@ from gptbert.metrics import answers
 from gptbert.metrics.own_answers import exact_match
 from gptbert.metrics.scores import Scores, means, of_sums
 from gptbert.text.characters import comparable
+from gptbert.text.sentences import sentence_starts
 from gptbert.text.words import KANA, SOUTHEAST_ASIAN, UNSPACED, word_slices
 
 TextMetric = Literal["exact_match", "bleu", "rouge"]
 
 _TIBETAN = "\u0f00-\u0fff"  # its syllables are divided by a sign, and not by spaces
 _UNDIVIDED = re.compile(f"[{SOUTHEAST_ASIAN}{KANA}{_TIBETAN}]+")
+# Abbreviations of the news, and German ordinals, as in "am 3. Oktober".
+_NO_END = re.compile(
+    r"\b(?:Sen|Gov|Rep|Pres|Sra?|bzw|ca|vgl|(?i:[ai]m|vom|zu[mr]|de[mnrs]|die|das|bis|und|seit|ab) \d\d?)\.\s+\Z"
+)
 
 
 def score_texts(metric: str, texts: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
@@ -115,5 +121,14 @@ def _rouge_words(text: str) -> list[str]:
 
 
 def sentences_of(text: str) -> list[str]:
-    ends = r"\n|(?<=[。！？])|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St)\.)(?<!\bMrs\.) +(?=[\"“'‘]?[A-Z])"
-    return [sentence.strip() for sentence in re.split(ends, text) if sentence.strip()]
+    """A false end costs a correct answer its remainder, so this is more careful than the splitting of a corpus."""
+    sentences = []
+    for line in re.split(r"\n|(?<=[।؟])", text):
+        starts = [at for at in sentence_starts(line) if not _goes_on(line[max(0, at - 16) : at], line[at : at + 1])]
+        sentences += [line[start:stop].strip() for start, stop in itertools.pairwise([0, *starts, len(line)])]
+    return list(filter(None, sentences))
+
+
+def _goes_on(before: str, after: str) -> bool:
+    is_after_full_stop = before.rstrip().endswith(".")
+    return bool(_NO_END.search(before)) or (is_after_full_stop and (after.isdigit() or after.islower()))

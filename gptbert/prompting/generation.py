@@ -41,7 +41,10 @@ class Writing(FewShot):
     def run(self, trial: BenchmarkRun) -> ScoredItems:
         engine, (metric, form) = trial.engine, self.rules()
         new = self.max_new_tokens or min(self.longest, engine.context // 2)
-        require(new < engine.context, f"max_new_tokens {new} fills the context of {engine.context}; lower it.")
+        require(
+            new < engine.context,
+            f"max_new_tokens {new} fills the length of {engine.context}; lower it, or raise seq_len.",
+        )
         search: dict[str, Any] = {"beams": self.beams, "length_penalty": self.length_penalty, "seed": trial.seed}
         decoding = Decoding(max_new_tokens=new, **search, **self.decoding())
         # A trailing space belongs to the answer's first token.
@@ -77,7 +80,8 @@ def _columns(
 
 
 def answers_in(record: Record, names: tuple[str, ...]) -> tuple[str, ...]:
-    answers = tuple(filter(None, map(str.strip, record.texts(record.column(*names)))))
+    record.refuse_written_list(column := record.column(*names), json_too=True)
+    answers = tuple(filter(None, map(str.strip, record.texts(column))))
     require(answers, f"{record.where} has no answer to score against; give it one, or remove it.")
     return answers
 

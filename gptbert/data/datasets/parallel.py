@@ -93,9 +93,15 @@ def _from_and_to(files: dict[str, Path], languages: Sequence[str], is_ordered: b
     one, other = files.values()
     pairs = zip(_parts(one), _parts(other), strict=False)
     first, second = map(plain, [("", ""), *(pair for pair in pairs if pair[0] != pair[1])][-1])
-    hints = [] if is_ordered else [("source", "target"), ("src", "tgt")]
-    for origin, goal in [list(map(plain, languages))] * (len(languages) == 2) + hints:
+    asked = [list(map(plain, languages))] * (len(languages) == 2)
+    for origin, goal in [*asked, ["source", "target"], ["src", "tgt"]]:
         if (is_forward := origin == first or goal == second) != (origin == second or goal == first):
+            # The shell puts test.ref before test.src.
+            require(
+                is_forward or not is_ordered or [origin, goal] in asked,
+                f"{one.name} comes first, but {other.name} is named as the source; give the source first, "
+                f"or --languages {first} {second}.",
+            )
             return list(files) if is_forward else list(files)[::-1]
     require(
         is_ordered,

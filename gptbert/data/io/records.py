@@ -47,11 +47,11 @@ class Record(NamedTuple):
         items = value if isinstance(value, list | tuple | np.ndarray) else [value]
         return [self._replace(fields={column: item}).text(column) for item in items]
 
-    def refuse_written_list(self, column: str) -> None:
+    def refuse_written_list(self, column: str, json_too: bool = False) -> None:
         """pandas saves a list or a dictionary in a table's cell as Python would print it."""
-        cell = self.get(column)
+        cell, written = self.get(column), r"\[\]|\[['{].*['}]\]|\{'\w+': .*\}" + r'|\[".*"\]' * json_too
         require(
-            not (isinstance(cell, str) and re.fullmatch(r"\[\]|\[['{].*['}]\]|\{'\w+': .*\}", cell.strip(), re.DOTALL)),
+            not (isinstance(cell, str) and re.fullmatch(written, cell.strip(), re.DOTALL)),
             f"{self.where} has a list written out as text in {column!r}; save the data as JSON Lines or Parquet.",
         )
 
