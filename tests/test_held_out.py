@@ -171,6 +171,52 @@ def test_a_model_knows_that_its_classes_have_no_declared_order(folder, tmp_path)
         gb.finetune(run(train=folder, test=numbers, out=tmp_path / "run"))
 
 
+def test_a_kept_head_keeps_the_meaning_of_f1(folder, tmp_path):
+    first = gb.finetune(run(train=folder / "train.tsv", out=tmp_path / "run")).model
+    kept = gb.dataset(gb.Finetune(model=first, keep_head=True, train=folder / "train.tsv"))
+    assert first.task.labels == kept.task.labels and first.task.positive is kept.task.positive is None
+
+
+def test_a_new_vocabulary_learns_from_both_texts_of_a_pair(monkeypatch):
+    monkeypatch.setattr("gptbert.recipes.finetuning.SAMPLE_CHARACTERS", 300)
+    pairs = [("first", "second", label) for label in "ab" * 20]
+    tokenizer = gb.dataset(run(train=pairs, tokenizer="wordpiece")).model.tokenizer
+    assert tokenizer.decode(tokenizer.encode("first second")) == "first second"
+
+
+def test_a_sample_gives_the_units_of_its_own_labels():
+    data = gb.dataset(run(task=gb.Regress(), train=[("a", 10.0), ("b", 20.0), ("c", 90.0)], sample=2))
+    assert (data.task.label_mean, data.task.label_scale) in [(15, 5), (50, 40), (55, 35)]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["wiki.train.raw", "wiki.test.raw"],
+        ["c4-train.00003-of-01024.txt", "c4-validation.00000-of-00008.txt"],
+        ["train/1.txt", "test/2.txt"],
+    ],
+)
+def test_a_folder_of_several_splits_is_not_pretrained_on(names, tmp_path):
+    def corpus(data, **options):
+        return gb.dataset(tiny.settings("gpt", data, None, **options))
+
+    for name in [*names, "the night train.txt", "a test of time.txt"]:
+        write(tmp_path / name, numbered(name, 200))
+    with pytest.raises(gb.UsageError, match="several splits"):
+        corpus(tmp_path)
+    assert len(corpus(tmp_path, validation=tmp_path / names[1]).record(1)["sources"]) == 1
+    assert len(corpus(f"{tmp_path}/**").record(1)["sources"]) == 1
+
+
+@pytest.mark.parametrize("weights", [(), (3, 1)])
+def test_one_source_does_not_train_on_what_another_holds_out(weights, corpus):
+    data = [corpus, min(corpus.iterdir())]
+    with pytest.raises(gb.UsageError, match="is in both"):
+        gb.dataset(tiny.settings("gpt", data, None, weights=weights))
+    assert gb.dataset(tiny.settings("gpt", data, None, weights=weights, holdout=0)).record(1)["sources"]
+
+
 def test_by_default_a_batch_is_a_random_sample_whatever_the_lengths():
     """The rare class has the long texts, so batches of one length would have all of it or none."""
     rows = [("a" * 28, "rare") if number % 5 == 0 else ("a", "common") for number in range(640)]

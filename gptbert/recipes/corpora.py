@@ -8,16 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gptbert.console import note
-from gptbert.data.io.files import is_location, text_encoding
+from gptbert.data.io.files import is_location, kind_of, splits_side_by_side, text_encoding
 from gptbert.data.io.source import named_locations, refuse_unused_table_options
 from gptbert.data.io.table_settings import checked_table, table_options
 from gptbert.data.io.tfds import held_out_source
 from gptbert.data.tokens.corpus import Corpus, InMemory, Part
 from gptbert.data.tokens.prepared import prepared_folder, vocabulary_of
 from gptbert.data.tokens.vocabulary import vocabulary_for
-from gptbert.errors import require
+from gptbert.errors import UsageError, require
 from gptbert.nn.config import Config
-from gptbert.store.files import cache_root, file_identity
+from gptbert.store.files import as_path, cache_root, file_identity
 from gptbert.store.hub_data import pinning
 from gptbert.store.records import Json, digest
 from gptbert.text.tokenizer import Tokenizer
@@ -138,6 +138,25 @@ class Corpora(NamedTuple):
     def all(self) -> list[Corpus]:
         return [*(corpus for corpus, _ in self.training), *self.validation.values()]
 
+    def require_held_out(self) -> None:
+        """Text that will be scored must not come into training by a second way."""
+        sources = [each for corpus, _ in self.training for each in corpus.parts_by_source]
+        seen: dict[Any, Any] = {}
+        for source, parts in sources:
+            files: list[Any] = [part for part in parts if isinstance(part, os.PathLike)]
+            if (pair := splits_side_by_side(files)) and kind_of(as_path(source)) == "directory":
+                raise UsageError(
+                    f"{source} holds several splits, such as {pair[0]} and {pair[1]}; name the files to train on with "
+                    "a glob. To train on all of them, end it with /**."
+                )
+            for file in files if self.holdout and len(sources) > 1 else ():
+                require(
+                    (identity := file_identity(file)) not in seen,
+                    f"{file} is in both {seen.get(identity)} and {source}, so one would train on what the other holds "
+                    "out. Give each file once, or --validation, or --holdout 0.",
+                )
+                seen[identity] = source
+
     def own_vocabulary(self) -> Tokenizer | None:
         """That of the first token cache among them."""
         folders = filter(None, map(prepared_folder, self.all))
@@ -159,16 +178,22 @@ def train_tokenizer(
         return vocabulary_for(Corpora.of(settings).training, kind, vocab_size, uncased, root, settings.holdout or 0)
 
 
-def splits_of(corpora: Corpora, earlier: list[Json], is_branch: bool) -> list[Json]:
+def splits_of(corpora: Corpora, earlier: list[Json], is_branch: bool, has_new_validation: bool) -> list[Json]:
     """How the files of a run and of its trunks were divided. What one of them trained on cannot be held out later."""
-    splits = list(earlier)
+    splits, trained_on = list(earlier), {mark for each in earlier if is_branch for mark in each["files"]}
+    for corpus in corpora.validation.values() if trained_on and has_new_validation else ():
+        marks = corpus.file_marks()
+        require(
+            trained_on.isdisjoint(marks) or any(marks == own.file_marks() for own, _ in corpora.training),
+            f"The trunk trained on files of {corpus.name}, so it is not held out. Give other files as validation.",
+        )
     for corpus, _ in corpora.training:
         marks = corpus.file_marks()
         split = digest([marks, corpora.holdout, corpus.documents, corpus.limit])
         if any(each["split"] == split for each in splits):
             continue
         require(
-            not (is_branch and corpora.holdout and set(marks) & {mark for each in earlier for mark in each["files"]}),
+            not corpora.holdout or trained_on.isdisjoint(marks),
             f"The trunk trained on files of {corpus.name}, in another group or with another holdout, so a part of them "
             "is not held out. Give --validation, or --holdout 0. With --weights, a trunk keeps its sources apart.",
         )

@@ -35,7 +35,7 @@ from gptbert.train.dataset import Dataset, batch_hash
 from gptbert.train.earlier import Earlier, earlier_run
 from gptbert.train.hyperparameters import batch_shape, require_within_context
 from gptbert.train.result import Result, Validation
-from gptbert.train.settings import Pretrain
+from gptbert.train.settings import Pretrain, given_settings
 from gptbert.train.start import release_loaded_weights, starting_model
 from gptbert.train.trainer import Trainer
 
@@ -134,8 +134,12 @@ class CorpusDataset(Dataset):
         settings, self._rules = inheriting.for_corpus(given, earlier), earlier.spec.rules if earlier else Rules()
         with pinning(earlier.carried.get("commits", {}) if earlier else {}) as self._commits:
             corpora = Corpora.of(settings, self._rules.holds_out_files)
+            if not earlier or (earlier.is_trunk and is_given(given, "data")):  # a run that has begun keeps its data
+                corpora.require_held_out()
             splits = earlier.carried.get("splits", []) if earlier else []
-            self._splits = splits_of(corpora, splits, bool(earlier and earlier.is_trunk))
+            before = earlier.carried.get("settings", {}).get("validation") if earlier else None
+            is_new = is_given(given, "validation") and given_settings(given)["validation"] != before
+            self._splits = splits_of(corpora, splits, bool(earlier and earlier.is_trunk), is_new)
             model, self._identity = _starting_model(settings, corpora, earlier, for_training)
             self.task = inheriting.objective(given, model.config, earlier)
             self.model = dataclasses.replace(for_task(model, self.task), seq_len=None)

@@ -13,7 +13,7 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TextIO
@@ -107,6 +107,19 @@ def _data_in_folder(source: PathLike, folder: Path, found: list[Path], any_forma
         others = sorted(set(found) - set(files))
         note(f"Left out {len(others)} file(s) of another format, such as {others[0]}; a glob takes any file.")
     return files
+
+
+def splits_side_by_side(files: Iterable[Path]) -> list[Path]:
+    """A training file and a held-out one, whose paths differ only in the split and in numbers, if there are such."""
+    splits: dict[str, dict[bool, Path]] = {}
+    for file in files:
+        name = str(file).lower()
+        if found := list(_SPLIT.finditer(name)):
+            rest = re.sub(r"\d+", "", f"{name[: found[-1].start()]}*{name[found[-1].end() :]}")
+            (pair := splits.setdefault(rest, {}))[found[-1][1] == "train"] = file
+            if len(pair) == 2:
+                return [pair[True], pair[False]]
+    return []
 
 
 def _matching(pattern: str) -> dict[Path, tuple[int, Any]]:

@@ -119,6 +119,10 @@ class Corpus:
     def parts(self) -> list[Part]:
         return list(itertools.chain.from_iterable(self._found))
 
+    @property
+    def parts_by_source(self) -> list[tuple[Any, list[Part]]]:
+        return [(source, list(parts)) for source, parts in zip(self.sources, self._found, strict=True)]
+
     def without(self, parts: Collection[Part]) -> "Corpus":
         kept = copy.copy(self)
         vars(kept)["_found"] = [{part: each[part] for part in each if part not in parts} for each in self._found]
