@@ -102,12 +102,13 @@ def save_description(model: ModelParts, folder: Path, files: int | None = None) 
         "columns": model.columns._asdict(),
         "sentence_files": sorted(model.sentence_files),
         "corpus_positions": dict(model.corpus_positions),
+        "trained_length": model.trained_length,
         "weight_files": files,
         "output": files and fixed_output(model),
     }
     hosts.by_leader(write_versioned, folder / DESCRIPTION, "model", content)
     if files is None:
-        hosts.by_leader(model.tokenizer.save, folder)
+        hosts.by_leader(model.tokenizer._write, folder)
         for name, file in model.sentence_files.items():
             hosts.by_leader(write_whole, folder / _SENTENCE_FILES / name, file)
 
@@ -224,6 +225,7 @@ def without_weights(folder: Path, own: dict[str, Any]) -> ModelParts:
             _run=_run_of(folder),
             sentence_files=_sentence_files(folder / _SENTENCE_FILES, description["sentence_files"]),
             corpus_positions=dict(description["corpus_positions"]),
+            trained_length=description["trained_length"] and operator.index(description["trained_length"]),
         )
 
 

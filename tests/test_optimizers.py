@@ -1,5 +1,6 @@
 """Optimisers and schedules against hand calculations."""
 
+import dataclasses
 import math
 
 import jax
@@ -9,6 +10,7 @@ import optax
 import pytest
 import tiny
 
+import gptbert as gb
 from gptbert.store.weights import flatten
 from gptbert.train.optim import Optimizer, Schedule
 
@@ -40,6 +42,26 @@ def test_lamb_moves_each_tensor_by_its_own_norm():
     params = {"a": {"kernel": jnp.full((2, 2), 1.0)}, "b": {"kernel": jnp.full((2, 2), 10.0)}}
     found = stepped("lamb", params, [jax.tree.map(jnp.ones_like, params)])
     np.testing.assert_allclose([found["a"]["kernel"][0, 0], found["b"]["kernel"][0, 0]], [0.9, 9.0], rtol=1e-5)
+
+
+def test_lamb_moves_a_small_bias_as_adam_does():
+    params = {"a": {"bias": jnp.full(2, 1e-5)}}
+    found = stepped("lamb", params, [jax.tree.map(jnp.ones_like, params)])
+    np.testing.assert_allclose(found["a"]["bias"], -0.1, rtol=1e-3)
+
+
+def test_a_stored_lamb_run_goes_on_as_it_began(corpus, tmp_path):
+    def output_bias(name, is_stored):
+        settings = tiny.settings(
+            "bert", corpus, tmp_path / name, optimizer="lamb", lr=0.01, schedule="constant", steps=2
+        )
+        before = gb.pretrain(settings).model.params["lm"]["bias"]
+        with tiny.edited_spec(settings.out) as spec:
+            if is_stored:
+                del spec["rules"]["lamb_scales_vectors"]
+        return abs(gb.pretrain(dataclasses.replace(settings, steps=3)).model.params["lm"]["bias"] - before).max()
+
+    assert output_bias("stored", True) < 0.1 * output_bias("new", False)
 
 
 def test_muon_takes_the_blocks_matrices_and_nothing_else():

@@ -278,7 +278,8 @@ def test_a_branch_holds_out_nothing_that_its_trunk_trained_on(sources, trunk, tm
     def branch(name, **changes):
         return gb.pretrain(gb.Pretrain(branch_from=trunk.out, steps=11, out=tmp_path / name, **changes))
 
-    for changes in ({"data": list(sources)}, {"holdout": 0.2}, {"data": sources[1] / "0.txt"}):
+    one = sources[1] / "0.txt"
+    for changes in ({"data": list(sources)}, {"holdout": 0.2}, {"data": one}, {"validation": one}):
         with pytest.raises(gb.UsageError, match="is not held out"):
             branch("regrouped", **changes)
     assert branch("one", data=sources[1]).best_step == 11
@@ -297,6 +298,49 @@ def test_a_branch_holds_out_nothing_that_its_trunk_trained_on(sources, trunk, tm
 def test_a_setting_that_a_branch_would_ignore_is_refused(changes, message, trunk, tmp_path):
     with pytest.raises(gb.UsageError, match=message):
         gb.pretrain(gb.Pretrain(branch_from=trunk.out, steps=20, out=tmp_path, **changes))
+
+
+def test_a_model_that_a_branch_would_ignore_is_refused(trunk, tmp_path):
+    def start(model, **changes):
+        return gb.dataset(gb.Pretrain(branch_from=trunk.out, model=model, steps=20, out=tmp_path, **changes)).model
+
+    early, last = gb.load(trunk.out, step=4), gb.load(trunk.out)
+    for model in (early, last.add_tokens(["<new>"])):
+        with pytest.raises(gb.UsageError, match="starts from step 10 "):
+            start(model)
+    for model in (early, last):
+        tiny.assert_trees_equal(start(model, branch_step=4).params, early.params)
+
+
+def test_evaluation_keeps_to_the_positions_that_were_trained(sources, trunk, tmp_path):
+    def scores(model, **options):
+        data = sources[1] / "0.txt"
+        return [
+            gb.evaluate(gb.Evaluate(model=model, task=each, data=data, **options)).metrics
+            for each in ("perplexity", "causal")
+        ]
+
+    assert scores(trunk.out) == scores(trunk.model, seq_len=16) != scores(trunk.model, seq_len=32)
+    trunk.model.export(tmp_path / "exported")
+    longer = gb.pretrain(gb.Pretrain(branch_from=trunk.out, seq_len=24, steps=11, out=tmp_path / "longer"))
+    shorter = gb.pretrain(tiny.settings("gpt", sources[1], tmp_path / "shorter", model=longer.out, steps=1))
+    models = [gb.load(tmp_path / "exported"), longer.model, gb.load(shorter.out)]
+    assert [each.trained_length for each in models] == [16, 24, 24]
+
+    class Own(gb.Dataset):  # its record does not say where the model came from
+        batch_size, seq_len = 4, 16
+        model = (data := tiny.dataset("gpt", sources[1], model=tiny.random_model("gpt"))).model
+        batch = staticmethod(data.batch)
+
+    own = gb.Trainer(gb.Training(model=Own.model, out=tmp_path / "own"), gb.Causal(), Own(), steps=1, model=Own.model)
+    assert own.run().model.trained_length is None
+
+
+def test_another_vocabulary_is_not_saved_over_a_models(trunk):
+    trunk.model.tokenizer.save(folder := trunk.out / "model")
+    with pytest.raises(gb.UsageError, match="holds a model"):
+        trunk.model.add_tokens(["<new>"]).tokenizer.save(folder)
+    assert gb.load(folder).tokenizer.fingerprint == trunk.model.tokenizer.fingerprint
 
 
 def test_a_branch_does_not_train_past_the_end_of_an_inherited_decay(sources, tmp_path):

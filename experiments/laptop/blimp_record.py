@@ -6,6 +6,7 @@ Tune on the first 100 pairs of each paradigm (`dev`), and report the other 900 (
 The table has the short runs that chose the recipe, and then the record.
 """
 
+import functools
 import random
 import re
 from pathlib import Path
@@ -42,10 +43,10 @@ def experiment(arguments: Arguments) -> gb.Table:
         data = sentences(novels) if "sentences" in recipe else novels
         model = gb.pretrain(gb.Pretrain(**RECIPES[recipe], data=data, validate_every=0, seed=seed, out=out)).model
         splits = {"dev": (0, DEV_PAIRS)} | ({"test": (DEV_PAIRS, None)} if recipe == "record" else {})
+        # A few sentences are longer than those that the model was trained on.
+        scoring = functools.partial(gb.Evaluate, model=model, data=blimp, seq_len=model.config.context)
         return {
-            name: gb.evaluate(
-                gb.Evaluate(model=model, task=gb.prompting.Blimp(skip=skip), data=blimp, limit=limit)
-            ).metrics["accuracy"]
+            name: gb.evaluate(scoring(task=gb.prompting.Blimp(skip=skip), limit=limit)).metrics["accuracy"]
             for name, (skip, limit) in splits.items()
         }
 

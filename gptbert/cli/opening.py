@@ -80,6 +80,10 @@ def opening(command: str, flags: Flags) -> Iterator[None]:
         require(flags.get("model"), "--revision chooses a version of --model; give one, or leave --revision out.")
         flags["model"] = at_revision(flags["model"], revision)
     step, file, name = flags.pop("model_step", None), flags.pop("code", None), flags.get("model")
+    require(
+        not flags.get("branch_from") or step in (None, flags.get("branch_step")),
+        "--step chooses a checkpoint of --model; a branch starts from that of --branch-step.",
+    )
     require(  # one missing letter must not silently give the default number of steps
         step is None or command != "pretrain" or "steps" in flags,
         "--step chooses a checkpoint of --model, and --steps is the number of training steps; give --steps.",

@@ -28,7 +28,7 @@ from gptbert.runs.cell import running_cell
 from gptbert.store.code import forget_traces
 from gptbert.store.files import output_file, write_json_lines
 from gptbert.tasks.base import Objective, Supervised, changed_fields
-from gptbert.tasks.parts import require_task_layers
+from gptbert.tasks.parts import evaluation_length, require_task_layers
 from gptbert.tasks.supervised.labels import refuse_indices
 
 NAMED: dict[str, type] = TASKS | OBJECTIVES | BENCHMARKS
@@ -91,7 +91,7 @@ def _run_benchmark(settings: Evaluate, model: Model, benchmark: Benchmark) -> Sc
         require_causal(model, "Prompted evaluation")
     source = _source(settings, settings.data, benchmark.split, settings.limit)
     trial = BenchmarkRun(
-        engine=Engine(Runner(model, settings.batch_size), settings.seq_len or model.config.context),
+        engine=Engine(Runner(model, settings.batch_size), settings.seq_len or evaluation_length(model)),
         source=source,
         train=None if settings.train is None else _source(settings, settings.train, "train", None).without([source]),
         shots=settings.shots,

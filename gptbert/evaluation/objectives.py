@@ -32,7 +32,7 @@ from gptbert.store.files import cache_root
 from gptbert.store.weights import Params, on_host
 from gptbert.tasks.base import Batch, Layout, Objective, Term, check_objective, coupling_class
 from gptbert.tasks.batching import fill_rows
-from gptbert.tasks.parts import require_output_layer, without_spare_rows, without_task
+from gptbert.tasks.parts import evaluation_length, require_output_layer, without_spare_rows, without_task
 from gptbert.train.start import check_coverage
 
 
@@ -76,7 +76,9 @@ def score_objective(settings: Evaluate, model: Model, objective: Objective) -> S
     annotator = Annotator(model.tokenizer, boundaries=objective.uses_boundaries)
     stream, config = Stream(cache_for(corpus, annotator, cache_root())), model.config
     layout = Layout(
-        config, model.tokenizer, settings.seq_len or min(config.context, 128 if config.family == "bert" else 2**31)
+        config,
+        model.tokenizer,
+        settings.seq_len or min(evaluation_length(model), 128 if config.family == "bert" else 2**31),
     )
     check_objective(objective, layout, stream)
     stride, runner = objective.stride(layout.seq_len), Runner(model, settings.batch_size)

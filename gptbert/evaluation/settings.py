@@ -32,7 +32,9 @@ class Evaluate(TableSettings):
     limit: int | None = setting(
         None, "Score only the first N examples or documents, or the first N minimal pairs of each paradigm.", low=1
     )
-    seq_len: int | None = setting(None, "The maximum sequence length in tokens; by default the model's.", low=1)
+    seq_len: int | None = setting(
+        None, "The maximum sequence length in tokens; by default the longest pretrained on.", low=1
+    )
     batch_size: int | None = setting(None, "The batch size; it changes no result.", low=1)
     seed: int = setting(0, "The seed for few-shot examples, sampling and masking.", low=0, high=2**32 - 1)
     shots: int = setting(0, "The number of few-shot examples before each item of a benchmark.", low=0)

@@ -59,8 +59,10 @@ def export_model(
     if left_out:
         note(f"The class in transformers has no {' and '.join(left_out)} layers, so they are left out.")
     written |= {"architectures": [family.name + ending], "dtype": dtype, **_token_ids(model, family), **of_head}
-    if model.corpus_positions:  # so that more pretraining on the same corpus reads on
-        written["gptbert"] = written.get("gptbert", {}) | {"corpus_positions": dict(model.corpus_positions)}
+    # So that more pretraining on the same corpus reads on, and evaluation keeps to the trained positions.
+    history = {"corpus_positions": dict(model.corpus_positions), "trained_length": model.trained_length}
+    if known := {name: value for name, value in history.items() if value}:
+        written["gptbert"] = written.get("gptbert", {}) | known
     stored = {name: np.ascontiguousarray(tensor, jnp.dtype(dtype)) for name, tensor in tensors.items()}
     require(all(np.isfinite(each).all() for each in stored.values()), f"Some weights are not finite in {dtype}.")
     length = model.seq_len if of_head and model.seq_len else declared_length(tokenizer, config.context)

@@ -60,8 +60,9 @@ def import_model(folder: Path, name: PathLike, ignore: Collection[str] = ()) -> 
             "transformers. That is not supported; remove the token from the post_processor in a copy.",
         )
     stored_as = types.pop() if len(types) == 1 else "float32"
-    files, read = {} if general else sentence_files, source.get("gptbert", {}).get("corpus_positions", {})
-    return ModelParts(config, params, tokenizer, task, seq_len, stored_as, sentence_files=files, corpus_positions=read)
+    files, own = {} if general else sentence_files, source.get("gptbert", {})
+    history = {name: own[name] for name in ("corpus_positions", "trained_length") if name in own}
+    return ModelParts(config, params, tokenizer, task, seq_len, stored_as, sentence_files=files, **history)
 
 
 def read_params(

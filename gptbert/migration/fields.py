@@ -27,7 +27,7 @@ _TASKS: dict[str, Json] = {
 }
 _REGRESS = {"label_mean": None, "label_scale": None, "activation": None}
 _SPEC: Json = {}
-_MODEL: Json = {"task_hashes": None}
+_MODEL: Json = {"task_hashes": None, "trained_length": None}
 
 
 def with_added(stored: Json) -> Json:
@@ -35,8 +35,19 @@ def with_added(stored: Json) -> Json:
         return _MODEL | stored | {"config": _CONFIG | stored["config"], "task": task_with_added(stored["task"])}
     if spec := stored.get("configuration"):
         added = {"arch": _CONFIG | spec["arch"], "task": task_with_added(spec["task"])}
+        added["rules"] = {"lamb_scales_vectors": spec["optimizer"] == "lamb"} | spec["rules"]
+        added["validate"] = _with_source_hash(spec["validate"])
+        if isinstance(spec["hooks"], dict) and spec["hooks"] != UNKNOWN:
+            added["hooks"] = {number: _with_source_hash(each) for number, each in spec["hooks"].items()}
         return stored | {"configuration": _SPEC | spec | added | {"data": _data_with_added(spec["data"])}}
     return stored
+
+
+def _with_source_hash(code: Any) -> Any:
+    """`source` was a hash of fewer methods, which cannot be compared."""
+    if not (isinstance(code, dict) and "source" in code):
+        return code
+    return {name: each for name, each in code.items() if name != "source"} | {"source_hash": UNKNOWN}
 
 
 def _data_with_added(data: Json) -> Json:

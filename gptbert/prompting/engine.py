@@ -75,9 +75,7 @@ class Engine:
     def score_texts(self, texts: Sequence[str], stride: int | None = None) -> list[list[Likelihood]]:
         """For each text, its windows. Each token is scored once; the first follows the opening, if there is one."""
         stride = stride or self.context
-        require(
-            stride <= self.context, f"stride {stride} is over the context of {self.context}, so it would skip text."
-        )
+        require(stride <= self.context, f"stride {stride} is over the length of {self.context}, so it would skip text.")
         require((room := self.room) > 0, f"seq_len {self.context} leaves no room for text; raise it.")
         windows = (
             (number, window)

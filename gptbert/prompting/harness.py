@@ -13,6 +13,7 @@ from gptbert.inference.sampling import Decoding
 from gptbert.model import Model, as_model
 from gptbert.prompting.engine import Engine
 from gptbert.store.files import PathLike
+from gptbert.tasks.parts import evaluation_length
 from gptbert.tasks.prompts import encode_pair
 from gptbert.text.tokenizer import prompt_opening
 
@@ -28,13 +29,16 @@ class HarnessModel(TemplateLM):
         seed: int = 0,
         device: Any = None,
         max_batch_size: Any = None,
+        max_length: int | None = None,
     ) -> None:
         """The harness passes `device` and `max_batch_size` to every backend; JAX chooses its own device."""
         super().__init__()
         model = as_model(pretrained)
         rows = int(batch_size) if str(batch_size).isdecimal() and int(batch_size) > 1 else None  # 1 is its default
         require_causal(model, "Prompted evaluation")
-        self._engine, self._seed = Engine(Runner(model, rows), model.config.context), seed
+        length = max_length or evaluation_length(model)
+        require(length <= model.config.context, f"max_length is over the model's context of {model.config.context}.")
+        self._engine, self._seed = Engine(Runner(model, rows), length), seed
 
     @property
     def eot_token_id(self) -> int:

@@ -107,7 +107,8 @@ def _log_probabilities(engine: Engine, pairs: Sequence[MinimalPair]) -> tuple[np
     for number, ids in enumerate(encoded):
         require(
             shortest <= len(ids) <= longest,
-            f"{pairs[number // 2].where} has a sentence of {len(ids)} tokens; give {shortest} to {longest}.",
+            f"{pairs[number // 2].where} has a sentence of {len(ids)} tokens; give {shortest} to {longest}, "
+            "or raise seq_len.",
         )
     distinct = sorted(set(encoded))
     totals: dict[Ids, float] = {}

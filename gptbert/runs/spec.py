@@ -45,6 +45,7 @@ class Rules:
     tokenised_by: str | None = None  # rules from `migration`, in place of the token cache's own
     validates_on_training_loss: bool = False  # with all its terms, and weighted by the mixture
     muon_matrices: str | None = None
+    lamb_scales_vectors: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

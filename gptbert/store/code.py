@@ -82,6 +82,12 @@ def _globals_read(code: types.CodeType) -> list[str]:
     return inner + [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
 
 
+@functools.cache
+def _source(code: types.CodeType, identity: int) -> str:
+    """Read once: the file may be edited while this code still runs. Equal code objects can have different sources."""
+    return textwrap.dedent(inspect.getsource(code))
+
+
 def _text_of(function: Any) -> str:
     if is_plain(function):
         return repr(function)
@@ -90,7 +96,7 @@ def _text_of(function: Any) -> str:
     read |= {f"{name}=": each.default for name, each in inspect.signature(function).parameters.items()}
     named = sorted((name, each) for name, each in read.items() if is_plain(each))
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+        tree = ast.parse(_source(function.__code__, id(function.__code__)))
     except (OSError, SyntaxError):  # typed at a prompt, or a lambda inside a longer statement
         constants = [each for each in function.__code__.co_consts if is_plain(each) and each != function.__doc__]
         return repr([function.__code__.co_code, function.__code__.co_names, constants, named])

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from gptbert.console import note
+from gptbert.console import note, note_once
 from gptbert.data.io.source import Columns
 from gptbert.devices.sharding import on_mesh
 from gptbert.errors import require
@@ -50,6 +50,8 @@ class ModelParts:
     sentence_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, repr=False, kw_only=True)
     # How far its pretraining has read each corpus, so that more pretraining reads on.
     corpus_positions: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False, kw_only=True)
+    # The longest sequence that it was pretrained on, if gptbert began its pretraining.
+    trained_length: int | None = dataclasses.field(default=None, repr=False, kw_only=True)
     # The folder of the run that trained it, which knows the examples that it has seen. It is not saved.
     _run: Path | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
@@ -278,3 +280,14 @@ def with_backbone(model: M, config: Config, seed: int) -> M:
 
     backbone = unflatten(trained | on_host(fresh()))
     return _placed(dataclasses.replace(changed, params=model.params | {"backbone": backbone}))
+
+
+def evaluation_length(model: ModelParts) -> int:
+    """The default. A score on positions that were never trained would measure something else."""
+    length, context = model.trained_length, model.config.context
+    if not length or length >= context:
+        return context
+    note_once(
+        f"The length is {length:,}, the longest that this model was pretrained on; up to {context:,} may be given."
+    )
+    return length

@@ -237,10 +237,19 @@ class Tokenizer:
     def save(self, folder: PathLike) -> None:
         """Saves the tokenizer in a folder that `load_tokenizer` can open."""
         path = as_folder(folder)
+        is_ours = (path / DESCRIPTION).exists()
         require(
-            not (path / self._backend.file).exists() or (path / DESCRIPTION).exists() or (path / "model.json").exists(),
+            is_ours or not (path / self._backend.file).exists(),
             f"{folder} already holds another library's vocabulary; give an empty or a new folder.",
         )
+        require(
+            not (is_ours and (path / "model.json").exists())
+            or read_saved_tokenizer(path).fingerprint == self.fingerprint,
+            f"{folder} holds a model, whose weights need its own vocabulary; give an empty or a new folder.",
+        )
+        self._write(path)
+
+    def _write(self, path: Path) -> None:
         write_whole(path / self._backend.file, self._backend.serialize())
         content = {"file": self._backend.file, "specials": self._spellings}
         usage = {"usage": vars(self.usage)} if self.usage.recorded else {}

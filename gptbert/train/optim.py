@@ -70,6 +70,7 @@ class Optimizer:
     weight_decays: ByPattern = ()
     _: dataclasses.KW_ONLY
     muon_matrices: str | None = None  # a pattern for the 2-D parameters that Muon takes, in place of `is_matrix`
+    lamb_scales_vectors: bool = False
 
     def build(self, lr: Array | float, weight_decay: Array | float) -> optax.GradientTransformation:
         """Checkpoints name the state by its place in these chains, so their order is part of the format."""
@@ -79,7 +80,7 @@ class Optimizer:
             return self.kind(jnp.asarray(lr))
         (b1, b2), decay = self.betas, self._decay(weight_decay)
         adam = (_uncorrected_adam if self.kind == "bert-adam" else optax.scale_by_adam)(b1, b2, self.eps)
-        trust = [optax.scale_by_trust_ratio()] * (self.kind == "lamb")
+        trust = [self._trust_ratio()] * (self.kind == "lamb")
         adamw = optax.chain(adam, decay, *trust, optax.scale_by_learning_rate(lr))
         if self.kind != "muon":
             return adamw
@@ -119,9 +120,23 @@ class Optimizer:
         def add(path: str, update: Array, param: Array) -> Array:
             if (own := _first_match(self.weight_decays, path)) is not None:
                 return update + own * param
-            return update + usual * param if param.ndim >= 2 and not path.endswith(("bias", "scale")) else update
+            return update + usual * param if _is_decayed(path, param) else update
 
         return optax.stateless(lambda updates, params: _map_with_path(add, updates, params))
+
+    def _trust_ratio(self) -> optax.GradientTransformation:
+        """Not for biases and norms: a step in proportion to its norm would hold a bias at its initial zero."""
+        ratio = optax.scale_by_trust_ratio()
+
+        def scale(path: str, update: Array, param: Array) -> Any:
+            is_scaled = self.lamb_scales_vectors or _is_decayed(path, param)
+            return ratio.update(update, optax.EmptyState(), param)[0] if is_scaled else update
+
+        return optax.stateless(lambda updates, params: _map_with_path(scale, updates, params))
+
+
+def _is_decayed(path: str, param: Array) -> bool:
+    return param.ndim >= 2 and not path.endswith(("bias", "scale"))
 
 
 def require_matches(setting: str, patterns: Iterable[str], params: Params) -> None:

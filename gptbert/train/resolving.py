@@ -108,7 +108,7 @@ def resolve(
         **{name: describe(getattr(settings, name)) for name in _STORED},
         freeze_layers=getattr(settings, "freeze_layers", None),
         validate_every=settings.validate_every if settings.keep == "best" or settings.patience or own_hooks else None,
-        validate=validate and {"name": describe(validate)["code"], "source": source_hash(validate)},
+        validate=validate and {"name": describe(validate)["code"], "source_hash": source_hash(validate)},
         program=program,
         hooks={str(number): _described_hook(each) for number, each in enumerate(own_hooks, 1)},
         record={name: public_or_hashed(in_full(value, name)) for name, value in record.items()},
@@ -121,9 +121,20 @@ def resolve(
     )
     freeze = _frozen_patterns(settings, start)
     step_config = make_step_config(settings, start, chosen, data.example_shape(), None, lambda: data.batch(0))
-    optimizer = dataclasses.replace(step_config.optimizer, muon_matrices=spec.rules.muon_matrices)
+    optimizer = dataclasses.replace(
+        step_config.optimizer,
+        muon_matrices=spec.rules.muon_matrices,
+        lamb_scales_vectors=spec.rules.lamb_scales_vectors,
+    )
     step_config = dataclasses.replace(step_config, optimizer=optimizer, freeze=freeze)
-    return Run(spec, settings, task, data, start, chosen, step_config)
+    return Run(spec, settings, task, data, _with_trained_length(start, spec), chosen, step_config)
+
+
+def _with_trained_length(start: Model, spec: Spec) -> Model:
+    is_fresh = "backbone" not in start.params and not (spec.initial_weights or spec.parent)
+    if start.seq_len or not (start.trained_length or is_fresh):  # fine-tuning's examples may all be far shorter
+        return start
+    return dataclasses.replace(start, trained_length=max(start.trained_length or 0, spec.seq_len))
 
 
 def _with_inherited(settings: Training, task: Task, data: Dataset, earlier: Earlier | None) -> Training:
@@ -210,7 +221,7 @@ def _described_hook(hook: Hook) -> Json:
     else:
         held = {name: each for name, each in getattr(hook, "__dict__", {}).items() if is_plain(each)}
     declared = describe(hook).get("fingerprint")
-    return {"name": name_of(type(hook)), "source": source_hash(hook), "fields": declared or digest(held)}
+    return {"name": name_of(type(hook)), "source_hash": source_hash(hook), "fields": declared or digest(held)}
 
 
 def _program(start: Model, chosen: Hyperparameters, data: Dataset) -> tuple[str | None, Json]:

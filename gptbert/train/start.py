@@ -136,7 +136,26 @@ def _of_trunk(settings: Training, task: Task | None, earlier: Earlier) -> Model:
     is_same_preset = settings.arch and wanted.name == model.config.name
     same = ["name", "vocab_size", "recipe", *(left_to_preset(wanted) if is_same_preset else ())]
     changes = {name: value for name, value in vars(wanted).items() if value != getattr(model.config, name, None)}
-    return model.with_config(**{name: value for name, value in changes.items() if name not in same})
+    model = model.with_config(**{name: value for name, value in changes.items() if name not in same})
+    given = settings.model
+    if isinstance(given, Model) and earlier.is_trunk and "backbone" in given.params:
+        # The trunk's first or last model may only be there to bring its code and its configuration.
+        is_trunks = (
+            (held := _layers_of(given)) == _layers_of(model)
+            or weights_identity(given)["initial_weights"] == earlier.spec.initial_weights
+            or (settings.branch_step is not None and held == _layers_of(load(trunk, mesh=settings.mesh, **own)))
+        )
+        require(
+            is_trunks and len(given.tokenizer) <= len(model.tokenizer),
+            f"This branch starts from step {earlier.step:,} of its trunk, and the given model has other weights or "
+            "more tokens. Choose the checkpoint with branch_step, or leave out either model or branch_from.",
+        )
+    return model
+
+
+def _layers_of(model: Model) -> dict[str, int]:
+    """Checksums of the weights that `with_config` leaves as they are."""
+    return checksums({name: each for name, each in model.params["backbone"].items() if name != "positions"})
 
 
 @dataclasses.dataclass
