@@ -3,8 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 NEWEST_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python3.12) python3.12)
-NEWEST := tests/hosts/test_check.py::test_it_passes_on_one_device_and_leaves_nothing_in_the_folder tests/hosts/test_lowering.py tests/test_stored.py \
-	tests/test_own_code.py::test_the_source_is_the_same_under_another_flax_or_python
+NEWEST := tests/hosts/test_check.py::test_it_passes_on_one_device_and_leaves_nothing_in_the_folder tests/hosts/test_lowering.py tests/test_stored.py
 EXAMPLES := tests/test_examples.py tests/test_experiments.py tests/test_docs.py tests/test_own_code.py tests/test_trainer.py tests/test_recurrent.py tests/test_laptop.py
 RUNS := tests/test_resuming.py tests/test_phases.py tests/test_keeping.py tests/test_stored.py tests/test_sweeps.py tests/test_failures.py \
 	tests/test_large_corpus.py tests/test_overheads.py tests/test_tpu_setup.py

@@ -243,6 +243,7 @@ def test_the_vocabulary_sample_is_bounded_and_even(tmp_path):
     assert np.mean([int(text) for text in drawn]) == pytest.approx(10_000, abs=600)
 
 
+@pytest.mark.slow
 def test_ten_times_the_corpus_takes_no_more_memory(tmp_path):
     script = """
         import sys, tracemalloc, gptbert as gb

@@ -115,6 +115,7 @@ def test_the_lengths_that_are_compiled_are_the_cheapest_of_all_choices(cost):
     assert (padded >= lengths).all() and padded.sum() + cost * len(np.unique(padded)) == least
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt", "bert"])
 def test_packed_texts_get_the_vectors_that_they_get_alone(family):
     model = tiny.random_model(family, context=80, window=5)

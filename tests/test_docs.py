@@ -137,6 +137,7 @@ def test_the_finetuning_tutorial_reports_the_test_score_of_the_best_learning_rat
     assert re.search(rf"& {np.mean(scores):.3f} \S+ {np.std(scores, ddof=1):.3f} \\\\", latex), latex
 
 
+@pytest.mark.slow
 def test_the_ablation_tutorial_compares_two_models_that_differ_only_in_the_block(run, monkeypatch, capsys):
     monkeypatch.setattr(gb, "preset", functools.partial(gb.preset, layers=1, width=16, context=16))
     found = run(*BLOCKS["tutorial_ablation"])

@@ -104,7 +104,8 @@ def test_examples_are_short_use_public_names_and_are_in_the_manual():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow if name in ("crf", "moe") else []) for name in TRAINED]
+    "name",
+    [pytest.param(name, marks=[] if name in ("lora", "layerwise_decay") else pytest.mark.slow) for name in TRAINED],
 )
 def test_it_resumes_exactly_and_is_then_finished(name, files, unbroken, tmp_path):
     with pytest.raises(Stop):
@@ -120,6 +121,7 @@ def on_a_mesh(name, files, out):
     return run(name, files, out, mesh="data=2,fsdp=2,tensor=2", microbatches=microbatches).metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in ("contrastive", "lora") else pytest.mark.slow) for name in TRAINED]
 )
@@ -173,6 +175,7 @@ class WatchedElectra(electra.Electra):
         }
 
 
+@pytest.mark.slow
 def test_electras_generator_has_dropout_and_mixed_precision(corpus, tmp_path):
     options = {"arch": tiny.arch("bert", layers=1), "steps": 1, "holdout": 0, "precision": "bfloat16"}
     gb.pretrain(tiny.settings("bert", corpus, tmp_path, objective=WatchedElectra(sentence_task="none"), **options))
@@ -193,6 +196,7 @@ def test_the_distillation_loss_by_hand(files, tmp_path):
     assert result.model.params.keys() == {"tokens", "backbone"}
 
 
+@pytest.mark.slow
 def test_lora_trains_and_counts_only_its_own_parameters_and_merges(files, tmp_path, capsys):
     result, base = run("lora", files, tmp_path / "run", lr=0.05), gb.load(files / "bert")
     adapters, head = 2 * 2 * 2 * 16 * 4, 16 * 2 + 2
@@ -290,6 +294,7 @@ def test_the_masking_rate_falls_and_the_learning_rate_rises_stays_and_falls(file
     assert result.metrics["masking_rate"] == pytest.approx(0.15, abs=0.02)
 
 
+@pytest.mark.slow
 def test_ones_own_loop_gives_the_trainers_losses(corpus, tmp_path):
     optimizer = optax.adamw(0.01)
     settings = tiny.settings("bert", corpus, tmp_path, optimizer=optimizer, clip=0, seed=3, holdout=0)
@@ -347,6 +352,7 @@ def sequence_scores(logits, moves):
     return {tags: logits[range(len(tags)), tags].sum() + moves[tags[:-1], tags[1:]].sum() for tags in every}
 
 
+@pytest.mark.slow
 def test_the_crfs_loss_tags_and_probabilities_by_brute_force(unbroken, files):
     model, draws = unbroken("crf").model, np.random.default_rng(0)
     assert np.abs(model.params["head"]["moves"]).max() > 0.01

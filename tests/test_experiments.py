@@ -41,7 +41,8 @@ TABLES = {  # a task, whether `paper` pretrains, and the family of the released 
     "masking_units": ("SQuAD 1.1", True, "bert"),
     "modernbert_cola": (None, False, "bert"),
 }
-RUNS = [(name, "paper" if pretrains else "released", False) for name, (_, pretrains, _) in TABLES.items()]
+LONG = ("bert_objectives", "masking_units", "bert_mask_mix", "bert_features", "elmo_comparison", "bert_size")
+RUNS = [(name, "paper" if has[0] else "released", False) for name, (_, *has) in TABLES.items() if name not in LONG]
 RUNS += [
     pytest.param(name, scale, True, marks=pytest.mark.slow)
     for name, (_, *has) in TABLES.items()
@@ -252,6 +253,7 @@ def test_the_hybrid_is_a_language_model_on_causal_rows_and_a_shifted_masked_one_
     assert term.total / term.count == pytest.approx(np.mean(means), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_papers_recipes_fit_their_slices_by_the_estimate(name, monkeypatch, capsys):
     monkeypatch.setattr("gptbert.devices.chips.has_compiler", lambda target: False)

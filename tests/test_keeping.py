@@ -140,6 +140,7 @@ def test_defaults_suit_the_model():
     assert gb.preset("elmo-tiny").init_std == 0.2
 
 
+@pytest.mark.slow
 def test_a_moving_average_is_right_resumes_exactly_and_can_be_exported(corpus, tmp_path):
     options = {"arch": tiny.arch("gpt"), "tokenizer": "bytes", "steps": 4, "batch_size": 4, "seq_len": 16, "decay": 0.5}
     options |= {"dropout": 0.1, "holdout": 0, "checkpoint_every": 2}
@@ -205,6 +206,7 @@ class Breaking(gb.Causal):
         return terms | {"root": gb.Term(total, terms["token_loss"].count)}
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_names_the_first_term_or_parameter_and_no_run_ends_without_a_step(corpus, tmp_path):
     with pytest.raises(gb.DivergedError, match="No step of the 2 has succeeded"):
         gb.pretrain(tiny.settings("gpt", corpus, tmp_path, objective=Breaking(), steps=2, holdout=0))

@@ -63,6 +63,7 @@ def laptop(monkeypatch):
     return laptop
 
 
+@pytest.mark.slow
 def test_dev_chooses_the_learning_rate_and_the_table_shows_test(laptop, data, tmp_path):
     from papers import Arguments
 

@@ -131,6 +131,7 @@ def mapped_bytes():
     return sum(int(stop, 16) - int(start, 16) for start, stop in spans)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounds", [1, pytest.param(6, marks=pytest.mark.slow)])
 def test_100_billion_tokens_on_a_bucket(rounds, on_bucket, tmp_path):
     linked_cache(prepared(tmp_path, "bert"), on_bucket / "tokens", 6000, 2**24)

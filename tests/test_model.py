@@ -29,6 +29,7 @@ def states(model, tokens=TOKENS, execution=Execution(), noise=None, **options): 
     return np.asarray(jax.jit(run)(model.params, tokens))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count"),
     {

@@ -82,6 +82,7 @@ class Rule:
         return np.broadcast_to(np.arange(tokens.shape[1]) // self._size, tokens.shape)
 
 
+@pytest.mark.slow
 def test_a_masking_rule_and_a_schedule_are_what_they_give(corpus, tmp_path):
     def run(size, rate):
         objective, schedule = gb.Masked(unit=Rule(size)), lambda step: rate * (step + 1)
@@ -170,6 +171,9 @@ def test_a_hook_is_its_source_and_its_plain_fields(tmp_path, monkeypatch):
     for arguments, name in {("edited", HOOK.replace("+ 1", "+ 2")): "source", ("same", HOOK, "y"): "fields"}.items():
         with pytest.raises(gb.UsageError, match=f"hooks.1.{name}"):
             run(*arguments)
+    with tiny.edited_spec(tmp_path / "run") as spec:  # as it was stored with another kind of hash
+        spec["hooks"]["1"]["source"] = spec["hooks"]["1"].pop("source_hash")[::-1]
+    assert run("own_hook", HOOK).resumed_from == 2
 
 
 @pytest.mark.parametrize(
@@ -191,14 +195,11 @@ def test_every_kind_of_method_is_part_of_the_source(base, method, tmp_path):
     assert hashed("one.py", source) == hashed("same.py", source) != hashed("other.py", source.replace("5", "3"))
 
 
-class Head(nn.Module):
-    def __call__(self, x):
-        return f"{x['a']}"
-
-
-def test_the_source_is_the_same_under_another_flax_or_python():
-    """`make test-newest` runs this too."""
-    assert source_hash(Head()) == "ec3eb5e25f669624"
+def test_an_edit_does_not_count_until_it_is_loaded(tmp_path):
+    (file := tmp_path / "hook.py").write_text(HOOK)
+    before = source_hash(running := runpy.run_path(str(file))["Own"]("x"))
+    file.write_text(HOOK.replace("+ 1", "+ 20"))
+    assert source_hash(running) == before != source_hash(runpy.run_path(str(file))["Own"]("x"))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -246,6 +247,7 @@ def edit_library(monkeypatch, name):
     monkeypatch.setattr("gptbert.train.step.is_built_in", lambda *values: False)  # as in a new process
 
 
+@pytest.mark.slow
 def test_an_edit_to_gptbert_counts_only_if_it_changes_a_number(corpus, tmp_path, monkeypatch, capsys):
     runs = [small("gpt", corpus, tmp_path / name, steps=4, checkpoint_every=2, holdout=0.1, lr=0.1) for name in "ab"]
     first = gb.pretrain(runs[0])
@@ -292,6 +294,7 @@ class Gained(nn.Module):
         return x + GAIN * gb.nn.dense(self.config, inner, self.config.width, "down")
 
 
+@pytest.mark.slow
 def test_a_changed_global_reaches_a_loss_and_an_optimiser(corpus, tmp_path, monkeypatch):
     def optimizer(lr):
         return optax.sgd(STEP_SIZE * lr)
@@ -308,6 +311,7 @@ def test_a_changed_global_reaches_a_loss_and_an_optimiser(corpus, tmp_path, monk
     assert losses("heavy") == pytest.approx([100 * each for each in still], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_changed_global_reaches_a_block_in_training_and_inference(corpus, tmp_path, monkeypatch):
     model = tiny.random_model("gpt", layers=1, block=Gained)
 
@@ -358,6 +362,7 @@ class Declared(InBatch):
     couples_examples = True
 
 
+@pytest.mark.slow
 def test_a_loss_that_couples_examples_is_never_split(corpus, tmp_path, monkeypatch):
     whole = gb.pretrain(small("gpt", corpus, tmp_path / "whole", objective=InBatch())).loss
     monkeypatch.setattr("gptbert.nn.footprint.memory_of", lambda device: 1)
@@ -397,6 +402,7 @@ class ReadsGain(nn.Module):
         return x + self.config.gains[0] * gb.nn.MLP(self.config, name="mlp")(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [WithGain, WithMethod])
 def test_a_subclass_of_the_configuration_saves_and_opens(kind, corpus, tmp_path):
     config = kind(**vars(tiny.arch("gpt", layers=1, block=ReadsGain)), gains=(3.0,))
@@ -412,6 +418,7 @@ def test_a_subclass_of_the_configuration_saves_and_opens(kind, corpus, tmp_path)
         np.testing.assert_array_equal(model.logits([[1, 2]]), trained.logits([[1, 2]]))
 
 
+@pytest.mark.slow
 def test_the_backbone_opens_without_the_users_objective(corpus, tmp_path):
     trained = gb.pretrain(small("gpt", corpus, run := tmp_path / "run", objective=own_code.TwoViews())).model
     main(["export", "--model", str(run), "--out", str(tmp_path / "exported"), "--no-head"])
@@ -443,6 +450,7 @@ class Inner(gb.Causal):
         return own | super().loss(network, batch) | {"inner_loss": super().loss(inner, batch)["token_loss"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_head", [True, False])
 def test_a_second_network_gets_dropout_and_mixed_precision_and_is_saved(as_head, corpus, tmp_path):
     run = gb.pretrain(
@@ -467,6 +475,7 @@ class Taught(gb.Causal):
         return super().loss(network, batch) | {"teacher_loss": theirs.replace(weight=0)}
 
 
+@pytest.mark.slow
 def test_a_teacher_is_a_field_and_an_argument_of_the_step_and_is_not_saved(corpus, tmp_path):
     first = tiny.random_model("gpt", layers=1, dropout=0.5, mlp_width=4096)
     second = dataclasses.replace(first, params=tiny.random_params(first.config, seed=1))
@@ -479,7 +488,7 @@ def test_a_teacher_is_a_field_and_an_argument_of_the_step_and_is_not_saved(corpu
     with pytest.raises(gb.UsageError, match=r"task\.teacher\.fingerprint"):
         gb.pretrain(small("gpt", corpus, tmp_path / "first", objective=Taught(teacher=second)))
     scored = gb.evaluate(gb.Evaluate(model=run.model, task=Taught(teacher=first), data=corpus / "000.txt")).metrics
-    alone = gb.evaluate(gb.Evaluate(model=first, task="causal", data=corpus / "000.txt")).metrics
+    alone = gb.evaluate(gb.Evaluate(model=first, task="causal", data=corpus / "000.txt", seq_len=16)).metrics
     assert scored["teacher_loss"] == pytest.approx(alone["loss"])
 
 

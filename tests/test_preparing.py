@@ -284,6 +284,7 @@ def test_ids_are_not_scored_under_a_vocabulary_that_the_run_trains(corpus, tmp_p
         gb.prepare(tiny.settings("gpt", corpus, tokenizer=None, validation=tmp_path / "val.bin"))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_its_cache_after_the_text_is_deleted_and_another_starts_from_it(tmp_path):
     text = texts.write_documents(tmp_path / "text", 12, 60)
 

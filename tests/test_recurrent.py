@@ -94,6 +94,7 @@ def test_neither_of_elmos_directions_sees_its_target(pieces, corpus):
             assert (new_forward[start] != forward[start]).any() and (new_backward[end - 1] != backward[end - 1]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["lstm", "elmo", "cove"])
 def test_padding_changes_nothing_and_context_changes_a_word(family, pieces):
     model = tiny.random_model(family, pieces, context=64)
@@ -126,6 +127,7 @@ def test_mean_pooling_gives_the_head_the_mean_of_the_real_states():
         assert network.run({}, gb.nn.Network.summary, states, lengths)[0].tolist() == expected
 
 
+@pytest.mark.slow
 def test_elmo_resumes_loads_and_serves_as_frozen_features(pieces, corpus, tmp_path):
     def stop(model, step):
         raise KeyError
@@ -215,6 +217,7 @@ def test_refusals(mistake, message, pieces, corpus):
         mistake(pieces, corpus)
 
 
+@pytest.mark.slow
 def test_cove_learns_to_translate_over_fixed_vectors_and_its_encoder_is_reused(tmp_path):
     words, draws = {"dog": "Hund", "fox": "Fuchs", "river": "Fluß", "house": "Haus"}, random.Random(0)
     sources = [draws.choices(list(words), k=draws.randint(4, 5)) for _ in range(288)]

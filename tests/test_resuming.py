@@ -286,6 +286,7 @@ def test_a_metric_with_nothing_to_average_survives_a_rerun(mixture, tmp_path):
     assert all(np.isnan(gb.pretrain(settings).metrics["mask_loss"]) for _ in range(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 7])
 def test_pretraining_with_another_batch_size_goes_on_from_the_examples_seen(size, corpus, tmp_path):
     def settings(**changes):
@@ -310,6 +311,7 @@ class Counting(gb.Regress):
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "steps"), [(2, 2 + 3 + 7), (8, 2 + 1 + 2)])
 def test_fine_tuning_with_another_batch_size_takes_each_example_once_an_epoch(size, steps, tmp_path):
     options = {"model": tiny.random_model("bert", layers=1), "task": Counting(), "epochs": 2, "log_every": 1}

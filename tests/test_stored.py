@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import flax.linen as nn
 import freeze
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ import gptbert as gb
 from gptbert.data.tokens.cache import TokenCache
 from gptbert.data.tokens.stream import Stream
 from gptbert.runs.folder import RunFolder
+from gptbert.store.code import source_hash
 from gptbert.store.files import FORMATS, read_versioned
 from gptbert.store.records import describe
 
@@ -98,3 +100,13 @@ def test_the_migration_gives_every_field_a_value(expected):
     spec, model = RunFolder("run").spec(), gb.load("models/regress")
     assert spec.arch.keys() == describe(gb.Config()).keys() and spec.task.keys() == describe(gb.Masked()).keys()
     assert read_versioned(Path("models/regress/model.json"), "model")["task"].keys() == describe(model.task).keys()
+
+
+class Head(nn.Module):
+    def __call__(self, x):
+        return f"{x['a']}"
+
+
+def test_a_users_source_has_the_same_hash_under_another_flax_or_python():
+    """`make test-newest` runs this too."""
+    assert source_hash(Head()) == "ec3eb5e25f669624"

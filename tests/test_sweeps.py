@@ -234,6 +234,7 @@ def test_seeds_may_differ_in_their_pretraining_and_come_from_separate_calls(corp
     assert states(gb.sweep(trial, seeds=2, out=tmp_path / "s")) == ["done", "done"]
 
 
+@pytest.mark.slow
 def test_a_table_names_the_defaults_that_differ_between_arms_and_does_not_average_over_them(tmp_path):
     data = {"train": texts.write_labelled(tmp_path / "t.tsv", 8), "dev": texts.write_labelled(tmp_path / "d.tsv", 9)}
 
@@ -369,6 +370,7 @@ def every_nth(tokens, words):
     return words // STRIDE
 
 
+@pytest.mark.slow
 def test_a_run_notices_a_global_of_the_users_rule(corpus, tmp_path, monkeypatch):
     def trial(seed, out):
         return gb.pretrain(

@@ -289,6 +289,7 @@ print(json.dumps([tokens, tuned.model.task.labels, tuned.count, errors]))
 """
 
 
+@pytest.mark.slow
 def test_pretraining_and_fine_tuning_from_tfds_without_tensorflow(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     environment = os.environ | {"TFDS_DATA_DIR": str(tmp_path / "tfds"), "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -172,6 +172,7 @@ class Gated(gb.nn.Block):
         return super().__call__(x, context)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"scan": True, "remat": True, "microbatches": 2}], ids=["unrolled", "scanned"])
 def test_a_block_has_its_index_options_and_a_loss_on_trained_weights(options, tmp_path, capsys):
     model = tiny.random_model("gpt").with_block(Gated, start=0.25)

@@ -310,6 +310,7 @@ def test_weights_that_overflow_are_never_saved(corpus, tmp_path):
     assert saved_steps(tmp_path / "checkpoints") == []
 
 
+@pytest.mark.slow
 def test_a_backbone_an_objective_and_an_optimiser_of_ones_own(corpus, tmp_path):
     arch = tiny.arch("gpt", backbone=RunningMean)
     result = gb.pretrain(tiny.settings("gpt", corpus, tmp_path / "a", arch=arch, optimizer=optax.adam(0.05), steps=20))
@@ -330,6 +331,7 @@ def test_a_backbone_an_objective_and_an_optimiser_of_ones_own(corpus, tmp_path):
         gb.pretrain(tiny.settings("gpt", corpus, tmp_path / "c", objective=TwoViews(count_filler=True), **options))
 
 
+@pytest.mark.slow
 def test_real_text_is_learned_beyond_its_letter_frequencies(real_data, tmp_path):
     result = gb.pretrain(
         tiny.settings(

@@ -61,6 +61,7 @@ def test_an_estimate_is_labelled_and_gives_advice(capsys):
     assert sliced.devices == "16 x TPU v5" and sliced.mesh["data"] % 2 == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arch", ["gpt1", "gpt2-small", "gpt2-medium", "gpt2-large", "gpt2-xl", "bert-base", "bert-large"]
 )
@@ -129,6 +130,7 @@ def test_fixed_lengths_change_only_the_padding():
             assert (one["number"] == other["number"]).all() and one["tokens"].sum() == other["tokens"].sum()
 
 
+@pytest.mark.slow
 def test_fine_tuning_on_an_accelerator_compiles_three_programs_for_the_same_result(tmp_path, monkeypatch):
     examples = [("dog " * (1 + n % 22) + "ab"[n % 2], "ab"[n % 2]) for n in range(300)]
     options = {"model": tiny.random_model("bert", layers=1, context=128), "epochs": 1, "log_every": 1, "dropout": 0.1}

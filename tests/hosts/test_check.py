@@ -54,6 +54,7 @@ def test_it_passes_on_one_device_and_leaves_nothing_in_the_folder(tmp_path, caps
     )
 
 
+@pytest.mark.slow
 def test_it_notices_a_mask_that_the_reference_model_shares(capsys):
     def one_too_far(self):
         return None, 1 if self.direction == "causal" else None
@@ -66,6 +67,7 @@ def test_it_notices_a_mask_that_the_reference_model_shares(capsys):
     assert "Workaround: --precision float32" in shown and "1 of 3 checks FAILED" in shown
 
 
+@pytest.mark.slow
 def test_it_notices_a_kernel_that_sees_padding_and_the_future():
     def careless(q, k, v, visible, interpret):
         return jax.nn.dot_product_attention(q, k, v)
@@ -76,6 +78,7 @@ def test_it_notices_a_kernel_that_sees_padding_and_the_future():
     assert all(each["workaround"].startswith("--kernel plain") and not each["message"] for each in found.checks[1:])
 
 
+@pytest.mark.slow
 def test_it_notices_a_restore_that_loses_the_moments_and_a_folder_that_cannot_be_written(tmp_path):
     def forgetful(folder, step, name, shardings, read=read_tree):
         tree = read(folder, step, name, shardings)
@@ -143,6 +146,7 @@ def test_it_passes_on_several_devices_and_hosts(size, options):
             assert len(speeds) == 2 * ("speed" in options) and all(0.05 < each["utilisation"] < 2 for each in speeds)
 
 
+@pytest.mark.slow
 def test_hosts_that_share_no_folder_train_in_memory_and_skip_resuming():
     with contextlib.closing(Hosts(2, 1)) as pair:
         first, second = pair.run(checked, {"gpt": ("pretrain", "resume")}, apart=True)

@@ -71,7 +71,7 @@ def wait_for_a_new_step(out, processes):
 
 
 @pytest.mark.parametrize(
-    ("count", "kills"), [(1, 3), (2, 2), *(pytest.param(count, 25, marks=pytest.mark.slow) for count in (1, 2))]
+    ("count", "kills"), [(2, 2), *(pytest.param(count, 25, marks=pytest.mark.slow) for count in (1, 2))]
 )
 def test_kills_lose_no_checkpoint_and_end_with_the_unbroken_weights(count, kills, corpus, tmp_path):
     draws, steps, out, inside_saves = random.Random(100 * count + kills), 20 + 12 * kills, tmp_path / "killed", 0
@@ -118,6 +118,7 @@ def with_no_room(argv, most, pipe):
     main(argv)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(corpus, tmp_path):
     """The kernel refuses to let a file grow past the limit, as it would on a full disk."""
     out, more = tmp_path / "run", ["--checkpoint-every", 2, "--keep-last", 1]
@@ -148,6 +149,7 @@ def test_the_wait_for_an_absent_host_is_bounded_and_explained(corpus, tmp_path):
         assert process.returncode == 2 and "did not all reach 127.0.0.1" in message and "Traceback" not in message
 
 
+@pytest.mark.slow
 def test_slurm_tasks_find_each_other(corpus, tmp_path):
     port = free_address().partition(":")[2]
     job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
@@ -157,6 +159,7 @@ def test_slurm_tasks_find_each_other(corpus, tmp_path):
     assert first == second and first["mesh"]["data"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "environment"),
     [(["--platform", "gpu"], {}), (["--platform", "tpu"], {}), ([], {"JAX_PLATFORMS": "cuda"})],

@@ -141,6 +141,7 @@ def share_of_training(work, arch, mesh, gathering=True):
     return flops / whole, said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "arch", "mesh"),
     [
@@ -189,6 +190,7 @@ def inference_programs(mesh):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["data=8", CUBE])
 def test_scoring_and_generation_lower_for_both_and_each_device_does_its_share(mesh, on_eight):
     found = on_eight(inference_programs, mesh)

@@ -88,6 +88,7 @@ def use(gpt, bert, text, mesh):
     return words, numbers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mesh"), [("pair", "fsdp=2,tensor=2"), pytest.param("eight", "data=8", marks=pytest.mark.slow)]
 )
@@ -113,6 +114,7 @@ TASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "task", [each if each == "classify" else pytest.param(each, marks=pytest.mark.slow) for each in TASKS]
 )

@@ -38,6 +38,7 @@ main(sys.argv[2:])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("signals", "status", "message"),
     [([signal.SIGTERM], 75, "Stopped before training began"), ([signal.SIGINT] * 2, 130, "gptbert: Interrupted")],

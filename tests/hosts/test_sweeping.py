@@ -5,6 +5,7 @@ import json
 import os
 import time
 
+import pytest
 import tiny
 from processes import Hosts
 
@@ -21,6 +22,7 @@ def together(corpus, folder):
     return gb.sweep(trial, {"lr": [0.01, 0.02, 0.03]}, seeds=1, out=folder, keep_checkpoints=False).cells
 
 
+@pytest.mark.slow
 def test_the_hosts_of_a_slice_run_each_cell_together_and_pass_over_one_hosts_failure(corpus, tmp_path):
     with contextlib.closing(Hosts(2, 1)) as pair:
         first, second = pair.run(together, corpus, tmp_path)

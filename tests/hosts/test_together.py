@@ -119,6 +119,7 @@ def with_a_fast_clock(host, corpus, out):
         return pretrain(corpus, out, checkpoint_minutes=10, keep_last=99)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("host", "saved"), [(0, list(range(13))), (1, [12])])
 def test_one_clock_decides_when_to_save(host, saved, pair, corpus, tmp_path):
     pair.run(with_a_fast_clock, host, corpus, tmp_path)
@@ -145,6 +146,7 @@ def signalled(phase, host, number, corpus, out):
         pretrain(corpus, out, validate_every=3, checkpoint_every=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("phase", "host", "number", "step"),
     [
@@ -186,6 +188,7 @@ def short_of_room(host, fault, corpus, out, **changes):
     return str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("host", "fault", "changes"),
     [

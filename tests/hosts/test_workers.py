@@ -73,6 +73,7 @@ def attempts(run):
     return len(json.loads((run / "run.json").read_text())["attempts"])
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_table_and_train_a_shared_run_once(start, tmp_path):
     (found, said), (expected, _) = (each.communicate(timeout=120) for each in [start("two", 2), start("one", 1)])
     assert [pytest.approx(each, rel=1e-5) for each in json.loads(expected)] == json.loads(found), said
@@ -81,6 +82,7 @@ def test_workers_give_the_same_table_and_train_a_shared_run_once(start, tmp_path
     assert again == found and "Training" not in said and not list(tmp_path.glob("two/sweep/*/seed-0.2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to_all", [pytest.param(True, id="Ctrl-C"), pytest.param(False, marks=pytest.mark.slow)])
 def test_a_signal_stops_all_workers_with_their_checkpoints(to_all, start, tmp_path):
     sweep = start("runs", 2, steps=10**6)
@@ -97,6 +99,7 @@ def test_a_signal_stops_all_workers_with_their_checkpoints(to_all, start, tmp_pa
     assert {cell.state for cell in gb.Table.read(tmp_path / "runs/sweep").cells} == {"not run"}
 
 
+@pytest.mark.slow
 def test_a_workers_death_costs_no_other_cell_and_each_has_its_own_cores(tmp_path):
     model, marks = tiny.random_model("gpt", layers=1).on(), tmp_path
 

@@ -27,6 +27,7 @@ def difference(start, corpus, folder, examples):
     return found
 
 
+@pytest.mark.slow
 def test_from_fresh_weights(corpus, tmp_path):
     assert Path(decoder_to_encoder.__file__).read_text().count("\n") <= 40
     assert difference(tiny.arch("gpt-modern", vocab_size=320, init_std=0.3), corpus, tmp_path, 16) < 1e-5

@@ -130,6 +130,7 @@ def test_released_berts_fill_masks_as_measured(name, text, expected):
     assert found == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_pretraining_continues_from_released_weights(tmp_path):
     name, text = "distilbert/distilgpt2", "The man went to the store to buy some milk. Then he went home."
     (tmp_path / "train.txt").write_text(text * 5)
