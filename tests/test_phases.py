@@ -282,6 +282,8 @@ def test_a_branch_holds_out_nothing_that_its_trunk_trained_on(sources, trunk, tm
     for changes in ({"data": list(sources)}, {"holdout": 0.2}, {"data": one}, {"validation": one}):
         with pytest.raises(gb.UsageError, match="is not held out"):
             branch("regrouped", **changes)
+    with pytest.raises(gb.UsageError, match="is not held out"):
+        gb.dataset(tiny.settings("gpt", list(sources), model=trunk.out))
     assert branch("one", data=sources[1]).best_step == 11
     assert branch("unvalidated", data=list(sources), holdout=0).best_step is None
 
@@ -310,6 +312,22 @@ def test_a_model_that_a_branch_would_ignore_is_refused(trunk, tmp_path):
             start(model)
     for model in (early, last):
         tiny.assert_trees_equal(start(model, branch_step=4).params, early.params)
+
+
+def test_every_phase_may_name_the_model_that_the_first_began_with(corpus, tmp_path):
+    settings = tiny.settings("gpt", corpus, model=tiny.random_model("gpt", layers=1), schedule="constant", holdout=0)
+    for steps in (1, 2, 3):
+        settings = dataclasses.replace(settings, branch_from=settings.out, steps=steps, out=tmp_path / str(steps))
+        assert gb.pretrain(settings).step == steps
+
+
+def test_a_table_says_if_its_arms_are_scored_at_other_lengths(sources, trunk, tmp_path):
+    def trial(length, seed, out):
+        model = dataclasses.replace(trunk.model, trained_length=length)
+        return gb.evaluate(gb.Evaluate(model=model, task="perplexity", data=sources[1] / "0.txt"))
+
+    table = gb.sweep(trial, {"length": [16, 32]}, seeds=1, out=tmp_path)
+    assert "seq_len differs between the arms: 16 for 16; 32 for 32" in " ".join(str(table).split())
 
 
 def test_evaluation_keeps_to_the_positions_that_were_trained(sources, trunk, tmp_path):

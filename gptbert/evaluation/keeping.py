@@ -25,6 +25,7 @@ from gptbert.runs.cell import RunningCell, Seen
 from gptbert.runs.folder import versions
 from gptbert.store.files import is_remote, read_json, size_and_version, write_whole
 from gptbert.store.weights import checksums
+from gptbert.tasks.parts import evaluation_length
 
 _SMALL = 2**24  # bytes of data
 _ELSEWHERE_OR_UNREAD = ("params", "execution", "_run", "source", "stored_as")  # a loaded model has others
@@ -69,7 +70,9 @@ def kept_or_scored(
         hosts.by_leader(lambda: None if own_code else _keep(file, found))
     if any(each.run for each in cell.seen):  # they differ by seed, and the runs' settings stand for them
         asked |= {"model": "of a run", "weights": "of a run"}
-    cell.seen.append(Seen(found.metrics, found.details, settings=asked))
+    is_default = model.trained_length and not (settings.seq_len or model.seq_len)
+    defaults = {"limit on seq_len": evaluation_length(model)} if is_default else {}
+    cell.seen.append(Seen(found.metrics, found.details, settings=asked, defaults=defaults))
     return found
 
 

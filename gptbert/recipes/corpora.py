@@ -178,14 +178,14 @@ def train_tokenizer(
         return vocabulary_for(Corpora.of(settings).training, kind, vocab_size, uncased, root, settings.holdout or 0)
 
 
-def splits_of(corpora: Corpora, earlier: list[Json], is_branch: bool, has_new_validation: bool) -> list[Json]:
+def splits_of(corpora: Corpora, earlier: list[Json], is_new_phase: bool, has_new_validation: bool) -> list[Json]:
     """How the files of a run and of its trunks were divided. What one of them trained on cannot be held out later."""
-    splits, trained_on = list(earlier), {mark for each in earlier if is_branch for mark in each["files"]}
+    splits, trained_on = list(earlier), {mark for each in earlier if is_new_phase for mark in each["files"]}
     for corpus in corpora.validation.values() if trained_on and has_new_validation else ():
         marks = corpus.file_marks()
         require(
             trained_on.isdisjoint(marks) or any(marks == own.file_marks() for own, _ in corpora.training),
-            f"The trunk trained on files of {corpus.name}, so it is not held out. Give other files as validation.",
+            f"The model was trained on files of {corpus.name}, so it is not held out. Give other files as validation.",
         )
     for corpus, _ in corpora.training:
         marks = corpus.file_marks()
@@ -194,8 +194,8 @@ def splits_of(corpora: Corpora, earlier: list[Json], is_branch: bool, has_new_va
             continue
         require(
             not corpora.holdout or trained_on.isdisjoint(marks),
-            f"The trunk trained on files of {corpus.name}, in another group or with another holdout, so a part of them "
-            "is not held out. Give --validation, or --holdout 0. With --weights, a trunk keeps its sources apart.",
+            f"The model was trained on files of {corpus.name}, in another group or with another holdout, so a part of "
+            "them is not held out. Give --validation, or --holdout 0. With --weights, a trunk keeps its sources apart.",
         )
         splits.append({"split": split, "files": sorted(marks)[:_MARKS_KEPT]})
     return splits

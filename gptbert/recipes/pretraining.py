@@ -22,11 +22,12 @@ from gptbert.nn.config import Config
 from gptbert.recipes import inheriting
 from gptbert.recipes.corpora import Corpora, splits_of
 from gptbert.recipes.streams import Streams, open_streams, spot_checks, token_root
-from gptbert.runs.folder import run_context
+from gptbert.runs.folder import RunFolder, run_context
 from gptbert.runs.spec import CARRIED, Rules
 from gptbert.settings import is_given
 from gptbert.store.code import is_built_in
 from gptbert.store.hub_data import pinning
+from gptbert.store.records import Json
 from gptbert.tasks.base import Batch, Layout, Objective
 from gptbert.tasks.parts import for_task
 from gptbert.text.tokenizer import Tokenizer
@@ -92,6 +93,16 @@ def inspect(settings: Pretrain, step: int) -> list[dict[str, Any]]:
     ]
 
 
+def _splits(given: Pretrain, corpora: Corpora, earlier: Earlier | None, model: Model) -> list[Json]:
+    """A model that a run has pretrained counts as a trunk does."""
+    carried = earlier.carried if earlier else {}
+    if not earlier and model._run and (model._run / "run.json").exists():
+        carried = RunFolder(model._run).spec().data.get(CARRIED, {})
+    before = carried.get("settings", {}).get("validation")
+    has_new_validation = is_given(given, "validation") and given_settings(given)["validation"] != before
+    return splits_of(corpora, carried.get("splits", []), not earlier or earlier.is_trunk, has_new_validation)
+
+
 def _starting_model(
     settings: Pretrain, corpora: Corpora, earlier: Earlier | None, for_training: bool
 ) -> tuple[Model, dict[str, Any]]:
@@ -136,11 +147,8 @@ class CorpusDataset(Dataset):
             corpora = Corpora.of(settings, self._rules.holds_out_files)
             if not earlier or (earlier.is_trunk and is_given(given, "data")):  # a run that has begun keeps its data
                 corpora.require_held_out()
-            splits = earlier.carried.get("splits", []) if earlier else []
-            before = earlier.carried.get("settings", {}).get("validation") if earlier else None
-            is_new = is_given(given, "validation") and given_settings(given)["validation"] != before
-            self._splits = splits_of(corpora, splits, bool(earlier and earlier.is_trunk), is_new)
             model, self._identity = _starting_model(settings, corpora, earlier, for_training)
+            self._splits = _splits(given, corpora, earlier, model)
             self.task = inheriting.objective(given, model.config, earlier)
             self.model = dataclasses.replace(for_task(model, self.task), seq_len=None)
             self.batch_size, seq_len = batch_shape(settings, model.config, self.task)

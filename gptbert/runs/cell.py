@@ -16,6 +16,7 @@ class Seen:
     details: dict[str, Any]
     run: Path | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    defaults: dict[str, Any] = dataclasses.field(default_factory=dict)  # of an evaluation
 
 
 @dataclasses.dataclass(frozen=True)

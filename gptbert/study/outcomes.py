@@ -94,7 +94,8 @@ def settings_of(seen: Sequence[Seen]) -> dict[str, Any]:
             "arch": spec and spec.compared()["arch"]
         }
         settings[stage] = {name: hashed(value)[:8] for name, value in flat.items() if name != "seed"}
-        defaults |= {f"{stage} {name}": value for name, value in _defaults(spec, each.metrics).items()} if spec else {}
+        own = _defaults(spec, each.metrics) if spec else each.defaults
+        defaults |= {f"{stage} {name}": value for name, value in own.items()}
     return {"settings": settings, "defaults": defaults}
 
 

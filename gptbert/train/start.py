@@ -16,6 +16,8 @@ from gptbert.model import Model, as_model, load
 from gptbert.nn.config import Config, as_tuples
 from gptbert.presets import left_to_preset, preset, recipe_of
 from gptbert.runs.folder import RunFolder
+from gptbert.runs.spec import Spec
+from gptbert.store.files import as_folder
 from gptbert.store.records import digest, name_of
 from gptbert.store.weights import Params, checksums
 from gptbert.tasks.base import Task
@@ -142,7 +144,7 @@ def _of_trunk(settings: Training, task: Task | None, earlier: Earlier) -> Model:
         # The trunk's first or last model may only be there to bring its code and its configuration.
         is_trunks = (
             (held := _layers_of(given)) == _layers_of(model)
-            or weights_identity(given)["initial_weights"] == earlier.spec.initial_weights
+            or weights_identity(given)["initial_weights"] == _first_weights(earlier.spec)
             or (settings.branch_step is not None and held == _layers_of(load(trunk, mesh=settings.mesh, **own)))
         )
         require(
@@ -151,6 +153,16 @@ def _of_trunk(settings: Training, task: Task | None, earlier: Earlier) -> Model:
             "more tokens. Choose the checkpoint with branch_step, or leave out either model or branch_from.",
         )
     return model
+
+
+def _first_weights(spec: Spec) -> str | None:
+    """Those of the earliest trunk that is still there."""
+    while spec.parent and (as_folder(spec.parent.run) / "run.json").exists():
+        earlier = RunFolder(spec.parent.run).spec()
+        if earlier.first_step >= spec.first_step:  # that folder now holds another run
+            return earlier.initial_weights
+        spec = earlier
+    return spec.initial_weights
 
 
 def _layers_of(model: Model) -> dict[str, int]:
