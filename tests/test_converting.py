@@ -84,6 +84,12 @@ def test_a_head_goes_only_when_its_states_change():
         assert tuned.with_config(**changes).task is None and "head" not in tuned.with_config(**changes).params
 
 
+def test_pooling_keeps_the_modules_of_a_sentence_encoder():
+    model = dataclasses.replace(tiny.random_model("bert"), sentence_files=(files := {"modules.json": b"[]"}))
+    assert model.with_config(mean_pooled=True).sentence_files == files
+    assert not model.with_config(attention="causal").sentence_files
+
+
 def test_context_and_rope_base(decoder):
     learned, ids = tiny.random_model("gpt"), [[5, 6, 7]]
     shorter = learned.with_config(context=8)

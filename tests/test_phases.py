@@ -321,6 +321,15 @@ def test_every_phase_may_name_the_model_that_the_first_began_with(corpus, tmp_pa
         assert gb.pretrain(settings).step == steps
 
 
+@pytest.mark.parametrize("method", ["score", "embed", "generate"])
+def test_a_text_past_the_trained_positions_is_pointed_out(method, trunk, capsys):
+    length = {"score": 9, "embed": 10, "generate": 11}[method]  # a note is printed once
+    use, more = getattr(dataclasses.replace(trunk.model, trained_length=length), method), [2] * (method == "generate")
+    for text in ("ab", "abcdefghijklmn"):
+        use([text], *more)
+        assert (f"the {length} tokens that this model was trained on" in capsys.readouterr().err) == (text != "ab")
+
+
 def test_a_table_says_if_its_arms_are_scored_at_other_lengths(sources, trunk, tmp_path):
     def trial(length, seed, out):
         model = dataclasses.replace(trunk.model, trained_length=length)

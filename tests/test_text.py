@@ -11,11 +11,14 @@ import numpy as np
 import pytest
 import texts
 import tiny
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gptbert as gb
 from gptbert.cli.main import main
+from gptbert.inference.generating import _Continuation
+from gptbert.text.backends import Tokenizers
 from gptbert.text.characters import character_slices
 from gptbert.text.sentences import sentence_starts
 from gptbert.text.training import train_vocabulary
@@ -301,3 +304,11 @@ def test_accented_tokens_can_be_added_to_bytes_unless_they_spell_a_byte():
     assert extended.decode(ids := extended.encode("café, Müller")) == "café, Müller" and ids[0] == len(trained("bpe"))
     with pytest.raises(gb.UsageError, match="other text"):
         extended.with_tokens(["é"])
+
+
+def test_generated_bytes_are_not_joined_to_half_a_character_of_the_prompt():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    inner.decoder = tokenizers.decoders.ByteFallback()
+    tokenizer = gb.Tokenizer(Tokenizers(inner.to_str().encode()), {})
+    assert _Continuation(tokenizer, tuple("తెలుగు".encode()), ["\n"]).read(tuple("భాష\nx".encode())) == ("భాష", True)

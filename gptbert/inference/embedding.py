@@ -20,7 +20,9 @@ from gptbert.nn.network import Network, mean_state
 from gptbert.settings import check_fields, setting
 from gptbert.store.weights import flatten
 from gptbert.tasks.base import Batch, Layout, Row
+from gptbert.tasks.batching import row_lengths
 from gptbert.tasks.formats import Format
+from gptbert.tasks.parts import note_untrained_positions
 from gptbert.tasks.supervised.with_head import chosen_layers
 from gptbert.text.tokenizer import Tokenizer
 
@@ -123,6 +125,7 @@ def embed(runner: Runner, examples: Sequence[Example], features: Features) -> Em
             f"{cut[0]} is longer than the context of {context:,}; shorten it, or give --truncate (truncate=True).",
         )
         note(f"{len(cut):,} of {len(rows):,} texts are cut to {context:,} tokens.")
+    note_untrained_positions(model, max(row_lengths(rows), default=0))
     found = _embedded(runner, rows, dataclasses.replace(features, pooling=pooling))
     if pooling == "word":
         by_word = [

@@ -17,6 +17,7 @@ from gptbert.inference.runner import Runner
 from gptbert.inference.sampling import Decoding, choose
 from gptbert.store.weights import on_host
 from gptbert.tasks.batching import fixed_lengths, padded_length
+from gptbert.tasks.parts import note_untrained_positions
 from gptbert.text.tokenizer import Tokenizer
 
 OnText = Callable[[int, str], None]  # a prompt's number, and the next piece of its continuation
@@ -26,7 +27,10 @@ _LEAD = 8  # tokens of the prompt that are decoded with the new ones, whose spac
 
 class _Continuation:
     def __init__(self, tokenizer: Tokenizer, prompt: Ids, stop: Sequence[str]) -> None:
-        self._tokenizer, self._lead, self._stop = tokenizer, prompt[-_LEAD:], stop
+        # With byte fallback, half a character would spoil all the bytes that follow it.
+        leads = [prompt[-length:] for length in range(_LEAD, _LEAD + 4)]
+        self._lead = next((each for each in leads if not tokenizer.decode(each).startswith("\ufffd")), leads[0])
+        self._tokenizer, self._stop = tokenizer, stop
         self._before, self._ends = tokenizer.decode(self._lead), {tokenizer.specials.get("end"), *tokenizer.usage.stops}
 
     def may_end(self, token: int) -> bool:
@@ -53,6 +57,7 @@ def generate(runner: Runner, prompts: Sequence[Ids], decoding: Decoding, on_text
     require(
         needed <= context, f"The prompt and the new tokens make {needed}, over the context of {context}; ask for fewer."
     )
+    note_untrained_positions(model, needed - 1)
     readers, keys_N2 = (
         [_Continuation(model.tokenizer, ids, decoding.stop) for ids in prompts],
         _keys(prompts, decoding.seed),

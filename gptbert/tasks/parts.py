@@ -86,7 +86,9 @@ class ModelParts:
         if any(getattr(old, name) != getattr(config, name) for name in _READING):
             if "head" in model.params:
                 note("The fine-tuned head is left out, because it was trained on other hidden states.")
-            plain: dict[str, Any] = {"task": None, "missing_task": None, "seq_len": None, "sentence_files": {}}
+            plain: dict[str, Any] = {"task": None, "missing_task": None, "seq_len": None}
+            if (old.attention, old.family) != (config.attention, config.family):  # pooling changes no hidden state
+                plain["sentence_files"] = {}
             model = dataclasses.replace(model, params=without_task(model.params), columns=Columns(), **plain)
         return model
 
@@ -234,6 +236,15 @@ def require_output_layer(model: ModelParts) -> None:
 def require_fits(model: ModelParts, tokens: int) -> None:
     context = model.config.context
     require(tokens <= context, f"A text of {tokens:,} tokens is longer than the context of {context:,}; shorten it.")
+    note_untrained_positions(model, tokens)
+
+
+def note_untrained_positions(model: ModelParts, tokens: int) -> None:
+    """Such a text is not refused, since extrapolation is a subject of research."""
+    if model.trained_length and tokens > (length := max(model.trained_length, model.seq_len or 0)):
+        note_once(
+            f"A text is longer than the {length:,} tokens that this model was trained on, so expect poor results."
+        )
 
 
 def without_spare_rows(model: M) -> M:
