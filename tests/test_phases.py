@@ -18,6 +18,7 @@ import gptbert as gb
 from gptbert.cli.main import main
 from gptbert.data.tokens.phases import Reading
 from gptbert.devices.sharding import state_shardings
+from gptbert.recipes.finetuning import LabelledDataset
 from gptbert.store.checkpoints import read_tree, saved_steps
 
 
@@ -328,6 +329,13 @@ def test_a_text_past_the_trained_positions_is_pointed_out(method, trunk, capsys)
     for text in ("ab", "abcdefghijklmn"):
         use([text], *more)
         assert (f"the {length} tokens that this model was trained on" in capsys.readouterr().err) == (text != "ab")
+
+
+def test_fine_tuning_past_the_trained_positions_is_pointed_out(trunk, capsys):
+    model = dataclasses.replace(trunk.model, trained_length=12)
+    for text in ("ab", "abcdefghijklmn"):
+        LabelledDataset(gb.Finetune(model=model, task=gb.Classify(), train=[(text, 0), ("a", 1)]), None)
+        assert ("the 12 tokens that this model was trained on" in capsys.readouterr().err) == (text != "ab")
 
 
 def test_a_table_says_if_its_arms_are_scored_at_other_lengths(sources, trunk, tmp_path):

@@ -33,7 +33,7 @@ from gptbert.store.records import digest
 from gptbert.tasks.base import Batch, Row, Supervised, changed_fields
 from gptbert.tasks.batching import Epochs, fixed_lengths, row_lengths
 from gptbert.tasks.formats import with_known_special_tokens
-from gptbert.tasks.parts import require_task_layers, with_vocabulary
+from gptbert.tasks.parts import note_untrained_positions, require_task_layers, with_vocabulary
 from gptbert.tasks.supervised.classify import Classify
 from gptbert.tasks.supervised.multi_label import MultiLabel
 from gptbert.tasks.supervised.tag import Tag
@@ -59,7 +59,7 @@ def finetune(settings: Finetune) -> Result:
         with pinning({}):  # so that the test sets have the commits of the others
             data = LabelledDataset(settings, earlier, for_training=True)
             hooks = [*release_loaded_weights(settings, data.model), _Conclude(data)]
-            hooks += [FinalScores(data._settings, data.examples)] if dev_sets.test_sources(settings) else []
+            hooks += [FinalScores(data.settings, data.examples)] if dev_sets.test_sources(settings) else []
             return Trainer(settings, data.task, data, model=data.model, hooks=hooks).run()
 
 
@@ -80,9 +80,9 @@ class LabelledDataset(Dataset):
     epoch_steps: int
 
     def __init__(self, given: Finetune, earlier: Earlier | None, for_training: bool = False) -> None:
-        self._given, self._earlier, self._settings = given, earlier, inheriting.for_examples(given, earlier)
+        self._given, self._earlier, self.settings = given, earlier, inheriting.for_examples(given, earlier)
         self._names_labels = not earlier or earlier.is_trunk or earlier.carried.get("names_labels", False)
-        self._settings = self._settings if self._names_labels else with_numbered_labels(self._settings)
+        self.settings = self.settings if self._names_labels else with_numbered_labels(self.settings)
         self.cache = EncodingCache(cache_root(given.cache), as_folder(given.out) if given.out else None)
         with pinning(earlier.carried.get("commits", {}) if earlier else {}) as self._commits:
             self._encode(for_training)
@@ -92,13 +92,13 @@ class LabelledDataset(Dataset):
         sizes = [each for each in earlier.carried.get("sizes", ()) if each[0] < earlier.step] if earlier else []
         is_same = sizes and sizes[-1][1] == self.batch_size
         self._sizes = sizes if is_same else [*sizes, [earlier.step if earlier and sizes else 0, self.batch_size]]
-        self.steps = max(1, round(self._settings.epochs * self.epoch_steps))
+        self.steps = max(1, round(self.settings.epochs * self.epoch_steps))
         self._shapes = None if platform_of(None) == "cpu" else 1 + (self.steps > _LONG_RUN)
         if len(self._sizes) > 1:
-            self.steps = self.in_epochs(self._rows).total_steps(self._settings.epochs)
+            self.steps = self.in_epochs(self._rows).total_steps(self.settings.epochs)
 
     def _encode(self, for_training: bool) -> None:
-        settings, earlier = self._settings, self._earlier
+        settings, earlier = self.settings, self._earlier
         holds_out = not earlier or earlier.spec.rules.holds_out_files
         if holds_out:
             source, dev = dev_sets.guarded_sources(settings)
@@ -121,15 +121,16 @@ class LabelledDataset(Dataset):
         if not settings.keep_head:  # a kept head keeps the format of its inputs
             model = with_vocabulary(model, with_special_tokens(model.tokenizer, config), settings.seed)
         self._identity |= vocabulary_identity(model.tokenizer)  # with the task's tokens, as the run stores it
-        model = dataclasses.replace(
+        start = dataclasses.replace(
             transferred(model, settings),
             task=task,
             seq_len=seq_len,
             columns=Columns(data.source.text, data.source.label, unordered),
             missing_task=None,
         )
-        self.model = data.encode(model)
+        self.model = data.encode(start)
         self.task = task_of(self.model)
+        note_untrained_positions(model, data.summary["shape"][1])
 
     def batch(self, step: int) -> Batch:
         return self._epochs.batch(step)
@@ -165,10 +166,10 @@ class LabelledDataset(Dataset):
         return [dataclasses.replace(each, encoded=ready) for each, ready in zip(dev, encoded, strict=True)]
 
     def _with_features(self, rows: Sequence[Row]) -> Sequence[Row]:
-        return with_features(self.model, rows, self._settings) if self._settings.freeze_backbone else rows
+        return with_features(self.model, rows, self.settings) if self.settings.freeze_backbone else rows
 
     def in_epochs(self, rows: Sequence[Row]) -> Epochs:
-        (first, *later), settings = self._sizes, self._settings
+        (first, *later), settings = self._sizes, self.settings
         worth = tokens_per_compile(self.model.config) / (settings.epochs * self.examples.summary["shape"][0])
         epochs = Epochs(rows, self._seq_len, first[1], settings.seed, bool(settings.by_length), self._shapes, worth)
         return functools.reduce(lambda before, change: before.resized(*change), later, epochs)
@@ -185,9 +186,9 @@ class LabelledDataset(Dataset):
         shape: dict[str, Any] = {
             "batch_size": self.batch_size,
             "seq_len": self._seq_len,
-            "by_length": bool(self._settings.by_length),
+            "by_length": bool(self.settings.by_length),
         }
-        settings = dataclasses.replace(self._settings, **shape)
+        settings = dataclasses.replace(self.settings, **shape)
         chosen = ("seed", "epochs", "freeze_backbone", "transfer_layers", "keep_head", "sample", *shape)
         carried = inheriting.carried(self._given, settings, settings.task, self._fitted, self._commits)
         data = {"task": self.task, "train": self.examples.summary["record"], "dev": self.examples.dev_record}
