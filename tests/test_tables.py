@@ -15,7 +15,9 @@ from scipy import stats
 
 import gptbert as gb
 from gptbert.cli.main import main
+from gptbert.runs.cell import Seen
 from gptbert.study.cells import Cell
+from gptbert.study.outcomes import scores_of
 
 NASTY = ["=1+1", "<script>a</script>", "a|b *c* _d_ `e` [f](g)", "$x^2$ \\end{table} 5% & #", "two\nlines\x1b[2J"]
 
@@ -46,6 +48,34 @@ def test_centre_spread_and_seeds_by_hand():
     assert [line[1] for line in texts_of(brief)[1:3]] == ["2.0 ± 2.6", "4.0 ± 1.4 (2 of 3)"]
     assert str(brief).startswith("T\narm  f1") and "Median ± standard deviation over seeds 0, 1, 2." in str(brief)
     assert table.csv().splitlines()[2] == f"b,f1,4.0,{2**0.5},0,3,failed,5"
+
+
+def test_a_difference_and_a_plot_say_when_a_result_was_not_checked(tmp_path):
+    sound = table_of({"1": [1, 2], "2": [3, 5]})
+    stale = gb.Table(cells=(*sound.cells[:3], dataclasses.replace(sound.cells[3], checked=False)))
+    for table in (sound, stale):
+        table.save(tmp_path / "arms.svg")
+        table.plot(tmp_path / "curve.svg", x="arm", y="f1")
+        texts = [str(table.difference("1", "2", "f1")), *(each.read_text() for each in tmp_path.iterdir())]
+        assert ["did not check" in text for text in texts] == [table is stale] * 3
+
+
+def test_a_number_of_a_sound_run_is_not_marked_for_a_discarded_one():
+    seen = [Seen({"accuracy": 0.8}, {}), Seen({"accuracy": 0.2}, {"collapsed": True})]
+    assert scores_of({"best": 0.8, "mean": 0.5}, seen)["collapsed"] == ["mean"]
+
+
+def test_the_best_is_not_chosen_by_a_metric_that_a_task_lacks():
+    cells = table_of({"x;1": [0.1], "x;2": [0.2], "y;1": [0.3], "y;2": [0.4]}, ("task", "lr")).cells
+    other = [dataclasses.replace(cell, metrics={"spearman": cell.metrics["f1"]}) for cell in cells[2:]]
+    with pytest.raises(gb.UsageError, match="y has no f1"):
+        gb.Table(cells=(*cells[:2], *other)).best("lr", on="max:f1")
+
+
+def test_the_baseline_is_rounded_except_in_csv():
+    cell = dataclasses.replace(table_of({"a": [1]}).cells[0], baselines={"f1": 0.683824})
+    table = gb.Table(cells=(cell,)).show(baseline=True, digits=2)
+    assert texts_of(table)[-1] == ["trivial baseline", "0.68"] and "0.683824" in table.csv()
 
 
 def test_a_difference_says_when_a_run_collapsed():

@@ -46,7 +46,8 @@ def scores_of(returned: Any, seen: Sequence[Seen]) -> dict[str, Any]:
     # A bare number does not say which model or set it is from, but a result that has the same score does.
     degenerate = [each.metrics[name] for each in seen for name in collapsed_metrics(each)]
     collapsed += [name for name in bare if metrics[name] in degenerate]
-    collapsed = collapsed or bare * bool(degenerate)
+    sound = [value for each in seen for name, value in each.metrics.items() if name not in collapsed_metrics(each)]
+    collapsed = collapsed or [name for name in bare if degenerate and metrics[name] not in sound]
     known = {
         each.metrics[name]: overlap
         for each in seen

@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,8 @@ from gptbert.study.rendering import Entry, Sheet, one_line
 Curve = tuple[Sequence[float], Sequence[float]]
 
 _NO_ENTRY = Entry({}, set(), "mean")
-_MOST_POINTS, _PER_ROW = 400, 3
+_COLLAPSED = "×: a run predicts a single class."
+_MOST_POINTS, _PER_ROW, _LETTERS_PER_INCH = 400, 3, 15
 _APART = 0.2  # how far the lines' points are spread round their label, so that their bars do not overlap
 # Labels stay text: no mathematics is read in them, and the viewer's fonts draw them.
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
@@ -77,11 +79,11 @@ def of_sheet(sheet: Sheet, kind: str) -> bytes:
                     collapsed += [(place, entry.by_seed[seed]) for seed in sorted(entry.collapsed)]
             if collapsed:
                 panel.plot(*zip(*collapsed, strict=True), "kx", ms=8)
-                keys["×: a run predicts a single class."] = None
+                keys[_COLLAPSED] = None
             panel.set_xticks(range(len(labels)), list(map(one_line, labels)))
             panel.set(ylabel=one_line(name), xlabel=one_line(sheet.axes[-1]))
         _legend(panels[-1], handles, lines, sheet)
-        panels[0].figure.supxlabel(" ".join(keys), fontsize=8)
+        _footer(panels[0].figure, [*keys, *sheet.remarks])
         panels[0].figure.suptitle(one_line(sheet.title))
     return out.getvalue()
 
@@ -109,6 +111,8 @@ def of_two_metrics(sheet: Sheet, x: str, y: str, log: str, kind: str) -> bytes:
                 if len(lines) == 1 and sheet.axes != [x]:
                     panel.annotate(one_line(label), centre, xytext=(4, 4), textcoords="offset points")
         _legend(panel, handles, list(lines), sheet)
+        collapsed = any(up.collapsed for points in lines.values() for _, _, up in points)
+        _footer(panel.figure, [*[_COLLAPSED] * collapsed, *sheet.remarks])
         for axis in log:
             panel.set(**{f"{axis}scale": "log"})
             # Matplotlib would write the ticks as mathematics, which is turned off here.
@@ -123,6 +127,12 @@ def _legend(panel: Any, handles: list[Any], lines: list[tuple[str, ...]], sheet:
         labels, title = [one_line(", ".join(line)) for line in lines], one_line(", ".join(sheet.axes[:-1]))
         panel.legend(handles, labels, title=title, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         panel.figure.set_figwidth(panel.figure.get_figwidth() + 0.6 + 0.07 * min(60, max(map(len, labels))))
+
+
+def _footer(figure: Any, sentences: list[str]) -> None:
+    if lines := textwrap.wrap(one_line(" ".join(sentences)), int(_LETTERS_PER_INCH * figure.get_figwidth())):
+        figure.supxlabel("\n".join(lines), fontsize=8)
+        figure.set_figheight(figure.get_figheight() + 0.14 * (len(lines) - 1))
 
 
 def _minor_ticks() -> Any:

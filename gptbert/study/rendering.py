@@ -13,6 +13,8 @@ from rich.cells import cell_len
 
 from gptbert.metrics.overlap import Overlap, in_words
 
+BASELINE = "trivial baseline"
+
 
 def one_line(text: str) -> str:
     """Without the control characters that would break a row or steer a terminal."""
@@ -82,10 +84,14 @@ class Sheet:
             for labels, row in self.rows.items()
         ]
         theirs = [
-            line((label,), [f"{row[name]:g}" if name in row else "" for name in self.columns])
+            line((label,), [self._reference(label, row[name]) if name in row else "" for name in self.columns])
             for label, row in self.references.items()
         ]
         return [line(tuple(self.axes), self.columns), *ours, *theirs]
+
+    def _reference(self, label: str, value: float) -> str:
+        """Other people's figures keep their own digits."""
+        return f"{round(value, self.digits) if label == BASELINE else value:g}"
 
     def _number(self, value: float) -> str:
         return f"{value:.{self.digits}{'e' if abs(value) >= 1e9 else 'f'}}"  # such as FLOPs

@@ -27,10 +27,12 @@ class Difference(NamedTuple):
     confidence: float
     seeds: int
     collapsed: bool = False  # whether a run of either arm predicts a single class
+    checked: bool = True  # whether the last call of the sweep confirmed the results of both arms
 
     def __str__(self) -> str:
         interval = f"{100 * self.confidence:g}% interval {self.low:+.4f} to {self.high:+.4f}"
         warning = "; a run predicts a single class" * self.collapsed
+        warning += "; the last call of the sweep did not check them all" * (not self.checked)
         return f"{self.mean:+.4f} ({interval}, paired over {self.seeds} seeds{warning})"
 
 
@@ -102,6 +104,13 @@ class Table:
                 cells
             )
 
+        for rest, group in groups.items():
+            done = [cell for cells in group for cell in cells if cell.state == "done"]
+            require(
+                not done or any(metric in _figures(cell) for cell in done),
+                f"{', '.join(rest)} has no {metric} to choose by; have every trial return its score under one name.",
+            )
+
         def merit(cells: list[Cell]) -> tuple[int, float]:  # a value that lacks a seed cannot win by luck
             entry = self._entry(cells, metric)
             finite = math.isfinite(entry.centre)
@@ -146,8 +155,9 @@ class Table:
         gaps = [first[seed] - second[seed] for seed in first if seed in second]
         require(len(gaps) > 1, f"The two arms share {len(gaps)} finished seed(s), and an interval needs two or more.")
         mean, half = np.mean(gaps), stats.t.ppf((1 + confidence) / 2, len(gaps) - 1) * stats.sem(gaps)
-        collapsed = any(metric in cell.collapsed for arm in (one, other) for cell in self._cells_of(arm))
-        return Difference(float(mean), float(mean - half), float(mean + half), confidence, len(gaps), collapsed)
+        cells = [*self._cells_of(one), *self._cells_of(other)]
+        doubts = any(metric in cell.collapsed for cell in cells), all(cell.checked for cell in cells)
+        return Difference(float(mean), float(mean - half), float(mean + half), confidence, len(gaps), *doubts)
 
     def markdown(self) -> str:
         return rendering.markdown(self._sheet())
@@ -225,8 +235,8 @@ class Table:
         notes, references = list(self.notes), dict(self.references)
         if self.baseline:
             # One figure cannot stand for arms that were scored on different sets.
-            known = {name: round(own[0], self.digits) for name, own in trivial.items() if len(set(own)) == 1}
-            references = {"trivial baseline": known} | references
+            known = {name: own[0] for name, own in trivial.items() if len(set(own)) == 1}
+            references = {rendering.BASELINE: known} | references
             notes.append(
                 "The trivial baseline always gives the commonest label or the mean, or guesses among choices."
                 + " It is blank where the results give none, or give different ones." * (len(known) < len(trivial))
