@@ -113,6 +113,27 @@ def test_every_other_study_runs(name, data, monkeypatch, tmp_path):
     assert (found := figures(tmp_path / f"laptop/results/{name}.csv")) and np.isfinite(found).all()
 
 
+@pytest.mark.parametrize("error", [gb.DivergedError, OSError])
+def test_only_a_rate_that_diverges_loses_the_search(error, real_data, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(FOLDER)
+    import encoder_or_decoder as study
+
+    def trial(data, arm, steps, lr, seed, out):
+        if lr == max(study.PRETRAINING_RATES):
+            raise error
+        return {name.format(measure): lr for measure in study.RATES for name in ("{} rate", "dev {}", "test {}")}
+
+    monkeypatch.setattr(study, "trial", trial)
+    monkeypatch.setattr(study, "WORKERS", 1)
+    arguments = study.Arguments(str(real_data), str(tmp_path), seeds=1)
+    if error is OSError:
+        with pytest.raises(gb.UsageError, match="The search has no result"):
+            study.experiment(arguments)
+    else:
+        table = study.experiment(arguments)
+        assert {cell.metrics["test tagging"] for cell in table.cells} == {0.01} and "diverged at 0.03" in str(table)
+
+
 def test_the_arms_of_encoder_or_decoder_share_all_but_the_objective(data, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
     import encoder_or_decoder as study

@@ -6,8 +6,8 @@ Ettin (Weller et al. 2025) finds that a decoder, continued briefly as an encoder
 Gisserot-Boukhlef et al. (2025) find that causal and then masked pretraining is the best use of a budget. The arms here
 split a fixed budget, as theirs do. The models have 2 layers of 128, and the longer runs read the novels 1.6 times.
 
-Every arm has the same initial weights, vocabulary, optimiser and schedule, and reads the same windows of text in the
-same order. The budget is in tokens, not FLOPs: the masked arm makes the fewest predictions, and is the cheapest.
+Every arm has the same initial weights, vocabulary, optimiser and schedule, and its windows of text begin at the same
+places, in the same order. The budget is in tokens, not FLOPs: the masked arm makes the fewest predictions.
 
 The main measure is `tagging`: part-of-speech accuracy after fine-tuning on 200 sentences, always as an encoder. So the
 causal arm first meets [CLS] and bidirectional attention there. `probe` is a linear layer on the frozen model, with its
@@ -19,6 +19,7 @@ the first seed's `tagging`, and the other seeds use that rate.
 
 import dataclasses
 import functools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -125,18 +126,21 @@ def experiment(arguments: Arguments) -> gb.Table:
     search = sweep(run, grid | {"lr": PRETRAINING_RATES}, seeds=1, out=f"{out}/search")
     tried: dict[tuple[str, int], dict[float, Any]] = {}
     for cell in search.cells:
-        scores = cell.metrics if cell.state == "done" else {"dev tagging": 0}  # a run that diverges loses
-        tried.setdefault((cell.arm["arm"], int(cell.arm["steps"])), {})[float(cell.arm["lr"])] = scores
+        if cell.state == "done":
+            tried.setdefault((cell.arm["arm"], int(cell.arm["steps"])), {})[float(cell.arm["lr"])] = cell
+        elif not str(cell.error).startswith("DivergedError"):  # only a run that diverges loses
+            raise gb.UsageError(f"The search has no result for {cell.arm}; run it again.")
 
     def at_the_best_rate(arm: str, steps: int, seed: int, out: Any) -> dict[str, float]:
-        lr, scores = max(tried[arm, steps].items(), key=lambda each: each[1]["dev tagging"])
-        return run(arm, steps, lr, seed, out) if seed else scores
+        lr, cell = max(tried[arm, steps].items(), key=lambda each: each[1].metrics["dev tagging"])
+        return run(arm, steps, lr, seed, out if seed else Path(cell.folder))  # the search has trained the first seed
 
     table = sweep(at_the_best_rate, grid, seeds=arguments.seeds, out=f"{out}/seeds")
     table = table.show("test tagging", "test probe", title="Encoder or decoder?")
     is_paired = arguments.seeds > 1 and all(cell.state == "done" for cell in table.cells)
     for (arm, steps), rates in tried.items():
-        found = ", ".join(f"{scores['dev tagging']:.3f} at {lr}" for lr, scores in rates.items())
+        scores = {lr: f"{cell.metrics['dev tagging']:.3f}" for lr, cell in rates.items()}
+        found = ", ".join(f"{scores.get(lr, 'diverged')} at {lr}" for lr in PRETRAINING_RATES)
         own = {"arm": arm, "steps": steps}
         chosen = "; ".join(f"{name} {list(table.values(own, f'{name} rate').values())}" for name in RATES)
         table = table.noting(f"{arm}, {steps} steps. Dev tagging in the search: {found}. Fine-tuning rates: {chosen}.")
