@@ -343,8 +343,9 @@ def test_a_table_says_if_its_arms_are_scored_at_other_lengths(sources, trunk, tm
         model = dataclasses.replace(trunk.model, trained_length=length)
         return gb.evaluate(gb.Evaluate(model=model, task="perplexity", data=sources[1] / "0.txt"))
 
-    table = gb.sweep(trial, {"length": [16, 32]}, seeds=1, out=tmp_path)
-    assert "seq_len differs between the arms: 16 for 16; 32 for 32" in " ".join(str(table).split())
+    table = gb.sweep(trial, {"length": [16, None]}, seeds=1, out=tmp_path)
+    context = trunk.model.config.context  # for a model that does not record its trained length
+    assert f"seq_len differs between the arms: 16 for 16; {context} for None" in " ".join(str(table).split())
 
 
 def test_evaluation_keeps_to_the_positions_that_were_trained(sources, trunk, tmp_path):

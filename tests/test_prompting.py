@@ -215,6 +215,8 @@ def test_translation_reads_aligned_files_and_scores_the_first_sentence(model, an
         ("europarl-v7.sv-en.en", "europarl-v7.sv-en.sv", ("English", "Swedish")),
         ("test.sv", "test.da", ("SV", "da")),
         ("test.sv.txt", "test.en.txt", ("sv", "en")),
+        ("ukr_Cyrl.devtest", "eng_Latn.devtest", ("ukr", "eng")),
+        ("test.si_LK", "test.sl_SI", ("si", "sl")),
         ("test.src", "test.ref", ()),
         ("test.source", "test.target", ("sv", "da")),
         ("test.y", "test.x", None),

@@ -70,8 +70,7 @@ def kept_or_scored(
         hosts.by_leader(lambda: None if own_code else _keep(file, found))
     if any(each.run for each in cell.seen):  # they differ by seed, and the runs' settings stand for them
         asked |= {"model": "of a run", "weights": "of a run"}
-    is_default = model.trained_length and not (settings.seq_len or model.seq_len)
-    defaults = {"limit on seq_len": evaluation_length(model)} if is_default else {}
+    defaults = {} if settings.seq_len or model.seq_len else {"limit on seq_len": evaluation_length(model)}
     cell.seen.append(Seen(found.metrics, found.details, settings=asked, defaults=defaults))
     return found
 

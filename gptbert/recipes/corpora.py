@@ -185,7 +185,8 @@ def splits_of(corpora: Corpora, earlier: list[Json], is_new_phase: bool, has_new
         marks = corpus.file_marks()
         require(
             trained_on.isdisjoint(marks) or any(marks == own.file_marks() for own, _ in corpora.training),
-            f"The model was trained on files of {corpus.name}, so it is not held out. Give other files as validation.",
+            f"The model was trained on files of {corpus.name} (by name and size), so it is not held out. "
+            "Give other files as validation.",
         )
     for corpus, _ in corpora.training:
         marks = corpus.file_marks()
@@ -194,8 +195,9 @@ def splits_of(corpora: Corpora, earlier: list[Json], is_new_phase: bool, has_new
             continue
         require(
             not corpora.holdout or trained_on.isdisjoint(marks),
-            f"The model was trained on files of {corpus.name}, in another group or with another holdout, so a part of "
-            "them is not held out. Give --validation, or --holdout 0. With --weights, a trunk keeps its sources apart.",
+            f"The model was trained on files of {corpus.name} (by name and size), in another group or with another "
+            "holdout, so a part of them is not held out. Give --validation, or --holdout 0. "
+            "With --weights, a trunk keeps its sources apart.",
         )
         splits.append({"split": split, "files": sorted(marks)[:_MARKS_KEPT]})
     return splits

@@ -47,6 +47,13 @@ def test_choices_in_another_order_than_the_classes_are_refused():
         gb.evaluate(gb.Evaluate(model=model, task=task, data=data))
 
 
+@pytest.mark.parametrize("names", ["ABC", "123"])
+def test_a_choice_may_read_like_a_class_that_only_counts(names):
+    rows = {"question": ["Which?"] * 2, "choices": [["x", "y", "z"], [*names[1:], "z"]], "answer": [0, 1]}
+    data = datasets.Dataset.from_dict(rows).cast_column("answer", datasets.ClassLabel(names=list(names)))
+    assert [example.label for example in gb.Choice().read(Source.of(data))] == [0, 1]
+
+
 def test_a_stored_run_keeps_its_numbers(tmp_path):
     def tuned(data, out):
         options = {"arch": tiny.arch("bert", layers=1), "tokenizer": "bytes", "epochs": 1}

@@ -39,7 +39,8 @@ def answer_indices(rows: Sequence[Labelled]) -> list[int]:
             f"{rows[at].record.where} has {labels[at]!r:.40} in {rows[at].column!r}, which names none of its "
             f"{len(rows[at].choices)} choices as the other labels do; fix it. An unlabelled split is for predict."
         )
-    if fitting[0] == "class":
+    # Classes such as A to D only count the choices, so a choice that reads "C" says nothing about their order.
+    if fitting[0] == "class" and all(readings[name] != readings["class"] for name in fitting[1:]):
         for row, label, spelt, declared in zip(rows, labels, readings["text"], readings["class"], strict=True):
             if spelt not in (-1, declared):
                 raise UsageError(

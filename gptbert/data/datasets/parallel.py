@@ -85,24 +85,26 @@ def translation_columns(source: Source, record: Record, languages: Sequence[str]
 
 
 def _from_and_to(files: dict[str, Path], languages: Sequence[str], is_ordered: bool) -> list[str]:
-    """By the last part in which the files' names differ. The alphabetical order of a folder or a glob means nothing."""
+    """By the parts in which the files' names differ. The alphabetical order of a folder or a glob means nothing."""
 
     def plain(name: str) -> str:
         return language_name(name) or name.casefold()
 
     one, other = files.values()
-    pairs = zip(_parts(one), _parts(other), strict=False)
-    first, second = map(plain, [("", ""), *(pair for pair in pairs if pair[0] != pair[1])][-1])
+    pairs = zip(map(plain, _parts(one)), map(plain, _parts(other)), strict=False)
+    differing = [(first, second) for first, second in pairs if first != second]
     asked = [list(map(plain, languages))] * (len(languages) == 2)
     for origin, goal in [*asked, ["source", "target"], ["src", "tgt"]]:
-        if (is_forward := origin == first or goal == second) != (origin == second or goal == first):
+        forward = sum((origin == first) + (goal == second) for first, second in differing)
+        backward = sum((origin == second) + (goal == first) for first, second in differing)
+        if forward != backward:
             # The shell puts test.ref before test.src.
             require(
-                is_forward or not is_ordered or [origin, goal] in asked,
+                forward > backward or not is_ordered or [origin, goal] in asked,
                 f"{one.name} comes first, but {other.name} is named as the source; give the source first, "
-                f"or --languages {first} {second}.",
+                f"or --languages {' '.join(differing[-1])}.",
             )
-            return list(files) if is_forward else list(files)[::-1]
+            return list(files) if forward > backward else list(files)[::-1]
     require(
         is_ordered,
         f"The names {one.name} and {other.name} do not say from which to which; give the two files, the source first, "
