@@ -188,14 +188,14 @@ def test_a_special_token_that_only_the_options_name_stays_text_in_data(tmp_path)
 
 
 def test_a_mask_takes_all_the_spaces_before_it_if_its_files_say_so(tmp_path):
-    model = released(tiny.random_model("bert"), tmp_path)  # an export says so
+    model = released(tiny.random_model("bert").add_tokens([" ran"]), tmp_path)  # an export says so
     assert model.fill_mask("a  [MASK]") == model.fill_mask("a[MASK]")
     edit(tmp_path / "tokenizer_config.json", {"added_tokens_decoder": {258: {"content": "[MASK]", "special": True}}})
     assert gb.load(tmp_path).fill_mask("a [MASK]") != model.fill_mask("a [MASK]")
 
 
 def test_an_export_that_left_lstrip_out_keeps_the_space_with_its_mask(tmp_path):
-    model = released(tiny.random_model("bert"), tmp_path)
+    model = released(tiny.random_model("bert").add_tokens([" ran"]), tmp_path)
     content = (tmp_path / "tokenizer.json").read_text()
     (tmp_path / "tokenizer.json").write_text(content.replace('"lstrip":true', '"lstrip":false').replace("id257", "cls"))
     assert gb.load(tmp_path).fill_mask("a [MASK]") == model.fill_mask("a [MASK]")

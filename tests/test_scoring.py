@@ -4,9 +4,11 @@ import jax
 import numpy as np
 import own_code
 import pytest
+import sentencepiece
 import tiny
 
 import gptbert as gb
+from gptbert.data.datasets.examples import Example
 from gptbert.inference import scoring
 
 
@@ -54,6 +56,14 @@ def test_scores_do_not_depend_on_batch_mates_order_or_the_side_of_a_space(gpt):
     words = gb.Model(gpt.config, gpt.params, gpt.tokenizer).add_tokens([" ran"])
     one, other = words.score([" ran", "ran"], ["The dog,", "The dog, "])
     assert one == other and one["tokens"] == [" ran"]
+    one, other = words.score([" 4", "4"], ["Legs:", "Legs: "])  # here the space is a token of its own
+    assert one == other and len(one["tokens"]) == 2
+
+
+def test_a_completion_is_trained_on_all_that_it_must_generate(gpt):
+    task, layout = gb.Complete(template="{q} A: "), gb.Layout(gpt.config, gpt.tokenizer, 32)
+    trained, asked = (task.encode([Example(("a",), ("4",))], layout, training)[0].arrays for training in (True, False))
+    assert trained["scored"].argmax() + 1 == asked["lengths"]
 
 
 def test_what_sequences_share_is_computed_once(gpt, monkeypatch):
@@ -76,13 +86,29 @@ def test_pseudo_log_likelihood_hides_each_token_in_turn(bert):
     wanted = [tiny.log_probabilities(bert, [*ids[:at], mask, *ids[at + 1 :]])[at, ids[at]] for at in range(1, 6)]
     whole, last = bert.score(["a dog", "dog"], ["", "a "])
     np.testing.assert_allclose(whole["log_probabilities"], wanted, atol=2e-5)
-    np.testing.assert_allclose(last["log_probabilities"], wanted[2:], atol=2e-5)
+    np.testing.assert_allclose(last["log_probabilities"], wanted[1:], atol=2e-5)
+
+
+def test_a_mask_that_opens_a_text_takes_the_space_that_sentencepiece_adds(corpus, tmp_path):
+    files, options = list(map(str, corpus.iterdir())), {"vocab_size": 60, "hard_vocab_limit": False, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(input=files, model_prefix=str(tmp_path / "own"), **options)
+    pieces = gb.load_tokenizer(tmp_path / "own.model").with_specials(cls="[CLS]", mask="[MASK]")
+    model = tiny.random_model("bert", pieces)
+    ids = [pieces.special("cls"), pieces.special("mask"), *pieces.encode("dog"), pieces.special("end")]
+    wanted = np.exp(tiny.log_probabilities(model, ids)[1].max())
+    assert model.fill_mask("[MASK] dog")[0][0]["probability"] == pytest.approx(wanted, rel=1e-4)
+
+
+def test_vectors_are_float32_in_any_precision(bert, tmp_path):
+    bert.save(tmp_path)
+    found = gb.load(tmp_path, precision="bfloat16").embed(["a dog"], pooling="cls", attention=True)
+    assert found.vectors.dtype == found.attention[0].dtype == np.float32
 
 
 def test_fill_mask_reads_the_logits_at_each_mask(bert):
     cls, end, mask = (bert.tokenizer.specials[role] for role in ("cls", "end", "mask"))
     three, one = bert.fill_mask(["a [MASK]b[MASK][MASK]", "[MASK] long text"], top_k=2)
-    wanted = np.exp(tiny.log_probabilities(bert, [cls, 97, mask, 98, mask, mask, end])[[2, 4, 5]])
+    wanted = np.exp(tiny.log_probabilities(bert, [cls, *b"a ", mask, 98, mask, mask, end])[[3, 5, 6]])
     np.testing.assert_allclose(
         [[guess["probability"] for guess in each] for each in three], -np.sort(-wanted)[:, :2], atol=1e-6
     )

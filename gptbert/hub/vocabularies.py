@@ -10,7 +10,7 @@ from gptbert.errors import require
 from gptbert.nn.config import Config
 from gptbert.tasks.formats import frame_of
 from gptbert.text.backends import Tokenizers
-from gptbert.text.tokenizer import Tokenizer, serialized
+from gptbert.text.tokenizer import Tokenizer, mask_takes_space, serialized
 from gptbert.text.usage import Frame
 
 _PROBE = "The  naïve café-owner's 3 dogs\tbarked!\n\n北京是中国的首都。🙂 ﬁne Ａ don't "
@@ -28,7 +28,7 @@ def tokenizer_files(
     if (pad := padding_id(tokenizer, config, has_head)) is not None:
         named["pad_token"] = tokenizer.tokens([pad])[0]
     added = {token.content: token for token in inner.get_added_tokens_decoder().values()}
-    if (mask := added.get(spelt.get("mask", ""))) and not (mask.lstrip or usage.mask_keeps_space):
+    if (mask := added.get(spelt.get("mask", ""))) and not mask.lstrip and mask_takes_space(tokenizer):
         matched = {"single_word": mask.single_word, "rstrip": mask.rstrip, "normalized": mask.normalized}
         inner.add_special_tokens([tokenizers.AddedToken(mask.content, lstrip=True, **matched)])
 

@@ -147,8 +147,9 @@ def _embedded(runner: Runner, rows: Sequence[Row], features: Features, kept: Ste
     attention = list(vectors)
     for index, (states, weights) in _each_output(runner, features, rows):
         length = len(rows[index].arrays["tokens"])
-        vectors[index] = kept(states[:length] if states.ndim > 1 else states)
-        attention[index] = None if weights is None else weights[..., :length, :length].copy()
+        # NumPy would add up bfloat16 in bfloat16, and cannot save it.
+        vectors[index] = kept(np.asarray(states[:length] if states.ndim > 1 else states, np.float32))
+        attention[index] = None if weights is None else weights[..., :length, :length].astype(np.float32)
     tokens = [runner.model.tokenizer.tokens(row.arrays["tokens"]) for row in rows]
     return Embeddings(vectors, tokens, None, attention if features.attention else None)
 

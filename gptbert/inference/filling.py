@@ -22,7 +22,7 @@ from gptbert.tasks.formats import frame_of
 from gptbert.tasks.objectives.masked import predicting_states
 from gptbert.tasks.parts import ModelParts, require_fits, require_output_layer
 from gptbert.tasks.prompts import for_prompts
-from gptbert.text.tokenizer import matching
+from gptbert.text.tokenizer import mask_takes_space, matching
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +59,15 @@ def fill_mask(runner: Runner, texts: Sequence[str], top_k: int, special_tokens: 
     require(1 <= top_k <= len(tokenizer), f"top_k is {top_k}; it must be from 1 to {len(tokenizer)}.")
     require_output_layer(model)
     (spelling,), mask = tokenizer.tokens([tokenizer.special("mask")]), tokenizer.special("mask")
-    # In BPE and SentencePiece the space before a word is part of its token, so by default it goes with the mask.
-    space = "" if tokenizer.usage.mask_keeps_space else " ?"
+    space = " ?" * mask_takes_space(tokenizer)
     split = [re.split(rf"{space}(?:\[MASK\]|{re.escape(spelling)})", text) for text in texts]
     reader = for_prompts(tokenizer, itertools.chain(*split), special_tokens)
     reader = reader if special_tokens else matching(tokenizer, frozenset([mask]))
-    encoded = [_arrays(model, reader.encode(spelling.join(parts))) for parts in split]
+    encoded = []
+    for parts in split:
+        ids = reader.encode(spelling.join(parts))
+        # SentencePiece may put a space before a text, and that too belongs to the hidden token.
+        encoded.append(_arrays(model, ids[ids.index(mask) :] if len(parts) > 1 and not parts[0] else ids))
     places = [np.flatnonzero(arrays["tokens"] == mask) for arrays in encoded]
     for text, at in zip(texts, places, strict=True):
         require(len(at), f"There is no [MASK] in {text!r:.60}; write it where a token is to be predicted.")

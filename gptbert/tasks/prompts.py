@@ -59,14 +59,15 @@ def encode_pair(
     cut: int = 0,
     opened: bool = True,
 ) -> Request:
-    """The two are tokenised as one text, and a token that spans the join goes to the continuation.
+    """The two are tokenised as one text, and the spaces at the join, or a token across it, go to the continuation.
 
     Past `room` tokens, the context loses those before character `cut`, and then its first. Last, the
     continuation loses its first.
     If `opened`, the context begins as the model's texts do, and an empty one is what opens a document.
     """
     ids, offsets, _ = tokenizer.encode_flat([context + continuation])
-    beyond = np.flatnonzero((offsets[:, 1] > len(context)) | (offsets[:, 0] >= len(context)))
+    end = len(context.rstrip(" "))
+    beyond = np.flatnonzero((offsets[:, 1] > end) | (offsets[:, 0] >= end))
     join = beyond[0] if continuation and len(beyond) else len(ids)
     opening = (prompt_opening if join else document_opening)(tokenizer) if opened else ()
     require(join or opening or not opened, "This model has no token that opens a text; give it a context.")

@@ -289,6 +289,12 @@ def prompt_opening(tokenizer: Tokenizer) -> tuple[int, ...]:
     return tokenizer.usage.frame.opening if tokenizer.usage.frame else ()
 
 
+def mask_takes_space(tokenizer: Tokenizer) -> bool:
+    """Whether the space before a word is part of its token, as in BPE and SentencePiece, and so is hidden with it."""
+    tokens = map(tokenizer._backend.token, range(len(tokenizer)))
+    return not tokenizer.usage.mask_keeps_space and any(len(each) > 1 and each[0] in " Ġ▁" for each in tokens)
+
+
 def with_usage(tokenizer: Tokenizer, usage: Usage, without_roles: Sequence[str] = ()) -> Tokenizer:
     spellings = {role: token for role, token in tokenizer._spellings.items() if role not in without_roles}
     return Tokenizer(tokenizer._backend, spellings, usage)
