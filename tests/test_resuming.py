@@ -281,6 +281,41 @@ def test_a_finished_run_can_be_scored_anew_but_not_relabelled(mixture, unbroken,
     assert rescored.loss == unbroken.loss and rescored.count < unbroken.count
 
 
+@pytest.mark.parametrize("patience", [None, 1])
+def test_scoring_anew_keeps_the_best_model(patience, mixture, tmp_path):
+    chosen = {"keep": "best", "keep_best": "max:validation_loss", "validate_every": 3, "patience": patience}
+    first = gb.pretrain(run_of(mixture, tmp_path, **chosen))
+    again = gb.pretrain(run_of(mixture, tmp_path, validation_tokens=13, allow_changes=True, **chosen))
+    assert again.model_step == first.model_step < first.step == again.step and again.count < first.count
+    tiny.assert_trees_equal(again.model.params, first.model.params)
+
+
+def test_a_length_that_is_left_out_does_not_extend_a_run(mixture, unbroken, tmp_path):
+    copy = shutil.copytree(unbroken.out, tmp_path / "run")
+    with pytest.raises(gb.UsageError, match="steps: 12 -> 1000"):
+        gb.pretrain(run_of(mixture, copy, steps=gb.Pretrain.steps))
+    settings = {"model": unbroken.model, "train": [("a", 0), ("b", 1)], "out": tmp_path / "tuned"}
+    gb.finetune(gb.Finetune(**settings, epochs=1))
+    with pytest.raises(gb.UsageError, match="epochs: 1 -> 3"):
+        gb.finetune(gb.Finetune(**settings))
+    assert gb.finetune(gb.Finetune(**settings, epochs=3)).resumed_from == 1
+
+
+def test_an_extension_that_saved_nothing_can_be_given_up(mixture, unbroken, tmp_path):
+    copy = shutil.copytree(unbroken.out, tmp_path / "run")
+    interrupt(run_of(mixture, copy, steps=20), 13)
+    assert [gb.pretrain(run_of(mixture, copy)).metrics for _ in range(2)] == [unbroken.metrics] * 2
+    tiny.assert_trees_equal(gb.load(copy).params, unbroken.model.params)
+
+
+def test_nothing_is_deleted_beside_another_tools_record(mixture, tmp_path):
+    for name in ("run.json", "test.json"):
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(gb.UsageError, match=r"run\.json"):
+        gb.pretrain(run_of(mixture, tmp_path))
+    assert (tmp_path / "test.json").exists()
+
+
 def test_a_metric_with_nothing_to_average_survives_a_rerun(mixture, tmp_path):
     settings = run_of(mixture, tmp_path, steps=1, objective=gb.Masked(mix=(0, 0.2, 0.8)))
     assert all(np.isnan(gb.pretrain(settings).metrics["mask_loss"]) for _ in range(2))

@@ -167,11 +167,11 @@ class RunFolder:
         hosts.by_leader(self._begin, spec.to_json(), attempt)
 
     def _begin(self, configuration: Json, attempt: Json) -> None:
-        for file in (self._result, self.path / "checked.json"):
-            file.unlink(missing_ok=True)
-        self.forget_test_scores()
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         attempts = [*self.record()["attempts"], {"started": started, **attempt, "versions": versions()}]
+        for file in (self._result, self.path / "checked.json"):  # only now that the record has shown it to be a run
+            file.unlink(missing_ok=True)
+        self.forget_test_scores()
         write_versioned(self._record, "run", {"configuration": configuration, "attempts": attempts})
 
     def result(self) -> Json | None:
@@ -187,7 +187,8 @@ class RunFolder:
         write_versioned(self.path / "test.json", "run", finite_or_none(scores))
 
     def forget_test_scores(self) -> None:
-        for path in [self.path / "test.json", *self.path.glob("test-predictions*.jsonl")]:
+        others = self.path.glob("test-predictions-[0-9]*-*.jsonl")
+        for path in [self.path / "test.json", self.path / "test-predictions.jsonl", *others]:
             path.unlink(missing_ok=True)
 
 

@@ -161,7 +161,8 @@ def inherited_hyperparameters(settings: Training, earlier: Earlier, steps: int) 
     )
     if "warmup" in taken and steps != spec.steps:  # a longer branch must not fall back into the warmup
         taken["warmup"] = int(_in_steps(spec.warmup, spec.steps) + 1e-9)
-    is_same = (steps, settings.schedule or spec.schedule) == (spec.steps, spec.schedule)
-    if "cooldown" in taken and not is_same and _in_steps(spec.cooldown, steps) > steps - earlier.step:
+    schedule = settings.schedule or spec.schedule
+    decays_anew = schedule == "wsd" and (steps, schedule) != (spec.steps, spec.schedule)
+    if "cooldown" in taken and decays_anew and _in_steps(spec.cooldown, steps) > steps - earlier.step:
         taken["cooldown"] = steps - earlier.step  # the decay cannot begin before the branch does
     return taken

@@ -82,12 +82,13 @@ class Progress:
     flops: int | None = None  # None if a step was not counted
     is_stopping: bool = False
 
-    def go_on(self, changes: list[Difference], kept_steps: list[int]) -> None:
-        """With changed settings. A best score by another measure no longer counts."""
-        self.is_stopping, self.kept_steps = False, [*self.kept_steps, *kept_steps]
+    def go_on(self, changes: list[Difference], kept_steps: list[int], steps: int) -> None:
+        """With changed settings. A best score by another measure no longer counts. Scoring anew keeps the model."""
+        only_scores = (self.is_stopping or self.step == steps) and all(map(is_scoring, changes))
+        self.is_stopping, self.kept_steps = self.is_stopping and only_scores, [*self.kept_steps, *kept_steps]
         if any(is_scoring(each) or each.path[0] == "keep_best" for each in changes):
             self.kept_steps += [self.best_step] if self.best_step else []
-            self.best_step, self.best_value, self.since_best = None, None, 0
+            self.best_step, self.best_value, self.since_best = self.best_step if only_scores else None, None, 0
 
     def for_branch(self) -> "Progress":
         later = [step for step in self.kept_steps if step > self.step]

@@ -61,10 +61,23 @@ def changes_since_stored(trainer: "Trainer") -> list[Difference]:
         f"The run in {folder.path} is already at step {saved[-1]}; ask for more, or use another folder.",
         ChangedRunError,
     )
+    if spec.steps == saved[-1] and _undoes_extension(folder, changes, spec.steps):
+        return changes
+    defaults = set(spec.defaults)
+    is_left_out = spec.steps == trainer.data.steps and ("epochs" in defaults or {"steps", "tokens"} <= defaults)
     # A table must not depend on what was run before, so a sweep does not extend a run.
-    is_longer = spec.steps > stored.steps and (settings.allow_changes or not in_sweep())
+    is_longer = spec.steps > stored.steps and (settings.allow_changes or not (in_sweep() or is_left_out))
     require_resumable(folder.path, changes, is_longer, spec.steps > saved[-1], settings.allow_changes)
     return changes
+
+
+def _undoes_extension(folder: RunFolder, changes: list[Difference], step: int) -> bool:
+    """Whether a run that ended at `step` was made longer and saved nothing since, and now has its old length again."""
+    made = {
+        each for attempt in folder.record()["attempts"] if attempt["from_step"] == step for each in attempt["changes"]
+    }
+    undone = {str(Difference(each.path, each.new, each.old)) for each in changes if is_length(each)}
+    return len(undone) == len(changes) > 0 and undone <= made and all(each.startswith(_LENGTHS) for each in made)
 
 
 def _other_numbers(trainer: "Trainer", stored: Spec, is_longer: bool) -> list[Difference]:

@@ -176,7 +176,7 @@ class Trainer:
                     self.progress = Progress(**attempt["progress"])
             if changes:
                 note(f"From step {step} on, {listed(changes)}. A fresh run with these settings would differ.")
-                self.progress.go_on(changes, states.kept_when_finished(folder, self._given))
+                self.progress.go_on(changes, states.kept_when_finished(folder, self._given), self.steps)
         self.progress.kept_steps = sorted({*self.progress.kept_steps, *self.keep_steps})
         self._run = dataclasses.replace(run, start=dataclasses.replace(run.start, params={}))  # frees the first weights
         trained = self._config.split(self.state["params"])[0]
