@@ -11,6 +11,8 @@ import tiny
 
 import gptbert as gb
 from gptbert.data.io.source import Source
+from gptbert.data.tokens.corpus import Corpus
+from gptbert.recipes.corpora import Corpora, splits_of
 
 
 def write(path, texts, labels=("dog", "fox")):
@@ -227,3 +229,24 @@ def test_by_default_a_batch_is_a_random_sample_whatever_the_lengths():
 
     assert 0.5 < rare_counts().std() / np.sqrt(32 * 0.2 * 0.8) < 1.5  # the binomial distribution's
     assert set(rare_counts(by_length=True)) == {0, 32}
+
+
+def test_a_list_of_files_is_not_cut_to_its_first(corpus):
+    files = sorted(corpus.iterdir())
+    with pytest.raises(gb.UsageError, match="a folder or a glob"):
+        gb.dataset(tiny.settings("gpt", [files[:2], files[2:]], None, weights=(3, 1)))
+
+
+@pytest.mark.parametrize("kind", ["records", "cache", "many files"])
+def test_what_was_trained_on_is_not_held_out_later(kind, corpus, tmp_path):
+    def splits(data, earlier=(), **options):
+        return splits_of(Corpora.of(tiny.settings("gpt", data, None, **options)), list(earlier), True, True)
+
+    if kind == "many files":
+        files = [write(tmp_path / f"{number}.txt", "a") for number in range(600)]
+        data, later = tmp_path, {"validation": max(files, key=lambda file: Corpus((file,)).file_marks())}
+    else:
+        (cache,) = gb.prepare(tiny.settings("gpt", corpus, None, holdout=0))["caches"].values()
+        data, later = cache if kind == "cache" else [{"text": "a dog"}], {}
+    with pytest.raises(gb.UsageError, match="not held out"):
+        splits(data, splits(data, holdout=0), **later)

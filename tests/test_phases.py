@@ -91,6 +91,9 @@ def test_a_branch_can_be_the_decay(sources, trunk, tmp_path):
     # A fifth of 9 steps would begin before the branch does.
     short = gb.pretrain(gb.Pretrain(branch_from=stable.out, schedule="wsd", steps=9, out=tmp_path / "short"))
     assert [entry["lr"] for entry in tiny.log(short.out)] == [0.01]
+    middle = gb.pretrain(gb.Pretrain(branch_from=stable.out, steps=9, out=tmp_path / "middle"))
+    late = gb.pretrain(gb.Pretrain(branch_from=middle.out, schedule="wsd", steps=12, out=tmp_path / "late"))
+    assert [entry["lr"] for entry in tiny.log(late.out)] == pytest.approx([0.01, 0.01, 0.005])  # still a fifth
     shape = {"schedule": "wsd", "steps": 12, "cooldown": 4, "cooldown_shape": "sqrt"}
     curved = gb.pretrain(gb.Pretrain(branch_from=stable.out, out=tmp_path / "curved", **shape))
     assert [entry["lr"] for entry in tiny.log(curved.out)] == pytest.approx(
@@ -107,6 +110,12 @@ def test_a_chain_of_branches_changes_the_mixture_and_the_batch_and_repeats_nothi
     assert list(map(len, found)) == [30 + 8, 10 + 8 + 36]
     for one, unbroken in zip(found, of_each_source(read(usual(sources, None), range(60))), strict=True):
         assert one == unbroken[: len(one)]
+
+
+@pytest.mark.parametrize("changes", [{}, {"holdout": 0}, {"seq_len": 8}])
+def test_a_branch_says_if_it_cannot_read_on(changes, trunk, capsys):
+    gb.dataset(gb.Pretrain(branch_from=trunk.out, steps=12, **changes))
+    assert ("starts afresh" in capsys.readouterr().err) == bool(changes)
 
 
 def test_resuming_with_other_weights_reads_on_in_each_source(sources, tmp_path):

@@ -26,7 +26,6 @@ from gptbert.train.settings import Pretrain, Sources
 from gptbert.train.start import is_uncased
 
 _HOLDOUT = 0.02
-_MARKS_KEPT = 512  # of a source's files; they are hashes, so the lowest are a random sample
 
 
 def _corpus(settings: Pretrain, sources: Any) -> Corpus:
@@ -53,7 +52,9 @@ def _listed(sources: Any, name: str = "records") -> list[Any]:
         return [sources]
     if not isinstance(sources, Mapping) and _holds_records(sources):
         return [InMemory(name, sources)]
-    return [_listed(each, f"{name} {number}")[0] for number, each in enumerate(sources, 1)]
+    listed = [_listed(each, f"{name} {number}") for number, each in enumerate(sources, 1)]
+    require(all(len(each) == 1 for each in listed), "A source is a list of files; give it as a folder or a glob.")
+    return [source for (source,) in listed]
 
 
 def _holds_records(data: Any) -> bool:
@@ -199,5 +200,5 @@ def splits_of(corpora: Corpora, earlier: list[Json], is_new_phase: bool, has_new
             "holdout, so a part of them is not held out. Give --validation, or --holdout 0. "
             "With --weights, a trunk keeps its sources apart.",
         )
-        splits.append({"split": split, "files": sorted(marks)[:_MARKS_KEPT]})
+        splits.append({"split": split, "files": sorted(marks)})
     return splits

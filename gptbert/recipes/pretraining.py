@@ -201,9 +201,11 @@ class CorpusDataset(Dataset):
         self.steps = self._reading.steps_for(settings.tokens) if settings.tokens else settings.steps
         self.keep_steps = tuple(map(self._reading.steps_for, settings.keep_tokens))
         reached = self._reading.positions(max(step, self.steps))
+        begun = {*self._positions, *(name for each in self._phases[:-1] for name in each["weights"])}
         for (name, (stream, _)), content in zip(self.training.items(), weights, strict=True):
             epochs = reached[content]["count"] / window_count(stream, self._stride)
-            note(f"{name}: {len(stream):,} tokens in {stream.documents:,} document(s), for {epochs:.3g} epochs.")
+            anew = " It starts afresh, whatever an earlier phase has read of it." * bool(begun and content not in begun)
+            note(f"{name}: {len(stream):,} tokens in {stream.documents:,} document(s), for {epochs:.3g} epochs.{anew}")
 
     def _mean_length(self) -> float:
         """Of a sequence without its padding, from a sample. Only the end of a corpus cuts packed text short."""

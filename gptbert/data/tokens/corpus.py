@@ -149,11 +149,14 @@ class Corpus:
         return [versions, list(map(len, self._found)), *rules]
 
     def file_marks(self) -> list[str]:
-        """By which a file can be recognised after it is moved: a hash of its name and its size."""
-        files = [
-            (part, size) for each in self._found for part, (size, _) in each.items() if isinstance(part, os.PathLike)
-        ]
-        return [hashlib.sha256(os.fsencode(f"{file.name} {size}")).hexdigest()[:12] for file, size in files]
+        """By which a part is recognised after it is moved: for a file or a cache, a hash of its name and size."""
+
+        def name(part: Part, size: int, version: Any) -> str:
+            path = part.folder if isinstance(part, Prepared) else part
+            return f"{path.name} {size}" if isinstance(path, os.PathLike) else str(version)
+
+        names = (name(part, *found) for each in self._found for part, found in each.items())
+        return [hashlib.sha256(os.fsencode(each)).hexdigest()[:12] for each in names]
 
     def portions(self) -> list[Portion]:
         found = []
