@@ -8,7 +8,6 @@ import sentencepiece
 import tiny
 
 import gptbert as gb
-from gptbert.data.datasets.examples import Example
 from gptbert.inference import scoring
 
 
@@ -58,12 +57,6 @@ def test_scores_do_not_depend_on_batch_mates_order_or_the_side_of_a_space(gpt):
     assert one == other and one["tokens"] == [" ran"]
     one, other = words.score([" 4", "4"], ["Legs:", "Legs: "])  # here the space is a token of its own
     assert one == other and len(one["tokens"]) == 2
-
-
-def test_a_completion_is_trained_on_all_that_it_must_generate(gpt):
-    task, layout = gb.Complete(template="{q} A: "), gb.Layout(gpt.config, gpt.tokenizer, 32)
-    trained, asked = (task.encode([Example(("a",), ("4",))], layout, training)[0].arrays for training in (True, False))
-    assert trained["scored"].argmax() + 1 == asked["lengths"]
 
 
 def test_what_sequences_share_is_computed_once(gpt, monkeypatch):

@@ -10,7 +10,7 @@ from gptbert.errors import require
 from gptbert.nn.config import Config
 from gptbert.tasks.formats import frame_of
 from gptbert.text.backends import Tokenizers
-from gptbert.text.tokenizer import Tokenizer, mask_takes_space, serialized
+from gptbert.text.tokenizer import Tokenizer, mask_takes_space, needs_space, serialized
 from gptbert.text.usage import Frame
 
 _PROBE = "The  naïve café-owner's 3 dogs\tbarked!\n\n北京是中国的首都。🙂 ﬁne Ａ don't "
@@ -93,7 +93,7 @@ def _post_processor(tokenizer: Tokenizer, frame: Frame) -> processors.PostProces
 
 def _add_prefix_space(inner: tokenizers.Tokenizer, tokenizer: Tokenizer) -> None:
     """A tagger has read each word after a space, also the first of a text and those that are given one by one."""
-    if tokenizer.encode("a") == tokenizer.encode(" a"):
+    if not needs_space(tokenizer):
         return
     if isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel):
         inner.pre_tokenizer.add_prefix_space = True

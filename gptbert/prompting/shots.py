@@ -29,7 +29,8 @@ class Item(NamedTuple):
     def pairs(self) -> list[tuple[str, str]]:
         if len(self.prompts) > 1:
             return [(prompt, self.answers[0]) for prompt in self.prompts]
-        return [(self.prompts[0], spaced(self.prompts[0], answer)) for answer in self.answers]
+        context = (prompt := self.prompts[0]).rstrip(" ")
+        return [(context, prompt[len(context) :] + spaced(prompt, answer)) for answer in self.answers]
 
 
 class Posed(NamedTuple):

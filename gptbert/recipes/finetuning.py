@@ -36,6 +36,7 @@ from gptbert.tasks.formats import with_known_special_tokens
 from gptbert.tasks.parts import note_untrained_positions, require_task_layers, with_vocabulary
 from gptbert.tasks.supervised.classify import Classify
 from gptbert.tasks.supervised.multi_label import MultiLabel
+from gptbert.tasks.supervised.span import Span
 from gptbert.tasks.supervised.tag import Tag
 from gptbert.tasks.supervised.with_head import TaskWithHead
 from gptbert.text.tokenizer import Tokenizer
@@ -117,7 +118,10 @@ class LabelledDataset(Dataset):
         unordered = holds_out and _has_unordered_classes(settings, model, data)
         self.batch_size, seq_len = batch_shape(settings, config, task)
         require_within_context(seq_len, config)
-        with_special_tokens = with_known_special_tokens if settings.freeze_backbone else task.vocabulary
+        # A span's "no answer" needs a position after the passage. A run that has begun keeps its format.
+        self._is_closed = isinstance(task, Span) and (not earlier or earlier.carried.get("closed", False))
+        known = functools.partial(with_known_special_tokens, closed=self._is_closed)
+        with_special_tokens = known if settings.freeze_backbone else task.vocabulary
         if not settings.keep_head:  # a kept head keeps the format of its inputs
             model = with_vocabulary(model, with_special_tokens(model.tokenizer, config), settings.seed)
         self._identity |= vocabulary_identity(model.tokenizer)  # with the task's tokens, as the run stores it
@@ -197,7 +201,7 @@ class LabelledDataset(Dataset):
             self._identity
             | named
             | data
-            | {CARRIED: carried | {"sizes": self._sizes, "names_labels": self._names_labels}}
+            | {CARRIED: carried | {"sizes": self._sizes, "names_labels": self._names_labels, "closed": self._is_closed}}
         )
 
     def for_run(self, earlier: Earlier | None) -> "LabelledDataset":

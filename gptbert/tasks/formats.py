@@ -22,11 +22,11 @@ def with_format_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     return tokenizer
 
 
-def with_known_special_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+def with_known_special_tokens(tokenizer: Tokenizer, config: Config, closed: bool) -> Tokenizer:
     """A frozen GPT cannot learn new tokens: those around a document open and divide, and the last token is read."""
     if config.family == "gpt" and "end" in tokenizer.specials:
         start, end = tokenizer.tokens([document_opening(tokenizer)[0], tokenizer.specials["end"]])
-        return tokenizer.with_specials(start=start, delimiter=end)
+        return tokenizer.with_specials(start=start, delimiter=end, **{"extract": end} if closed else {})
     return tokenizer
 
 

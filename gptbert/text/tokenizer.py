@@ -289,6 +289,12 @@ def prompt_opening(tokenizer: Tokenizer) -> tuple[int, ...]:
     return tokenizer.usage.frame.opening if tokenizer.usage.frame else ()
 
 
+def needs_space(tokenizer: Tokenizer) -> bool:
+    """Whether a word that is tokenised alone needs a space before it, to have the tokens that it has in a text."""
+    alone = tokenizer.encode("a")
+    return alone != tokenizer.encode(" a") and alone * 2 != tokenizer.encode("a a")
+
+
 def mask_takes_space(tokenizer: Tokenizer) -> bool:
     """Whether the space before a word is part of its token, as in BPE and SentencePiece, and so is hidden with it."""
     tokens = map(tokenizer._backend.token, range(len(tokenizer)))

@@ -47,6 +47,8 @@ class Flops:
 
 def count_flops(network: Network, task: Task, trained: Params, frozen: Params, batch: Batch) -> Flops | None:
     """For use inside the step, on [micro-batch, example, ...]. None if the program does not show all its work."""
+    if "features" in batch:  # the backbone has run before
+        return None
     example = jax.eval_shape(lambda batch: {name: array[0, :1] for name, array in batch.items()}, batch)
     if (products := _products(network, task, trained, frozen, example)) is None:
         return None

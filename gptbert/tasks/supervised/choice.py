@@ -21,6 +21,7 @@ from gptbert.settings import setting
 from gptbert.tasks.base import Batch, Layout, Row, Term
 from gptbert.tasks.formats import Format, stacked
 from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
+from gptbert.text.tokenizer import needs_space
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,9 +51,10 @@ class Choice(TaskWithHead):
 
     def encode(self, examples: Sequence[Example], layout: Layout, training: bool) -> list[Row]:
         form, most, rows = Format(layout), max(len(example.texts) for example in examples) - 2, []
+        space = " " * needs_space(layout.tokenizer)
         for number, example in enumerate(examples):
-            passage, question, *candidates = example.texts
-            ids = layout.tokenizer.encode_batch([passage, " " * bool(passage and question) + question, *candidates])
+            passage, question, *candidates = map(str.strip, example.texts)
+            ids = layout.tokenizer.encode_batch([passage, space * bool(passage and question) + question, *candidates])
             sequences = []
             for candidate in ids[2:]:  # the passage gives way, so that the question stays
                 kept = max(0, form.room(2) - len(ids[1]) - min(len(candidate), form.room(2) // 2))

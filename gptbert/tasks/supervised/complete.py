@@ -1,6 +1,7 @@
 """Writing a target after a prompt, with the loss on the target alone."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -108,19 +109,21 @@ class Complete(Supervised):
             if self.special_tokens:
                 is_cell = training and not spelt_special(layout.tokenizer, [self.target or ""])
                 require_plain_data(layout.tokenizer, example.texts + (example.label if is_cell else ()), example.where)
-            prompt, cut = template.fill(example.texts)
+            written_out, cut = template.fill([text.strip() for text in example.texts])
+            prompt = written_out.rstrip(" ")  # the space goes with the answer
             if not training:
-                ids, _, truncated, *_ = encode_pair(tokenizer, prompt.rstrip(" "), "", room, cut)
+                ids, _, truncated, *_ = encode_pair(tokenizer, prompt, "", room, cut)
                 rows.append(Row({"tokens": np.array(ids, np.int32), "lengths": np.int32(len(ids))}, number, truncated))
                 continue
-            whole = encode_pair(tokenizer, prompt, spaced(prompt, example.label[0]))
+            answer = written_out[len(prompt) :] + spaced(written_out, example.label[0])
+            context, whole = encode_pair(tokenizer, prompt).context, encode_pair(tokenizer, prompt, answer)
+            if whole.context != context:  # the answer changes the prompt's last tokens, which it cannot in prediction
+                whole = encode_pair(tokenizer, "", answer, opened=False)
             # A target that is cut short has no end token, or the model would learn to stop there.
-            target = (*whole.continuation, tokenizer.special("end"))[
-                : max(layout.seq_len // 2, layout.seq_len + 1 - len(whole.context))
-            ]
-            context = whole.context
+            most = max(layout.seq_len // 2, layout.seq_len + 1 - len(context))
+            target = (*whole.continuation, tokenizer.special("end"))[:most]
             if truncated := len(context) + len(target) > layout.seq_len + 1:
-                context = encode_pair(tokenizer, prompt.rstrip(" "), "", layout.seq_len + 1 - len(target), cut).context
+                context = encode_pair(tokenizer, prompt, "", layout.seq_len + 1 - len(target), cut).context
             ids_T = np.array(context + target, np.int32)
             scored_T = (np.arange(1, len(ids_T)) >= len(context)).astype(np.int32)
             arrays = {
@@ -147,9 +150,16 @@ class Complete(Supervised):
         return [{"text": text.strip()} for text in texts]
 
     def score(self, predictions: Sequence[dict[str, str]], examples: Sequence[Example]) -> Scores:
-        scores = score_texts(
-            self.metric or "exact_match", [each["text"] for each in predictions], [each.label for each in examples]
-        )
+        references = [tuple(map(self._without_end, each.label)) for each in examples]
+        found = [self._without_end(each["text"]) for each in predictions]
+        scores = score_texts(self.metric or "exact_match", found, references)
         return dataclasses.replace(
             scores, protocol=f"greedy, up to {self.max_new_tokens or 32} tokens; {scores.protocol}"
         )
+
+    def _without_end(self, text: str) -> str:
+        """A target may end in a stop or in special tokens, which a generated text never shows."""
+        ending = (self.target or "").rpartition("}")[2] if self.special_tokens else ""
+        for mark in [*re.findall(r"<[^<>\s]+>", ending)[::-1], *map(unescaped, self.stop)]:
+            text = text.rstrip().removesuffix(mark.rstrip()).rstrip()
+        return text

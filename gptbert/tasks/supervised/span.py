@@ -112,7 +112,7 @@ class Span(TaskWithHead):
         for example in examples:
             require(len(example.texts) == 2, f"{example.where} must be a question and a passage.")
             require_unicode(answer.text for answer in example.label or ())
-        questions = layout.tokenizer.encode_batch([example.texts[0] for example in examples])
+        questions = layout.tokenizer.encode_batch([example.texts[0].strip() for example in examples])
         passages = _encoded_passages(examples, layout)
         for number, (example, question) in enumerate(zip(examples, questions, strict=True)):
             windows = self._windows(question, passages[example.texts[1]], form, layout, example.where)

@@ -27,7 +27,7 @@ from gptbert.tasks.formats import Format
 from gptbert.tasks.supervised.labels import WithClasses, classes_in, listed
 from gptbert.tasks.supervised.with_head import TaskWithHead, mean_over
 from gptbert.text.characters import character_slices
-from gptbert.text.tokenizer import Tokenizer
+from gptbert.text.tokenizer import Tokenizer, needs_space
 from gptbert.text.words import UNSPACED, word_slices
 
 
@@ -152,8 +152,8 @@ class Tag(WithClasses, TaskWithHead):
     def _pieces(self, words: set[str], tokenizer: Tokenizer) -> dict[str, np.ndarray]:
         """Each word on its own, so that no token spans two. One that the tokenizer erases still needs a token."""
         listed, stand_in = list(words), np.array([tokenizer.specials.get("unk", tokenizer.ordinary_ids[0])], np.int32)
-        needs_space = self.unit != "character" and tokenizer.encode("a") != tokenizer.encode(" a")
-        encoded = tokenizer.encode_batch([" " * needs_space + word for word in listed])
+        space = " " * (self.unit != "character" and needs_space(tokenizer))
+        encoded = tokenizer.encode_batch([space + word for word in listed])
         return {word: ids if len(ids) else stand_in for word, ids in zip(listed, encoded, strict=True)}
 
     def terms(self, logits: Array, batch: Batch) -> dict[str, Term]:
