@@ -1,5 +1,6 @@
 """What is scored is not trained on, and where it is, the count follows the score."""
 
+import contextlib
 import csv
 import io
 import json
@@ -13,6 +14,7 @@ import gptbert as gb
 from gptbert.data.io.source import Source
 from gptbert.data.tokens.corpus import Corpus
 from gptbert.recipes.corpora import Corpora, splits_of
+from gptbert.store.files import output_file
 
 
 def write(path, texts, labels=("dog", "fox")):
@@ -237,7 +239,7 @@ def test_a_list_of_files_is_not_cut_to_its_first(corpus):
         gb.dataset(tiny.settings("gpt", [files[:2], files[2:]], None, weights=(3, 1)))
 
 
-@pytest.mark.parametrize("kind", ["records", "cache", "many files"])
+@pytest.mark.parametrize("kind", ["records", "cache", "cache, then text", "many files"])
 def test_what_was_trained_on_is_not_held_out_later(kind, corpus, tmp_path):
     def splits(data, earlier=(), **options):
         return splits_of(Corpora.of(tiny.settings("gpt", data, None, **options)), list(earlier), True, True)
@@ -247,6 +249,30 @@ def test_what_was_trained_on_is_not_held_out_later(kind, corpus, tmp_path):
         data, later = tmp_path, {"validation": max(files, key=lambda file: Corpus((file,)).file_marks())}
     else:
         (cache,) = gb.prepare(tiny.settings("gpt", corpus, None, holdout=0))["caches"].values()
-        data, later = cache if kind == "cache" else [{"text": "a dog"}], {}
+        data, later = [{"text": "a dog"}] if kind == "records" else cache, {}
     with pytest.raises(gb.UsageError, match="not held out"):
-        splits(data, splits(data, holdout=0), **later)
+        splits(corpus if "text" in kind else data, splits(data, holdout=0), **later)
+
+
+def test_a_chance_match_among_many_files_is_no_overlap(tmp_path):
+    for number in range(200):
+        write(tmp_path / f"train/{number}.txt", "a")
+        write(tmp_path / f"other/{number}.txt", "ab" if number else "b")
+    first, second = (Corpora.of(tiny.settings("gpt", tmp_path / name, None)) for name in ("train", "other"))
+    assert len(splits_of(second, splits_of(first, [], True, True), True, True)) == 2
+
+
+@pytest.mark.parametrize(
+    ("data", "out", "is_read"),
+    [
+        ("set", "set/new/a.jsonl", True),
+        ("set/*.jsonl", "set/a.jsonl", True),
+        ("set/**/*.jsonl", "set/a.jsonl", True),
+        ("*.jsonl", "runs/a.jsonl", False),
+        ("set", "set2/a.jsonl", False),
+    ],
+)
+def test_answers_are_not_written_where_they_would_be_read_as_data(data, out, is_read, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(gb.UsageError, match="read as data") if is_read else contextlib.nullcontext():
+        assert output_file(out, [".jsonl"], data).parent.is_dir()

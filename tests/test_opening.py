@@ -116,6 +116,7 @@ def test_an_unfinished_run_opens_with_the_users_block(call):
         ("embed --model run --code empty.py a", "task Scaled, but"),
         ("embed --model run --code broken.py a", "failed at line 2 (ZeroDivisionError"),
         ("pretrain --model run --step 1 --data train.jsonl", "give --steps"),
+        ("pretrain --model run --step 7 --tokens 99 --data train.jsonl", "[1, 2], with step="),
         ("finetune --arch bert-tiny --step 1 --train train.jsonl", "give --model RUN"),
     ],
 )

@@ -403,3 +403,22 @@ def test_a_branch_is_checked_by_its_first_steps_after_an_edit_to_gptbert(trunk, 
         gb.pretrain(settings)
     assert gb.pretrain(settings).metrics == first.metrics
     assert "first steps" in json.loads((tmp_path / "checked.json").read_text())["compared"]
+
+
+@pytest.mark.parametrize("flags", ["--model other --context 64", "--vocab-size 999"])
+def test_a_branch_refuses_flags_that_it_would_ignore(flags, trunk, capsys):
+    with pytest.raises(SystemExit):
+        main(["inspect", "--branch-from", str(trunk.out), "--steps", "12", *flags.split()])
+    assert "trunk's weights and vocabulary" in capsys.readouterr().err
+
+
+def test_a_second_branch_reads_on_and_may_not_validate_on_earlier_records(tmp_path, capsys):
+    first, held, later = ([{"text": f"{word} {number}"} for number in range(40)] for word in ("dog", "fox", "owl"))
+    trunk = gb.pretrain(tiny.settings("gpt", first, tmp_path / "trunk", validation=held, steps=1))
+    given = {"data": later, "validation": held}
+    branch = gb.pretrain(gb.Pretrain(branch_from=trunk.out, steps=2, out=tmp_path / "branch", **given))
+    assert "starts afresh" in capsys.readouterr().err
+    gb.dataset(gb.Pretrain(branch_from=branch.out, steps=3, **given))
+    assert "starts afresh" not in capsys.readouterr().err
+    with pytest.raises(gb.UsageError, match="not held out"):
+        gb.dataset(gb.Pretrain(branch_from=branch.out, steps=3, data=later, validation=first))

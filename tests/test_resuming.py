@@ -299,6 +299,10 @@ def test_a_length_that_is_left_out_does_not_extend_a_run(mixture, unbroken, tmp_
     with pytest.raises(gb.UsageError, match="epochs: 1 -> 3"):
         gb.finetune(gb.Finetune(**settings))
     assert gb.finetune(gb.Finetune(**settings, epochs=3)).resumed_from == 1
+    data = gb.dataset(gb.Finetune(**settings | {"out": None}))
+    for steps in (1, data.steps):  # given, although it is the data set's own length
+        result = gb.Trainer(gb.Training(out=tmp_path / "own"), data.task, data, model=data.model, steps=steps).run()
+    assert (result.resumed_from, result.step) == (1, 3)
 
 
 def test_an_extension_that_saved_nothing_can_be_given_up(mixture, unbroken, tmp_path):

@@ -85,8 +85,8 @@ def opening(command: str, flags: Flags) -> Iterator[None]:
         "--step chooses a checkpoint of --model; a branch starts from that of --branch-step.",
     )
     require(  # one missing letter must not silently give the default number of steps
-        step is None or command != "pretrain" or "steps" in flags,
-        "--step chooses a checkpoint of --model, and --steps is the number of training steps; give --steps.",
+        step is None or command != "pretrain" or flags.keys() & {"steps", "tokens"},
+        "--step chooses a checkpoint of --model, and --steps the length of training; give --steps or --tokens.",
     )
     require(name or step is None, "--step chooses a checkpoint of --model; give --model RUN, or leave --step out.")
     require(name or file is None, "--code opens a --model that was trained with your code; give one, or leave it out.")

@@ -83,7 +83,13 @@ def _with_architecture(flags: Flags, cls: type) -> dict[str, Any]:
     if "arch" in settings:
         return settings | {"arch": preset(settings["arch"], **changes)}
     if changes and (trunk := _trunk(settings)):
-        return settings | {"model": None, "arch": dataclasses.replace(_config_of(trunk), **changes)}
+        config, began = _config_of(trunk), RunFolder(trunk).record()["attempts"][-1]["settings"]
+        require(
+            (began.get("branch_from") or settings.get("model") in (None, began.get("model")))
+            and changes.get("vocab_size") in (None, config.vocab_size),
+            "A branch goes on with its trunk's weights and vocabulary; leave --model and --vocab-size out.",
+        )
+        return settings | {"model": None, "arch": dataclasses.replace(config, **changes)}
     fixed = [name for name in changes if name not in CHANGEABLE or "model" not in settings]
     require(not fixed, f"{', '.join(map(spelt, fixed))}: only an --arch can change this; a --model keeps its weights.")
     return with_opened_model(settings, **changes)

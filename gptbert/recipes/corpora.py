@@ -185,7 +185,7 @@ def splits_of(corpora: Corpora, earlier: list[Json], is_new_phase: bool, has_new
     for corpus in corpora.validation.values() if trained_on and has_new_validation else ():
         marks = corpus.file_marks()
         require(
-            trained_on.isdisjoint(marks) or any(marks == own.file_marks() for own, _ in corpora.training),
+            not _overlap(trained_on, marks) or any(marks == own.file_marks() for own, _ in corpora.training),
             f"The model was trained on files of {corpus.name} (by name and size), so it is not held out. "
             "Give other files as validation.",
         )
@@ -195,10 +195,15 @@ def splits_of(corpora: Corpora, earlier: list[Json], is_new_phase: bool, has_new
         if any(each["split"] == split for each in splits):
             continue
         require(
-            not corpora.holdout or trained_on.isdisjoint(marks),
+            not (corpora.holdout and _overlap(trained_on, marks)),
             f"The model was trained on files of {corpus.name} (by name and size), in another group or with another "
             "holdout, so a part of them is not held out. Give --validation, or --holdout 0. "
             "With --weights, a trunk keeps its sources apart.",
         )
         splits.append({"split": split, "files": sorted(marks)})
     return splits
+
+
+def _overlap(trained_on: set[str], marks: list[str]) -> bool:
+    """Among thousands of numbered files, a few have the same name and size by chance."""
+    return len(trained_on.intersection(marks)) > 0.01 * min(len(trained_on), len(marks))

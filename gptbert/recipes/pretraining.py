@@ -36,7 +36,7 @@ from gptbert.train.dataset import Dataset, batch_hash
 from gptbert.train.earlier import Earlier, earlier_run
 from gptbert.train.hyperparameters import batch_shape, require_within_context
 from gptbert.train.result import Result, Validation
-from gptbert.train.settings import Pretrain, given_settings
+from gptbert.train.settings import IN_MEMORY, Pretrain, given_settings
 from gptbert.train.start import release_loaded_weights, starting_model
 from gptbert.train.trainer import Trainer
 
@@ -99,7 +99,9 @@ def _splits(given: Pretrain, corpora: Corpora, earlier: Earlier | None, model: M
     if not earlier and model._run and (model._run / "run.json").exists():
         carried = RunFolder(model._run).spec().data.get(CARRIED, {})
     before = carried.get("settings", {}).get("validation")
-    has_new_validation = is_given(given, "validation") and given_settings(given)["validation"] != before
+    has_new_validation = is_given(given, "validation") and (
+        before == IN_MEMORY or given_settings(given)["validation"] != before
+    )
     return splits_of(corpora, carried.get("splits", []), not earlier or earlier.is_trunk, has_new_validation)
 
 
@@ -201,7 +203,7 @@ class CorpusDataset(Dataset):
         self.steps = self._reading.steps_for(settings.tokens) if settings.tokens else settings.steps
         self.keep_steps = tuple(map(self._reading.steps_for, settings.keep_tokens))
         reached = self._reading.positions(max(step, self.steps))
-        begun = {*self._positions, *(name for each in self._phases[:-1] for name in each["weights"])}
+        begun = {*self._positions, *(name for each in self._phases if each["step"] < step for name in each["weights"])}
         for (name, (stream, _)), content in zip(self.training.items(), weights, strict=True):
             epochs = reached[content]["count"] / window_count(stream, self._stride)
             anew = " It starts afresh, whatever an earlier phase has read of it." * bool(begun and content not in begun)

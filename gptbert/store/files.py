@@ -1,6 +1,7 @@
 """Paths, whole-file writes and versioned JSON."""
 
 import errno
+import fnmatch
 import glob
 import io
 import itertools
@@ -85,9 +86,20 @@ def output_file(path: PathLike, endings: Sequence[str], *inputs: Any) -> Path:
     read = [Path(each) for each in listed if isinstance(each, str | os.PathLike) and os.path.isfile(each)]
     same = str(file) in map(str, listed) if is_remote(file) else file.exists() and any(map(file.samefile, read))
     require(not same, f"{path} is also an input; name another file.")
+    for each in listed if file.suffix.lower() in (".jsonl", ".csv", ".md") else ():
+        require(not _covers(each, file), f"{path} lies in {each}, and would be read as data; name another place.")
     require_writable(file.parent)
     file.parent.mkdir(parents=True, exist_ok=True)
     return file
+
+
+def _covers(source: Any, file: Path) -> bool:
+    """Whether a folder or a glob takes the file, once that exists."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    place, name = (str(each).rstrip("/") if is_remote(each) else os.path.realpath(each) for each in (source, file))
+    is_as_deep = "**" in place or place.count("/") == name.count("/")
+    return name.startswith(f"{place}/") or (is_as_deep and fnmatch.fnmatchcase(name, place.replace("**/", "*")))
 
 
 def size_and_version(path: Path) -> tuple[int, Any]:

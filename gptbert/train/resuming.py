@@ -64,7 +64,7 @@ def changes_since_stored(trainer: "Trainer") -> list[Difference]:
     if spec.steps == saved[-1] and _undoes_extension(folder, changes, spec.steps):
         return changes
     defaults = set(spec.defaults)
-    is_left_out = spec.steps == trainer.data.steps and ("epochs" in defaults or {"steps", "tokens"} <= defaults)
+    is_left_out = not trainer._has_own_length and ("epochs" in defaults or {"steps", "tokens"} <= defaults)
     # A table must not depend on what was run before, so a sweep does not extend a run.
     is_longer = spec.steps > stored.steps and (settings.allow_changes or not (in_sweep() or is_left_out))
     require_resumable(folder.path, changes, is_longer, spec.steps > saved[-1], settings.allow_changes)

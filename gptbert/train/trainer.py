@@ -90,6 +90,7 @@ class Trainer:
         self.validation: Validation | None = None  # the latest
 
         self._run, self._given, self._validate, self._own_hooks = run, settings, validate, list(hooks)
+        self._has_own_length = steps is not None
         self._config, self._programs = run.step_config, programs_for(run.step_config)
         self._frozen_models = frozen_models(run.start, run.step_config.mesh)
         self._schedule, self._speed = run.hyperparameters.make_schedule(self.steps), Speedometer()

@@ -18,7 +18,7 @@ from gptbert.data.io.table_settings import TableSettings, table_options
 from gptbert.data.io.tfds import TfdsSource
 from gptbert.data.tokens.layout import MANIFEST
 from gptbert.errors import UsageError, require
-from gptbert.store.files import PathLike, as_path
+from gptbert.store.files import PathLike, as_path, read_versioned
 from gptbert.store.hub_data import without_commit
 
 DocumentRule = Literal["file", "paragraph", "line"]
@@ -149,14 +149,7 @@ class Corpus:
         return [versions, list(map(len, self._found)), *rules]
 
     def file_marks(self) -> list[str]:
-        """By which a part is recognised after it is moved: for a file or a cache, a hash of its name and size."""
-
-        def name(part: Part, size: int, version: Any) -> str:
-            path = part.folder if isinstance(part, Prepared) else part
-            return f"{path.name} {size}" if isinstance(path, os.PathLike) else str(version)
-
-        names = (name(part, *found) for each in self._found for part, found in each.items())
-        return [hashlib.sha256(os.fsencode(each)).hexdigest()[:12] for each in names]
+        return [mark for each in self._found for part, found in each.items() for mark in _marks(part, *found)]
 
     def portions(self) -> list[Portion]:
         found = []
@@ -228,6 +221,15 @@ class Corpus:
             )
         text = record.text(column).replace("\r\n", "\n")
         return record.where, (text[start : start + _BLOCK] for start in range(0, len(text), _BLOCK))
+
+
+def _marks(part: Part, size: int, version: Any) -> list[str]:
+    """By which a part is recognised after it is moved. A file goes by its name and size, and a cache by its files."""
+    if isinstance(part, Prepared):
+        manifest = read_versioned(part.folder / MANIFEST, "token cache")
+        return manifest["files"] or [manifest["fingerprint"]]
+    name = f"{part.name} {size}" if isinstance(part, os.PathLike) else str(version)
+    return [hashlib.sha256(os.fsencode(name)).hexdigest()[:12]]
 
 
 def _token_cache_at(source: PathLike) -> dict[Prepared, tuple[int, Any]]:
