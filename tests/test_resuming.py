@@ -301,7 +301,7 @@ def test_a_length_that_is_left_out_does_not_extend_a_run(mixture, unbroken, tmp_
     assert gb.finetune(gb.Finetune(**settings, epochs=3)).resumed_from == 1
     data = gb.dataset(gb.Finetune(**settings | {"out": None}))
     for steps in (1, data.steps):  # given, although it is the data set's own length
-        result = gb.Trainer(gb.Training(out=tmp_path / "own"), data.task, data, model=data.model, steps=steps).run()
+        result = gb.Trainer(gb.Training(model=data.model, out=tmp_path / "own"), data.task, data, steps=steps).run()
     assert (result.resumed_from, result.step) == (1, 3)
 
 
