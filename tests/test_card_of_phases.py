@@ -7,6 +7,7 @@ import pytest
 import tiny
 
 import gptbert as gb
+from gptbert.hub.run_records import RunRecord
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +64,23 @@ def test_pretraining_says_at_its_start_if_the_model_cannot_be_exported(fields, c
     monkeypatch.setattr(gb.Trainer, "run", lambda trainer: None)
     gb.pretrain(tiny.settings("gpt", corpus, tmp_path, arch=tiny.arch("gpt", **fields)))
     assert ("cannot express window=4" in " ".join(capsys.readouterr().err.split())) == bool(fields)
+
+
+class Quiet(gb.Hook):
+    pass
+
+
+def test_a_trainers_card_says_how_it_began_and_names_its_data(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private").mkdir()
+    (tmp_path / "private/dev.txt").write_text("a dog " * 99)
+    data = tiny.dataset("gpt", corpus, validation="private/dev.txt")
+    gb.Trainer(gb.Training(model=data.model, out="run"), data.task, data, steps=1, hooks=[Quiet()]).run()
+    text = card("run", tmp_path / "export")
+    assert "from random weights" in text and "`dev.txt`" in text and "Quiet" in text and "private" not in text
+
+
+def test_a_mixture_on_trained_weights_did_not_begin_at_random(corpus):
+    for start, is_random in ({}, True), ({"model": tiny.random_model("gpt")}, False):
+        record = gb.Mixture({"text": tiny.dataset("gpt", corpus, **start)}).record(1)
+        assert RunRecord(None, record, [], {}, 1, []).began_at_random == is_random

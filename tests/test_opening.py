@@ -10,14 +10,14 @@ import markdown_it
 import numpy as np
 import pytest
 import tiny
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 
 import gptbert as gb
 from gptbert import saved
 from gptbert.cli import user_code
 from gptbert.cli.main import main
 from gptbert.hub.card import model_card
-from gptbert.hub.run_records import read_run
+from gptbert.hub.run_records import Scores, read_run
 from gptbert.recipes import finetuning
 from gptbert.train.settings import given_settings
 
@@ -199,7 +199,7 @@ def test_a_run_describes_only_its_own_final_model(trained, tmp_path, capsys):
             saved.run_that_trained(other, trained.out)
 
 
-def test_the_card_of_an_unusual_run(trained, tmp_path, monkeypatch):
+def test_the_card_of_an_unusual_run(trained, tmp_path):
     folder = shutil.copytree(trained.out, tmp_path / "run")
     test, record = (json.loads((folder / name).read_text()) for name in ("test.json", "run.json"))
     dev = record["attempts"][-1]["settings"]["dev"]
@@ -213,14 +213,14 @@ def test_the_card_of_an_unusual_run(trained, tmp_path, monkeypatch):
     def card():
         return ModelCard(model_card(trained.model, "BertModel", "float16", read_run(folder / "model")).decode())
 
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     text = card().text
     assert "of late.tsv + b.tsv, 0 cut" in text and "dev.jsonl is not held out" in text and "not defined" in text
     assert "my_schedule" in text and "0.0123" not in text and "rounded to float16" in text
     assert card().data.base_model is None and "`f1/c.tsv`" in text
-    (snapshot := tmp_path / "models--org--name/snapshots/main").mkdir(parents=True)
-    (snapshot / "config.json").touch()
-    assert card().data.base_model == "org/name"
+    for spelling, base in {"org/name@refs/pr/1": "org/name", "Model(trained further)": None}.items():
+        record["configuration"]["source"] = ["org/name", "abc123", spelling]
+        (folder / "run.json").write_text(json.dumps(record))
+        assert card().data.base_model == base and ("from `org/name@abc123`" in card().text) == bool(base)
 
 
 @pytest.mark.parametrize("private", ["firms/zeta", "/srv/zeta, inc; b/x", "zeta/*", "gs://zeta/a,b", "../zeta"])
@@ -232,9 +232,23 @@ def test_the_card_names_files_and_no_folders(private, trained, tmp_path):
     del record.settings["test"]  # as if it was added to the finished run
     record.settings["weights"] = {record.settings["train"]: 2}
     record.configuration["task"] |= {"word_list": f"{private}/words.txt", "template": "{a}/{b}.txt"}
+    record.configuration["task"]["word_lists"] = [f"{private}/more.txt"]
+    record.settings["validation"] = {"zeta/named.txt": "/srv/zeta/named.txt"}  # as a branch in another folder has it
+    record.scores.append(Scores("validation", {"loss/zeta/named.txt": 1}, {}, "3 item(s) of zeta/asked.jsonl; plain"))
     card = model_card(trained.model, "BertModel", "float32", record).decode()
     assert "zeta" not in card and "3 examples of dev.jsonl" in card and "5 examples of test.jsonl" in card
-    assert all(each in card for each in ("`train.jsonl`", "`base`", "'words.txt'", "{a}/{b}.txt"))
+    assert all(each in card for each in ("`train.jsonl`", "`base`", "'words.txt'", "{a}/{b}.txt", "['more.txt']"))
+    assert "`named.txt`" in card and "`loss/named.txt`" in card
+
+
+def test_the_card_keeps_labels_and_public_names_and_tells_files_apart(trained):
+    record, labels = read_run(trained.out), ("/person/artist", "Home / Garden")
+    record.settings["train"] = ["wiki/a.txt", "books/a.txt", "hf://datasets/org/name/*.parquet"]
+    record.scores[:] = [Scores("test", {"loss/books/a.txt": 1}, {}, f"f1 is that of class {labels[0]}; /zeta/b")]
+    model = dataclasses.replace(trained.model, task=dataclasses.replace(trained.model.task, labels=labels))
+    card = model_card(model, "BertModel", "float32", record).decode()
+    assert json.dumps(labels) in card and f"`f1 is that of class {labels[0]}; b`" in card
+    assert "`a.txt`, `a.txt (2)`, `hf://datasets/org/name/*.parquet`" in card and "`loss/a.txt (2)`" in card
 
 
 def test_edited_code_is_refused_unless_it_is_allowed(trained, tmp_path, capsys):

@@ -66,7 +66,7 @@ def model_card(model: ModelParts, architecture: str, dtype: str, run: RunRecord 
     pipeline = next((tag for end, tag in _PIPELINES.items() if architecture.endswith(end)), "feature-extraction")
     card, config = _Card(run), model.config
     phases = phases_of(run) if run else []
-    base = _Card(phases[0]).base if phases else ""
+    base = phases[0].hub_model[0] if phases and phases[0].hub_model else None
     lost_head = "head" not in model.params and bool(model.missing_task or (model.task and model.task.head(config)))
     scores = run.scores if run and not lost_head else []
     facts = {
@@ -76,14 +76,16 @@ def model_card(model: ModelParts, architecture: str, dtype: str, run: RunRecord 
         "Vocabulary size": config.vocab_size,
         "Maximum positions": config.context,
         "Type of the weights": dtype,
-        "Labels, in order": getattr(model.task, "labels", None) if "head" in model.params else None,
     }
+    shown = card.rows(facts.items())
+    if "head" in model.params and (labels := getattr(model.task, "labels", None)):
+        shown.append(["Labels, in order", _code(labels)])  # a label such as /person/artist is no path
     parts = [
         f"---\n{card.header(architecture, pipeline, base, scores)}\n---",
         f"# {architecture}",
         f"This model was exported by gptbert. Load it with `{architecture}.from_pretrained` and "
         "`AutoTokenizer.from_pretrained` from transformers, or with `gptbert.load`.",
-        card.table(["Property", "Value"], facts.items()),
+        _table(["Property", "Value"], shown),
     ]
     if run is None:
         parts.append("No training run was given to the export, so this card has no recipe, data or scores.")
@@ -111,10 +113,11 @@ class _Card:
 
     def __init__(self, run: RunRecord | None) -> None:
         self.settings = run.settings if run else {}
+        self.base = str(self.settings.get("model") or "")
         given = [self.settings.get(name) for name in (*_DATA, "test", "word_vectors")]
-        base = self.base = str(self.settings.get("model") or "")
+        names = [name for each in given if isinstance(each, dict) for name in each]  # a set may be named by its path
         protocols = [each.protocol for each in run.scores] if run else []
-        self._names = FileNames([*sources_in(given), *[base] * (not _is_from_the_hub(base))], protocols)
+        self._names = FileNames([*sources_in(given), *names, self.base], protocols)
 
     def public(self, value: Any) -> Any:
         """With file names in place of paths, and on one line."""
@@ -128,17 +131,12 @@ class _Card:
         return any(self.public(each) != each for pair in value.items() for each in pair)
 
     def code(self, value: Any) -> str:
-        """Markdown and HTML have no effect in a code span, whose fence is longer than any run of backticks in it."""
-        value = self.public(value)
-        text = value if isinstance(value, str) else _printable(json.dumps(value, ensure_ascii=False))
-        fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-        return f"{fence} {text} {fence}" if "`" in text or not text else f"{fence}{text}{fence}"
+        return _code(self.public(value))
 
-    def table(self, titles: list[str], rows: Iterable[tuple[str, Any]]) -> str:
-        shown = [[name, self.code(value)] for name, value in rows if value is not False and value not in (None, [], ())]
-        return _table(titles, shown)
+    def rows(self, rows: Iterable[tuple[str, Any]]) -> list[list[str]]:
+        return [[name, self.code(value)] for name, value in rows if value is not False and value not in (None, [], ())]
 
-    def header(self, name: str, pipeline: str, base: str, scores: list[Scores]) -> str:
+    def header(self, name: str, pipeline: str, base: str | None, scores: list[Scores]) -> str:
         from huggingface_hub import EvalResult, ModelCardData
 
         results = [
@@ -159,7 +157,7 @@ class _Card:
             library_name="transformers",
             pipeline_tag=pipeline,
             tags=["gptbert"],
-            base_model=base if _is_from_the_hub(base) else None,
+            base_model=base,
             model_name=name if results else None,
             eval_results=results or None,
         ).to_yaml()
@@ -170,10 +168,11 @@ class _Card:
                 f"Training went on from step {parent['step']:,} of another run. The export could not identify "
                 "that run, so **this card lacks the recipe and the data of the earlier steps.**"
             )
-        if not run.configuration.get("initial_weights"):
+        if run.began_at_random:
             return "Training started from random weights."
         is_named = self.base and not re.match(r"\w+\(|<", self.base)  # not a Model's repr
         start = self.code(self.base) if is_named else "a model that was given in Python"
+        start = _code("@".join(run.hub_model)) if run.hub_model else start
         return f"Training started from {start}. This card does not describe that model's own training or data."
 
     def phase(self, run: RunRecord) -> list[str]:
@@ -205,7 +204,7 @@ class _Card:
             for change in each.get("changes", ())
         ]
         return [
-            self.table(["Setting", "Value"], rows),
+            _table(["Setting", "Value"], self.rows(rows)),
             *changes,
             *["The table shows the last settings."] * bool(changes),
         ]
@@ -255,6 +254,13 @@ def _unused(resolved: dict[str, Any]) -> set[str]:
     return unused if isinstance(schedule, str) else unused | {"lr", "warmup"}
 
 
+def _code(value: Any) -> str:
+    """Markdown and HTML have no effect in a code span, whose fence is longer than any run of backticks in it."""
+    text = _printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"{fence}{text}{fence}"
+
+
 def _table(titles: list[str], rows: list[list[str]]) -> str:
     """A `|` ends a cell even inside a code span, unless it is escaped."""
     lines = [titles, ["---"] * len(titles), *rows]
@@ -270,28 +276,21 @@ def _printable(text: str) -> str:
 
 
 def _without_hashes(value: Any) -> Any:
-    """A recorded object with its plain fields. Code is shown by its name alone, since its state may hold anything."""
-    if isinstance(value, list):
-        return [each.get("code", "custom") if isinstance(each, dict) else each for each in value]
+    """A recorded object with its plain fields."""
     if not isinstance(value, dict):
-        return value
-    shown = {
-        name: each.get("code", "custom") if isinstance(each, dict) else _without_hashes(each)
+        return _field(value) if isinstance(value, list) else value
+    shown = [
+        f"{name}={_field(each)!r}"
         for name, each in value.items()
         if name not in ("code", "source", "state", "labels") and each not in (None, [])
-    }
-    shown = {name: file_name_if_path(each) if isinstance(each, str) else each for name, each in shown.items()}
-    return f"{value.get('code', '')}({', '.join(f'{name}={each!r}' for name, each in shown.items())})"
+    ]
+    return f"{value.get('code', '')}({', '.join(shown)})"
 
 
-def _is_from_the_hub(name: str) -> bool:
-    """A folder such as runs/base looks like a name on the Hub, so only a name in the Hub's local cache counts."""
-    from huggingface_hub import try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
-
-    try:
-        return bool(re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name)) and isinstance(
-            try_to_load_from_cache(name, "config.json"), str
-        )
-    except HFValidationError:
-        return False
+def _field(value: Any) -> Any:
+    """Code is shown by its name alone, since its state may hold anything."""
+    if isinstance(value, dict):
+        return value.get("name" if "source_hash" in value else "code", "custom")
+    if isinstance(value, list):
+        return list(map(_field, value))
+    return file_name_if_path(value) if isinstance(value, str) else value

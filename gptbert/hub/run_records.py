@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gptbert.errors import UsageError
 from gptbert.store.files import as_described, as_folder, is_remote, read_versioned
+from gptbert.store.records import digest
 
 
 class Scores(NamedTuple):
@@ -20,9 +21,21 @@ class RunRecord(NamedTuple):
     folder: Path
     configuration: dict[str, Any]  # the run's spec, with its data set's record
     attempts: list[dict[str, Any]]  # one for each time that the run was started or resumed
-    settings: dict[str, Any]  # as they were last given, or inherited from a trunk
+    settings: dict[str, Any]  # as they were last given, or else as its data set has them
     step: int  # of the weights
     scores: list[Scores]  # empty unless these are the weights that the run scored
+
+    @property
+    def hub_model(self) -> tuple[str, str] | None:
+        """The name and the commit of the model that it began from. One given in Python may have been changed."""
+        name, commit, spelling = self.configuration.get("source") or (None, "", "")
+        return (name, commit) if name and spelling.partition("@")[0] == name else None
+
+    @property
+    def began_at_random(self) -> bool:
+        """A mixture of data sets records the model with each of its parts."""
+        records = [self.configuration, *self.configuration.get("parts", {}).values()]
+        return next(filter(None, (each.get("initial_weights") for each in records)), None) in (None, digest({}))
 
 
 def read_run(folder: Path, step: int | None = None, with_test: bool = True) -> RunRecord | None:
@@ -44,9 +57,8 @@ def read_run(folder: Path, step: int | None = None, with_test: bool = True) -> R
             scores += [_scores("test", test, _overlap(settings, test["protocol"]))] if test else []
         spec = record["configuration"]
         of_data = {"data" if name == "sources" else name: value for name, value in spec["data"].items()}
-        if spec["parent"]:
-            inherited = of_data.get("carried", {}).get("settings", {})
-            settings = settings | {name: value for name, value in inherited.items() if not settings.get(name)}
+        inherited = of_data.get("carried", {}).get("settings", {})
+        settings = settings | {name: value for name, value in inherited.items() if not settings.get(name)}
         resolved = of_data | spec | {"data": of_data.get("data")}
         return RunRecord(folder, resolved, record["attempts"], settings, step, scores)
 
@@ -77,7 +89,7 @@ def _scores(split: str, stored: dict[str, Any], warning: str) -> Scores:
 
 
 def _overlap(settings: dict[str, Any], protocol: str) -> str:
-    """The stored protocol of the test scores names the test sets, but does not say whether they were held out."""
+    """An older run's protocol names the test sets, but does not count the examples that they share with others."""
     return "".join(
         f"; {source} is not held out: it is also {role} data"
         for name, role in (("train", "training"), ("dev", "validation"))
