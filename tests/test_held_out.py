@@ -254,12 +254,28 @@ def test_what_was_trained_on_is_not_held_out_later(kind, corpus, tmp_path):
         splits(corpus if "text" in kind else data, splits(data, holdout=0), **later)
 
 
-def test_a_chance_match_among_many_files_is_no_overlap(tmp_path):
+def test_a_chance_match_among_many_files_is_no_overlap(tmp_path, capsys):
     for number in range(200):
         write(tmp_path / f"train/{number}.txt", "a")
         write(tmp_path / f"other/{number}.txt", "ab" if number else "b")
     first, second = (Corpora.of(tiny.settings("gpt", tmp_path / name, None)) for name in ("train", "other"))
     assert len(splits_of(second, splits_of(first, [], True, True), True, True)) == 2
+    assert "1 file(s) of" in capsys.readouterr().err
+
+
+def test_a_cache_is_divided_as_its_text_was(corpus):
+    settings = tiny.settings("gpt", corpus, None, documents="line")
+    (cache,) = set(gb.prepare(settings)["caches"].values())
+    earlier = splits_of(Corpora.of(settings), [], True, True)
+    assert splits_of(Corpora.of(tiny.settings("gpt", cache, None)), earlier, True, True) == earlier
+
+
+@pytest.mark.parametrize("data", ["~/a.jsonl", "~/*.jsonl"])
+def test_an_input_in_the_home_folder_is_not_overwritten(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.jsonl").touch()
+    with pytest.raises(gb.UsageError, match=r"also an input|read as data"):
+        output_file("~/a.jsonl", [".jsonl"], data)
 
 
 @pytest.mark.parametrize(

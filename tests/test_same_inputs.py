@@ -70,3 +70,9 @@ def test_a_space_after_a_template_changes_no_normalised_score():
         return [each["prediction"] for each in gb.evaluate(gb.Evaluate(model=model, task=task, data=rows)).records]
 
     assert predictions("{q}:") == predictions("{q}: ")
+
+
+def test_a_space_after_a_template_is_no_choice():
+    task, rows = gb.prompting.Prompt(template="{q}: ", choices=("{a}", "b")), [{"q": "q", "a": "", "label": 0}]
+    with pytest.raises(gb.UsageError, match="empty choice"):
+        gb.evaluate(gb.Evaluate(model=tiny.random_model("gpt", layers=1), task=task, data=rows))

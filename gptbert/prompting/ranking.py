@@ -43,7 +43,8 @@ class Ranking(FewShot):
         engine, rule = trial.engine, self.normalization or self.usual
         posed, protocol = self.pose(trial, Item.pairs, engine.room)
         pairs = [pair for each in posed for pair in each.encoded]
-        require(all(pair.continuation for pair in pairs), f"{trial.source.name} has an empty choice; fix it.")
+        is_whole = all(pair.continuation for pair in pairs) and all(all(each.item.answers) for each in posed)
+        require(is_whole, f"{trial.source.name} has an empty choice; fix it.")
         answers = [answer for each in posed for _, answer in each.item.pairs()]
         totals = np.array([each.total for each in engine.score([pair[:2] for pair in pairs])])
         scored = [

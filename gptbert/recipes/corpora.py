@@ -7,17 +7,18 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gptbert.console import note
+from gptbert.console import note, note_once
 from gptbert.data.io.files import is_location, kind_of, splits_side_by_side, text_encoding
 from gptbert.data.io.source import named_locations, refuse_unused_table_options
 from gptbert.data.io.table_settings import checked_table, table_options
 from gptbert.data.io.tfds import held_out_source
 from gptbert.data.tokens.corpus import Corpus, InMemory, Part
+from gptbert.data.tokens.layout import MANIFEST
 from gptbert.data.tokens.prepared import prepared_folder, vocabulary_of
 from gptbert.data.tokens.vocabulary import vocabulary_for
 from gptbert.errors import UsageError, require
 from gptbert.nn.config import Config
-from gptbert.store.files import as_path, cache_root, file_identity
+from gptbert.store.files import as_path, cache_root, file_identity, read_versioned
 from gptbert.store.hub_data import pinning
 from gptbert.store.records import Json, digest
 from gptbert.text.tokenizer import Tokenizer
@@ -185,17 +186,21 @@ def splits_of(corpora: Corpora, earlier: list[Json], is_new_phase: bool, has_new
     for corpus in corpora.validation.values() if trained_on and has_new_validation else ():
         marks = corpus.file_marks()
         require(
-            not _overlap(trained_on, marks) or any(marks == own.file_marks() for own, _ in corpora.training),
+            not overlaps(trained_on, marks, corpus.name)
+            or any(marks == own.file_marks() for own, _ in corpora.training),
             f"The model was trained on files of {corpus.name} (by name and size), so it is not held out. "
             "Give other files as validation.",
         )
     for corpus, _ in corpora.training:
         marks = corpus.file_marks()
-        split = digest([marks, corpora.holdout, corpus.documents, corpus.limit])
+        reading = {"documents": corpus.documents, "limit": corpus.limit}
+        if folder := prepared_folder(corpus):
+            reading |= read_versioned(folder / MANIFEST, "token cache")["reading"] or {}
+        split = digest([marks, corpora.holdout, reading["documents"], reading["limit"]])
         if any(each["split"] == split for each in splits):
             continue
         require(
-            not (corpora.holdout and _overlap(trained_on, marks)),
+            not (corpora.holdout and overlaps(trained_on, marks, corpus.name)),
             f"The model was trained on files of {corpus.name} (by name and size), in another group or with another "
             "holdout, so a part of them is not held out. Give --validation, or --holdout 0. "
             "With --weights, a trunk keeps its sources apart.",
@@ -204,6 +209,9 @@ def splits_of(corpora: Corpora, earlier: list[Json], is_new_phase: bool, has_new
     return splits
 
 
-def _overlap(trained_on: set[str], marks: list[str]) -> bool:
+def overlaps(trained_on: set[str], marks: list[str], name: str) -> bool:
     """Among thousands of numbered files, a few have the same name and size by chance."""
-    return len(trained_on.intersection(marks)) > 0.01 * min(len(trained_on), len(marks))
+    shared, by_chance = len(trained_on.intersection(marks)), 0.01 * min(len(trained_on), len(marks))
+    if 0 < shared <= by_chance:
+        note_once(f"{shared:,} file(s) of {name} have the name and size of a training file. Copies are not held out.")
+    return shared > by_chance

@@ -15,7 +15,7 @@ from gptbert.data.tokens.prepared import is_tokenised, prepared_folder
 from gptbert.data.tokens.stream import Stream
 from gptbert.errors import UsageError, require
 from gptbert.migration.corpora import opened_as_stored
-from gptbert.recipes.corpora import Corpora
+from gptbert.recipes.corpora import Corpora, overlaps
 from gptbert.runs.folder import lasting_cache
 from gptbert.settings import is_given
 from gptbert.store.files import as_folder, cache_root, is_remote
@@ -116,9 +116,9 @@ def _refuse_unused(settings: Pretrain, objective: Objective, corpora: Corpora) -
 
 def _refuse_validation_inside(cache: TokenCache, corpora: Corpora) -> None:
     for name, corpus in corpora.validation.items():
-        marks = set(corpus.file_marks())
+        marks = corpus.file_marks()
         require(
-            marks == set(cache.file_marks) or marks.isdisjoint(cache.file_marks),
+            set(marks) == set(cache.file_marks) or not overlaps(set(cache.file_marks), marks, name),
             f"The token cache {cache.folder} was made from files of {name}, so they are not held out. "
             "Prepare it again with this validation, or give other files.",
         )

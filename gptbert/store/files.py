@@ -83,8 +83,9 @@ def output_file(path: PathLike, endings: Sequence[str], *inputs: Any) -> Path:
         f"{path} must be a file whose name ends in {' or '.join(endings)}.",
     )
     listed = [each for given in inputs for each in (given if isinstance(given, list | tuple) else [given])]
-    read = [Path(each) for each in listed if isinstance(each, str | os.PathLike) and os.path.isfile(each)]
-    same = str(file) in map(str, listed) if is_remote(file) else file.exists() and any(map(file.samefile, read))
+    listed = [os.path.expanduser(str(each)) for each in listed if isinstance(each, str | os.PathLike)]
+    read = filter(os.path.isfile, listed)
+    same = str(file) in listed if is_remote(file) else file.exists() and any(map(file.samefile, read))
     require(not same, f"{path} is also an input; name another file.")
     for each in listed if file.suffix.lower() in (".jsonl", ".csv", ".md") else ():
         require(not _covers(each, file), f"{path} lies in {each}, and would be read as data; name another place.")
@@ -93,10 +94,8 @@ def output_file(path: PathLike, endings: Sequence[str], *inputs: Any) -> Path:
     return file
 
 
-def _covers(source: Any, file: Path) -> bool:
+def _covers(source: str, file: Path) -> bool:
     """Whether a folder or a glob takes the file, once that exists."""
-    if not isinstance(source, str | os.PathLike):
-        return False
     place, name = (str(each).rstrip("/") if is_remote(each) else os.path.realpath(each) for each in (source, file))
     is_as_deep = "**" in place or place.count("/") == name.count("/")
     return name.startswith(f"{place}/") or (is_as_deep and fnmatch.fnmatchcase(name, place.replace("**/", "*")))

@@ -29,6 +29,7 @@ from gptbert.nn.randomness import for_validation
 from gptbert.nn.transformer import Attention
 from gptbert.store.weights import Params, flatten, unflatten
 from gptbert.tasks.base import Batch, Task
+from gptbert.tasks.supervised.with_head import TaskWithHead
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _OPAQUE = ("pallas_call", "ffi_call", "dot_product_attention")  # kernels, whose products cannot be seen
@@ -47,7 +48,7 @@ class Flops:
 
 def count_flops(network: Network, task: Task, trained: Params, frozen: Params, batch: Batch) -> Flops | None:
     """For use inside the step, on [micro-batch, example, ...]. None if the program does not show all its work."""
-    if "features" in batch:  # the backbone has run before
+    if "features" in batch and isinstance(task, TaskWithHead):  # the backbone has run before
         return None
     example = jax.eval_shape(lambda batch: {name: array[0, :1] for name, array in batch.items()}, batch)
     if (products := _products(network, task, trained, frozen, example)) is None:
