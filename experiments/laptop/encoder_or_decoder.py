@@ -151,4 +151,4 @@ def experiment(arguments: Arguments) -> gb.Table:
 
 
 if __name__ == "__main__":
-    tabulate(experiment, plot={"x": "steps", "y": "test tagging", "log": "x"})
+    tabulate(experiment, plot=True)
