@@ -3,7 +3,9 @@
 import compileall
 import gc
 import importlib.metadata
+import importlib.util
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -44,6 +46,19 @@ def file(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def module(file, monkeypatch):
+    """Imports a text as a user's module, for this test alone, so that another test can use the same name."""
+
+    def imported(name, source):
+        spec = importlib.util.spec_from_file_location(name, file(f"{name}.py", source))
+        monkeypatch.setitem(sys.modules, name, importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(sys.modules[name])
+        return sys.modules[name]
+
+    return imported
 
 
 @pytest.fixture

@@ -160,12 +160,10 @@ class Own(gb.Hook):
 """
 
 
-def test_a_hook_is_its_source_and_its_plain_fields(tmp_path, monkeypatch):
+def test_a_hook_is_its_source_and_its_plain_fields(tmp_path, module):
     def run(name, source, token="x"):
-        (tmp_path / f"{name}.py").write_text(source)
-        return trained(Frames(SECRETS), tmp_path / "run", hooks=[__import__(name).Own(token)])
+        return trained(Frames(SECRETS), tmp_path / "run", hooks=[module(name, source).Own(token)])
 
-    monkeypatch.syspath_prepend(tmp_path)
     run("own_hook", HOOK)
     assert run("documented", HOOK.replace("entry):\n", 'entry):\n        "Counts."  # and no more\n')).resumed_from == 2
     for arguments, name in {("edited", HOOK.replace("+ 1", "+ 2")): "source", ("same", HOOK, "y"): "fields"}.items():

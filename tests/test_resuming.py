@@ -146,12 +146,7 @@ def test_changes_to_the_maths_are_listed_and_refused_unless_allowed(mixture, tmp
     assert json.loads((tmp_path / "run.json").read_text())["attempts"][1]["changes"] == ["lr: 0.001953125 -> 0.001"]
 
 
-def test_editing_ones_own_block_is_a_change(corpus, tmp_path, monkeypatch):
-    def block_from(source, module):
-        (tmp_path / f"{module}.py").write_text(source)
-        return __import__(module).Sandwich
-
-    monkeypatch.syspath_prepend(tmp_path)
+def test_editing_ones_own_block_is_a_change(corpus, tmp_path, module):
     source = (Path(__file__).parent / "own_code.py").read_text()
 
     def run(block):
@@ -159,10 +154,10 @@ def test_editing_ones_own_block_is_a_change(corpus, tmp_path, monkeypatch):
             tiny.settings("gpt", corpus, tmp_path / "run", arch=tiny.arch("gpt", layers=1, block=block), holdout=0)
         )
 
-    run(block_from(source, "first"))
-    assert run(block_from(source, "moved")).resumed_from == 6
+    run(module("first", source).Sandwich)
+    assert run(module("moved", source).Sandwich).resumed_from == 6
     with pytest.raises(gb.UsageError, match="your loss, block or optimiser"):
-        run(block_from(source.replace("x += ", "x -= "), "edited"))
+        run(module("edited", source.replace("x += ", "x -= ")).Sandwich)
 
 
 def test_a_moved_corpus_and_a_lost_cache_still_resume(tmp_path, monkeypatch):
