@@ -24,7 +24,7 @@ def experiment(arguments: Arguments) -> gb.Table:
 
     labelled.require(arguments, ["CoLA"])
     table = arguments.sweep("modernbert_cola", trial, **arguments.models, task=["CoLA"])
-    table = table.show("matthews", across="task", intervals=True, title="ModernBERT on CoLA")
+    table = table.show("matthews", across="task", title="ModernBERT on CoLA")
     return table.beside(published(["CoLA"], {"ModernBERT-base": [65.1]})).noting(
         "Matthews correlation on dev. That set also chose the epoch, as in the paper, so the scores are optimistic."
     )
