@@ -81,7 +81,7 @@ def word_lengths(run: str, segmenter: Segmenter) -> Iterable[int]:
 def word_starts(numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Whether each token begins a word. A token that spans two words joins them."""
     first, last = numbers[offsets[:, 0]], numbers[np.maximum(offsets[:, 0], offsets[:, 1] - 1)]
-    return first > np.append(-1, last)[:-1]
+    return first > np.append(np.int32(-1), last)[:-1]
 
 
 def _usual_words(run: str) -> Iterable[str]:
