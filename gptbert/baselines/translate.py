@@ -90,7 +90,7 @@ class Translate(Supervised):
         return [self._with_targets(row, ids, layout) for row, ids in zip(rows, targets, strict=True)]
 
     def _with_targets(self, row: Row, ids: np.ndarray, layout: Layout) -> Row:
-        targets = np.append(ids, np.int32(layout.tokenizer.special("end"))).astype(np.int32)[: layout.seq_len]
+        targets = np.append(ids, np.int32(layout.tokenizer.special("end")))[: layout.seq_len]
         size = max(len(targets), row.arrays["lengths"])
         arrays = row.arrays | {"targets": targets, "scored": np.ones(len(targets), np.int32)}
         padded = {name: np.pad(each, (0, size - len(each))) if each.ndim else each for name, each in arrays.items()}
